@@ -1,0 +1,33 @@
+"""python -m benchmarks [NAME...] runs the named benchmarks, or all. It exits with 1 if a target is missed."""
+
+import os
+import platform
+import sys
+
+import torch
+
+from benchmarks import memory, overhead, surprise
+
+BENCHMARKS = {
+    "resnet20": overhead.resnet20,
+    "resnet50": overhead.resnet50,
+    "surprise": surprise.against_dnn_tip,
+    "memory": memory.suite_growth,
+}
+
+
+def main(names: list[str]) -> int:
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"Unknown: {', '.join(sorted(unknown))}. Choose from: {', '.join(BENCHMARKS)}.")
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {torch.__version__}"
+    )
+    missed = 0
+    for name in names or BENCHMARKS:
+        for figure in BENCHMARKS[name]():
+            print(figure, flush=True)
+            missed += not figure.met
+    return int(missed > 0)
+
+
+sys.exit(main(sys.argv[1:]))

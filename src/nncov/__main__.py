@@ -1,0 +1,5 @@
+import sys
+
+from nncov.cli.app import main
+
+sys.exit(main())

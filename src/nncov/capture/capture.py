@@ -1,0 +1,197 @@
+"""Runs batches through a model and gives their activations."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nncov.activations import Activations
+from nncov.capture import kinds
+from nncov.capture.axes import Layout, Unplaced
+from nncov.capture.reading import Plan, Reading, TraceSite
+from nncov.capture.selection import CaptureSettings, Selection, matches
+from nncov.capture.sites import Key
+from nncov.capture.survey import Survey, survey
+from nncov.capture.tap import Listener, Tap
+from nncov.data.batch import Batch
+from nncov.errors import NncovError, listed, suggest
+from nncov.models.feeding import Feeder
+from nncov.models.outputs import Head
+from nncov.models.unwrapping import named_modules
+
+MaskFunction = Callable[[Any], Tensor]
+
+# Values in a batch's largest layer. A CPU is fastest when they stay in its cache.
+CPU_BATCH_VALUES = 2**21
+DEVICE_BATCH_VALUES = 2**26
+MAX_BATCH = 256
+
+
+class Capture:
+    """Use inside `installed()`."""
+
+    def __init__(
+        self,
+        feeder: Feeder,
+        head: Head,
+        settings: CaptureSettings,
+        mask: MaskFunction | None = None,
+    ) -> None:
+        self.feeder, self.head, self.settings = feeder, head, settings
+        self.tap = Tap(feeder.module, settings.wants_module, settings.activations)
+        self.widths: dict[str, int] = {}
+        """Every layer measured so far, in the order first seen."""
+        self.trace: TraceSite | None = None
+        """Set it before the first batch to keep to a profile's trace."""
+        self._mask = mask
+        self._plan: Plan | None = None
+        self._surveyed = 0
+        self._trace_width: int | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether any batch has been seen."""
+        return self._plan is not None
+
+    @property
+    def plan(self) -> Plan:
+        assert self._plan is not None, "No batch has been run yet"
+        return self._plan
+
+    @contextmanager
+    def installed(self) -> Iterator["Capture"]:
+        with self.tap.installed():
+            yield self
+
+    def prepare(self, batch: Batch) -> None:
+        """Learn the model's layout from a few of these inputs, unless as many have shown it before."""
+        if min(3, len(batch)) <= self._surveyed:
+            return
+        self._surveyed = min(3, len(batch))
+        found = survey(self._forward, batch)
+        if self._plan is None:
+            self.trace = self.trace or self._find_trace(found)
+            self._plan = Plan(found, self._select(found), self.settings.reduce, self.trace)
+        self._plan.survey = found
+
+    def batch_size(self) -> int | None:
+        """A size that runs fast, or None if the model insists on the size that it was given."""
+        if not self.plan.survey.compared:
+            return None
+        budget = CPU_BATCH_VALUES if self.feeder.device.type == "cpu" else DEVICE_BATCH_VALUES
+        fitting = max(4, budget // self.plan.survey.largest)
+        return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
+
+    def run(self, batch: Batch) -> list[tuple[Batch, Activations]]:
+        """The batch with its activations; or each input apart, where rows cannot be told apart."""
+        self.prepare(batch)
+        if len(batch) == 1 or not self._known_to_mix():
+            reading = self.start_reading(batch)
+            try:
+                output = self._forward(batch, reading)
+            except NncovError:
+                if self.feeder.slow_down(batch):
+                    return self.run(batch)
+                raise
+            if (activations := self.finish_reading(batch, reading, output)) is not None:
+                return [(batch, activations)]
+            if not reading.mixed:
+                return self.run(batch)
+        return [pair for row in range(len(batch)) for pair in self.run(batch.take([row]))]
+
+    def start_reading(self, batch: Batch) -> Reading:
+        real = None
+        if self._mask is not None:
+            real = torch.as_tensor(self._mask(batch.inputs)).bool()
+            if real.ndim != 2 or len(real) != len(batch):
+                raise NncovError(f"The mask function gave shape {tuple(real.shape)}. Return (inputs, steps).")
+        return Reading(self.plan, len(batch), real)
+
+    def finish_reading(self, batch: Batch, reading: Reading, output: Any) -> Activations | None:
+        """None if the batch has to be run again."""
+        if reading.padding.late and not self.plan.wait_for_masks:
+            self.plan.wait_for_masks = True
+            return None
+        if reading.mixed:
+            return None
+        layers, trace = reading.finish()
+        self._check_widths(layers, trace)
+        logits = self.head.logits(output, batch, self.tap.ended_in_sigmoid)
+        if not layers and trace is None and logits is None:
+            trace = torch.zeros(len(batch), 0, device=self.feeder.device)  # Keeps count of the inputs.
+        labels = None if batch.labels is None or logits is None else batch.labels.to(logits.device)
+        return Activations(layers, trace, logits, labels)
+
+    def warnings(self) -> list[str]:
+        plan = self.plan
+        unsteady = [
+            key[1] for key, layout in plan.survey.layouts.items() if isinstance(layout, Layout) and layout.unsteady
+        ]
+        remedy = "Pass mask=, a function from the inputs to an (inputs, steps) tensor that is true at real tokens."
+        found = {
+            "From {} on, an input's values are random or depend on the rest of its batch. "
+            "Results will vary with the seed and the batch size.": unsteady[:1],
+            "Padding is counted in {}: no mask has their length. " + remedy: sorted(plan.unmasked),
+            "Padding is counted, because the argument '{}' does not show which value marks it. " + remedy: sorted(
+                plan.unclear
+            ),
+        }
+        return [text.format(listed(names)) for text, names in found.items() if names]
+
+    def notes(self) -> list[str]:
+        names = self.plan.mixed or self._known_to_mix()
+        note = f"Inputs were run one at a time, because the model routes or reorders rows in {listed(sorted(names))}."
+        return [note] if names else []
+
+    def _known_to_mix(self) -> set[str]:
+        plan = self.plan
+        return {
+            key[1]
+            for key, layout in plan.survey.layouts.items()
+            if layout is Unplaced.MIXED and (key in plan.selection or (plan.trace and plan.trace.key == key))
+        }
+
+    def _forward(self, batch: Batch, listener: Listener) -> Any:
+        inputs = self.feeder.prepare(batch)
+        with self.tap.listening(listener):
+            return self.feeder.call(inputs, batch)
+
+    def _select(self, found: Survey) -> Selection:
+        modules = named_modules(self.feeder.module)
+        tests = [kinds.is_activation] if self.settings.activations else [kinds.is_plain, kinds.is_opaque]
+        usual = [name for role, name in found.keys if role == self.settings.role]
+        usual += [name for name, module in modules if name and name not in usual and any(t(module) for t in tests)]
+        selection = Selection(self.settings, usual)
+        others = [name for name, _ in modules if name and name not in usual]
+        for pattern in selection.module_patterns:
+            if not any(matches(name, pattern.partition("#")[0]) for name in others + usual):
+                raise NncovError(
+                    f"--layers '{pattern}' matches nothing. Layers: {listed(usual, 12) or 'none'}. "
+                    f"Other modules: {listed(others, 8) or 'none'}. 'nncov layers' lists them all."
+                )
+        return selection
+
+    def _find_trace(self, found: Survey) -> TraceSite | None:
+        usable: list[Key] = [key for key in found.keys if found.layouts.get(key) is not Unplaced.CONSTANT]
+        if (name := self.settings.trace) is None:
+            weighted = [key for key in usable if key[0] == "weighted"]
+            return TraceSite(weighted[-1], source=True) if weighted else None
+        for key in usable:
+            if key[1] == name and key[0] != "tokens":
+                return TraceSite(key, source=False)
+        known = [key[1] for key in usable] + [path for path, _ in named_modules(self.feeder.module)]
+        raise NncovError(f"--trace '{name}' is not a layer or module that runs. {suggest(name, filter(None, known))}")
+
+    def _check_widths(self, layers: dict[str, Tensor], trace: Tensor | None) -> None:
+        found = [(name, self.widths.setdefault(name, v.shape[1]), v.shape[1]) for name, v in layers.items()]
+        if trace is not None:
+            self._trace_width = self._trace_width or trace.shape[1]
+            found.append(("The trace", self._trace_width, trace.shape[1]))
+        for name, before, now in found:
+            if before != now:
+                raise NncovError(
+                    f"{name} had {before:,} neurons and now has {now:,}. Use inputs of one size, "
+                    "a --reduce other than none, or leave the layer out with --layers."
+                )

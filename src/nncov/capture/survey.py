@@ -1,0 +1,79 @@
+"""Trial passes that show what a model's sites are and how they are laid out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from nncov.capture.axes import REORDER, Layout, Unplaced, by_comparison, close
+from nncov.capture.sites import Key, Site, View
+from nncov.capture.tap import Listener
+from nncov.data.batch import Batch
+from nncov.errors import NncovError
+
+Forward = Callable[[Batch, Listener], Any]
+Layouts = dict[Key, Layout | Unplaced]
+
+
+@dataclass
+class Survey:
+    keys: list[Key]
+    """The sites, in running order."""
+    largest: int
+    """The most values that any site holds for one input."""
+    layouts: Layouts = field(default_factory=dict)
+    compared: bool = True
+    """False for a model that refuses other batch sizes."""
+
+
+class _Recording:
+    def __init__(self, values: bool) -> None:
+        self.views: dict[Key, View] = {}
+        self.keys: dict[Key, None] = {}
+        self.largest = 1
+        self._values = values
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pass
+
+    def site(self, site: Site) -> None:
+        self.keys[site.key] = None
+        self.largest = max(self.largest, site.output.tensor.numel())
+        if self._values:
+            self.views[site.key] = replace(site.output, tensor=site.output.tensor.detach().clone())
+
+
+def survey(forward: Forward, batch: Batch) -> Survey:
+    rows = [0, len(batch) // 2, len(batch) - 1]
+
+    def record(picks: list[int]) -> _Recording:
+        recording = _Recording(values=True)
+        forward(batch.take([rows[pick] for pick in picks]), recording)
+        return recording
+
+    try:
+        three, four = record([0, 1, 2]), record(REORDER)
+    except NncovError:
+        whole = _Recording(values=False)
+        forward(batch, whole)
+        return Survey(list(whole.keys), max(1, whole.largest // len(batch)), compared=False)
+    layouts = {key: by_comparison(view, four.views[key]) for key, view in three.views.items() if key in four.views}
+    constant = [key for key, layout in layouts.items() if layout is Unplaced.CONSTANT]
+    if constant:
+        # A layer that only b or c is routed to looks constant too, until they are absent.
+        alone = record([0, 0]).views
+        for key in constant:
+            if key not in alone or not close(three.views[key].tensor, alone[key].tensor):
+                layouts[key] = Unplaced.MIXED
+    for key, layout in layouts.items():
+        _check_declared_axis(key[1], three.views[key], layout)
+    return Survey(list(three.keys), max(1, three.largest // 3), layouts)
+
+
+def _check_declared_axis(name: str, view: View, layout: Layout | Unplaced) -> None:
+    if isinstance(layout, Layout) and layout.unsteady and view.batch_axis not in (None, layout.axis):
+        raise NncovError(
+            f"{name} reads the inputs of a batch as the steps of one sequence. If your data is laid out as "
+            "(steps, batch, ...), pass batch_axis=1; if not, the model needs batch_first=True."
+        )

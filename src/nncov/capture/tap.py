@@ -1,0 +1,238 @@
+"""Watches a forward pass and reports each site as it is produced.
+
+Module hooks only keep track of where the pass is. Linear maps and convolutions are caught as function
+calls, so modules, their subclasses and bare calls all take one route. An active function mode also makes
+torch's transformer modules leave their fused path, inside which nothing can be seen.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
+
+from nncov.capture import kinds
+from nncov.capture.sites import Key, Role, Site, View
+from nncov.models.unwrapping import named_modules, named_parameters
+from nncov.tensors import leaves
+
+
+class Listener(Protocol):
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def site(self, site: Site) -> None: ...
+
+
+class Tap(TorchFunctionMode):
+    """`wanted` says, by module path, which other modules' outputs are sites too."""
+
+    def __init__(self, root: nn.Module, wanted: Callable[[str], bool], activations: bool) -> None:
+        super().__init__()
+        self.names = {id(module): name for name, module in named_modules(root)}
+        self.used_weights: dict[str, str] = {}
+        """For each parameter that a layer used, that layer's name."""
+        self.called: set[str] = set()
+        self.ended_in_sigmoid = False
+        self._root = root
+        self._modules = [module for _, module in named_modules(root)]
+        self._opaque = {id(m) for m in self._modules if kinds.is_opaque(m)}
+        self._activations = {id(m) for m in self._modules if activations and kinds.is_activation(m)}
+        self._wanted = {id(m) for m in self._modules if wanted(self.names[id(m)])}
+        self._sealing = self._opaque | {
+            id(m) for m in self._modules if isinstance(m, nn.utils.parametrize.ParametrizationList)
+        }
+        self._report_activations = activations
+        self._listener: Listener | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module in self._modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(self._after, with_kwargs=True, always_call=True))
+            yield
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """One forward pass."""
+        self._weights = {
+            weight.data_ptr(): name
+            for name, weight in named_parameters(self._root)
+            if type(weight) is nn.Parameter and weight.numel()
+        }
+        self._stack: list[nn.Module] = []
+        self._calls: Counter[Key] = Counter()
+        self._sealed = 0
+        self._last = (-1, -1, 0)  # The rank, feature axis and width of the latest weighted layer.
+        self._product: Site | None = None
+        with ExitStack() as stack:
+            # A compiled graph would hide its calls. Nothing is compiled unless dynamo was imported.
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self)
+            self._listener = listener
+            try:
+                yield
+            finally:
+                self._listener = self._product = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if self._listener is None or self._sealed or not isinstance(output, Tensor):
+            return output
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in kinds.WEIGHTED_FUNCTIONS:
+            self._weighted_call(name, args, kwargs or {}, output)
+        elif name in kinds.PRODUCTS:
+            self._product_call(name, args[kinds.PRODUCTS[name] :], output)
+        elif name in kinds.ADDITIONS and self._product is not None:
+            self._add_bias(self._product, args, output)
+        elif name in kinds.NON_LINEARITIES:
+            self.ended_in_sigmoid = name.startswith("sigmoid")
+            if self._report_activations and not (self._stack and id(self._stack[-1]) in self._activations):
+                operation = name.strip("_")
+                label = self._number("activation", self._inside(operation), always=True)
+                self._emit(Site("activation", label, f"{operation}()", self._guess_axes(output, None)))
+        return output
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._listener is None:
+            return
+        if not self._sealed:
+            self.called.add(self.names[id(module)])
+            self._listener.enter(module, args, kwargs)
+        self._stack.append(module)
+        self._sealed += id(module) in self._sealing
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if self._listener is None or not self._stack or self._stack[-1] is not module:
+            return
+        self._stack.pop()
+        self._sealed -= id(module) in self._sealing
+        if self._sealed or output is None:
+            return
+        name, kind = self._path(module), type(module).__name__
+        first = next(iter((*args, *kwargs.values())), None)
+        if id(module) in self._opaque and (view := _module_view(module, output)):
+            self._emit(Site("weighted", self._number("weighted", name), kind, view, _module_view(module, first)))
+        elif isinstance(module, nn.Embedding) and module.padding_idx is not None and isinstance(first, Tensor):
+            real = View((first != module.padding_idx)[..., None].float(), -1)
+            self._emit(Site("tokens", self._number("tokens", name), kind, real))
+        roles: dict[Role, set[int]] = {"activation": self._activations, "module": self._wanted}
+        for role, members in roles.items():
+            if id(module) in members and (view := _module_view(module, output)):
+                if view.lengths is None and id(module) not in self._opaque:
+                    view = self._guess_axes(view.tensor, kinds.usual_feature_axis(module))
+                self._emit(Site(role, self._number(role, name), kind, view))
+
+    def _weighted_call(self, operation: str, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
+        keys = ["input", "weight", "bias", "stride", "padding", "dilation"]
+        given = dict(zip(["input1", "input2", "weight"] if operation == "bilinear" else keys, args, strict=False))
+        given |= kwargs
+        source, weight = given.get("input", given.get("input1")), given["weight"]
+        axis = 1 - weight.ndim if operation.startswith("conv") else -1
+        window = None
+        if operation in ("conv1d", "conv2d"):
+            stride, padding, dilation = (_first(given.get(k, d)) for k, d in zip(keys[3:], (1, 0, 1), strict=True))
+            reach = dilation * (weight.shape[2] - 1) + 1
+            window = stride, (-1 if padding == "same" else 2 * (0 if padding == "valid" else padding) - reach)
+        owner = self._stack[-1] if self._stack and kinds.is_plain(self._stack[-1]) else None
+        name, kind = self._name_call(operation, weight, owner)
+        self._emit(Site("weighted", name, kind, View(output, axis), View(source, axis), window))
+
+    def _product_call(self, operation: str, factors: Any, output: Tensor) -> None:
+        if len(factors) != 2 or not all(isinstance(factor, Tensor) for factor in factors):
+            return
+        source, weight = factors
+        if weight.ndim == 2 and self._parameter(weight) and not self._parameter(source):
+            name, kind = self._name_call(operation.strip("_"), weight, None)
+            site = Site("weighted", name, kind, View(output, -1), View(source, -1))
+            self._emit(site)
+            self._product = None if operation == "addmm" else site
+
+    def _add_bias(self, product: Site, terms: Any, output: Tensor) -> None:
+        """In `x @ W + b` the layer is the sum, which replaces the product that was just reported."""
+        others = [term for term in terms if term is not product.output.tensor]
+        if len(terms) == 2 and len(others) == 1 and self._parameter(others[0]) and others[0].squeeze().ndim <= 1:
+            self._emit(replace(product, output=View(output, -1)))
+
+    def _name_call(self, operation: str, weight: Tensor, owner: nn.Module | None) -> tuple[str, str]:
+        module = self._stack[-1] if self._stack else self._root
+        parameter = self._parameter(weight)
+        prefix = self.names[id(module)] + "." if self.names[id(module)] else ""
+        if owner is not None or (prefix and parameter == prefix + "weight" and not any(module.children())):
+            name, kind = self._number("weighted", self._path(module)), type(module).__name__
+        else:
+            # Numbers alone would give one name to the calls in two arms of an `if`.
+            using = f"({parameter.removeprefix(prefix)})" if parameter else ""
+            name, kind = (
+                self._number("weighted", self._inside(operation + using), always=True),
+                f"{operation}()",
+            )
+        if parameter:
+            self.used_weights.setdefault(parameter, name)
+        return name, kind
+
+    def _parameter(self, value: Any) -> str | None:
+        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        return self._weights.get(value.data_ptr()) if plain else None
+
+    def _guess_axes(self, tensor: Tensor, usual: int | None) -> View:
+        """An unweighted step keeps its neurons where the weighted layer before it had them."""
+        rank, axis, width = self._last
+        if tensor.ndim < 2:
+            return View(tensor if tensor.numel() == width else tensor.reshape(-1, 1), -1)
+        if usual is None:
+            order = [axis] * (tensor.ndim == rank) + ([1, -1] if tensor.ndim > 3 else [-1, 1])
+            usual = next((option for option in order if tensor.shape[option] == width), order[0])
+        return View(tensor, usual)
+
+    def _emit(self, site: Site) -> None:
+        assert self._listener is not None
+        self._sealed += 1  # The listener's own arithmetic is no part of the model.
+        try:
+            if site.role == "weighted":
+                tensor, axis = site.output.tensor, site.output.feature_axis
+                self._last = tensor.ndim, axis, tensor.shape[axis]
+                self._product, self.ended_in_sigmoid = None, False
+            self._listener.site(site)
+        finally:
+            self._sealed -= 1
+
+    def _path(self, module: nn.Module) -> str:
+        return self.names[id(module)] or type(module).__name__.lower()
+
+    def _inside(self, operation: str) -> str:
+        path = self.names[id(self._stack[-1])] if self._stack else ""
+        return f"{path}.{operation}" if path else operation
+
+    def _number(self, role: Role, name: str, always: bool = False) -> str:
+        self._calls[role, name] += 1
+        count = self._calls[role, name]
+        return f"{name}#{count}" if always or count > 1 else name
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, tuple | list) else value
+
+
+def _module_view(module: nn.Module, value: Any) -> View | None:
+    """The first floating-point tensor or sequence in what a module took or gave."""
+    for leaf in leaves(value):
+        if isinstance(leaf, PackedSequence):
+            padded, lengths = pad_packed_sequence(leaf, batch_first=True)
+            return View(padded, -1, 0, lengths)
+        if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_quantized):
+            tensor = leaf.dequantize() if leaf.is_quantized else leaf
+            if hasattr(module, "kernel_size") and kinds.is_opaque(module):
+                return View(tensor, 1)
+            batch_first = getattr(module, "batch_first", None) if tensor.ndim == 3 else None
+            return View(tensor, -1, None if batch_first is None else int(not batch_first))
+    return None

@@ -1,0 +1,43 @@
+from typing import Annotated, Any
+
+import nncov
+from nncov.cli import flags
+
+
+@flags.with_options()
+def command(
+    options: dict[str, Any],
+    model: flags.Model,
+    test: flags.Test,
+    train: flags.Train = None,
+    profile: flags.ProfileFile = None,
+    criteria: flags.Criteria = None,
+    plugins: flags.Plugins = None,
+    shard: Annotated[str | None, flags.flag("Every N-th input, from input I (from 0).", flags.DATA, "I/N")] = None,
+    out: flags.RunFile = None,
+    json: flags.JsonFile = None,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Measure a suite's coverage, every criterion in one pass."""
+    from nncov.cli.output import Output
+    from nncov.reports.terminal import run_summary
+    from nncov.storage import check_replaceable
+
+    written, read = ([profile], []) if train else ([], [profile])
+    output = Output(json, quiet, [out, *written], [model, test, train, options, plugins, *read])
+    if out:
+        check_replaceable(out, "run")
+    with output.working(plugins) as progress:
+        run = nncov.measure(
+            model,
+            test,
+            train=train or None,
+            profile=profile,
+            criteria=criteria or None,
+            shard=shard,
+            progress=progress,
+            **options,
+        )
+    if out:
+        run.save(out)
+    output.result(run.to_dict(), run_summary(run), run.warnings)

@@ -1,0 +1,100 @@
+"""Where a command's words go: results to standard output, progress and warnings to standard error."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from nncov.errors import NncovError, UsageError
+from nncov.files import PathLike, check_writable, write_text
+from nncov.reports.terminal import plain
+from nncov.reports.wording import json_text
+from nncov.usercode import load_module
+
+STANDARD_OUTPUT = "-"
+LOG_WIDTH = 120
+
+
+class Output:
+    """Checks every destination when it is made, before any work is done."""
+
+    def __init__(
+        self, json: str | None, quiet: bool, writes: Iterable[PathLike | None] = (), reads: Iterable[Any] = ()
+    ) -> None:
+        self._json = json
+        named = [str(path) for path in (json, *writes) if path is not None]
+        if named.count(STANDARD_OUTPUT) > 1:
+            raise UsageError("Only one output can go to standard output. Give the others file names.")
+        self._quiet, self._piped = quiet, STANDARD_OUTPUT in named
+        taken = {Path(path).resolve() for path in _paths(reads)}
+        for path in (Path(name) for name in named if name != STANDARD_OUTPUT):
+            if path.resolve() in taken:
+                raise NncovError(
+                    f"{path} is named twice, and writing it would lose what it holds. Choose another name."
+                )
+            taken.add(path.resolve())
+            check_writable(path)
+
+    @contextmanager
+    def working(self, plugins: Iterable[str] | None = None) -> Iterator[Callable[[str, int, int | None], None]]:
+        """Gives a progress callback. What the user's own code prints goes to standard error."""
+        columns = (
+            TextColumn("{task.description:<9}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+        )
+        silent = self._quiet or not sys.stderr.isatty()
+        bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=silent)
+        tasks: dict[str, TaskID] = {}
+
+        def report(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                bar.start()
+                tasks[stage] = bar.add_task(stage, total=total)
+            bar.update(tasks[stage], completed=done)
+
+        with redirect_stdout(sys.stderr):
+            for plugin in plugins or ():
+                load_module(plugin)
+            try:
+                yield report
+            finally:
+                if not silent:
+                    bar.stop()
+
+    def text(self, destination: PathLike, text: str) -> None:
+        if str(destination) == STANDARD_OUTPUT:
+            sys.stdout.write(text)
+        else:
+            write_text(destination, text)
+
+    def result(self, values: Mapping[str, Any], summary: RenderableType, warnings: Iterable[str] = ()) -> None:
+        if self._json is not None:
+            self.text(self._json, json_text(values))
+        self.say(summary)
+        for warning in warnings:
+            complain("Warning", warning, "yellow")
+
+    def say(self, what: RenderableType) -> None:
+        if not (self._quiet or self._piped):
+            console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH, highlight=False)
+            console.print(plain(what) if isinstance(what, str) else what, soft_wrap=isinstance(what, str))
+
+
+def complain(word: str, message: str, colour: str) -> None:
+    Console(stderr=True).print(plain(f"{word}: ", f"bold {colour}") + plain(message), soft_wrap=True)
+
+
+def _paths(values: Iterable[Any]) -> Iterator[PathLike]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _paths(value)
+        elif isinstance(value, Mapping):
+            yield from _paths(item for item in value.values() if isinstance(item, Path | list))
+        elif isinstance(value, str | Path):
+            yield from (value, str(value).rpartition(":")[0] or value)

@@ -1,0 +1,1 @@
+"""Coverage criteria. They receive activations and never see a model."""

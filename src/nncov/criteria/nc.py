@@ -1,0 +1,38 @@
+"""Neuron coverage."""
+
+from collections.abc import Iterator
+
+from nncov.activations import Activations
+from nncov.criteria.registry import register
+from nncov.criteria.share import Hits, ShareCriterion
+from nncov.errors import UsageError
+from nncov.tensors import precise
+
+
+@register
+class NeuronCoverage(ShareCriterion):
+    """The share of neurons with v > threshold for some input.
+
+    With `scaled`, v is first replaced by (v - min) / (max - min) over that input's values in the layer.
+    """
+
+    name = "nc"
+    title = "Neuron coverage"
+    means = "Neurons that some input drove above a threshold."
+    caveat = "A few inputs reach most of it, and it says nothing of how a neuron is used."
+    cells_per_neuron = 1
+
+    def __init__(self, threshold: float = 0.75, scaled: bool = True) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.scaled = scaled
+        if scaled and not 0 <= threshold < 1:
+            raise UsageError(f"nc: scaled values lie in [0, 1], so threshold={threshold} needs scaled=false.")
+
+    def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
+        for name, values in batch.layers.items():
+            v = precise(values)
+            if self.scaled:
+                low, high = v.amin(1, keepdim=True), v.amax(1, keepdim=True)
+                v = (v - low) / (high - low)  # A constant layer gives NaN, which exceeds nothing.
+            yield name, Hits.where(v > self.threshold)

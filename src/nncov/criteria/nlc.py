@@ -1,0 +1,142 @@
+"""NeuraL Coverage (Yuan et al.)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nncov.activations import Activations
+from nncov.criteria.base import Criterion
+from nncov.criteria.covariance import Covariance
+from nncov.criteria.registry import register
+from nncov.errors import listed
+from nncov.results import LayerResult, Result
+
+
+@register
+class NeuralCoverage(Criterion):
+    """The sum over layers of sum |S_ij| / m^2, S being the covariance of a layer's m neurons (divisor n).
+
+    `greedy` is the authors' form: a layer keeps each group of `step` inputs only if its term grows.
+    `prior` starts from the state that the reference data leaves. `memory` is the budget, in MB, for
+    all the matrices.
+    """
+
+    name = "nlc"
+    kind = "score"
+    title = "NeuraL Coverage"
+    means = "How widely, and how jointly, each layer's neurons vary over the suite."
+    caveat = "It has no maximum, can fall as inputs are added, and one layer often rules it."
+
+    def __init__(self, greedy: bool = False, step: int = 100, prior: bool = False, memory: int = 2048) -> None:
+        self.greedy, self.step, self.prior, self.memory = greedy, step, prior, memory
+        self._check("step", 2 if greedy and not prior else 1, 1_000_000)
+        self._check("memory", 1)
+        self.needs_reference = self.needs_prior = prior
+        self.order_free, self.monotone = not greedy, greedy
+        self._layers: dict[str, Covariance] = {}
+        self._waiting: dict[str, Tensor] = {}  # The greedy form's unfinished group.
+        self._priors: dict[str, Covariance] = {}
+        self._too_wide: dict[str, int] = {}
+
+    def new_prior(self) -> "NeuralCoverage":
+        if self.greedy:
+            return NeuralCoverage(greedy=True, step=max(2, self.step), memory=self.memory)
+        return NeuralCoverage(memory=self.memory)
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        left = self.new_prior()
+        left.load_state(state)
+        self._priors = {name: left._current(name) for name in left._layers}
+        self._too_wide = left._too_wide
+        # The exact form keeps the suite apart from the prior, or merging would count the prior twice.
+        self._layers = {
+            name: prior.copy() if self.greedy else Covariance.empty(len(prior.mean), prior.mean.device)
+            for name, prior in self._priors.items()
+        }
+
+    def _update(self, batch: Activations) -> None:
+        self._admit(batch.widths, batch.device)
+        for name, values in batch.layers.items():
+            if name not in self._layers:
+                continue
+            layer = self._layers[name].move(values.device)
+            if not self.greedy:
+                layer.add(values)
+                continue
+            rows = torch.cat([self._waiting.get(name, values[:0]).to(values.device), values])
+            whole = len(rows) - len(rows) % self.step
+            for start in range(0, whole, self.step):
+                layer = _better(layer, rows[start : start + self.step])
+            self._layers[name], self._waiting[name] = layer, rows[whole:].clone()
+
+    def _gain(self, batch: Activations) -> Tensor:
+        gains = torch.zeros(len(batch), dtype=torch.float64, device="cpu")
+        for name, values in batch.layers.items():
+            if name in self._layers:
+                layer = self._current(name).move(values.device)
+                gains += (layer.terms_with(values) - layer.term()).clamp_(min=0).cpu()
+        return gains
+
+    def _merge(self, other: "NeuralCoverage") -> None:
+        self._too_wide |= other._too_wide
+        for name, theirs in other._layers.items():
+            self._layers[name] = self._layers[name].merge(theirs) if name in self._layers else theirs.copy()
+        self._layers = {name: layer for name, layer in self._layers.items() if name not in self._too_wide}
+
+    def result(self) -> Result:
+        if self._too_wide and not self._layers:
+            return self.undefined(f"every layer is too wide. {self._width_warning()}")
+        terms = {name: self._current(name).term() for name in self._layers}
+        value = float(sum(terms.values()))
+        details: dict[str, Any] = {"left_out": list(self._too_wide)}
+        if self.prior:
+            start = sum(prior.term() for prior in self._priors.values())
+            details |= {"prior": start, "increase": value - start}
+        return self._result(
+            value,
+            layers={name: LayerResult(term, fraction=term / value if value else 0.0) for name, term in terms.items()},
+            details=details,
+            warnings=(self._width_warning(),) if self._too_wide else (),
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "layers": {name: vars(layer) for name, layer in self._layers.items()},
+            "priors": {name: vars(layer) for name, layer in self._priors.items()},
+            "waiting": self._waiting,
+            "too_wide": self._too_wide,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._layers = {name: Covariance.from_tree(tree) for name, tree in state["layers"].items()}
+        self._priors = {name: Covariance.from_tree(tree) for name, tree in state["priors"].items()}
+        self._waiting, self._too_wide = dict(state["waiting"]), dict(state["too_wide"])
+
+    def _current(self, name: str) -> Covariance:
+        layer = self._layers[name]
+        if self.greedy:
+            waiting = self._waiting.get(name)
+            return layer if waiting is None or not len(waiting) else _better(layer.move(waiting.device), waiting)
+        return layer.copy().merge(self._priors[name]) if name in self._priors else layer
+
+    def _admit(self, widths: Mapping[str, int], device: torch.device) -> None:
+        """Start the layers not seen before, leaving out the widest until the rest fit the budget."""
+        new = {name: w for name, w in widths.items() if name not in self._layers and name not in self._too_wide}
+        room = self.memory * 2**20 - sum(Covariance.bytes_for(len(c.mean)) for c in self._layers.values())
+        while new and sum(map(Covariance.bytes_for, new.values())) > room:
+            widest = max(new, key=lambda name: new[name])
+            self._too_wide[widest] = new.pop(widest)
+        self._layers |= {name: Covariance.empty(width, device) for name, width in new.items()}
+
+    def _width_warning(self) -> str:
+        widths = [*self._too_wide.values(), *(len(layer.mean) for layer in self._layers.values())]
+        needed = sum(map(Covariance.bytes_for, widths)) // 2**20 + 1
+        names = listed(f"{name} ({width:,} neurons)" for name, width in self._too_wide.items())
+        return f"Left out to stay within {self.memory:,} MB: {names}. nlc:memory={needed} would fit them."
+
+
+def _better(layer: Covariance, group: Tensor) -> Covariance:
+    grown = layer.copy().add(group)
+    return grown if grown.term() > layer.term() else layer

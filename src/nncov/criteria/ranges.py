@@ -1,0 +1,123 @@
+"""Criteria that compare each neuron with its range on the reference data."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nncov.activations import Activations
+from nncov.criteria.reference import Reference
+from nncov.criteria.registry import register
+from nncov.criteria.share import Hits, ShareCriterion
+from nncov.criteria.statistics import NeuronStatistics
+from nncov.errors import listed
+from nncov.results import Result
+from nncov.tensors import precise
+
+
+class RangeCriterion(ShareCriterion):
+    needs_reference = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ranges: dict[str, tuple[NeuronStatistics, Tensor]] = {}
+        self._rangeless: set[str] = set()
+
+    @abstractmethod
+    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        """`slack` is each neuron's rounding error: a value that close to a bound is on it."""
+
+    def fit(self, reference: Reference) -> None:
+        super().fit(reference)
+        for name, layer in reference.layers.items():
+            self._ranges[name] = layer, reference.tolerance * torch.maximum(layer.lo.abs(), layer.hi.abs())
+
+    def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
+        for name, values in batch.layers.items():
+            if name in self._ranges:
+                yield name, self.layer_hits(precise(values), *self._ranges[name])
+
+    def _update(self, batch: Activations) -> None:
+        super()._update(batch)
+        self._rangeless |= batch.layers.keys() - self._ranges.keys()
+
+    def _merge(self, other: Any) -> None:
+        super()._merge(other)
+        self._rangeless |= other._rangeless
+
+    def result(self) -> Result:
+        warning = f"Left out, because no reference input reached them: {listed(sorted(self._rangeless))}."
+        return replace(super().result(), warnings=(warning,) if self._rangeless else ())
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "rangeless": sorted(self._rangeless)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
+        self._rangeless = set(state["rangeless"])
+
+
+@register
+class KMultisectionCoverage(RangeCriterion):
+    """A value in [lo, hi] hits section clamp(ceil(k (v - lo) / (hi - lo)), 1, k). Sections hit over k N."""
+
+    name = "kmnc"
+    title = "k-multisection coverage"
+    means = "Sections of each neuron's training range that some input fell into."
+    caveat = "It rises with suite size and with noise, and ignores how neurons act together."
+
+    def __init__(self, k: int = 100) -> None:
+        super().__init__()
+        self.k = self.cells_per_neuron = k
+        self._check("k", 1, 1_000_000)
+
+    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        span = neurons.hi - neurons.lo
+        # A range no wider than rounding error is one point: everything in it is in section 1.
+        span = torch.where(span > slack, span, torch.inf)
+        section = ((v - neurons.lo) * self.k / span).ceil_().clamp_(1, self.k).long()
+        section += torch.arange(v.shape[1], device=v.device) * self.k - 1
+        outside = (v < neurons.lo - slack) | (v > neurons.hi + slack)
+        return Hits.at(section.masked_fill_(outside, -1), v.shape[1] * self.k)
+
+
+class CornerCriterion(RangeCriterion):
+    def __init__(self, sigma: float = 0.0) -> None:
+        super().__init__()
+        self.sigma = sigma
+        self._check("sigma", 0)
+
+    def above(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Tensor:
+        return v > neurons.hi + self.sigma * neurons.sd + slack
+
+
+@register
+class BoundaryCoverage(CornerCriterion):
+    """Neurons seen below lo - sigma sd, plus those seen above hi + sigma sd, over 2N."""
+
+    name = "nbc"
+    title = "Boundary coverage"
+    means = "Ends of neurons' training ranges that some input went past."
+    caveat = "Higher is not always better: noise and invalid inputs raise it most."
+    cells_per_neuron = 2
+
+    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        below = v < neurons.lo - self.sigma * neurons.sd - slack
+        return Hits.where(torch.stack([below, self.above(v, neurons, slack)], dim=2))
+
+
+@register
+class StrongActivationCoverage(CornerCriterion):
+    """Neurons seen above hi + sigma sd, over N."""
+
+    name = "snac"
+    title = "Strong activation coverage"
+    means = "Neurons that some input drove above their training maximum."
+    caveat = "It is half of nbc, and noise and invalid inputs raise it likewise."
+    cells_per_neuron = 1
+
+    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        return Hits.where(self.above(v, neurons, slack))

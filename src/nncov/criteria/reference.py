@@ -1,0 +1,116 @@
+"""What criteria may know of the reference data, whichever of them are asked for later."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from nncov.activations import Activations
+from nncov.criteria.sampling import Reservoir, priorities
+from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
+from nncov.errors import CannotFit
+from nncov.tensors import map_leaves, placed
+
+T = TypeVar("T")
+
+MAX_TRACES = 100_000
+MAX_TRACE_VALUES = 2**28
+SAMPLE_ROWS = 1000
+MAX_SAMPLE_VALUES = 2**24
+FLOAT32_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A summary of the reference data. Sampled rows are in a seeded random order."""
+
+    count: int
+    layers: Mapping[str, NeuronStatistics]
+    sample: Mapping[str, Tensor]
+    """Per layer, the neuron values of up to 1,000 inputs."""
+    traces: Tensor | None
+    classes: Tensor
+    """The predicted class of each trace."""
+    indices: Tensor
+    """The position of each trace's input in the reference data."""
+    has_classes: bool
+    traced: int
+    """How many inputs had a trace; more than there are traces if those were sampled."""
+    trace_layer: str
+    tolerance: float
+    """Rounding error, relative to a neuron's largest magnitude."""
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {name: len(layer.lo) for name, layer in self.layers.items()}
+
+    def require_traces(self) -> Tensor:
+        if self.traces is None:
+            raise CannotFit("the reference data gave no traces; name a layer with --trace")
+        return self.traces
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """A fit that several criteria share is made once."""
+        if key not in self._cache:
+            self._cache[key] = build()
+        value: T = self._cache[key]
+        return value
+
+    def to_tree(self) -> dict[str, Any]:
+        fields = {key: value for key, value in vars(self).items() if key != "_cache"}
+        return {**fields, "layers": {name: vars(layer) for name, layer in self.layers.items()}}
+
+    @classmethod
+    def from_tree(cls, tree: Mapping[str, Any], device: torch.device) -> "Reference":
+        moved = map_leaves(lambda leaf: placed(leaf, device) if isinstance(leaf, Tensor) else leaf, tree)
+        return cls(**{**moved, "layers": statistics_from(moved["layers"])})
+
+
+class ReferenceBuilder:
+    """Summarises a stream of batches in bounded memory."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.count = 0
+        self._seed = seed
+        self._layers: dict[str, NeuronStatistics] = {}
+        self._sample: dict[str, Reservoir] = {}
+        self._traces: Reservoir | None = None
+        self._traced = 0
+        self._has_classes = False
+
+    def add(self, batch: Activations, indices: Tensor) -> None:
+        indices = indices[batch.finite.cpu()]
+        batch = batch.only_finite()
+        if not len(batch):
+            return
+        self.count += len(batch)
+        self._has_classes = batch.outputs is not None
+        add_statistics(self._layers, batch)
+        priority = priorities(indices, self._seed)
+        rows = max(2, min(SAMPLE_ROWS, MAX_SAMPLE_VALUES // max(1, sum(batch.widths.values()))))
+        for name, values in batch.layers.items():
+            self._sample.setdefault(name, Reservoir(rows)).add(priority, values)
+        if batch.trace is not None:
+            if self._traces is None:
+                self._traces = Reservoir(min(MAX_TRACES, max(2, MAX_TRACE_VALUES // batch.trace.shape[1])))
+            self._traces.add(priority, batch.trace, batch.predicted, indices.to(batch.device))
+            self._traced += len(batch)
+
+    def finish(self, trace_layer: str = "trace", tolerance: float = FLOAT32_TOLERANCE) -> Reference:
+        nothing = torch.zeros(0, dtype=torch.long, device="cpu")
+        traces, classes, indices = self._traces.columns() if self._traces else (None, nothing, nothing)
+        return Reference(
+            count=self.count,
+            layers=self._layers,
+            sample={name: kept.columns()[0] for name, kept in self._sample.items()},
+            traces=traces,
+            classes=classes,
+            indices=indices,
+            has_classes=self._has_classes,
+            traced=self._traced,
+            trace_layer=trace_layer,
+            tolerance=tolerance,
+        )

@@ -1,0 +1,103 @@
+"""Finds criteria by name and builds them from text."""
+
+import importlib
+import importlib.metadata
+import typing
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+from nncov.criteria.base import Criterion, parameters
+from nncov.errors import NncovError, UsageError, cause, suggest
+from nncov.specs import parse_value, split_spec
+
+C = TypeVar("C", bound=type[Criterion])
+CriterionLike = str | Criterion | type[Criterion]
+
+DEFAULTS = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc", "mdsc", "nlc", "region")
+DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
+
+_MODULES = ("nc", "ranges", "topk", "cc", "surprise", "nlc", "region")
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+_registered: dict[str, type[Criterion]] = {}
+
+
+def register(criterion: C) -> C:
+    """Class decorator: makes a criterion known by its `name`."""
+    name = getattr(criterion, "name", "")
+    if not (name.isidentifier() and name == name.lower()):
+        raise UsageError(f"{criterion.__name__} needs a `name` of lower-case letters, digits and '_'.")
+    if not _is_built_in(criterion):
+        _load_built_in()
+        if name in _registered and _is_built_in(_registered[name]):
+            raise UsageError(f"'{name}' is a built-in criterion. Give {criterion.__name__} another name.")
+    _registered[name] = criterion
+    return criterion
+
+
+def registered() -> dict[str, type[Criterion]]:
+    _load_built_in()
+    return dict(_registered)
+
+
+def criterion_class(name: str) -> type[Criterion]:
+    if name not in registered():
+        installed = importlib.metadata.entry_points(group="nncov.criteria")
+        if name not in installed.names:
+            raise UsageError(f"Unknown criterion '{name}'. {suggest(name, [*_registered, *installed.names])}")
+        try:
+            register(installed[name].load())
+        except ImportError as error:
+            raise NncovError(f"The plug-in for '{name}' failed to load: {cause(error)}. Reinstall it.") from error
+    return _registered[name]
+
+
+def create(spec: CriterionLike) -> Criterion:
+    """A new, empty criterion from text such as 'kmnc:k=10', from a class, or like an instance."""
+    if isinstance(spec, str):
+        name, params = split_spec(spec)
+        kind = criterion_class(name)
+        return _build(kind, {key: _convert(kind, key, text) for key, text in params.items()})
+    if isinstance(spec, Criterion):
+        return spec.fresh()
+    if isinstance(spec, type) and issubclass(spec, Criterion):
+        return _build(spec, {})
+    raise UsageError(f"{spec!r} is not a criterion. Give a name such as 'kmnc:k=10', or a Criterion.")
+
+
+def create_all(specs: CriterionLike | Iterable[CriterionLike]) -> list[Criterion]:
+    criteria = [create(spec) for spec in ([specs] if isinstance(specs, str | Criterion | type) else specs)]
+    if not criteria:
+        raise UsageError("The list of criteria is empty. Name at least one, or pass None for the default set.")
+    return criteria
+
+
+def _build(kind: type[Criterion], params: dict[str, Any]) -> Criterion:
+    for key, declared in parameters(kind).items():
+        if declared.default is declared.empty and key not in params:
+            raise UsageError(f"{kind.name} needs a value for {key}. Write {kind.name}:{key}=VALUE.")
+    return kind(**params)
+
+
+def _convert(kind: type[Criterion], key: str, text: str) -> Any:
+    declared = parameters(kind)
+    if key not in declared:
+        hint = suggest(key, declared) if declared else "It takes none."
+        raise UsageError(f"{kind.name} has no parameter '{key}'. {hint}")
+    annotation, default = declared[key].annotation, declared[key].default
+    options = (annotation, *typing.get_args(annotation), type(default))
+    wanted = next((option for option in options if option in (*_KINDS, str)), None)
+    try:
+        return parse_value(text, wanted)
+    except ValueError:
+        raise UsageError(f"{kind.name}: {key} must be {_KINDS[wanted or float]}, not '{text}'.") from None
+
+
+def _is_built_in(criterion: type[Criterion]) -> bool:
+    return criterion.__module__.startswith("nncov.")
+
+
+@cache
+def _load_built_in() -> None:
+    for module in _MODULES:
+        importlib.import_module(f"nncov.criteria.{module}")

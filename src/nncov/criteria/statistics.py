@@ -1,0 +1,58 @@
+"""Each neuron's range, mean and spread over a stream of inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nncov.activations import Activations
+from nncov.tensors import placed, precise
+
+
+@dataclass(frozen=True, eq=False)
+class NeuronStatistics:
+    """One layer's statistics, in float64."""
+
+    count: int
+    lo: Tensor
+    hi: Tensor
+    mean: Tensor
+    squares: Tensor
+    """The sum of squared deviations from the mean."""
+
+    @property
+    def sd(self) -> Tensor:
+        return (self.squares / self.count).sqrt()
+
+    @classmethod
+    def of(cls, values: Tensor) -> "NeuronStatistics":
+        exact = precise(values)
+        mean = exact.mean(0)
+        return cls(len(exact), exact.amin(0), exact.amax(0), mean, (exact - mean).square_().sum(0))
+
+    def merged(self, other: "NeuronStatistics") -> "NeuronStatistics":
+        other = other.to(self.lo.device)
+        count = self.count + other.count
+        shift = other.mean - self.mean
+        return NeuronStatistics(
+            count,
+            torch.minimum(self.lo, other.lo),
+            torch.maximum(self.hi, other.hi),
+            self.mean + shift * (other.count / count),
+            self.squares + other.squares + shift**2 * (self.count * other.count / count),
+        )
+
+    def to(self, device: torch.device) -> "NeuronStatistics":
+        return NeuronStatistics(self.count, *(placed(x, device) for x in (self.lo, self.hi, self.mean, self.squares)))
+
+
+def add_statistics(layers: dict[str, NeuronStatistics], batch: Activations) -> None:
+    for name, values in batch.layers.items():
+        new = NeuronStatistics.of(values)
+        layers[name] = layers[name].merged(new) if name in layers else new
+
+
+def statistics_from(tree: Mapping[str, Mapping[str, Any]]) -> dict[str, NeuronStatistics]:
+    return {name: NeuronStatistics(**fields) for name, fields in tree.items()}

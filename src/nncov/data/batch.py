@@ -1,0 +1,78 @@
+"""Some inputs, as they were read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from nncov.tensors import map_leaves
+
+
+class Arguments(NamedTuple):
+    """Inputs that are the very arguments of a call to the model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    inputs: Any
+    """A tensor, or tuples, lists and dicts of them, with one row per input."""
+    indices: Tensor
+    """Each input's position in its data set."""
+    labels: Tensor | None = None
+    """Class indices; -1 where an input has none."""
+    names: Sequence[str] | None = None
+    has_other_targets: bool = False
+    """The data came with targets that are not classes."""
+    made_for_model: bool = False
+    """The user's code made these tensors, so they are most likely laid out as the model wants."""
+    channels: str | None = None
+    """'first' or 'last', if the reader knows."""
+    time_first: tuple[bool, ...] = ()
+    """For each leaf of `inputs`, whether it came as (steps, batch, ...) and has been transposed."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, rows: Sequence[int] | slice) -> "Batch":
+        picks = list(range(len(self))[rows]) if isinstance(rows, slice) else list(rows)
+        at = rows if isinstance(rows, slice) else picks
+
+        def pick(leaf: Any) -> Any:
+            if isinstance(leaf, PackedSequence):
+                padded, lengths = pad_packed_sequence(leaf, batch_first=True)
+                return pack_padded_sequence(padded[at], lengths[at], batch_first=True, enforce_sorted=False)
+            # Whatever has no row per input, such as a causal mask, is shared by all of them.
+            return leaf[at] if isinstance(leaf, Tensor) and leaf.shape[:1] == (len(self),) else leaf
+
+        return replace(
+            self,
+            inputs=map_leaves(pick, self.inputs),
+            indices=self.indices[at],
+            labels=None if self.labels is None else self.labels[at],
+            names=None if self.names is None else [self.names[row] for row in picks],
+        )
+
+    def split(self, size: int | None) -> Iterator["Batch"]:
+        if size is None or len(self) <= size:
+            yield self
+            return
+        for start in range(0, len(self), size):
+            yield self.take(slice(start, start + size))
+
+    def original_inputs(self) -> Any:
+        return transposed(self.inputs, self.time_first) if self.time_first else self.inputs
+
+
+def transposed(inputs: Any, which: Sequence[bool]) -> Any:
+    flags = iter(which)
+    return map_leaves(lambda leaf: leaf.transpose(0, 1) if next(flags) else leaf, inputs)
+
+
+def positions(rows: range) -> Tensor:
+    return torch.arange(rows.start, rows.stop, rows.step, device="cpu")

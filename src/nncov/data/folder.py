@@ -1,0 +1,93 @@
+"""A folder of images: class sub-folders, a table of labels, or no labels."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nncov.data.batch import Batch
+from nncov.data.images import EXTENSIONS, UnreadableImage, is_grey, open_image, to_pixels
+from nncov.data.labels import labels_from_names
+from nncov.data.labelsheet import read_label_sheet
+from nncov.data.source import ReadOptions, Source, chunks
+from nncov.errors import NncovError, counted, listed
+
+CHUNK_IMAGES = 64
+MAX_DEPTH = 32
+_SHEETS = ("labels.csv", "labels.tsv", "metadata.csv")
+
+
+class FolderSource(Source):
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._root, self._options = path if path.is_dir() else path.parent, options
+        self._names = sorted(_images(path), key=lambda name: name.split("/")) if path.is_dir() else [path.name]
+        if not self._names:
+            raise NncovError(f"{path} holds no images. For arrays, name the .npz, .npy or IDX file itself.")
+        super().__init__(str(path), len(self._names))
+        self._colours = options.colours
+        self._first: tuple[str, tuple[int, ...]] | None = None
+        self._labels = None
+        sheet = options.labels
+        if sheet is None and path.is_dir():
+            sheet = next((file for file in sorted(path.iterdir()) if file.name.lower() in _SHEETS), None)
+        if sheet is not None:
+            table = read_label_sheet(sheet, self._names)
+            names = [table.get(name, "") for name in self._names]
+        else:
+            names = [name.partition("/")[0] if "/" in name else "" for name in self._names]
+        if any(names):
+            labels = labels_from_names(names, str(sheet or path), options.classes, options.model_classes)
+            self._labels, self.guessed_classes = labels.values, labels.guessed
+            if bare := [name for name, label in zip(self._names, names, strict=True) if not label]:
+                self.warnings.append(f"{counted(len(bare), 'image')} in {path} without a label: {listed(bare)}.")
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        skipped: list[str] = []
+        for part in chunks(self.clipped(rows), size or CHUNK_IMAGES):
+            pictures = {}
+            for row in part:
+                try:
+                    pictures[row] = self._picture(self._names[row])
+                except UnreadableImage:
+                    if not self._options.skip_unreadable:
+                        raise
+                    skipped.append(self._names[row])
+            if pictures:
+                at = torch.tensor(list(pictures))
+                labels = None if self._labels is None else self._labels[at]
+                names = [self._names[row] for row in pictures]
+                yield Batch(torch.from_numpy(np.stack(list(pictures.values()))), at, labels, names, channels="last")
+        if skipped:
+            self.warnings.append(
+                f"Skipped {counted(len(skipped), 'unreadable image')} in {self.name}: {listed(skipped, 20)}."
+            )
+
+    def _picture(self, name: str) -> np.ndarray:
+        image = open_image(self._root / name)
+        self._colours = self._colours or (1 if is_grey(image) else 3)
+        pixels = to_pixels(image, self._colours, self._options.resize)
+        first, shape = self._first = self._first or (name, pixels.shape)
+        if pixels.shape != shape:
+            raise NncovError(
+                f"The images in {self.name} differ in size: {first} is {shape[0]}x{shape[1]}, {name} is "
+                f"{pixels.shape[0]}x{pixels.shape[1]}. Give the model's size with --image-size."
+            )
+        return pixels
+
+
+def _images(root: Path) -> Iterator[str]:
+    """Relative paths. Hidden files, and the folders that archivers and editors leave, do not count."""
+
+    def refuse(error: OSError) -> None:
+        raise NncovError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+    for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        relative = Path(folder).relative_to(root)
+        if len(relative.parts) > MAX_DEPTH:
+            raise NncovError(f"{root} is nested more than {MAX_DEPTH} deep. Look for a link to a parent folder.")
+        folders[:] = [name for name in folders if not name.startswith((".", "__", "@"))]
+        for name in files:
+            if not name.startswith(".") and Path(name).suffix.lower() in EXTENSIONS:
+                yield (relative / name).as_posix()

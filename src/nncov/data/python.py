@@ -1,0 +1,202 @@
+"""Tensors, arrays, Datasets and iterables of batches."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from nncov.data.batch import Batch, positions, transposed
+from nncov.data.images import is_grey, to_pixels
+from nncov.data.items import as_tensor, split_item
+from nncov.data.labels import Labels, labels_from_array
+from nncov.data.source import ReadOptions, Source, chunks, handy_size
+from nncov.errors import NncovError, cause
+from nncov.tensors import leaves, map_leaves
+
+CHUNK_SAMPLES = 64
+_ARRAYS = (Tensor, np.ndarray)
+
+
+def python_source(data: Any, name: str, options: ReadOptions) -> Source:
+    if isinstance(data, (*_ARRAYS, Mapping, PackedSequence)) or (isinstance(data, tuple) and _is_one_item(data)):
+        return WholeSource(data, name, options)
+    if isinstance(data, IterableDataset):
+        return StreamSource(data, name, options, samples=True)
+    if isinstance(data, list | tuple):
+        samples = bool(data) and _is_sample(data[0])
+        return DatasetSource(data, name, options) if samples else StreamSource(data, name, options)
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
+        return DatasetSource(data, name, options)
+    if isinstance(data, Iterable):
+        return StreamSource(data, name, options)
+    raise NncovError(f"{name} is a {type(data).__name__}. Give a path, an array, a Dataset or an iterable of batches.")
+
+
+class PythonSource(Source):
+    def __init__(self, name: str, length: int | None, options: ReadOptions) -> None:
+        super().__init__(name, length)
+        self._options = options
+        self._batch_axis = options.batch_axis
+
+    def _batch(self, inputs: Any, targets: Any, start: int) -> Batch:
+        made_for_model = not isinstance(inputs, np.ndarray)
+        inputs = map_leaves(lambda leaf: as_tensor(leaf) if _is_numeric_array(leaf) else leaf, inputs)
+        first = self._first(inputs)
+        if isinstance(targets, Tensor):
+            targets = (targets.float() if targets.is_floating_point() else targets).detach().cpu().numpy()
+        elif isinstance(targets, list | tuple) and all(np.isscalar(target) for target in targets):
+            targets = np.asarray(targets)
+        if self._batch_axis is None and isinstance(first, Tensor) and isinstance(targets, np.ndarray):
+            second = targets.ndim == 1 and len(first) != len(targets) and first.shape[1:2] == targets.shape
+            self._batch_axis = int(second and first.ndim <= 3)
+        flags: tuple[bool, ...] = ()
+        if self._batch_axis == 1 and isinstance(first, Tensor):
+            flags = tuple(_is_time_first(leaf, first) for leaf in leaves(inputs))
+            inputs = transposed(inputs, flags)
+        count = _count(self._first(inputs))
+        labels = self._labels(targets, count)
+        at = positions(range(start, start + count))
+        return Batch(inputs, at, labels.values, None, labels.other_targets, made_for_model, None, flags)
+
+    def _first(self, inputs: Any) -> Any:
+        first = next((leaf for leaf in leaves(inputs) if isinstance(leaf, (*_ARRAYS, PackedSequence))), None)
+        if first is None or (not isinstance(first, PackedSequence) and first.ndim == 0):
+            raise NncovError(f"{self.name} gives no batch of tensors or arrays. Yield inputs, or (inputs, labels).")
+        return first
+
+    def _labels(self, targets: Any, count: int) -> Labels:
+        if not isinstance(targets, np.ndarray) or not count:
+            return Labels(None, other_targets=targets is not None)
+        if targets.ndim > 1 and len(targets) != count:
+            return Labels(None, other_targets=True)
+        options = self._options
+        labels = labels_from_array(targets, count, self.name, options.classes, options.model_classes)
+        if labels.guessed:  # One batch does not show all the names.
+            raise NncovError(f"{self.name} has class names for labels. Give their order with classes=.")
+        return labels
+
+    def _collated(self, samples: list[Any], rows: list[int]) -> Iterator[Batch]:
+        """Neighbours of one shape share a batch, so that sequences need no padding."""
+        items = [map_leaves(self._decoded, sample) for sample in samples]
+        done = 0
+        for _, group in itertools.groupby(items, lambda item: [np.shape(leaf) for leaf in leaves(item)]):
+            alike = list(group)
+            try:
+                item = default_collate(alike)
+            except (TypeError, RuntimeError) as error:
+                raise NncovError(
+                    f"Cannot batch the samples of {self.name}: {cause(error)}. Pass a DataLoader."
+                ) from error
+            self._batch_axis = 0
+            batch = self._batch(*split_item(item, self._options.arity), 0)
+            yield replace(batch, indices=torch.tensor(rows[done : done + len(alike)]))
+            done += len(alike)
+
+    def _decoded(self, leaf: Any) -> Any:
+        if isinstance(leaf, Image.Image):
+            leaf = to_pixels(leaf, self._options.colours or (1 if is_grey(leaf) else 3), self._options.resize)
+        return as_tensor(leaf) if _is_numeric_array(leaf) else leaf
+
+
+class WholeSource(PythonSource):
+    """One array, or one tuple or dict of arrays, that holds all the inputs."""
+
+    def __init__(self, data: Any, name: str, options: ReadOptions) -> None:
+        super().__init__(name, None, options)
+        self._inputs, targets = split_item(data, options.arity)
+        # A lone array may be a memory map, which is converted a chunk at a time.
+        self._lazy = isinstance(self._inputs, np.ndarray) and self._inputs.ndim > 0 and options.batch_axis != 1
+        if self._lazy and not _is_numeric_array(self._inputs):
+            raise NncovError(f"{name} holds {self._inputs.dtype} values. Inputs must be numbers.")
+        stand_in = torch.empty(len(self._inputs), 0, device="cpu") if self._lazy else self._inputs
+        self._whole = self._batch(stand_in, targets, 0)
+        self.length = self.estimate = len(self._whole)
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        total = sum(leaf.nbytes for leaf in leaves(self._inputs) if isinstance(leaf, _ARRAYS))
+        for part in chunks(self.clipped(rows), size or handy_size(total // max(1, len(self._whole)))):
+            at = slice(part.start, part.stop, part.step)
+            batch = self._whole.take(at)
+            yield (replace(batch, inputs=as_tensor(self._inputs[at]), made_for_model=False) if self._lazy else batch)
+
+
+class DatasetSource(PythonSource):
+    def __init__(self, dataset: Any, name: str, options: ReadOptions) -> None:
+        super().__init__(name, len(dataset), options)
+        self._dataset = dataset
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        for part in chunks(self.clipped(rows), size or CHUNK_SAMPLES):
+            yield from self._collated(list(_guarded((self._dataset[row] for row in part), self.name)), list(part))
+
+
+class StreamSource(PythonSource):
+    """Read once, from start to end."""
+
+    def __init__(self, items: Iterable[Any], name: str, options: ReadOptions, samples: bool = False) -> None:
+        super().__init__(name, None, options)
+        self._items, self._samples = items, samples
+        if isinstance(items, DataLoader) and not isinstance(items.dataset, IterableDataset):
+            sampler: Any = items.sampler
+            self.estimate = len(sampler) if hasattr(sampler, "__len__") else None
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        seen, items = 0, _guarded(self._items, self.name)
+        while seen < rows.stop:
+            some = list(itertools.islice(items, min(size or CHUNK_SAMPLES, rows.stop - seen) if self._samples else 1))
+            if not some:
+                break
+            if self._samples:
+                wanted = [row for row in range(seen, seen + len(some)) if row in rows]
+                yield from self._collated([some[row - seen] for row in wanted], wanted)
+                seen += len(some)
+                continue
+            batch = self._batch(*split_item(some[0], self._options.arity), seen)
+            wanted = [row for row in range(len(batch)) if seen + row in rows]
+            seen += len(batch)
+            if wanted:
+                yield batch if len(wanted) == len(batch) else batch.take(wanted)
+        self.length = seen
+
+
+def _guarded(items: Iterable[Any], name: str) -> Iterator[Any]:
+    try:
+        yield from items
+    except NncovError:
+        raise
+    except Exception as error:
+        raise NncovError(f"Reading {name} failed: {type(error).__name__}: {cause(error)}. Check its code.") from error
+
+
+def _is_numeric_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buif"
+
+
+def _count(first: Tensor | PackedSequence) -> int:
+    return int(first.batch_sizes[0]) if isinstance(first, PackedSequence) else len(first)
+
+
+def _is_time_first(leaf: Any, first: Tensor) -> bool:
+    # torch's padding masks are (batch, steps) even where the data is not.
+    return isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.dtype != torch.bool and leaf.shape[1] == first.shape[1]
+
+
+def _is_one_item(data: tuple[Any, ...]) -> bool:
+    """(x, y) or ((a, b), y), as opposed to a tuple of batches."""
+    nested = [isinstance(part, tuple | list | Mapping) and not _is_sample(part) for part in data]
+    return 0 < len(data) <= 8 and not (len(data) > 1 and all(nested))
+
+
+def _is_sample(item: Any) -> bool:
+    """A batch has no picture and no bare number in it."""
+    return any(
+        isinstance(leaf, Image.Image | int | float | np.number) or getattr(leaf, "ndim", None) == 0
+        for leaf in (item if isinstance(item, tuple | list) else leaves(item))
+    )

@@ -1,0 +1,90 @@
+"""Small tables of text, as spreadsheets and editors save them."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from nncov.errors import NncovError, cause
+from nncov.files import first_bytes
+
+MAX_TABLE_BYTES = 2**28
+_SEPARATORS = "\t;,|"
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: list[str]
+
+    def __getitem__(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_text(path: Path) -> str:
+    start = first_bytes(path)
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise NncovError(f"{path} is over the limit of {MAX_TABLE_BYTES // 2**20} MiB for a table. Split it.")
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise NncovError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
+    data = path.read_bytes()
+    encodings = ["utf-8-sig", "cp1252"]
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encodings = ["utf-16"]
+    elif b"\0" in start[:2]:
+        encodings = ["utf-16-be" if start[0] == 0 else "utf-16-le"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    raise NncovError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+
+
+def read_rows(path: Path, text: str | None = None) -> list[Row]:
+    """The rows that hold something, without surrounding spaces or columns that are wholly empty."""
+    text = read_text(path) if text is None else text
+    if stated := re.match(r'"?sep=(.)"?\n', text):
+        separator, text = stated[1], text[stated.end() - 1 :]
+    else:
+        separator = max(_SEPARATORS, key=lambda option: _regularity(text[:100_000], option))
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            if any(cell.count("\n") > 1 for cell in cells):
+                raise csv.Error("a quoted cell runs over several lines")
+            if any(map(str.strip, cells)) and not cells[0].startswith("# "):
+                rows.append(Row(line, [" ".join(cell.split("\n")).strip() for cell in cells]))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise NncovError(f"{path}, line {line}: {cause(error)}. Check its quote marks.") from error
+    if not rows:
+        raise NncovError(f"{path} has no rows. Check the path.")
+    used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
+    return [Row(row.line, [row[column] for column in used]) for row in rows]
+
+
+def heading(cell: str) -> str:
+    """A column's title in one spelling."""
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+def whole_number(cell: str) -> int | None:
+    """Spreadsheets and pandas write 3 as 3.0, 3,00 or '3."""
+    found = re.fullmatch(r"'?([-+]?\d{1,15})(?:[.,]0{1,2})?", cell)
+    return int(found[1]) if found else None
+
+
+def _regularity(text: str, separator: str) -> int:
+    """How many rows share the commonest number of cells, when that is more than one."""
+    try:
+        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+    except csv.Error:
+        return 0
+    return max(widths.values(), default=0)

@@ -1,0 +1,29 @@
+"""A network together with what it needs of its inputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from PIL import Image
+from torch import nn
+
+from nncov.data.classes import Classes
+
+Resize = Callable[[Image.Image], Image.Image]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What `load_model` returns. Every function that takes a model takes this too."""
+
+    module: nn.Module
+    name: str
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    image_size: tuple[int, int] | None = None
+    """Height and width, if the model is made for one size."""
+    resize: Resize | None = None
+    """Brings a picture to `image_size` in the way that the model was trained with."""
+    classes: Classes | None = None
+    warnings: tuple[str, ...] = ()
+    movable: bool = False
+    """nncov built the module, so it may run on any device. The user's own stays where it is."""

@@ -1,0 +1,1 @@
+"""Measuring, and the runs and profiles that come of it."""

@@ -1,0 +1,31 @@
+"""Holds the thumbnails of the inputs that are, so far, worth keeping."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from nncov.runs.blocks import Block
+from nncov.runs.samples import Sample, Samples, encoded
+
+
+class Album:
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[int, str | None, np.ndarray | None]] = {}
+
+    def keep(self, indices: Iterable[int], block: Block) -> None:
+        """From now on, only the inputs at `indices`: those held already, and those in `block`."""
+        rows = {index: row for row, index in enumerate(block.indices.tolist())}
+        labels, kept = block.labels.tolist(), {}
+        for index in indices:
+            if index in self._kept:
+                kept[index] = self._kept[index]
+            elif (row := rows.get(index)) is not None:
+                picture = block.thumbnails[row]
+                if picture is not None or block.names[row]:
+                    # A copy, or one thumbnail would hold on to its whole batch.
+                    kept[index] = labels[row], block.names[row], None if picture is None else picture.copy()
+        self._kept = kept
+
+    def samples(self) -> Samples:
+        kept = sorted(self._kept.items())
+        return {index: Sample(label, name, encoded(picture)) for index, (label, name, picture) in kept}

@@ -1,0 +1,96 @@
+"""Small batches suit the model and large ones suit the criteria, so batches are gathered into blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from nncov.activations import Activations
+from nncov.data.batch import Batch
+from nncov.tensors import leaves
+
+BLOCK_INPUTS = 1024
+BLOCK_VALUES = 2**22
+THUMBNAIL_SIDE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    activations: Activations
+    indices: Tensor
+    labels: Tensor
+    hashes: np.ndarray
+    names: list[str | None]
+    thumbnails: list[np.ndarray | None]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @classmethod
+    def of(cls, batch: Batch, activations: Activations, thumbnails: Tensor | None, named: bool) -> "Block":
+        nothing = [None] * len(batch)
+        labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
+        names = batch.names if named and batch.names else nothing
+        small = nothing if thumbnails is None else thumbnails.numpy()
+        return cls(activations, batch.indices, labels, content_hashes(batch), [*names], [*small])
+
+
+class Gatherer:
+    def __init__(self) -> None:
+        self._parts: list[Block] = []
+        self._inputs = 0
+
+    def add(self, part: Block) -> Iterator[Block]:
+        """The blocks that are complete now."""
+        if self._parts and not self._parts[0].activations.fits(part.activations):
+            yield from self.flush()
+        self._parts.append(part)
+        self._inputs += len(part)
+        if self._inputs >= BLOCK_INPUTS or self._inputs * sum(part.activations.widths.values()) >= BLOCK_VALUES:
+            yield from self.flush()
+
+    def flush(self) -> Iterator[Block]:
+        parts, self._parts, self._inputs = self._parts, [], 0
+        if parts:
+            yield Block(
+                Activations.join([part.activations for part in parts]),
+                torch.cat([part.indices for part in parts]),
+                torch.cat([part.labels for part in parts]),
+                np.concatenate([part.hashes for part in parts]),
+                [name for part in parts for name in part.names],
+                [picture for part in parts for picture in part.thumbnails],
+            )
+
+
+def content_hashes(batch: Batch) -> np.ndarray:
+    """64 bits for each input, from its bytes as they were read."""
+    hashes = [0] * len(batch)
+    for leaf in leaves(batch.inputs):
+        rows = pad_packed_sequence(leaf, batch_first=True)[0] if isinstance(leaf, PackedSequence) else leaf
+        if isinstance(rows, Tensor) and rows.shape[:1] == (len(batch),) and rows.numel():
+            flat = rows.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+            data = flat.numpy().reshape(len(batch), -1)
+            hashes = [xxhash.xxh3_64_intdigest(row, seed) for row, seed in zip(data, hashes, strict=True)]
+    return np.array(hashes, dtype=np.uint64)
+
+
+def thumbnails_of(pictures: Tensor, bounds: tuple[float, float] | None) -> Tensor:
+    """8-bit (inputs, height, width, colours), at most 64 pixels a side."""
+    shrink = THUMBNAIL_SIDE / max(pictures.shape[2:])
+    pixels = pictures.dtype == torch.uint8
+    small = pictures.detach().cpu() if pixels else pictures.detach().float().cpu().nan_to_num(0, 0, 0)
+    if shrink < 1:
+        size = [max(1, round(side * shrink)) for side in pictures.shape[2:]]
+        small = F.interpolate(small, size, mode="bilinear", antialias=True)
+    if not pixels:
+        # A picture outside the declared range was normalised, and is stretched back to be seen at all.
+        low, high = bounds or (0.0, 1.0)
+        least = small.amin((1, 2, 3), keepdim=True).clamp(max=low)
+        most = small.amax((1, 2, 3), keepdim=True).clamp(min=high)
+        small = ((small - least) * (255 / (most - least))).round().to(torch.uint8)
+    return small.movedim(1, -1).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,156 @@
+"""A model set up for measuring: what turns data into blocks of activations."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nncov.activations import Activations
+from nncov.capture.capture import Capture
+from nncov.capture.selection import CaptureSettings
+from nncov.criteria.reference import FLOAT32_TOLERANCE
+from nncov.data.batch import Batch
+from nncov.data.classes import read_classes
+from nncov.data.source import ReadOptions
+from nncov.data.suite import Shard, Suite, open_suite
+from nncov.errors import NncovError, counted
+from nncov.models.borrowing import borrowed, choose_device
+from nncov.models.calling import arity
+from nncov.models.feeding import Feeder
+from nncov.models.loading import ModelLike, load_model
+from nncov.models.outputs import Head
+from nncov.models.unwrapping import fingerprint
+from nncov.runs.blocks import Block, Gatherer, thumbnails_of
+from nncov.runs.options import Options, check_options
+from nncov.runs.origin import Origin
+
+
+class Instrument:
+    def __init__(self, model: ModelLike, options: Options) -> None:
+        check_options(options)
+        self.options, self.seed = options, options.get("seed", 0)
+        patterns = options.get("layers") or ()
+        settings = CaptureSettings(
+            (patterns,) if isinstance(patterns, str) else tuple(patterns),
+            options.get("activations", False),
+            options.get("reduce", "mean"),
+            options.get("trace"),
+        )
+        head = Head(options.get("task", "auto"))
+        self.model = load_model(
+            model,
+            weights=options.get("weights"),
+            mean=options.get("mean"),
+            std=options.get("std"),
+            image_size=options.get("image_size"),
+        )
+        self.device = choose_device(self.model, options.get("device"))
+        self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
+        self.capture = Capture(self.feeder, head, settings, options.get("mask"))
+        classes = options.get("classes")
+        self._classes = None if classes is None else read_classes(classes)
+        known = self._classes or self.model.classes
+        self.class_names: dict[int, str] = dict(known.names) if known else {}
+        self._warnings = list(self.model.warnings)
+
+    @property
+    def tolerance(self) -> float:
+        return max(FLOAT32_TOLERANCE, 4 * torch.finfo(self.feeder.dtype).eps)
+
+    def origin(self) -> Origin:
+        settings = {
+            **vars(self.capture.settings),
+            "layers": sorted(self.capture.settings.layers),
+            **{key: (value := getattr(self.model, key)) and list(value) for key in ("mean", "std", "image_size")},
+            "task": self.capture.head.task,
+        }
+        return Origin(self.model.name, fingerprint(self.model.module), settings)
+
+    def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
+        options = self.options
+        reading = ReadOptions(
+            role=role,
+            classes=self._classes,
+            model_classes=self.model.classes,
+            skip_unreadable=options.get("skip_unreadable", False),
+            resize=self.model.resize,
+            colours=self.feeder.channels if self.feeder.channels in (1, 3, 4) else None,
+            arity=arity(self.feeder.module),
+            batch_axis=options.get("batch_axis"),
+        )
+        if role == "train":
+            return open_suite(data, reading, options.get("train_labels"), options.get("train_limit"))
+        return open_suite(data, reading, options.get("labels"), options.get("limit"), shard)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with borrowed(self.model.module, self.device, self.seed), self.capture.installed():
+            yield
+
+    def start(self, suite: Suite) -> Iterator[Batch]:
+        """The suite's batches. The first is tried at once, so that wrong data fails before any long work."""
+        batches = suite.batches(self.options.get("batch_size"))
+        first = next(batches, None)
+        if first is None:
+            return batches
+        self.feeder.prepare(first)
+        return itertools.chain([first], batches)
+
+    def blocks(self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None) -> Iterator[Block]:
+        gatherer, done = Gatherer(), 0
+        report = self.options.get("progress") or (lambda *_: None)
+        report(stage, 0, suite.estimate)
+        for chunk in batches or self.start(suite):
+            self.capture.prepare(chunk)
+            for batch in chunk.split(self.options.get("batch_size") or self.capture.batch_size()):
+                for part, activations in self.capture.run(batch):
+                    if not self._labels_hold(suite):
+                        activations = replace(activations, labels=None)
+                    yield from gatherer.add(self.block(part, activations))
+                done += len(batch)
+                report(stage, done, suite.estimate)
+        yield from gatherer.flush()
+        self._warnings += [warning for source in suite.sources for warning in source.warnings]
+        if done:
+            self.check_layers()
+
+    def block(self, batch: Batch, activations: Activations) -> Block:
+        samples = self.options.get("samples", True)
+        pictures = self.feeder.pictures(batch) if samples else None
+        small = None if pictures is None else thumbnails_of(pictures, self.options.get("bounds"))
+        return Block.of(batch, activations, small, samples)
+
+    def check_layers(self) -> None:
+        if not self.capture.widths:
+            what = "non-linearity" if self.capture.settings.activations else "convolution, linear or recurrent layer"
+            problem = "No selected layer ran" if self.capture.settings.layers else f"The model ran no {what}"
+            raise NncovError(f"{problem} on these inputs. See 'nncov layers', and choose modules with --layers.")
+
+    def warnings(self) -> list[str]:
+        found = [
+            *self._warnings,
+            *self.feeder.warnings,
+            *(self.capture.warnings() if self.capture.ready else ()),
+        ]
+        return list(dict.fromkeys(found))
+
+    def _labels_hold(self, suite: Suite) -> bool:
+        """Numbering names alphabetically can only be right if every class is there."""
+        classes = self.capture.head.classes
+        for source in suite.sources:
+            names = source.guessed_classes
+            if names is None or classes is None:
+                continue
+            if len(names) == classes:
+                self.class_names = self.class_names or dict(enumerate(names))
+                continue
+            warning = (
+                f"Labels are ignored: {source.name} names {counted(len(names), 'class', 'classes')} and the model "
+                f"has {classes:,}, so the label order is unknown. Map the names to indices with --classes FILE."
+            )
+            self._warnings += [warning] * (warning not in self._warnings)
+            return False
+        return True

@@ -1,0 +1,108 @@
+"""`measure` and `layers`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nncov.capture.inventory import skipped_layers
+from nncov.criteria.base import Criterion
+from nncov.data.suite import Shard, Suite
+from nncov.errors import NncovError, UsageError
+from nncov.files import PathLike
+from nncov.layerlist import LayerList, MeasuredLayer
+from nncov.models.loading import ModelLike
+from nncov.runs.blocks import Block
+from nncov.runs.building import RunBuilder
+from nncov.runs.fitting import CriteriaLike, adopt_profile, build_profile, choose_criteria
+from nncov.runs.instrument import Instrument
+from nncov.runs.options import Options
+from nncov.runs.profile import Profile
+from nncov.runs.run import Run
+from nncov.storage import check_replaceable
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+LISTING_INPUTS = 32
+
+
+def measure(
+    model: ModelLike,
+    test: Any,
+    *,
+    train: Any = None,
+    profile: Profile | PathLike | None = None,
+    criteria: CriteriaLike | None = None,
+    shard: str | Shard | None = None,
+    **options: "Unpack[Options]",
+) -> Run:
+    """Measure what `test` exercises in `model`, every criterion in one pass.
+
+    `test` and `train` are paths, arrays, `(x, y)`, Datasets or iterables of batches. A `profile` path is
+    written when `train` is given and read otherwise. The model is handed back as it was.
+
+        run = nncov.measure(model, test_loader, train=train_loader, criteria=["nlc", "kmnc:k=100"])
+        run["kmnc"].value
+    """
+    chosen = choose_criteria(criteria, train is not None or profile is not None)
+    instrument = Instrument(model, options)
+    with suite_pass(instrument, test, train, profile, chosen, strict=criteria is not None, shard=shard) as job:
+        for block in job.blocks:
+            job.builder.add(block)
+        return job.finish()
+
+
+def layers(model: ModelLike, test: Any, **options: "Unpack[Options]") -> LayerList:
+    """What `measure` would measure and what it would skip, from the first 32 inputs or `limit` of them."""
+    instrument = Instrument(model, {**options, "limit": options.get("limit") or LISTING_INPUTS, "samples": False})
+    suite, capture = instrument.open(test), instrument.capture
+    with instrument.running():
+        if not sum(len(block) for block in instrument.blocks(suite, "Trying")):
+            raise NncovError("The data is empty. Give at least one input.")
+        measured = [MeasuredLayer(name, capture.plan.kinds[name], width) for name, width in capture.widths.items()]
+        trace = str(capture.trace) if capture.trace else None
+        remarks = [*instrument.warnings(), *capture.notes()]
+        return LayerList(tuple(measured), tuple(skipped_layers(capture)), trace, tuple(remarks))
+
+
+@dataclass(frozen=True)
+class SuitePass:
+    suite: Suite
+    builder: RunBuilder
+    blocks: Iterator[Block]
+
+    def finish(self) -> Run:
+        return self.builder.finish(self.suite.names, self.suite.shard)
+
+
+@contextmanager
+def suite_pass(
+    instrument: Instrument,
+    test: Any,
+    train: Any,
+    profile: Profile | PathLike | None,
+    criteria: Sequence[Criterion],
+    strict: bool = True,
+    shard: str | Shard | None = None,
+) -> Iterator[SuitePass]:
+    """Fits the criteria and opens the suite. A new profile is saved only once all has gone well."""
+    suite = instrument.open(test, shard=shard)
+    if train is not None and isinstance(profile, Profile):
+        raise UsageError("Both train and a fitted profile were given. Keep one.")
+    fitted, reference = None, None
+    if train is not None:
+        reference = instrument.open(train, "train")
+        if profile is not None and not isinstance(profile, Profile):
+            check_replaceable(profile, "profile")
+    elif profile is not None:
+        fitted = adopt_profile(instrument, profile)
+    with instrument.running():
+        batches = instrument.start(suite)
+        if reference is not None:
+            fitted = build_profile(instrument, reference, criteria)
+        builder = RunBuilder(instrument, criteria, fitted, strict)
+        yield SuitePass(suite, builder, instrument.blocks(suite, "Suite", batches))
+    if reference is not None and fitted is not None and isinstance(profile, str | Path):
+        fitted.save(profile)

@@ -1,0 +1,81 @@
+"""The fitted reference, which spares later runs the training data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nncov.capture.reading import TraceSite
+from nncov.criteria.reference import Reference
+from nncov.files import PathLike
+from nncov.runs.origin import Origin
+from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
+from nncov.storage import damaged, read_tree, write_tree
+from nncov.tensors import to_arrays, to_tensors
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile:
+    """What `fit` returns. It serves any criteria later on, for the same weights and settings."""
+
+    origin: Origin
+    warnings: tuple[str, ...]
+    _reference: Reference
+    _priors: Mapping[str, Mapping[str, Any]]
+    """By label, the states that the reference data left in criteria."""
+    _types: Mapping[str, str]
+    _trace: TraceSite | None
+    _samples: Samples
+    _class_names: Mapping[int, str]
+
+    @property
+    def inputs(self) -> int:
+        return self._reference.count
+
+    def __repr__(self) -> str:
+        return f"<Profile of {self.origin.model} on {self.inputs:,} inputs>"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The profile in brief, as `--json` writes it."""
+        return {
+            "format": 1,
+            "model": self.origin.model,
+            "inputs": self.inputs,
+            "neurons": sum(self._reference.widths.values()),
+            "fingerprints": self.origin.fingerprints,
+            "warnings": list(self.warnings),
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Write the profile file, atomically."""
+        tree = {
+            "origin": vars(self.origin),
+            "warnings": self.warnings,
+            "reference": to_arrays(self._reference.to_tree()),
+            "priors": to_arrays(self._priors),
+            "types": self._types,
+            "trace": self._trace and vars(self._trace),
+            "samples": samples_to_tree(self._samples),
+            "class_names": list(self._class_names.items()),
+        }
+        write_tree(path, "profile", tree)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Profile":
+        """Read a profile file. No code is run."""
+        tree = read_tree(path, "profile")
+        try:
+            trace = tree["trace"]
+            return cls(
+                Origin(**tree["origin"]),
+                tuple(tree["warnings"]),
+                Reference.from_tree(to_tensors(tree["reference"]), torch.device("cpu")),
+                to_tensors(tree["priors"]),
+                tree["types"],
+                trace and TraceSite(tuple(trace["key"]), trace["source"]),
+                samples_from_tree(tree["samples"]),
+                dict(tree["class_names"]),
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise damaged(path, "profile", error) from error

@@ -1,0 +1,170 @@
+"""The result of a measurement, and its file."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from nncov.errors import UsageError, listed
+from nncov.files import PathLike
+from nncov.layerlist import SkippedLayer
+from nncov.results import Result, strict
+from nncov.runs.activity import LayerActivity
+from nncov.runs.checks import run_warnings
+from nncov.runs.origin import Origin
+from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
+from nncov.runs.table import InputTable
+from nncov.specs import same_value, split_spec
+from nncov.storage import damaged, read_tree, write_tree
+from nncov.version import __version__
+
+
+class NotMeasured(UsageError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """`run["kmnc"]` or `run["kmnc:k=10"]` gives a criterion's `Result`."""
+
+    criteria: tuple[Result, ...]
+    layers: tuple[LayerActivity, ...]
+    skipped: tuple[SkippedLayer, ...]
+    table: InputTable
+    origin: Origin
+    sources: tuple[str, ...]
+    shards: tuple[tuple[int, int], ...]
+    """The parts (i, n) of a suite that this run holds. Empty if the suite was not sharded."""
+    classes: int | None
+    class_names: Mapping[int, str]
+    trace: str | None
+    notes: tuple[str, ...]
+    _warnings: tuple[str, ...]
+    _samples: Samples
+    _reference_samples: Samples
+    _states: tuple[Mapping[str, Any] | None, ...] = field(repr=False)
+    """For each criterion that is defined, the `params` it was asked with and its `state`."""
+
+    @property
+    def inputs(self) -> int:
+        return len(self.table)
+
+    @property
+    def neurons(self) -> int:
+        return sum(layer.neurons for layer in self.layers)
+
+    @property
+    def accuracy(self) -> float | None:
+        """Over the labelled inputs. One that gave NaN or infinity counts as wrong."""
+        labelled = int((self.table.label >= 0).sum())
+        return int(self.table.correct.sum()) / labelled if labelled else None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Everything that may make the numbers mislead, that of single criteria included."""
+        return (*self._warnings, *run_warnings(self))
+
+    def __getitem__(self, spec: str) -> Result:
+        name, params = split_spec(spec)
+        matching = {
+            result.label: result
+            for result in self.criteria
+            if result.name == name and all(same_value(v, result.params.get(k)) for k, v in params.items())
+        }
+        if len(matching) == 1:
+            return next(iter(matching.values()))
+        for label, result in matching.items():
+            if split_spec(label)[1].keys() <= params.keys():  # The rest are defaults.
+                return result
+        if matching:
+            raise NotMeasured(f"'{spec}' could be {listed(matching)}. Give its parameters.")
+        raise NotMeasured(f"'{spec}' was not measured. The run has: {listed((r.label for r in self.criteria), 20)}.")
+
+    def __contains__(self, spec: str) -> bool:
+        return any(result.label == spec or result.name == spec for result in self.criteria)
+
+    def __repr__(self) -> str:
+        values = ", ".join(
+            f"{r.label}={'undefined' if r.value is None else format(r.value, '.6g')}" for r in self.criteria
+        )
+        return f"<Run of {self.inputs:,} inputs: {values}>"
+
+    def class_name(self, index: int) -> str:
+        return self.class_names.get(index, str(index))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The run as plain values, as `--json` writes it."""
+        table, origin = self.table, self.origin
+        layers = [
+            {key: getattr(layer, key) for key in ("name", "type", "neurons", "inputs", "never_active", "missed")}
+            for layer in self.layers
+        ]
+        plain: dict[str, Any] = strict(
+            {
+                "format": 1,
+                "version": __version__,
+                "model": origin.model,
+                "inputs": self.inputs,
+                "neurons": self.neurons,
+                "accuracy": self.accuracy,
+                "labelled": (table.label >= 0).sum(),
+                "correct": table.correct.sum(),
+                "non_finite": table.index[~table.finite],
+                "criteria": [result.to_dict() for result in self.criteria],
+                "layers": layers,
+                "skipped": [asdict(layer) for layer in self.skipped],
+                "trace": self.trace,
+                "settings": origin.settings,
+                "fingerprints": {**origin.fingerprints, "suite": table.fingerprint},
+                "reference_inputs": origin.reference and origin.reference["inputs"],
+                "warnings": self.warnings,
+                "notes": self.notes,
+            }
+        )
+        return plain
+
+    def save(self, path: PathLike) -> None:
+        """Write the run file, atomically."""
+        tree = {
+            **{key: getattr(self, key) for key in ("sources", "shards", "classes", "trace", "notes")},
+            "criteria": [result.to_tree() for result in self.criteria],
+            "layers": [vars(layer) for layer in self.layers],
+            "skipped": [vars(layer) for layer in self.skipped],
+            "table": vars(self.table),
+            "origin": vars(self.origin),
+            "class_names": list(self.class_names.items()),
+            "warnings": self._warnings,
+            "samples": samples_to_tree(self._samples),
+            "reference_samples": samples_to_tree(self._reference_samples),
+            "states": self._states,
+        }
+        write_tree(path, "run", tree)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Run":
+        """Read a run file. No code is run, and no model is needed."""
+        tree = read_tree(path, "run")
+        try:
+            return cls(
+                criteria=tuple(map(Result.from_tree, tree["criteria"])),
+                layers=tuple(LayerActivity(**layer) for layer in tree["layers"]),
+                skipped=tuple(SkippedLayer(**layer) for layer in tree["skipped"]),
+                table=InputTable(**tree["table"]),
+                origin=Origin(**tree["origin"]),
+                sources=tuple(tree["sources"]),
+                shards=tuple((index, count) for index, count in tree["shards"]),
+                classes=tree["classes"],
+                class_names=dict(tree["class_names"]),
+                trace=tree["trace"],
+                notes=tuple(tree["notes"]),
+                _warnings=tuple(tree["warnings"]),
+                _samples=samples_from_tree(tree["samples"]),
+                _reference_samples=samples_from_tree(tree["reference_samples"]),
+                _states=tuple(tree["states"]),
+            )
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise damaged(path, "run", error) from error
+
+
+def as_run(run: Run | PathLike) -> Run:
+    return run if isinstance(run, Run) else Run.load(run)

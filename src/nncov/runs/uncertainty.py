@@ -1,0 +1,17 @@
+"""How unsure the model's softmax is."""
+
+import torch
+from torch import Tensor
+
+from nncov.tensors import precise
+
+
+def uncertainty(logits: Tensor) -> dict[str, Tensor]:
+    p = precise(logits).softmax(1)
+    first, second = p.topk(2).values.unbind(1)
+    return {
+        "confidence": first,
+        "gini": 1 - p.square().sum(1),
+        "margin": first - second,
+        "entropy": torch.special.entr(p).sum(1),
+    }

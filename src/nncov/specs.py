@@ -1,0 +1,71 @@
+"""The `name:key=value,...` notation for criteria."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from nncov.errors import UsageError
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def split_spec(text: str) -> tuple[str, dict[str, str]]:
+    name, _, rest = text.strip().partition(":")
+    params: dict[str, str] = {}
+    for item in filter(str.strip, rest.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not (key and equals and value):
+            raise UsageError(f"Cannot read '{item}' in '{text}'. Write NAME:key=value,key=value.")
+        if key.lower() in params:
+            raise UsageError(f"'{text}' gives {key} twice. Keep one.")
+        params[key.lower()] = value
+    return name.strip().lower(), params
+
+
+def join_spec(name: str, params: Mapping[str, Any]) -> str:
+    listed = ",".join(f"{key}={spell(value)}" for key, value in params.items())
+    return f"{name}:{listed}" if listed else name
+
+
+def spell(value: Any) -> str:
+    if isinstance(value, bool) or value is None:
+        return str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def parse_number(text: str) -> float:
+    """A finite number, which may be a fraction such as 8/255. Raises ValueError."""
+    top, slash, bottom = text.partition("/")
+    divisor = float(bottom) if slash else 1.0
+    value = float(top) / divisor if divisor else math.nan
+    if not math.isfinite(value):
+        raise ValueError(text)
+    return value
+
+
+def parse_value(text: str, kind: type | None) -> Any:
+    """`text` as `kind`, or as whatever it looks like when `kind` is None. Raises ValueError."""
+    if kind is bool:
+        if text.lower() not in _TRUTH:
+            raise ValueError(text)
+        return _TRUTH[text.lower()]
+    if kind is str:
+        return text
+    if kind is None:
+        try:
+            number = parse_number(text)
+        except ValueError:
+            return {"true": True, "false": False}.get(text.lower(), text)
+        return int(number) if number.is_integer() else number
+    number = parse_number(text)
+    if kind is int and not number.is_integer():
+        raise ValueError(text)
+    return kind(number)
+
+
+def same_value(text: str, value: Any) -> bool:
+    """Whether `text` spells `value`."""
+    try:
+        return bool(parse_value(text, type(value) if isinstance(value, bool | str) else None) == value)
+    except ValueError:
+        return False
