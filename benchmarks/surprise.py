@@ -39,9 +39,9 @@ def against_dnn_tip() -> Iterator[Figure]:
 
 
 def _contest(name, ours, theirs, target, rounds) -> Figure:
-    peer_values = []
+    peer_values, quiet = [], io.StringIO()
     values = ours().numpy()
-    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+    with warnings.catch_warnings(), contextlib.redirect_stderr(quiet), contextlib.redirect_stdout(quiet):
         warnings.simplefilter("ignore")
         (peer,) = median_seconds(lambda: peer_values.append(theirs()), rounds=rounds)
     (own,) = median_seconds(ours, rounds=5)

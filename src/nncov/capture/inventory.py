@@ -21,7 +21,8 @@ _UNWEIGHTED = {
 
 def skipped_layers(capture: Capture) -> list[SkippedLayer]:
     measured = {name.partition("#")[0] for name in capture.widths}
-    plan, skipped, sealed = capture.plan, [], []
+    plan, skipped = capture.plan, []
+    sealed: list[str] = []
     ran = {key[1]: key for key in plan.survey.keys if key[0] == capture.settings.role}
     for name, module in named_modules(capture.feeder.module):
         if any(name.startswith(prefix) for prefix in sealed) or ".parametrizations" in f".{name}":

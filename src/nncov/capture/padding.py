@@ -96,7 +96,7 @@ class Padding:
         self._guessed.clear()
 
     def read_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        names, root = argument_names(type(module)), self._sizes is None
+        names, root = argument_names(module), self._sizes is None
         if not (root or kwargs or len(args) > 1):
             return
         given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -147,10 +147,14 @@ class Padding:
         return True
 
 
+def argument_names(module: nn.Module) -> tuple[str, ...]:
+    return _positional_names(type(module).forward)
+
+
 @cache
-def argument_names(kind: type[nn.Module]) -> tuple[str, ...]:
+def _positional_names(forward: Any) -> tuple[str, ...]:
     try:
-        declared = list(inspect.signature(kind.forward).parameters.values())[1:]
+        declared = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):
         return ()
     return tuple(p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

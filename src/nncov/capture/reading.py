@@ -54,7 +54,7 @@ class Reading:
             self.padding.declare(real, Evidence.USER)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if {"tgt", "memory"} <= set(argument_names(type(module))):
+        if {"tgt", "memory"} <= set(argument_names(module)):
             self._reduce_waiting()
             self.padding.start_decoder()
         self.padding.read_arguments(module, args, kwargs)
@@ -64,11 +64,11 @@ class Reading:
         known = plan.survey.layouts.get(site.key)
         if known is Unplaced.CONSTANT or not output.tensor.numel():
             return
-        if output.lengths is not None and len(output.lengths) == self._inputs and known is not Unplaced.MIXED:
+        if output.lengths is not None and len(output.lengths) == self._inputs and self._in_order(known):
             self.padding.declare_lengths(output.lengths.to(output.tensor.device), Evidence.STATED)
         if site.window and site.source and _is_sequence(output):
-            steps = (view.tensor.shape[view.feature_axis + 1] for view in (site.source, output))
-            self.padding.follow_convolution(*steps, *site.window)
+            before, after = (view.tensor.shape[view.feature_axis + 1] for view in (site.source, output))
+            self.padding.follow_convolution(before, after, *site.window)
         trace = plan.trace if plan.trace and plan.trace.key == site.key else None
         selected = site.key in plan.selection
         if not (selected or trace or site.role == "tokens"):
@@ -98,6 +98,9 @@ class Reading:
                 self._plan.unmasked |= self._unmasked
             self._plan.unclear |= self.padding.unclear
         return {name: v for name, v in self._values.items() if name is not None}, self._values.get(None)
+
+    def _in_order(self, known: Layout | Unplaced | None) -> bool:
+        return self._inputs == 1 or known is not Unplaced.MIXED
 
     def _layout(self, known: Layout | Unplaced | None, view: View) -> Layout | None:
         if self._inputs == 1 or known is Unplaced.MIXED:

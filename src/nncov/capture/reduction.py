@@ -25,7 +25,7 @@ def reduce(values: Tensor, how: str, real: Tensor | None, channels_first: bool) 
     if real is None:
         if how == "mean":
             return values.mean(positions, dtype=dtype)
-        chosen = values.amax(positions) if how == "max" else values[(slice(None), *[-1] * len(positions))]
+        chosen = values.amax(positions) if how == "max" else values.flatten(1, -2)[:, -1]
         return chosen.to(dtype, copy=True)
     real = real.expand(values.shape[:-1])
     if how == "last":

@@ -136,7 +136,7 @@ class Tap(TorchFunctionMode):
         keys = ["input", "weight", "bias", "stride", "padding", "dilation"]
         given = dict(zip(["input1", "input2", "weight"] if operation == "bilinear" else keys, args, strict=False))
         given |= kwargs
-        source, weight = given.get("input", given.get("input1")), given["weight"]
+        source, weight = given["input1" if operation == "bilinear" else "input"], given["weight"]
         axis = 1 - weight.ndim if operation.startswith("conv") else -1
         window = None
         if operation in ("conv1d", "conv2d"):

@@ -69,6 +69,9 @@ def read_classes(source: ClassesLike) -> Classes:
     if path.suffix.lower() not in (".csv", ".tsv") and not _numeric_columns(rows):
         # In a plain list, commas belong to the names.
         lines = [line.strip() for line in text.split("\n") if line.strip()]
+        numbered = [re.fullmatch(r"(\d{1,9})(?::\s*|\s+)(\S.*)", line) for line in lines]
+        if all(numbered):
+            return _from_table([Row(at, [m[1], m[2]]) for at, m in enumerate(numbered, 1) if m], path)
         wnids = [re.findall(r"^n\d{8}\b", line) for line in lines]
         return Classes.from_rows({i: [line, *wnids[i]] for i, line in enumerate(lines)}, str(path))
     return _from_table(rows, path)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nncov.errors import NncovError, cause
 
@@ -31,7 +31,7 @@ def open_image(path: Path) -> Image.Image:
                     raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
                 return ImageOps.exif_transpose(image)
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
-        reason = "not a known image format" if isinstance(error, Image.UnidentifiedImageError) else cause(error)
+        reason = "not a known image format" if isinstance(error, UnidentifiedImageError) else cause(error)
         raise UnreadableImage(
             f"Cannot read the image {path}: {reason}. Replace it, or pass --skip-unreadable."
         ) from error

@@ -38,7 +38,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int64)
-    return torch.from_numpy(np.require(array, dtype, requirements="CW"))
+    return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 
 def _looks_like_labels(value: Any, last: bool) -> bool:

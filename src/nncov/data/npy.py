@@ -21,7 +21,7 @@ _OTHER_SPLITS = ("test", "val", "valid", "train")
 
 
 def npy_array(path: Path) -> StoredArray:
-    return _array(str(path), partial(path.open, "rb"), path.stat().st_size, path)
+    return _array(str(path), lambda: path.open("rb"), path.stat().st_size, path)
 
 
 def labels_beside_npy(path: Path) -> Path | None:

@@ -89,7 +89,9 @@ class Feeder:
         if isinstance(x, Tensor) and not batch.time_first:
             tiers = candidates(x, self.channels, batch.channels or self._stated)
             if batch.made_for_model and x.dtype != torch.uint8 and self._stated is None:
-                tiers = [["as is"], *([option] for tier in tiers for option in tier if option != "as is")]
+                others = [option for tier in tiers for option in tier if option != "as is"]
+                tiers = [["as is"]]
+                tiers += [[option] for option in others]
         errors: list[NncovError] = []
         for tier in tiers:
             working = []
@@ -156,7 +158,7 @@ class Feeder:
 
     def _convert_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
-            return leaf.to(self.device, self.dtype if leaf.data.is_floating_point() else leaf.data.dtype)
+            return leaf.to(device=self.device, dtype=self.dtype if leaf.data.is_floating_point() else None)
         if not isinstance(leaf, Tensor):
             return leaf
         if leaf.ndim == 4 and leaf.dtype == torch.uint8:
@@ -179,7 +181,9 @@ class Feeder:
                 f"{remedy}, or check the data."
             )
         pictures = (Image.fromarray(picture.squeeze(-1).numpy()) for picture in x.cpu().movedim(1, -1).contiguous())
-        return torch.from_numpy(np.stack([np.atleast_3d(resize(picture)) for picture in pictures])).movedim(-1, 1)
+        return torch.from_numpy(np.stack([np.atleast_3d(np.asarray(resize(picture))) for picture in pictures])).movedim(
+            -1, 1
+        )
 
     def _normalised(self, x: Tensor) -> Tensor:
         for name, values, apply in (("mean", self.model.mean, x.sub_), ("std", self.model.std, x.div_)):

@@ -75,7 +75,7 @@ def content_hashes(batch: Batch) -> np.ndarray:
         if isinstance(rows, Tensor) and rows.shape[:1] == (len(batch),) and rows.numel():
             flat = rows.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
             data = flat.numpy().reshape(len(batch), -1)
-            hashes = [xxhash.xxh3_64_intdigest(row, seed) for row, seed in zip(data, hashes, strict=True)]
+            hashes = [xxhash.xxh3_64_intdigest(row.data, seed) for row, seed in zip(data, hashes, strict=True)]
     return np.array(hashes, dtype=np.uint64)
 
 

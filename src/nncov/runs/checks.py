@@ -19,7 +19,7 @@ def run_warnings(run: "Run") -> Iterator[str]:
     if not len(table):
         yield "The suite is empty. Check the data; a generator can be read only once."
     if len(bad := np.flatnonzero(~table.finite)):
-        names = listed(map(table.describe, bad), 10)
+        names = listed(map(table.describe, bad.tolist()), 10)
         yield f"{counted(len(bad), 'input')} gave NaN or infinity and count for no criterion: {names}."
     yield from _label_warnings(run)
     if len(table) and (unreached := [layer.name for layer in run.layers if not layer.inputs]):

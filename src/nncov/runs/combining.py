@@ -1,8 +1,11 @@
 """`combine`: shards, or runs on different suites, as one run."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import criterion_class
@@ -16,12 +19,12 @@ from nncov.runs.table import InputTable
 from nncov.tensors import to_arrays, to_tensors
 
 
-def combine(*runs: Run | PathLike | Iterable[Run | PathLike]) -> Run:
+def combine(*runs: Run | PathLike | list[Run | PathLike]) -> Run:
     """The run that measuring all their inputs together would have given.
 
     Shards of one suite keep their input indices. Other runs follow one another in the order given.
     """
-    given = [run for item in runs for run in (item if isinstance(item, list | tuple) else [item])]
+    given = [run for item in runs for run in (item if isinstance(item, list) else [item])]
     if not given:
         raise UsageError("There is nothing to combine. Give at least one run.")
     parts = [as_run(run) for run in given]
@@ -68,19 +71,15 @@ def _check_pair(first: Run, other: Run, names: str) -> None:
 
 def _arrange(parts: Sequence[Run], names: Sequence[str]) -> tuple[list[int], tuple[tuple[int, int], ...]]:
     """Each part's index offset, and the shards that the whole holds if it is of one sharded suite."""
-    seen: dict[object, str] = {}
+    # Only file names count: machines keep the same data under different paths.
+    files = [tuple(source.replace("\\", "/").rpartition("/")[2] for source in part.sources) for part in parts]
+    keys = [files[at] if part.shards else at for at, part in enumerate(parts)]
     suites: dict[object, list[int]] = {}
-    for at, part in enumerate(parts):
-        # Only file names count: machines keep the same data under different paths.
-        suite = tuple(source.replace("\\", "/").rpartition("/")[2] for source in part.sources)
-        marks = [(suite, shard) for shard in part.shards] or [part.table.fingerprint] * bool(part.inputs)
-        for mark in marks:
-            if mark in seen:
-                raise NncovError(
-                    f"{seen[mark]} and {names[at]} hold the same inputs, which would count twice. Drop one."
-                )
-            seen[mark] = names[at]
-        suites.setdefault(suite if part.shards else at, []).append(at)
+    for at, key in enumerate(keys):
+        suites.setdefault(key, []).append(at)
+    for i, j in itertools.combinations(range(len(parts)), 2):
+        if set(parts[i].shards) & set(parts[j].shards) if keys[i] == keys[j] else _nested(parts[i], parts[j]):
+            raise NncovError(f"{names[i]} and {names[j]} hold the same inputs, which would count twice. Drop one.")
     offsets, start = [0] * len(parts), 0
     for members in suites.values():
         if len(counts := {count for at in members for _, count in parts[at].shards}) > 1:
@@ -91,6 +90,11 @@ def _arrange(parts: Sequence[Run], names: Sequence[str]) -> tuple[list[int], tup
             offsets[at] = start
         start += max(int(parts[at].table.index.max(initial=-1)) for at in members) + 1
     return offsets, tuple(sorted(shard for part in parts for shard in part.shards)) if len(suites) == 1 else ()
+
+
+def _nested(first: Run, second: Run) -> bool:
+    small, large = sorted((first.table.hash, second.table.hash), key=len)
+    return bool(len(small) and small[0] in large and np.isin(small, large).all())
 
 
 def _merge_criterion(result: Result, parts: Sequence[Run]) -> tuple[Result, Mapping[str, Any] | None]:

@@ -40,7 +40,7 @@ def worth_keeping(table: InputTable) -> np.ndarray:
 def highest(values: np.ndarray, count: int) -> np.ndarray:
     """Positions, highest value first. Ties go to the earlier, and NaN is left out."""
     order = np.argsort(-values, kind="stable")[:count]
-    return order[~np.isnan(values[order])]
+    return np.asarray(order[~np.isnan(values[order])])
 
 
 def encoded(pixels: np.ndarray | None) -> bytes | None:

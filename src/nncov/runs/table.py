@@ -39,12 +39,11 @@ class InputTable:
 
     @property
     def correct(self) -> np.ndarray:
-        right: np.ndarray = (self.label >= 0) & (self.label == self.predicted)
-        return right
+        return np.asarray((self.label >= 0) & (self.label == self.predicted))
 
     @property
     def failed(self) -> np.ndarray:
-        return (self.label >= 0) & ~self.correct
+        return np.asarray((self.label >= 0) & ~self.correct)
 
     @property
     def fingerprint(self) -> str:
@@ -52,7 +51,7 @@ class InputTable:
 
     def describe(self, row: int) -> str:
         """The input's file name, or else its index."""
-        return (self.names and self.names[row]) or f"#{self.index[row]}"
+        return (self.names[row] if self.names else None) or f"#{self.index[row]}"
 
     def take(self, rows: np.ndarray) -> "InputTable":
         names = self.names and [self.names[row] for row in rows]

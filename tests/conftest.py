@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import nncov
+from nncov.cli.app import main
+from tests.support import outside
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The demo's folder. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("demo")
+    nncov.demo(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def digits(demo):
+    """The demo's model, training data and test data."""
+    sets = [np.load(demo / f"{name}.npz") for name in ("train", "test")]
+    model = nncov.load_model("zoo:digits-cnn", weights=demo / "weights.safetensors")
+    return model, *((arrays["x"], arrays["y"]) for arrays in sets)
+
+
+@pytest.fixture(scope="session")
+def resnet20():
+    weights = outside.shared("data/weights/cifar10-resnet20.safetensors")
+    return nncov.load_model("zoo:cifar-resnet20", weights=weights, mean=outside.MEAN, std=outside.STD)
+
+
+@pytest.fixture(scope="session")
+def resnet20_profile(resnet20):
+    return nncov.fit(resnet20, outside.shared("data/cifar10/train-0.npz"))
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs nncov in an empty folder. Gives the exit code, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def model_flags(demo):
+    return ["--model", "zoo:digits-cnn", "--weights", demo / "weights.safetensors"]

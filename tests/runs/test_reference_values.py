@@ -1,0 +1,31 @@
+"""ResNet-20 on CIFAR-10, against the values that other implementations gave."""
+
+import pytest
+
+import nncov
+from tests.support import outside
+
+
+@pytest.mark.parametrize("inputs", [10_000, 1000])
+def test_coverage_and_surprise(resnet20, resnet20_profile, inputs):
+    known = outside.reference_values()
+    rows = [row for row in known["coverage"] if row["inputs"] == inputs]
+    test, criteria = outside.shared("data/cifar10/test.npz"), [row["criterion"] for row in rows]
+    run = nncov.measure(resnet20, test, profile=resnet20_profile, criteria=criteria, limit=inputs)
+    assert (run.neurons, len(run.layers), run.warnings) == (698, 20, ())
+    assert run.table.correct[:500].sum() == known["correct"]["500"]
+    for row, result in zip(rows, run.criteria, strict=True):
+        assert result.value == pytest.approx(row["value"], abs=row["tolerance"]), row["criterion"]
+    if inputs == 10_000:
+        assert run.table.correct.sum() == known["correct"]["10000"]
+        for name in ("lsa", "dsa", "mdsa"):
+            values, expected = run.table.scores[name], known["surprise"][name]
+            found = [*values[:3], values.mean()]
+            assert found == pytest.approx([*expected["first"], expected["mean"]], abs=known["surprise"]["tolerance"])
+
+
+@pytest.mark.parametrize(("batch_size", "limit"), [(1, 1000), (333, 10_000)])
+def test_the_reference_as_a_suite_has_no_boundary_coverage(resnet20, resnet20_profile, batch_size, limit):
+    train = outside.shared("data/cifar10/train-0.npz")
+    run = nncov.measure(resnet20, train, profile=resnet20_profile, criteria="nbc", batch_size=batch_size, limit=limit)
+    assert run["nbc"].covered == 0
