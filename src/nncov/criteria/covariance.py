@@ -76,7 +76,8 @@ class Covariance:
             step = max(1, GAIN_VALUES // panel.numel())
             for rows, total in zip(u[:, start:].split(step), totals.split(step), strict=True):
                 total += _whole_sum(torch.addcmul(panel, rows[:, : len(panel), None], rows[:, None]).abs_())
-        return totals.div_((self.count + 1) * len(self.mean) ** 2)
+        terms: Tensor = totals / ((self.count + 1) * len(self.mean) ** 2)
+        return terms
 
     def _panels(self) -> Iterator[tuple[int, Tensor]]:
         return ((number * PANEL, panel) for number, panel in enumerate(self.panels))

@@ -158,7 +158,7 @@ class Feeder:
 
     def _convert_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
-            return leaf.to(device=self.device, dtype=self.dtype if leaf.data.is_floating_point() else None)
+            return (leaf.to(self.dtype) if leaf.data.is_floating_point() else leaf).to(self.device)
         if not isinstance(leaf, Tensor):
             return leaf
         if leaf.ndim == 4 and leaf.dtype == torch.uint8:
