@@ -29,7 +29,7 @@ def demo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def digits(demo):
     """The demo's model, training data and test data."""
-    sets = [np.load(demo / f"{name}.npz") for name in ("train", "test")]
+    sets = [np.load(demo / f"{name}.npz") for name in ("train", "full")]
     model = nncov.load_model("zoo:digits-cnn", weights=demo / "weights.safetensors")
     return model, *((arrays["x"], arrays["y"]) for arrays in sets)
 

@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from nncov.criteria.share import Hits, ShareCriterion
     from nncov.demonstration import demo
     from nncov.models.loading import load_model
+    from nncov.recording.recorder import record
+    from nncov.reports.report import diff, report
     from nncov.results import LayerResult, Result
     from nncov.runs.combining import combine
     from nncov.runs.fitting import fit
     from nncov.runs.measuring import layers, measure
     from nncov.runs.profile import Profile
     from nncov.runs.run import Run
+    from nncov.selection.minimizing import minimize
+    from nncov.selection.ranking import diversity, rank
 
 _HOMES = {
     "Activations": "activations",
@@ -41,6 +45,12 @@ _HOMES = {
     "load_model": "models.loading",
     "measure": "runs.measuring",
     "register": "criteria.registry",
+    "diff": "reports.report",
+    "diversity": "selection.ranking",
+    "minimize": "selection.minimizing",
+    "rank": "selection.ranking",
+    "record": "recording.recorder",
+    "report": "reports.report",
 }
 
 __all__ = [
@@ -59,11 +69,17 @@ __all__ = [
     "__version__",
     "combine",
     "demo",
+    "diff",
+    "diversity",
     "fit",
     "layers",
     "load_model",
     "measure",
+    "minimize",
+    "rank",
+    "record",
     "register",
+    "report",
 ]
 
 

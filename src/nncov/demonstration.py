@@ -1,4 +1,4 @@
-"""`demo`: trains a small network on scikit-learn's digits, and measures it."""
+"""`demo`: trains a small network on scikit-learn's digits, measures it and reports."""
 
 import io
 from pathlib import Path
@@ -11,21 +11,27 @@ from sklearn.datasets import load_digits
 
 from nncov.files import PathLike, write_bytes
 from nncov.models.zoo.digits import DigitsNet
+from nncov.reports.report import report
 from nncov.runs.measuring import measure
 from nncov.runs.options import Progress
 from nncov.runs.run import Run
 
 TRAINING_INPUTS = 1200
 EPOCHS = 15
+FORGOTTEN_DIGIT = 7
 
 
 def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | None = None) -> Run:
-    """Needs no download. Leaves weights, data, a profile and the run in `out`, to try other commands on."""
+    """Needs no download. Leaves weights, data, a profile, the run and its report in `out`.
+
+    The suite, test.npz, has no sevens, so that there is a gap to find. full.npz has them.
+    """
     folder = Path(out)
     digits = load_digits()
     order = np.random.default_rng(seed).permutation(len(digits.target))
     x, y = (digits.images[order] * (255 / 16)).round().astype(np.uint8), digits.target[order]
-    for name, rows in {"train": slice(TRAINING_INPUTS), "test": slice(TRAINING_INPUTS, None)}.items():
+    held_out = np.arange(len(y)) >= TRAINING_INPUTS
+    for name, rows in {"train": ~held_out, "test": held_out & (y != FORGOTTEN_DIGIT), "full": held_out}.items():
         archive = io.BytesIO()
         np.savez_compressed(archive, x=x[rows], y=y[rows])
         write_bytes(folder / f"{name}.npz", archive.getvalue())
@@ -41,6 +47,7 @@ def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | No
         progress=progress,
     )
     run.save(folder / "run.nncov")
+    report(run, html=folder / "report.html")
     return run
 
 

@@ -1,6 +1,7 @@
 """Checks on the files that users name, and writes that never leave half a file."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from pathlib import Path
 from nncov.errors import NncovError, cause
 
 PathLike = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 2**28
 
 
 def first_bytes(path: Path, count: int = 16) -> bytes:
@@ -27,6 +30,28 @@ def first_bytes(path: Path, count: int = 16) -> bytes:
     return start
 
 
+def read_text(path: Path) -> str:
+    start = first_bytes(path)
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise NncovError(f"{path} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text file. Split it.")
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise NncovError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
+    data = path.read_bytes()
+    encodings = ["utf-8-sig", "cp1252"]
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encodings = ["utf-16"]
+    elif b"\0" in start[:2]:
+        encodings = ["utf-16-be" if start[0] == 0 else "utf-16-le"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    raise NncovError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+
+
 def check_writable(path: PathLike) -> None:
     """Fail now on an output that would fail after the work is done."""
     target = Path(path)
@@ -35,6 +60,15 @@ def check_writable(path: PathLike) -> None:
     folder = next(parent for parent in target.absolute().parents if parent.exists())
     if not folder.is_dir() or not (os.access(folder, os.W_OK) or _is_stream(target)):
         raise NncovError(f"Cannot write {target}: {folder} is not a writable folder. Choose another path.")
+
+
+def check_document(path: PathLike) -> None:
+    """A report may replace text, but never a run, weights or data named by a slip."""
+    check_writable(path)
+    if Path(path).is_file():
+        with Path(path).open("rb") as file:
+            if b"\0" in file.read(512):
+                raise NncovError(f"{path} exists and is not text, so it is kept. Choose another name.")
 
 
 @contextmanager

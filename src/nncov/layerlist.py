@@ -36,6 +36,11 @@ class LayerList:
     def neurons(self) -> int:
         return sum(layer.neurons for layer in self.measured)
 
+    def _repr_html_(self) -> str:
+        from nncov.reports.notebook import layers_html
+
+        return layers_html(self)
+
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
         return {

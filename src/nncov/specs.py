@@ -1,11 +1,13 @@
-"""The `name:key=value,...` notation for criteria."""
+"""The notations of flags and settings: `name:key=value,...`, and numbers."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from nncov.errors import UsageError
 
+NUMERIC_OPTIONS = ("mean", "std", "bounds", "image_size")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -69,3 +71,15 @@ def same_value(text: str, value: Any) -> bool:
         return bool(parse_value(text, type(value) if isinstance(value, bool | str) else None) == value)
     except ValueError:
         return False
+
+
+def parse_numbers(option: str, text: str) -> tuple[float, ...]:
+    """The value of mean, std, bounds or image_size."""
+    try:
+        if option == "image_size":
+            sides = [int(part) for part in re.split("[x,]", text.lower(), maxsplit=1)]
+            return sides[0], sides[-1]
+        return tuple(parse_number(part) for part in text.strip("()[] ").split(","))
+    except ValueError:
+        example = "224 or 120x160" if option == "image_size" else "numbers with commas between, such as 0.5,0.4"
+        raise UsageError(f"Cannot read --{option.replace('_', '-')} '{text}'. Write {example}.") from None

@@ -22,7 +22,7 @@ def test_json_alone_goes_to_standard_output(cli, demo, tmp_path):
     (tmp_path / "chatty.py").write_text(
         "import nncov\nprint('loading')\nnet = nncov.load_model('zoo:digits-cnn').module"
     )
-    flags = ["--model", "chatty.py:net", "--weights", demo / "weights.safetensors", "--test", demo / "test.npz"]
+    flags = ["--model", "chatty.py:net", "--weights", demo / "weights.safetensors", "--test", demo / "full.npz"]
     code, out, err = cli("measure", *flags, "-c", "nlc", "-c", "tknc:k=3", "--limit", 50, "--json", "-")
     found = json.loads(out)
     assert (code, err) == (0, "loading\n")
@@ -36,7 +36,7 @@ def test_json_alone_goes_to_standard_output(cli, demo, tmp_path):
 def test_fit_then_shards_then_combine(cli, demo, model_flags):
     assert cli("fit", *model_flags, "--train", demo / "train.npz", "--profile", "p")[0] == 0
     for shard in "01":
-        flags = ["--test", demo / "test.npz", "--profile", "p", "--shard", f"{shard}/2", "--out", shard]
+        flags = ["--test", demo / "full.npz", "--profile", "p", "--shard", f"{shard}/2", "--out", shard]
         assert cli("measure", *model_flags, *flags, "--quiet") == (0, "", "")
     code, out, _ = cli("combine", "0", "1", "--out", "both")
     assert code == 0 and "597 inputs" in out
@@ -51,7 +51,7 @@ def test_a_plugin_is_needed_to_combine_but_not_to_read(cli, demo, model_flags):
             "measure",
             *model_flags,
             "--test",
-            demo / "test.npz",
+            demo / "full.npz",
             *plugin,
             "-c",
             "signs",
@@ -66,7 +66,7 @@ def test_a_plugin_is_needed_to_combine_but_not_to_read(cli, demo, model_flags):
 
 
 def test_layers(cli, demo, model_flags):
-    code, out, _ = cli("layers", *model_flags, "--test", demo / "test.npz", "--layers", "conv*", "--json", "l.json")
+    code, out, _ = cli("layers", *model_flags, "--test", demo / "full.npz", "--layers", "conv*", "--json", "l.json")
     assert code == 0 and "48 neurons in 2 layers" in out and "not selected" in out
     with open("l.json") as file:  # noqa: PTH123
         assert [layer["name"] for layer in json.load(file)["skipped"]] == ["hidden", "linear"]
@@ -115,7 +115,7 @@ def test_names_cannot_style_or_drive_the_terminal(cli, model_flags):
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
 def test_progress_shows_on_a_terminal(demo, model_flags):
     ours, theirs = os.openpty()
-    command = [sys.executable, "-m", "nncov", "measure", *model_flags, "--test", demo / "test.npz"]
+    command = [sys.executable, "-m", "nncov", "measure", *model_flags, "--test", demo / "full.npz"]
     subprocess.run(command, stderr=theirs, stdout=subprocess.DEVNULL, check=True, env={**os.environ, "TERM": "xterm"})
     shown = os.read(ours, 65536)
     os.close(ours), os.close(theirs)

@@ -65,16 +65,18 @@ class Capture:
         with self.tap.installed():
             yield self
 
+    def would_survey(self, batch: Batch) -> bool:
+        return min(3, len(batch)) > self._surveyed
+
     def prepare(self, batch: Batch) -> None:
         """Learn the model's layout from a few of these inputs, unless as many have shown it before."""
-        if min(3, len(batch)) <= self._surveyed:
+        if not self.would_survey(batch):
             return
-        self._surveyed = min(3, len(batch))
         found = survey(self._forward, batch)
         if self._plan is None:
             self.trace = self.trace or self._find_trace(found)
             self._plan = Plan(found, self._select(found), self.settings.reduce, self.trace)
-        self._plan.survey = found
+        self._plan.survey, self._surveyed = found, min(3, len(batch))
 
     def batch_size(self) -> int | None:
         """A size that runs fast, or None if the model insists on the size that it was given."""
@@ -114,7 +116,8 @@ class Capture:
         if reading.padding.late and not self.plan.wait_for_masks:
             self.plan.wait_for_masks = True
             return None
-        if reading.mixed:
+        if reading.mixed or (len(batch) > 1 and self._known_to_mix()):
+            reading.mixed = True
             return None
         layers, trace = reading.finish()
         self._check_widths(layers, trace)

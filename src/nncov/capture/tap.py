@@ -83,6 +83,14 @@ class Tap(TorchFunctionMode):
             finally:
                 self._listener = self._product = None
 
+    def watch(self, listener: Listener, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """A pass that enters at the root's `forward`, where the root's own hooks do not see it."""
+        with self.listening(listener):
+            self._before(self._root, args, kwargs)
+            output = forward(*args, **kwargs)
+            self._after(self._root, args, kwargs, output)
+        return output
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         if self._listener is None or self._sealed or not isinstance(output, Tensor):

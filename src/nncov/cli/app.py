@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from nncov.cli import combine, demo, fit, layers, measure
+from nncov.cli import combine, config, demo, diff, fit, layers, measure, minimize, rank, report
 from nncov.errors import NncovError, UsageError, cause
 from nncov.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (demo, layers, fit, measure, combine):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+app.command("demo")(demo.command)
+for module in (layers, fit, measure, combine, report, diff, rank, minimize):
+    app.command(module.__name__.rpartition(".")[2])(config.configurable(module.command))
 
 
 def _show_version(asked: bool) -> None:
@@ -30,7 +31,7 @@ def _program(
         bool, typer.Option("--debug", help="Show the traceback of an error. Works after any command.")
     ] = False,
 ) -> None:
-    """Measure what a test set exercises in a neural network."""
+    """Measure what a test set exercises in a neural network, and act on it."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,12 +12,13 @@ def command(
     json: flags.JsonFile = None,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Train a small network on handwritten digits and measure it. Needs no download."""
+    """Train a small network on handwritten digits, measure it and write a report. Needs no download."""
     from nncov.cli.output import Output
-    from nncov.reports.terminal import run_summary
+    from nncov.reports.summaries import run_summary
 
     output = Output(json, quiet, [out / "run.nncov"])
     with output.working() as progress:
         run = nncov.demo(out, progress=progress)
-    output.result(run.to_dict(), run_summary(run), run.warnings)
-    output.say(f"\nThe weights, the data, a profile and the run are in {out}.".strip())
+    output.result(nncov.report(run).to_dict(), run_summary(run), run.warnings)
+    output.say("")
+    output.say(f"The suite was given no sevens on purpose. To see the gap, open {out / 'report.html'}")

@@ -2,15 +2,13 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from nncov.errors import UsageError
-from nncov.specs import parse_number
+from nncov.specs import NUMERIC_OPTIONS, parse_numbers
 
 MODEL, DATA, LAYERS, RUNNING, OUTPUT = "Model", "Data", "Layers", "Running", "Output"
 
@@ -39,16 +37,14 @@ Plugins = Annotated[
 ]
 RunFile = Annotated[Path | None, flag("Write the run file.", OUTPUT, "FILE")]
 JsonFile = Annotated[str | None, flag("Write the result as JSON; - is standard output.", OUTPUT, "FILE", "--json")]
-Quiet = Annotated[bool, flag("No summary and no progress bar.", OUTPUT, None, "--quiet", "-q")]
-
-
-def _numbers(text: str) -> tuple[float, ...]:
-    return tuple(parse_number(part) for part in text.strip("()[] ").split(","))
-
-
-def _size(text: str) -> tuple[int, int]:
-    sides = [int(part) for part in re.split("[x,]", text.lower(), maxsplit=1)]
-    return sides[0], sides[-1]
+Quiet = Annotated[bool, flag("No summary and no progress bar.", OUTPUT, None, "--quiet/--no-quiet", "-q")]
+Samples = Annotated[bool | None, flag("--no-samples keeps and shows no pixels and no file names.", DATA)]
+FailUnder = Annotated[
+    list[str] | None, flag("Exit with 3 if a criterion, or accuracy, is below this. Repeatable.", OUTPUT, "NAME=VALUE")
+]
+HtmlFile = Annotated[str | None, flag("Write a self-contained HTML report.", OUTPUT, "FILE")]
+MarkdownFile = Annotated[str | None, flag("Write a summary for a pull request.", OUTPUT, "FILE")]
+JunitFile = Annotated[str | None, flag("Write JUnit XML, with a test for each gate.", OUTPUT, "FILE")]
 
 
 # The keyword arguments of the library's `Options`, by the same names.
@@ -69,21 +65,20 @@ _OPTIONS: dict[str, Any] = {
     "channels": Annotated[
         str | None, flag("Where arrays have their channels, if that is ambiguous.", DATA, "first|last")
     ],
-    "skip_unreadable": Annotated[bool, flag("Name unreadable images and go on.", DATA, None, "--skip-unreadable")],
-    "no_samples": Annotated[bool, flag("Keep no pixels and no file names.", DATA, None, "--no-samples")],
+    "skip_unreadable": Annotated[bool | None, flag("Name unreadable images and go on.", DATA)],
+    "samples": Samples,
     "layers": Annotated[list[str] | None, flag("Only these layers, or any other modules. Repeatable.", LAYERS, "GLOB")],
-    "activations": Annotated[bool, flag("Measure the non-linearities instead.", LAYERS, None, "--activations")],
+    "activations": Annotated[bool | None, flag("Measure the non-linearities instead.", LAYERS)],
     "reduce": Annotated[str | None, flag("Over positions: mean (default), max, last or none.", LAYERS, "HOW")],
     "trace": Annotated[str | None, flag("The layer whose output surprise and region compare.", LAYERS, "NAME")],
     "batch_size": Annotated[int | None, flag("By default, chosen from the size of the layers.", RUNNING, "N")],
     "device": Annotated[str | None, flag("cpu, cuda, cuda:N or mps. By default the best present.", RUNNING, "NAME")],
     "seed": Annotated[int | None, flag("For sampling the reference. 0 by default.", RUNNING, "N")],
 }
-_PARSERS = {"mean": _numbers, "std": _numbers, "bounds": _numbers, "image_size": _size}
 
 
 def with_options(*without: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command the shared flags. It receives those that were set as the dict `options`."""
+    """Gives a command the shared flags of models and data. It receives those that were set as the dict `options`."""
     shared = {name: kind for name, kind in _OPTIONS.items() if name not in without}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
@@ -92,29 +87,25 @@ def with_options(*without: str) -> Callable[[Callable[..., None]], Callable[...,
             options = {name: given.pop(name) for name in shared}
             command(options=_parsed(options), **given)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
-        added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=_default(kind))
-            for name, kind in shared.items()
-        ]
-        wrapper.__dict__["__signature__"] = inspect.Signature([*own, *added])
-        wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+        declare(wrapper, command, shared, hidden="options")
         return wrapper
 
     return decorate
 
 
-def _default(kind: Any) -> bool | None:
-    return False if kind.__origin__ is bool else None
+def declare(
+    wrapper: Callable[..., None], command: Callable[..., None], added: dict[str, Any], hidden: str = ""
+) -> None:
+    """Show typer a wrapper as having the command's own flags and the added ones."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != hidden]
+    more = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=None)
+        for name, kind in added.items()
+    ]
+    wrapper.__dict__["__signature__"] = inspect.Signature([*own, *more])
+    wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *more)}
 
 
 def _parsed(given: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value is not None and value != []}
-    options["samples"] = not options.pop("no_samples", False)
-    for name in _PARSERS.keys() & options.keys():
-        try:
-            options[name] = _PARSERS[name](options[name])
-        except ValueError:
-            example = "224 or 120x160" if name == "image_size" else "numbers with commas between, such as 0.5,0.4"
-            raise UsageError(f"Cannot read --{name.replace('_', '-')} '{options[name]}'. Write {example}.") from None
-    return options
+    return {name: parse_numbers(name, value) if name in NUMERIC_OPTIONS else value for name, value in options.items()}

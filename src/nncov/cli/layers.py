@@ -4,7 +4,7 @@ import nncov
 from nncov.cli import flags
 
 
-@flags.with_options("train_labels", "train_limit", "no_samples")
+@flags.with_options("train_labels", "train_limit", "samples")
 def command(
     options: dict[str, Any],
     model: flags.Model,
@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """List what is measured in a model, what is skipped, and why."""
     from nncov.cli.output import Output
-    from nncov.reports.terminal import layer_summary
+    from nncov.reports.summaries import layer_summary
 
     output = Output(json, quiet, reads=[model, test, options])
     with output.working():

@@ -15,19 +15,25 @@ def command(
     plugins: flags.Plugins = None,
     shard: Annotated[str | None, flags.flag("Every N-th input, from input I (from 0).", flags.DATA, "I/N")] = None,
     out: flags.RunFile = None,
+    fail_under: flags.FailUnder = None,
+    html: flags.HtmlFile = None,
+    markdown: flags.MarkdownFile = None,
+    junit: flags.JunitFile = None,
     json: flags.JsonFile = None,
     quiet: flags.Quiet = False,
 ) -> None:
     """Measure a suite's coverage, every criterion in one pass."""
     from nncov.cli.output import Output
-    from nncov.reports.terminal import run_summary
+    from nncov.runs.fitting import choose_criteria
+    from nncov.runs.gates import check_floors
     from nncov.storage import check_replaceable
 
     written, read = ([profile], []) if train else ([], [profile])
-    output = Output(json, quiet, [out, *written], [model, test, train, options, plugins, *read])
+    output = Output(json, quiet, [out, html, markdown, junit, *written], [model, test, train, options, plugins, *read])
     if out:
         check_replaceable(out, "run")
     with output.working(plugins) as progress:
+        check_floors(fail_under, choose_criteria(criteria or None, bool(train or profile)))
         run = nncov.measure(
             model,
             test,
@@ -40,4 +46,4 @@ def command(
         )
     if out:
         run.save(out)
-    output.result(run.to_dict(), run_summary(run), run.warnings)
+    output.documents(nncov.report(run, fail_under=fail_under), html=html, markdown=markdown, junit=junit)

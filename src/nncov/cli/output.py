@@ -4,19 +4,25 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, RenderableType
+import typer
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from nncov.errors import NncovError, UsageError
-from nncov.files import PathLike, check_writable, write_text
-from nncov.reports.terminal import plain
+from nncov.files import PathLike, check_document, check_writable, write_text
+from nncov.reports.outline import Outline
+from nncov.reports.terminal import LOG_WIDTH, plain, renderable
 from nncov.reports.wording import json_text
 from nncov.usercode import load_module
 
+if TYPE_CHECKING:
+    from nncov.reports.report import Report
+    from nncov.runs.comparing import Diff
+
 STANDARD_OUTPUT = "-"
-LOG_WIDTH = 120
+GATE_FAILED = 3
 
 
 class Output:
@@ -25,19 +31,21 @@ class Output:
     def __init__(
         self, json: str | None, quiet: bool, writes: Iterable[PathLike | None] = (), reads: Iterable[Any] = ()
     ) -> None:
+        """Of `writes`, those given as text are documents, and those given as paths are binary files."""
         self._json = json
-        named = [str(path) for path in (json, *writes) if path is not None]
+        named = [path for path in (json, *writes) if path is not None]
         if named.count(STANDARD_OUTPUT) > 1:
             raise UsageError("Only one output can go to standard output. Give the others file names.")
         self._quiet, self._piped = quiet, STANDARD_OUTPUT in named
         taken = {Path(path).resolve() for path in _paths(reads)}
-        for path in (Path(name) for name in named if name != STANDARD_OUTPUT):
+        for name in (name for name in named if name != STANDARD_OUTPUT):
+            path = Path(name)
             if path.resolve() in taken:
                 raise NncovError(
                     f"{path} is named twice, and writing it would lose what it holds. Choose another name."
                 )
             taken.add(path.resolve())
-            check_writable(path)
+            (check_document if isinstance(name, str) else check_writable)(path)
 
     @contextmanager
     def working(self, plugins: Iterable[str] | None = None) -> Iterator[Callable[[str, int, int | None], None]]:
@@ -73,17 +81,32 @@ class Output:
         else:
             write_text(destination, text)
 
-    def result(self, values: Mapping[str, Any], summary: RenderableType, warnings: Iterable[str] = ()) -> None:
+    def result(self, values: Mapping[str, Any], summary: Outline | str, warnings: Iterable[str] = ()) -> None:
         if self._json is not None:
             self.text(self._json, json_text(values))
         self.say(summary)
         for warning in warnings:
             complain("Warning", warning, "yellow")
 
-    def say(self, what: RenderableType) -> None:
+    def documents(self, result: "Report | Diff", **destinations: str | None) -> None:
+        """Write the result in each form that has a destination, show it, and exit with 3 if a gate failed."""
+        from nncov.reports.report import documents, outline
+        from nncov.reports.wording import gate_text
+
+        for form, text in documents(result, [form for form, path in destinations.items() if path]).items():
+            self.text(destinations[form] or "", text)
+        shown = outline(result)
+        self.result(result.to_dict(), shown, shown.warnings)
+        for gate in result.gates:
+            if not gate.passed:
+                complain("Gate failed", gate_text(gate), "red")
+        if not result.passed:
+            raise typer.Exit(GATE_FAILED)
+
+    def say(self, what: Outline | str) -> None:
         if not (self._quiet or self._piped):
             console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH, highlight=False)
-            console.print(plain(what) if isinstance(what, str) else what, soft_wrap=isinstance(what, str))
+            console.print(plain(what) if isinstance(what, str) else renderable(what), soft_wrap=isinstance(what, str))
 
 
 def complain(word: str, message: str, colour: str) -> None:

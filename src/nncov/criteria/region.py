@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from nncov.activations import Activations
+from nncov.criteria.gaps import find_gaps, group_tree
 from nncov.criteria.neighbours import Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.share import Hits, ShareCriterion
 from nncov.errors import CannotFit
 from nncov.results import Result
-from nncov.tensors import precise
+from nncov.tensors import precise, to_arrays
 
 
 @register
@@ -50,6 +51,7 @@ class RegionCoverage(ShareCriterion):
         radii = self._search.nearest(traces, self.k + 1)[0][:, -1]
         self._radii = radii + 8 * torch.finfo(traces.dtype).eps * precise(traces).norm(dim=1)
         self._anchors = {"indices": reference.indices[: len(traces)].cpu()}
+        self._anchors |= group_tree(traces, reference.classes[: len(traces)])
         if reference.has_classes:
             self._anchors["classes"] = reference.classes[: len(traces)].cpu()
         self._counter(self._layer, len(traces), traces.device)
@@ -64,6 +66,7 @@ class RegionCoverage(ShareCriterion):
         covered = next(iter(self.counts.values())).cpu() > 0
         expected = 1 - (len(covered) / (len(covered) + self.inputs)) ** self.k
         details = {**result.details, "expected": expected}
+        details |= find_gaps(to_arrays(self._anchors), covered.numpy(), self.inputs, self.k)
         if "classes" in self._anchors:
             classes = self._anchors["classes"]
             details["by_class"] = (classes.bincount(covered.double()) / classes.bincount()).tolist()

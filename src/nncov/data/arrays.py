@@ -35,7 +35,13 @@ class ArraySource(Source):
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         rows, size = self.clipped(rows), size or handy_size(self._x.row_bytes)
-        values = self._labels.values
+        labels, targets = self._labels.values, self._labels.targets
         for part, x in zip(chunks(rows, size), self._x.rows(chunks(rows, size)), strict=True):
-            at = positions(part)
-            yield Batch(as_tensor(x), at, None if values is None else values[at], None, self._labels.other_targets)
+            at = slice(part.start, part.stop, part.step)
+            yield Batch(
+                as_tensor(x),
+                positions(part),
+                labels=None if labels is None else labels[at],
+                has_other_targets=self._labels.other_targets,
+                targets=None if targets is None else targets[at],
+            )

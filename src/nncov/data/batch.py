@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from nncov.tensors import map_leaves
+from nncov.errors import NncovError
+from nncov.tensors import leaves, map_leaves
 
 
 class Arguments(NamedTuple):
@@ -35,6 +38,8 @@ class Batch:
     """'first' or 'last', if the reader knows."""
     time_first: tuple[bool, ...] = ()
     """For each leaf of `inputs`, whether it came as (steps, batch, ...) and has been transposed."""
+    targets: np.ndarray | None = None
+    """The targets as they came, where they are one array of numbers."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -55,6 +60,7 @@ class Batch:
             inputs=map_leaves(pick, self.inputs),
             indices=self.indices[at],
             labels=None if self.labels is None else self.labels[at],
+            targets=None if self.targets is None else self.targets[at],
             names=None if self.names is None else [self.names[row] for row in picks],
         )
 
@@ -76,3 +82,39 @@ def transposed(inputs: Any, which: Sequence[bool]) -> Any:
 
 def positions(rows: range) -> Tensor:
     return torch.arange(rows.start, rows.stop, rows.step, device="cpu")
+
+
+def content_hashes(batch: Batch) -> np.ndarray:
+    """64 bits for each input, from its bytes as they were read."""
+    hashes = [0] * len(batch)
+    for leaf in leaves(batch.inputs):
+        rows = pad_packed_sequence(leaf, batch_first=True)[0] if isinstance(leaf, PackedSequence) else leaf
+        if isinstance(rows, Tensor) and rows.shape[:1] == (len(batch),) and rows.numel():
+            flat = rows.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+            data = flat.numpy().reshape(len(batch), -1)
+            hashes = [xxhash.xxh3_64_intdigest(row.data, seed) for row, seed in zip(data, hashes, strict=True)]
+    return np.array(hashes, dtype=np.uint64)
+
+
+def first_tensor(inputs: Any, origin: str) -> Tensor | PackedSequence:
+    first = next((leaf for leaf in leaves(inputs) if isinstance(leaf, Tensor | PackedSequence)), None)
+    if first is None or (isinstance(first, Tensor) and first.ndim == 0):
+        raise NncovError(f"{origin} gives no batch of tensors or arrays. Give inputs, or (inputs, labels).")
+    return first
+
+
+def count_inputs(inputs: Any, origin: str) -> int:
+    first = first_tensor(inputs, origin)
+    return int(first.batch_sizes[0]) if isinstance(first, PackedSequence) else len(first)
+
+
+def time_first_leaves(inputs: Any) -> tuple[bool, ...]:
+    """For inputs whose first tensor is (steps, batch, ...), which leaves are laid out so."""
+    first = first_tensor(inputs, "The data")
+    if not isinstance(first, Tensor) or first.ndim < 2:
+        return ()
+    # torch's padding masks are (batch, steps) even where the data is not.
+    return tuple(
+        isinstance(leaf, Tensor) and leaf.dtype != torch.bool and leaf.shape[1:2] == first.shape[1:2]
+        for leaf in leaves(inputs)
+    )

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import Row, heading, read_rows, read_text, whole_number
+from nncov.data.table import Row, heading, read_rows, whole_number
 from nncov.errors import NncovError, cause
-from nncov.files import PathLike
+from nncov.files import PathLike, read_text
 
 ClassesLike = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
 

@@ -21,11 +21,11 @@ _SHEETS = ("labels.csv", "labels.tsv", "metadata.csv")
 
 class FolderSource(Source):
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self._root, self._options = path if path.is_dir() else path.parent, options
-        self._names = sorted(_images(path), key=lambda name: name.split("/")) if path.is_dir() else [path.name]
-        if not self._names:
+        self.root, self._options = path if path.is_dir() else path.parent, options
+        self.files = sorted(_images(path), key=lambda name: name.split("/")) if path.is_dir() else [path.name]
+        if not self.files:
             raise NncovError(f"{path} holds no images. For arrays, name the .npz, .npy or IDX file itself.")
-        super().__init__(str(path), len(self._names))
+        super().__init__(str(path), len(self.files))
         self._colours = options.colours
         self._first: tuple[str, tuple[int, ...]] | None = None
         self._labels = None
@@ -33,14 +33,14 @@ class FolderSource(Source):
         if sheet is None and path.is_dir():
             sheet = next((file for file in sorted(path.iterdir()) if file.name.lower() in _SHEETS), None)
         if sheet is not None:
-            table = read_label_sheet(sheet, self._names)
-            names = [table.get(name, "") for name in self._names]
+            table = read_label_sheet(sheet, self.files)
+            names = [table.get(name, "") for name in self.files]
         else:
-            names = [name.partition("/")[0] if "/" in name else "" for name in self._names]
+            names = [name.partition("/")[0] if "/" in name else "" for name in self.files]
         if any(names):
             labels = labels_from_names(names, str(sheet or path), options.classes, options.model_classes)
             self._labels, self.guessed_classes = labels.values, labels.guessed
-            if bare := [name for name, label in zip(self._names, names, strict=True) if not label]:
+            if bare := [name for name, label in zip(self.files, names, strict=True) if not label]:
                 self.warnings.append(f"{counted(len(bare), 'image')} in {path} without a label: {listed(bare)}.")
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
@@ -49,15 +49,15 @@ class FolderSource(Source):
             pictures = {}
             for row in part:
                 try:
-                    pictures[row] = self._picture(self._names[row])
+                    pictures[row] = self._picture(self.files[row])
                 except UnreadableImage:
                     if not self._options.skip_unreadable:
                         raise
-                    skipped.append(self._names[row])
+                    skipped.append(self.files[row])
             if pictures:
                 at = torch.tensor(list(pictures))
                 labels = None if self._labels is None else self._labels[at]
-                names = [self._names[row] for row in pictures]
+                names = [self.files[row] for row in pictures]
                 yield Batch(torch.from_numpy(np.stack(list(pictures.values()))), at, labels, names, channels="last")
         if skipped:
             self.warnings.append(
@@ -65,7 +65,7 @@ class FolderSource(Source):
             )
 
     def _picture(self, name: str) -> np.ndarray:
-        image = open_image(self._root / name)
+        image = open_image(self.root / name)
         self._colours = self._colours or (1 if is_grey(image) else 3)
         pixels = to_pixels(image, self._colours, self._options.resize)
         first, shape = self._first = self._first or (name, pixels.shape)

@@ -21,6 +21,7 @@ class Labels:
     """There were targets, but not classes."""
     guessed: list[str] | None = None
     """Names that were numbered in alphabetical order."""
+    targets: np.ndarray | None = None
 
 
 def labels_from_array(
@@ -41,12 +42,14 @@ def labels_from_array(
     if y.ndim == 2 and (y >= 0).all() and np.allclose(y.sum(1), 1, atol=1e-3):
         y = y.argmax(1)
     if y.dtype.kind == "f" and y.ndim == 1:
-        y = np.where(np.isnan(y), UNLABELLED, y)
-        if not (np.abs(y) < 2**31).all() or (y != np.round(y)).any():
-            return Labels(None, other_targets=True)
+        known = y[~np.isnan(y)]
+        if not (np.abs(known) < 2**31).all() or (known != np.round(known)).any():
+            return Labels(None, other_targets=True, targets=y)
+        y = np.nan_to_num(y, nan=UNLABELLED)
     if y.ndim != 1:
-        return Labels(None, other_targets=True)
-    return Labels(torch.from_numpy(y.astype(np.int64)).clamp_(min=UNLABELLED))
+        return Labels(None, other_targets=True, targets=y)
+    # Whole numbers may yet turn out to be a regression's targets, so they are kept as they came too.
+    return Labels(torch.from_numpy(y.astype(np.int64)).clamp_(min=UNLABELLED), targets=y)
 
 
 def labels_from_names(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from nncov.data.batch import Batch, positions, transposed
+from nncov.data.batch import Batch, count_inputs, first_tensor, positions, time_first_leaves, transposed
 from nncov.data.images import is_grey, to_pixels
 from nncov.data.items import as_tensor, split_item
 from nncov.data.labels import Labels, labels_from_array
@@ -48,7 +48,7 @@ class PythonSource(Source):
     def _batch(self, inputs: Any, targets: Any, start: int) -> Batch:
         made_for_model = not isinstance(inputs, np.ndarray)
         inputs = map_leaves(lambda leaf: as_tensor(leaf) if _is_numeric_array(leaf) else leaf, inputs)
-        first = self._first(inputs)
+        first = first_tensor(inputs, self.name)
         if isinstance(targets, Tensor):
             targets = (targets.float() if targets.is_floating_point() else targets).detach().cpu().numpy()
         elif isinstance(targets, list | tuple) and all(np.isscalar(target) for target in targets):
@@ -56,20 +56,12 @@ class PythonSource(Source):
         if self._batch_axis is None and isinstance(first, Tensor) and isinstance(targets, np.ndarray):
             second = targets.ndim == 1 and len(first) != len(targets) and first.shape[1:2] == targets.shape
             self._batch_axis = int(second and first.ndim <= 3)
-        flags: tuple[bool, ...] = ()
-        if self._batch_axis == 1 and isinstance(first, Tensor):
-            flags = tuple(_is_time_first(leaf, first) for leaf in leaves(inputs))
-            inputs = transposed(inputs, flags)
-        count = _count(self._first(inputs))
+        flags = time_first_leaves(inputs) if self._batch_axis == 1 else ()
+        inputs = transposed(inputs, flags) if flags else inputs
+        count = count_inputs(inputs, self.name)
         labels = self._labels(targets, count)
         at = positions(range(start, start + count))
-        return Batch(inputs, at, labels.values, None, labels.other_targets, made_for_model, None, flags)
-
-    def _first(self, inputs: Any) -> Any:
-        first = next((leaf for leaf in leaves(inputs) if isinstance(leaf, (*_ARRAYS, PackedSequence))), None)
-        if first is None or (not isinstance(first, PackedSequence) and first.ndim == 0):
-            raise NncovError(f"{self.name} gives no batch of tensors or arrays. Yield inputs, or (inputs, labels).")
-        return first
+        return Batch(inputs, at, labels.values, None, labels.other_targets, made_for_model, None, flags, labels.targets)
 
     def _labels(self, targets: Any, count: int) -> Labels:
         if not isinstance(targets, np.ndarray) or not count:
@@ -177,15 +169,6 @@ def _guarded(items: Iterable[Any], name: str) -> Iterator[Any]:
 
 def _is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buif"
-
-
-def _count(first: Tensor | PackedSequence) -> int:
-    return int(first.batch_sizes[0]) if isinstance(first, PackedSequence) else len(first)
-
-
-def _is_time_first(leaf: Any, first: Tensor) -> bool:
-    # torch's padding masks are (batch, steps) even where the data is not.
-    return isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.dtype != torch.bool and leaf.shape[1] == first.shape[1]
 
 
 def _is_one_item(data: tuple[Any, ...]) -> bool:

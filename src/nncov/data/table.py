@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nncov.errors import NncovError, cause
-from nncov.files import first_bytes
+from nncov.files import read_text
 
-MAX_TABLE_BYTES = 2**28
 _SEPARATORS = "\t;,|"
 
 
@@ -21,28 +20,6 @@ class Row:
 
     def __getitem__(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
-
-
-def read_text(path: Path) -> str:
-    start = first_bytes(path)
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise NncovError(f"{path} is over the limit of {MAX_TABLE_BYTES // 2**20} MiB for a table. Split it.")
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise NncovError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    data = path.read_bytes()
-    encodings = ["utf-8-sig", "cp1252"]
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encodings = ["utf-16"]
-    elif b"\0" in start[:2]:
-        encodings = ["utf-16-be" if start[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-    raise NncovError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 
 
 def read_rows(path: Path, text: str | None = None) -> list[Row]:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from nncov.data.batch import Batch
+from nncov.data.batch import Arguments, Batch
 from nncov.errors import NncovError, UsageError, cause
 from nncov.models.arrangement import Arrangement, candidates, input_channels, rearranged
 from nncov.models.calling import Call, conventions
@@ -143,6 +143,8 @@ class Feeder:
             ) from error
 
     def _convert(self, batch: Batch, route: Route) -> Any:
+        if isinstance(batch.inputs, Arguments):
+            return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, batch.original_inputs())
         if not isinstance(batch.inputs, Tensor) or batch.time_first:
             return map_leaves(self._convert_leaf, batch.original_inputs())
         x = self._resized(rearranged(batch.inputs, route.arrangement))
@@ -158,7 +160,8 @@ class Feeder:
 
     def _convert_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
-            return (leaf.to(self.dtype) if leaf.data.is_floating_point() else leaf).to(self.device)
+            packed: Any = leaf.to(self.dtype) if leaf.data.is_floating_point() else leaf
+            return packed.to(self.device)
         if not isinstance(leaf, Tensor):
             return leaf
         if leaf.ndim == 4 and leaf.dtype == torch.uint8:

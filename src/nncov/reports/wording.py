@@ -7,7 +7,9 @@ from typing import Any
 
 from nncov.errors import counted
 from nncov.results import Kind, Result
+from nncov.runs.gates import Gate
 from nncov.runs.run import Run
+from nncov.specs import spell
 
 # Control characters, text-direction overrides, and halves of characters from undecodable file names.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -53,6 +55,10 @@ def remark(result: Result) -> str:
     return "; ".join(parts)
 
 
+def parameters(result: Result) -> str:
+    return ", ".join(f"{key}={spell(value)}" for key, value in result.params.items())
+
+
 def headline(run: Run) -> str:
     parts = [
         counted(run.inputs, "input"),
@@ -76,3 +82,61 @@ def notes(run: Run) -> list[str]:
 
 def json_text(values: Mapping[str, Any]) -> str:
     return json.dumps(values, indent=2, allow_nan=False) + "\n"
+
+
+def difference(change: float | None, kind: Kind) -> str:
+    if change is None:
+        return "undefined"
+    if change == 0:
+        return "0"
+    if kind == "share":
+        points = 100 * change
+        return f"{points:+.1f} points" if abs(points) >= 0.1 else f"{points:+.1g} points"
+    return f"{change:+,.0f}" if kind == "count" else f"{change:+.4g}"
+
+
+def gate_text(gate: Gate) -> str:
+    if gate.value is None:
+        return f"{gate.name} is undefined, so it cannot meet its limit"
+    scale, unit = (100, "%" if gate.rule == "fail-under" else " points") if gate.kind == "share" else (1, "")
+    limit = f"{gate.limit * scale:.12g}"
+    # As many digits as it takes for the value not to look like the limit.
+    spellings = (f"{abs(gate.value) * scale:.{digits}g}" for digits in range(4, 13))
+    value = next((text for text in spellings if text != limit and "e+" not in text), limit)
+    if gate.rule == "fail-under":
+        return f"{gate.name} is {value}{unit}, {'at least' if gate.passed else 'below'} the required {limit}{unit}"
+    if gate.rule == "max-new-failures":
+        return f"{counted(int(gate.value), 'input')} newly failing, {limit} allowed"
+    moved = "did not change" if gate.value == 0 else f"{'fell' if gate.value > 0 else 'rose'} by {value}{unit}"
+    return f"{gate.name} {moved}; it may fall by {limit}{unit}"
+
+
+def class_label(run: Run, index: int) -> str:
+    return f"{run.class_names[index]} ({index})" if index in run.class_names else f"class {index}"
+
+
+def gap_title(run: Run, gap: Mapping[str, Any]) -> str:
+    """The classes that make up most of a gap."""
+    empty = gap["anchors"] - gap["covered"]
+    main = [entry for entry in gap["classes"][:3] if entry["anchors"] >= empty / 10]
+    mixed = sum(entry["anchors"] for entry in main) < 0.8 * empty
+    names = ", ".join(class_label(run, entry["class"]) for entry in main)
+    return (f"{names} and others" if mixed else names) if names else "many classes" if gap["classes"] else "one group"
+
+
+def gap_text(gap: Mapping[str, Any]) -> str:
+    expected = f"{gap['expected']:,.0f}" if gap["expected"] >= 10 else f"{gap['expected']:.1f}"
+    return f"{gap['covered']:,} of {gap['anchors']:,} training inputs have a test near them; {expected} would be usual"
+
+
+def gaps_verdict(region: Result) -> str:
+    count = region.details["gap_count"]
+    if count:
+        return f"{counted(count, 'large gap')}: training data that the suite covers far less than chance explains."
+    if region.details["gaps_detectable"]:
+        return "No large gaps: the suite is spread over the training data about as a random sample would be."
+    return "The suite is too small to tell a gap from chance."
+
+
+def region_of(run: Run) -> Result | None:
+    return next((result for result in run.criteria if result.name == "region" and "gaps" in result.details), None)

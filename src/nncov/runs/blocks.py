@@ -6,13 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-import xxhash
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from nncov.activations import Activations
-from nncov.data.batch import Batch
-from nncov.tensors import leaves
+from nncov.data.batch import Batch, content_hashes
 
 BLOCK_INPUTS = 1024
 BLOCK_VALUES = 2**22
@@ -65,18 +62,6 @@ class Gatherer:
                 [name for part in parts for name in part.names],
                 [picture for part in parts for picture in part.thumbnails],
             )
-
-
-def content_hashes(batch: Batch) -> np.ndarray:
-    """64 bits for each input, from its bytes as they were read."""
-    hashes = [0] * len(batch)
-    for leaf in leaves(batch.inputs):
-        rows = pad_packed_sequence(leaf, batch_first=True)[0] if isinstance(leaf, PackedSequence) else leaf
-        if isinstance(rows, Tensor) and rows.shape[:1] == (len(batch),) and rows.numel():
-            flat = rows.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
-            data = flat.numpy().reshape(len(batch), -1)
-            hashes = [xxhash.xxh3_64_intdigest(row.data, seed) for row, seed in zip(data, hashes, strict=True)]
-    return np.array(hashes, dtype=np.uint64)
 
 
 def thumbnails_of(pictures: Tensor, bounds: tuple[float, float] | None) -> Tensor:

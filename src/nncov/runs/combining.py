@@ -31,9 +31,18 @@ def combine(*runs: Run | PathLike | list[Run | PathLike]) -> Run:
     names = [
         f"run {at + 1}" if run is part else str(run) for at, (run, part) in enumerate(zip(given, parts, strict=True))
     ]
+    return _combined(parts, names, repeats=False)
+
+
+def combine_repeats(parts: Sequence[Run]) -> Run:
+    """For recordings, in which the same inputs may well come twice."""
+    return _combined(parts, [f"recording {at + 1}" for at in range(len(parts))], repeats=True)
+
+
+def _combined(parts: Sequence[Run], names: Sequence[str], repeats: bool) -> Run:
     for at, part in enumerate(parts):
         _check_pair(parts[0], part, f"{names[0]} and {names[at]}")
-    offsets, shards = _arrange(parts, names)
+    offsets, shards = _arrange(parts, names, repeats)
     table = InputTable.join([replace(p.table, index=p.table.index + o) for p, o in zip(parts, offsets, strict=True)])
     samples = {i + offset: s for p, offset in zip(parts, offsets, strict=True) for i, s in p._samples.items()}
     merged = [_merge_criterion(result, parts) for result in parts[0].criteria]
@@ -69,7 +78,9 @@ def _check_pair(first: Run, other: Run, names: str) -> None:
         raise NncovError(f"{names} differ in {'; '.join(differences)}. Measure them alike to combine them.")
 
 
-def _arrange(parts: Sequence[Run], names: Sequence[str]) -> tuple[list[int], tuple[tuple[int, int], ...]]:
+def _arrange(
+    parts: Sequence[Run], names: Sequence[str], repeats: bool
+) -> tuple[list[int], tuple[tuple[int, int], ...]]:
     """Each part's index offset, and the shards that the whole holds if it is of one sharded suite."""
     # Only file names count: machines keep the same data under different paths.
     files = [tuple(source.replace("\\", "/").rpartition("/")[2] for source in part.sources) for part in parts]
@@ -77,7 +88,7 @@ def _arrange(parts: Sequence[Run], names: Sequence[str]) -> tuple[list[int], tup
     suites: dict[object, list[int]] = {}
     for at, key in enumerate(keys):
         suites.setdefault(key, []).append(at)
-    for i, j in itertools.combinations(range(len(parts)), 2):
+    for i, j in () if repeats else itertools.combinations(range(len(parts)), 2):
         if set(parts[i].shards) & set(parts[j].shards) if keys[i] == keys[j] else _nested(parts[i], parts[j]):
             raise NncovError(f"{names[i]} and {names[j]} hold the same inputs, which would count twice. Drop one.")
     offsets, start = [0] * len(parts), 0

@@ -29,9 +29,10 @@ from nncov.runs.origin import Origin
 
 
 class Instrument:
-    def __init__(self, model: ModelLike, options: Options) -> None:
+    def __init__(self, model: ModelLike, options: Options, pictures: bool = True) -> None:
         check_options(options)
         self.options, self.seed = options, options.get("seed", 0)
+        self._pictures = pictures
         patterns = options.get("layers") or ()
         settings = CaptureSettings(
             (patterns,) if isinstance(patterns, str) else tuple(patterns),
@@ -51,14 +52,17 @@ class Instrument:
         self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
         self.capture = Capture(self.feeder, head, settings, options.get("mask"))
         classes = options.get("classes")
-        self._classes = None if classes is None else read_classes(classes)
-        known = self._classes or self.model.classes
+        self.classes = None if classes is None else read_classes(classes)
+        known = self.classes or self.model.classes
         self.class_names: dict[int, str] = dict(known.names) if known else {}
         self._warnings = list(self.model.warnings)
 
     @property
     def tolerance(self) -> float:
         return max(FLOAT32_TOLERANCE, 4 * torch.finfo(self.feeder.dtype).eps)
+
+    def move(self, device: torch.device) -> None:
+        self.device = self.feeder.device = device
 
     def origin(self) -> Origin:
         settings = {
@@ -73,7 +77,7 @@ class Instrument:
         options = self.options
         reading = ReadOptions(
             role=role,
-            classes=self._classes,
+            classes=self.classes,
             model_classes=self.model.classes,
             skip_unreadable=options.get("skip_unreadable", False),
             resize=self.model.resize,
@@ -119,7 +123,7 @@ class Instrument:
 
     def block(self, batch: Batch, activations: Activations) -> Block:
         samples = self.options.get("samples", True)
-        pictures = self.feeder.pictures(batch) if samples else None
+        pictures = self.feeder.pictures(batch) if samples and self._pictures else None
         small = None if pictures is None else thumbnails_of(pictures, self.options.get("bounds"))
         return Block.of(batch, activations, small, samples)
 

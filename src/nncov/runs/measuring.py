@@ -56,7 +56,7 @@ def measure(
 
 def layers(model: ModelLike, test: Any, **options: "Unpack[Options]") -> LayerList:
     """What `measure` would measure and what it would skip, from the first 32 inputs or `limit` of them."""
-    instrument = Instrument(model, {**options, "limit": options.get("limit") or LISTING_INPUTS, "samples": False})
+    instrument = Instrument(model, {**options, "limit": options.get("limit") or LISTING_INPUTS}, pictures=False)
     suite, capture = instrument.open(test), instrument.capture
     with instrument.running():
         if not sum(len(block) for block in instrument.blocks(suite, "Trying")):

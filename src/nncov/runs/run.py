@@ -4,23 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nncov.errors import UsageError, listed
 from nncov.files import PathLike
 from nncov.layerlist import SkippedLayer
+from nncov.lookup import find
 from nncov.results import Result, strict
 from nncov.runs.activity import LayerActivity
 from nncov.runs.checks import run_warnings
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
 from nncov.runs.table import InputTable
-from nncov.specs import same_value, split_spec
 from nncov.storage import damaged, read_tree, write_tree
 from nncov.version import __version__
-
-
-class NotMeasured(UsageError, KeyError):
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,20 +59,7 @@ class Run:
         return (*self._warnings, *run_warnings(self))
 
     def __getitem__(self, spec: str) -> Result:
-        name, params = split_spec(spec)
-        matching = {
-            result.label: result
-            for result in self.criteria
-            if result.name == name and all(same_value(v, result.params.get(k)) for k, v in params.items())
-        }
-        if len(matching) == 1:
-            return next(iter(matching.values()))
-        for label, result in matching.items():
-            if split_spec(label)[1].keys() <= params.keys():  # The rest are defaults.
-                return result
-        if matching:
-            raise NotMeasured(f"'{spec}' could be {listed(matching)}. Give its parameters.")
-        raise NotMeasured(f"'{spec}' was not measured. The run has: {listed((r.label for r in self.criteria), 20)}.")
+        return find(spec, self.criteria)
 
     def __contains__(self, spec: str) -> bool:
         return any(result.label == spec or result.name == spec for result in self.criteria)
@@ -89,11 +70,20 @@ class Run:
         )
         return f"<Run of {self.inputs:,} inputs: {values}>"
 
+    def _repr_html_(self) -> str:
+        from nncov.reports.notebook import run_html
+
+        return run_html(self)
+
+    def _state(self, label: str) -> Mapping[str, Any] | None:
+        stored = self._states[[result.label for result in self.criteria].index(label)]
+        return None if stored is None else dict(stored["state"])
+
     def class_name(self, index: int) -> str:
         return self.class_names.get(index, str(index))
 
     def to_dict(self) -> dict[str, Any]:
-        """The run as plain values, as `--json` writes it."""
+        """The run as plain values, as `--json` writes it; a `Report` adds classes and gates."""
         table, origin = self.table, self.origin
         layers = [
             {key: getattr(layer, key) for key in ("name", "type", "neurons", "inputs", "never_active", "missed")}

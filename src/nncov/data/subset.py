@@ -1,0 +1,109 @@
+"""Writes part of a suite as data that can be read again."""
+
+import csv
+import io
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nncov.data.batch import content_hashes
+from nncov.data.folder import FolderSource
+from nncov.data.suite import Suite
+from nncov.errors import NncovError, UsageError, cause
+from nncov.files import check_writable, replacing
+
+
+def check_destination(path: Path, data: Any) -> None:
+    parts = data if isinstance(data, list | tuple) else [data]
+    if any(isinstance(part, str | Path) and Path(part).resolve() == path.resolve() for part in parts):
+        raise NncovError(f"{path} is the suite itself, and writing it would lose inputs. Choose another name.")
+    if path.suffix.lower() == ".npz":
+        check_writable(path)
+        if path.is_file() and not _is_subset(path):
+            raise NncovError(f"{path} exists and is not a subset, so it is kept. Remove it, or choose another name.")
+        return
+    if not all(isinstance(part, str | Path) and Path(part).is_dir() for part in parts):
+        raise UsageError(f"Only image folders can be written as a folder. Give a name that ends in .npz, not {path}.")
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise NncovError(f"{path} exists and is not empty, so it is kept. Remove it, or choose another name.")
+    if any(path.resolve().is_relative_to(Path(part).resolve()) for part in parts):
+        raise NncovError(f"{path} is inside the suite, and would become part of it. Choose another place.")
+    check_writable(path / "labels.csv")
+
+
+def write_subset(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray, hashes: np.ndarray) -> None:
+    """`indices` ascend; `labels` and `hashes` are of those inputs."""
+    if not len(indices):
+        raise NncovError(
+            "The suite covers nothing under these criteria, so there is no subset to write. Choose others."
+        )
+    if path.suffix.lower() == ".npz":
+        _write_arrays(path, suite, indices, labels, hashes)
+    else:
+        _copy_images(path, suite, indices, labels)
+
+
+def _is_subset(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "source.npy" in archive.namelist()
+    except zipfile.BadZipFile:
+        return not path.stat().st_size
+
+
+def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray, hashes: np.ndarray) -> None:
+    remedy = "Leave out the output, and pick the inputs at `kept` yourself."
+    inputs, targets, found = [], [], []
+    for batch in suite.batches(None):
+        if rows := np.flatnonzero(np.isin(batch.indices.numpy(), indices)).tolist():
+            part = batch.take(rows)
+            if not isinstance(part.inputs, torch.Tensor) or part.time_first:
+                raise NncovError(f"Only inputs that are one batch-first array each fit an .npz file. {remedy}")
+            x = part.inputs.detach().cpu()
+            inputs.append((x.float() if x.dtype == torch.bfloat16 else x).numpy())
+            targets.append(part.targets)
+            found += content_hashes(part).tolist()
+    if found != hashes.tolist():
+        raise NncovError(f"The data differs on a second reading, as a generator or a shuffling loader does. {remedy}")
+    if len({(x.shape[1:], x.dtype) for x in inputs}) > 1:
+        raise NncovError(f"The inputs differ in shape or type, and do not fit one array. {remedy}")
+    arrays: dict[str, Any] = {"x": np.concatenate(inputs), "source": indices}
+    if known := [part for part in targets if part is not None]:
+        arrays["y"] = np.concatenate(known)
+    if (labels >= 0).any():
+        arrays["y"] = labels
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:
+    folders = [source for source in suite.sources if isinstance(source, FolderSource)]
+    files = [
+        (folder.root / name, f"{number}/{name}" if len(folders) > 1 else name)
+        for number, folder in enumerate(folders)
+        for name in folder.files
+    ]
+    # The table keeps the labels right, although some class folders may have gone.
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(["file", "label", "source"])
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+            copy = Path(scratch, "copy")
+            for index, label in zip(indices.tolist(), labels.tolist(), strict=True):
+                original, name = files[index]
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(original, copy / name)
+                writer.writerow([f"./{name}", "" if label < 0 else label, index])  # "./" is never a formula.
+            (copy / "labels.csv").write_bytes(table.getvalue().encode("utf-8", "replace"))
+            if path.exists():
+                path.rmdir()
+            copy.rename(path)
+    except OSError as error:
+        raise NncovError(f"Cannot write {path}: {cause(error)}. Nothing was changed.") from error

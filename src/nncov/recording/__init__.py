@@ -1,0 +1,1 @@
+"""Measures whatever the user's own code sends through a model."""

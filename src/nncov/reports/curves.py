@@ -1,0 +1,55 @@
+"""Growth curves, laid out for inline SVG so that they follow the page's colours."""
+
+import math
+from dataclasses import dataclass
+
+from nncov.reports.wording import amount
+from nncov.results import Result
+
+LEFT, RIGHT, TOP, BOTTOM = 40, 228, 8, 108
+
+
+@dataclass(frozen=True)
+class Curve:
+    label: str
+    line: str
+    estimate: str
+    """The step to twice the suite."""
+    end: tuple[float, float]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    caption: str
+
+
+def growth_curve(result: Result) -> Curve | None:
+    growth = result.details.get("growth")
+    if not growth or result.value is None:
+        return None
+    inputs, doubled = growth["sizes"][-1], growth["doubled"]
+    top = 1.0 if result.kind == "share" else max(1.0, doubled)
+
+    def at(size: float, value: float) -> tuple[float, float]:
+        x = LEFT + (RIGHT - LEFT) * math.log(size) / math.log(2 * inputs)
+        return round(x, 1), round(BOTTOM - (BOTTOM - TOP) * value / top, 1)
+
+    points = [at(size, value) for size, value in zip(growth["sizes"], growth["values"], strict=True)]
+    powers = [10**power for power in range(len(str(2 * inputs)))]
+    y_values = (0, 0.5, 1) if result.kind == "share" else (0, top)
+    return Curve(
+        result.label,
+        _path(points),
+        _path([points[-1], at(2 * inputs, doubled)]),
+        points[-1],
+        [(at(size, 0)[0], _short(size)) for size in powers],
+        [(at(1, value)[1], f"{value:.0%}" if result.kind == "share" else _short(value)) for value in y_values],
+        f"{amount(result.value, result.kind)} now, about {amount(doubled, result.kind)} at twice the size",
+    )
+
+
+def _path(points: list[tuple[float, float]]) -> str:
+    return " ".join(f"{x},{y}" for x, y in points)
+
+
+def _short(number: float) -> str:
+    scale, letter = next((s, letter) for s, letter in ((1e6, "M"), (1e3, "k"), (1, "")) if number >= s or s == 1)
+    return f"{number / scale:.0f}{letter}" if number / scale >= 10 or scale == 1 else f"{number / scale:.2g}{letter}"

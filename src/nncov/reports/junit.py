@@ -1,0 +1,34 @@
+"""JUnit XML: a test for each gate, and one that only reports for each value without a gate."""
+
+from collections.abc import Mapping, Sequence
+from xml.etree import ElementTree
+
+from nncov.reports.outline import Outline
+from nncov.reports.terminal import as_text
+from nncov.reports.wording import gate_text, printable
+from nncov.runs.gates import Gate
+
+
+def as_junit(outline: Outline, values: Mapping[str, float | None], gates: Sequence[Gate]) -> str:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=printable(f"nncov: {outline.title}"))
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in values.items():
+        ElementTree.SubElement(properties, "property", name=printable(name), value="" if value is None else repr(value))
+    for gate in gates:
+        case = ElementTree.SubElement(suite, "testcase", classname=f"nncov.{gate.rule}", name=printable(gate.name))
+        message = printable(gate_text(gate))
+        detail = {} if gate.passed else {"message": message, "type": gate.rule}
+        ElementTree.SubElement(case, "system-out" if gate.passed else "failure", detail).text = message
+    for name in (name for name in values if name not in {gate.name for gate in gates}):
+        case = ElementTree.SubElement(suite, "testcase", classname="nncov.value", name=printable(name))
+        if values[name] is None:
+            ElementTree.SubElement(case, "skipped", message="undefined")
+        else:
+            ElementTree.SubElement(case, "system-out").text = f"{values[name]!r} (no gate)"
+    ElementTree.SubElement(suite, "system-out").text = as_text(outline)
+    ElementTree.SubElement(suite, "system-err").text = "\n".join(map(printable, outline.warnings))
+    for key, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(key, str(len(list(suite.iter(tag)))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

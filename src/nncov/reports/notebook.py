@@ -1,0 +1,42 @@
+"""Results as HTML fragments, for Jupyter and its like."""
+
+import html
+from typing import TYPE_CHECKING
+
+from nncov.layerlist import LayerList
+from nncov.reports import summaries
+from nncov.reports.pages import fragment
+from nncov.runs.comparing import Diff
+from nncov.runs.run import Run
+
+if TYPE_CHECKING:
+    from nncov.selection.minimizing import Subset
+    from nncov.selection.ranking import Ranking
+
+
+def framed(page: str) -> str:
+    """A whole page, kept from the notebook's styles and scripts."""
+    style = "width:100%;height:720px;border:0"
+    return (
+        f'<iframe title="nncov report" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
+    )
+
+
+def run_html(run: Run) -> str:
+    return fragment(summaries.run_summary(run))
+
+
+def diff_html(diff: Diff) -> str:
+    return fragment(summaries.diff_summary(diff))
+
+
+def layers_html(found: LayerList) -> str:
+    return fragment(summaries.layer_summary(found))
+
+
+def ranking_html(ranking: "Ranking") -> str:
+    return fragment(summaries.ranking_summary(ranking))
+
+
+def subset_html(subset: "Subset") -> str:
+    return fragment(summaries.subset_summary(subset))

@@ -1,0 +1,116 @@
+"""Self-contained HTML pages. Templates escape everything, and the page's policy forbids all requests."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from nncov.errors import counted
+from nncov.reports import galleries, wording
+from nncov.reports.curves import growth_curve
+from nncov.reports.heatmap import Cell, heat_map
+from nncov.reports.outline import Outline
+from nncov.reports.summaries import diff_summary, run_title
+from nncov.runs.classwise import by_class
+from nncov.runs.comparing import Diff
+from nncov.runs.gates import Gate
+from nncov.runs.origin import shown
+from nncov.runs.run import Run
+from nncov.version import __version__
+
+MAX_CLASSES = 2000
+MAX_TEXT = 2000
+
+
+def run_page(run: Run, gates: Sequence[Gate]) -> str:
+    failures, region = np.flatnonzero(run.table.failed), wording.region_of(run)
+    classes = by_class(run)
+    listed = sorted(sorted(classes, key=lambda row: -row.inputs)[:MAX_CLASSES], key=lambda row: row.index)
+    origin = run.origin
+    settings = {
+        "model": origin.model,
+        "suite": ", ".join(run.sources),
+        "reference": ", ".join(origin.reference["sources"]) if origin.reference else "none",
+        **{f"--{key.replace('_', '-')}": shown(value) for key, value in origin.settings.items()},
+        "trace": run.trace or "none",
+        **{f"fingerprint of the {key}": value for key, value in origin.fingerprints.items() if value},
+        "fingerprint of the suite": run.table.fingerprint,
+    }
+    return _page(
+        "run.html",
+        title=run_title(run),
+        run=run,
+        gates=gates,
+        region=region if run.inputs else None,
+        no_region=next((result.reason for result in run.criteria if result.name == "region"), None),
+        curves=[curve for result in run.criteria if (curve := growth_curve(result))],
+        classes=listed,
+        classes_left_out=len(classes) - len(listed),
+        heat=heat_map(run),
+        failure_count=len(failures),
+        failures=galleries.failure_cards(run, failures),
+        surprise=galleries.surprise_cards(run),
+        settings=settings,
+    )
+
+
+def diff_page(diff: Diff) -> str:
+    outline, table = diff_summary(diff, shown=100), diff.b.table
+    failing = np.searchsorted(table.index, diff.newly_failing)
+    changes = [change for change in diff.criteria if len(change.layers) > 1]
+    names = list(dict.fromkeys(name for change in changes for name in change.layers))[:MAX_CLASSES]
+    pictures = {
+        "Inputs that newly fail": galleries.failure_cards(diff.b, failing),
+        "Training inputs that only A comes near": galleries.reference_cards(diff.a, diff.lost_anchors, 48),
+        "Training inputs that only B comes near": galleries.reference_cards(diff.b, diff.gained_anchors, 48),
+    }
+    return _page(
+        "diff.html",
+        title=outline.title,
+        outline=outline,
+        gates=diff.gates,
+        pictures=pictures,
+        changes=changes,
+        layers=names,
+    )
+
+
+def fragment(outline: Outline) -> str:
+    return _templates().get_template("fragment.html").render(outline=outline)
+
+
+def _page(template: str, **values: Any) -> str:
+    style, script = (
+        files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "page.js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return (
+        _templates().get_template(template).render(style=Markup(style), script=Markup(script), digest=digest, **values)
+    )
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: wording.printable(value[:MAX_TEXT]) if type(value) is str else value,
+    )
+    environment.globals |= {
+        "w": wording,
+        "galleries": galleries,
+        "Cell": Cell,
+        "counted": counted,
+        "version": __version__,
+    }
+    environment.filters["number"] = "{:,}".format
+    return environment

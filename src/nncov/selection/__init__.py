@@ -1,0 +1,1 @@
+"""Choosing inputs: which to label first, and which to keep."""

@@ -1,0 +1,123 @@
+"""Settings in nncov.toml, or under [tool.nncov] in pyproject.toml."""
+
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nncov.errors import NncovError, UsageError, cause, suggest
+from nncov.files import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SECTIONS = ("layers", "fit", "measure", "combine", "report", "diff", "rank", "minimize", "pytest")
+
+# A kind that ends in "s" takes a list or a single value.
+KINDS = {
+    **dict.fromkeys(["weights", "profile", "classes", "out", "json", "html", "markdown", "junit"], "path"),
+    **dict.fromkeys(["labels", "train_labels"], "paths"),
+    **dict.fromkeys(["test", "train"], "locations"),
+    "plugins": "modules",
+    "model": "location",
+    **dict.fromkeys(["task", "channels", "reduce", "trace", "device", "shard", "by"], "text"),
+    **dict.fromkeys(["criteria", "layers"], "texts"),
+    **dict.fromkeys(["mean", "std", "bounds", "image_size"], "vector"),
+    **dict.fromkeys(["limit", "train_limit", "batch_size", "seed", "top", "max_new_failures"], "integer"),
+    **dict.fromkeys(["skip_unreadable", "samples", "activations", "quiet", "keep_failures"], "switch"),
+    **dict.fromkeys(["fail_under", "max_drop"], "limits"),
+}
+_SPELLINGS = {"criterion": "criteria", "plugin": "plugins"}
+_EXPECTED = {"vector": "a list of numbers", "integer": "a whole number", "switch": "true or false"}
+
+# At the top level these are for some commands only: elsewhere they would mean something else.
+_REACH = {
+    **dict.fromkeys(["out", "json", "html", "markdown", "junit"], ("measure",)),
+    "criteria": ("fit", "measure", "pytest"),
+    "fail_under": ("measure", "combine", "report", "diff"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Path | None
+    shared: Mapping[str, Any]
+    sections: Mapping[str, Mapping[str, Any]]
+
+    def for_command(self, name: str) -> dict[str, Any]:
+        shared = {key: value for key, value in self.shared.items() if name in _REACH.get(key, SECTIONS)}
+        return {**shared, **self.sections.get(name, {})}
+
+
+def find_settings(folder: Path) -> Settings:
+    """From the nearest file in `folder` or above it, up to the root of the repository."""
+    for place in (folder, *folder.absolute().parents):
+        if (place / "nncov.toml").is_file():
+            return read_settings(place / "nncov.toml")
+        project = place / "pyproject.toml"
+        if project.is_file() and b"nncov" in project.read_bytes() and (found := read_settings(project)).path:
+            return found
+        if (place / ".git").exists():
+            break
+    return Settings(None, {}, {})
+
+
+def read_settings(path: Path) -> Settings:
+    try:
+        table = tomllib.loads(read_text(path) if not path.is_file() or path.stat().st_size else "")
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise NncovError(f"{path} is not valid TOML: {cause(error)}. Fix it, or pass --config none.") from error
+    tools = table.get("tool")
+    if isinstance(tools, dict) and isinstance(tools.get("nncov"), dict):
+        table = tools["nncov"]
+    elif path.name == "pyproject.toml":
+        return Settings(None, {}, {})
+    sections = {name: table.pop(name) for name in SECTIONS if isinstance(table.get(name), dict)}
+    return Settings(path, _checked(table, path), {name: _checked(part, path) for name, part in sections.items()})
+
+
+def _checked(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.replace("-", "_")
+        key = _SPELLINGS.get(key, key)
+        if key == "no_samples" and isinstance(value, bool):
+            key, value = "samples", not value
+        if key not in KINDS:
+            known = [name.replace("_", "-") for name in (*KINDS, *SECTIONS)]
+            raise UsageError(f"{path} has an unknown key '{written}'. {suggest(written, known)}")
+        if key in found:
+            raise UsageError(f"{path} sets '{written}' twice, in two spellings. Keep one.")
+        try:
+            found[key] = _converted(value, KINDS[key], path.parent)
+        except ValueError:
+            expected = _EXPECTED.get(KINDS[key], "a table of numbers" if KINDS[key] == "limits" else "text")
+            raise UsageError(f"{path}: {written} must be {expected}, not {value!r}.") from None
+    return found
+
+
+def _converted(value: Any, kind: str, folder: Path) -> Any:
+    """The value as the flag would take it. Raises ValueError."""
+    if kind == "limits" and isinstance(value, dict):
+        return [f"{name}={limit}" for name, limit in value.items()]
+    if kind.endswith("s"):
+        return [_converted(item, kind[:-1], folder) for item in (value if isinstance(value, list) else [value])]
+    if kind in ("vector", "limit"):
+        items = value if isinstance(value, list) and kind == "vector" else [value]
+        if all(type(item) in (int, float, str) for item in items):
+            return ",".join(map(str, items))
+    elif type(value) is {"integer": int, "switch": bool}.get(kind, str):
+        return _from_folder(str(value), kind, folder) if kind in ("path", "location", "module") else value
+    raise ValueError(value)
+
+
+def _from_folder(text: str, kind: str, folder: Path) -> str:
+    """Paths are relative to the settings file. Names such as zoo:x or package.module:factory are not paths."""
+    named = (
+        re.match(r"[\w.]{2,}(?<!\.py):", text) if kind == "location" else kind == "module" and not text.endswith(".py")
+    )
+    return text if named or text == "-" else str(folder / Path(text).expanduser())
