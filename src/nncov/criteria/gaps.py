@@ -18,7 +18,7 @@ from nncov.criteria.densities import rows_by_class
 
 SMALLEST_GROUP = 12
 MOST_ROOTS = 50
-FALSE_ALARM = 0.01
+FALSE_ALARM = 0.05
 LARGE = 0.5
 """A gap has less than this part of its expected coverage."""
 SPLIT_GAIN = 1.15
@@ -70,7 +70,8 @@ def find_gaps(anchors: Mapping[str, np.ndarray], covered: np.ndarray, inputs: in
     implied = sizes * (np.maximum(1 - hit / sizes, 1e-12) ** (-1 / k) - 1)
     spread = 2 * (1 + inputs / total)
     chance = gammaincc(implied / spread + 1, sizes * inputs / total / spread)
-    score = np.where(chance < FALSE_ALARM / len(sizes), LARGE * expected - hit, 0).clip(min=0)
+    allowed = FALSE_ALARM * sizes / sizes.sum()  # The risk is shared out among all groups by size.
+    score = np.where(chance < allowed, LARGE * expected - hit, 0).clip(min=0)
 
     chosen: list[list[int]] = [[] for _ in range(len(sizes) + 1)]  # The last entry is the roots' parent.
     for node in reversed(range(len(sizes))):
@@ -85,17 +86,21 @@ def find_gaps(anchors: Mapping[str, np.ndarray], covered: np.ndarray, inputs: in
         (node for node in leaves if hit[node] < math.floor(expected[node])), key=lambda n: hit[n] - expected[n]
     )
 
+    class_sizes = np.bincount(anchors.get("classes", np.zeros(0, int)))
+
     def described(node: int) -> dict[str, Any]:
         # Anchors are in sampling order, and the first ones are those with a thumbnail.
         empty = np.sort(order[starts[node] : stops[node]])
         empty = empty[~covered[empty]]
-        counts = np.bincount(anchors["classes"][empty]) if "classes" in anchors else np.zeros(0, int)
+        counts = np.bincount(anchors["classes"][empty]) if len(class_sizes) else class_sizes
         commonest = np.argsort(-counts, kind="stable")[:5]
         return {
             "anchors": int(sizes[node]),
             "covered": int(hit[node]),
             "expected": float(expected[node]),
-            "classes": [{"class": int(c), "anchors": int(counts[c])} for c in commonest if counts[c]],
+            "classes": [
+                {"class": int(c), "anchors": int(counts[c]), "of": int(class_sizes[c])} for c in commonest if counts[c]
+            ],
             "inputs": anchors["indices"][empty[:LISTED_INPUTS]].tolist(),
         }
 
@@ -103,6 +108,6 @@ def find_gaps(anchors: Mapping[str, np.ndarray], covered: np.ndarray, inputs: in
         "gap_count": len(gaps),
         "gaps": [described(node) for node in gaps[:LISTED_GAPS]],
         "thin": [described(node) for node in thin[:LISTED_THIN]],
-        # Whether even a wholly untested half of the reference would have stood out.
-        "gaps_detectable": bool(math.exp(-inputs / 2 / spread) < FALSE_ALARM / len(sizes)),
+        # The smallest group that would have stood out if it had no test at all.
+        "smallest_detectable": min(sizes[np.exp(-sizes * inputs / total / spread) < allowed].tolist(), default=None),
     }

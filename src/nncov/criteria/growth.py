@@ -12,7 +12,7 @@ def growth(hits: np.ndarray, inputs: int, total: int | None) -> dict[str, Any]:
     """Cells that a random part of the suite covers on average, and an estimate for twice the suite.
 
     `hits[c]` is the number of cells that exactly c inputs hit. The curve is exact and does not depend
-    on the order of the inputs. The estimate is Chao's extrapolation, which tends to be low.
+    on the order of the inputs. The estimate is Chao's extrapolation from the cells hit once and twice.
     """
     if inputs < 2:
         return {}

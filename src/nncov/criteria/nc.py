@@ -19,7 +19,7 @@ class NeuronCoverage(ShareCriterion):
     name = "nc"
     title = "Neuron coverage"
     means = "Neurons that some input drove above a threshold."
-    caveat = "A few inputs reach most of it, and it says nothing of how a neuron is used."
+    caveat = "It levels off early, and says nothing of how a neuron is used."
     cells_per_neuron = 1
 
     def __init__(self, threshold: float = 0.75, scaled: bool = True) -> None:

@@ -101,7 +101,7 @@ class BoundaryCoverage(CornerCriterion):
     name = "nbc"
     title = "Boundary coverage"
     means = "Ends of neurons' training ranges that some input went past."
-    caveat = "Higher is not always better: noise and invalid inputs raise it most."
+    caveat = "Higher is not always better: noise and invalid inputs raise it too."
     cells_per_neuron = 2
 
     def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
@@ -116,7 +116,7 @@ class StrongActivationCoverage(CornerCriterion):
     name = "snac"
     title = "Strong activation coverage"
     means = "Neurons that some input drove above their training maximum."
-    caveat = "It is half of nbc, and noise and invalid inputs raise it likewise."
+    caveat = "It is the upper side of nbc, and noise and invalid inputs raise it likewise."
     cells_per_neuron = 1
 
     def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:

@@ -46,11 +46,11 @@ def suite_cards(run: Run, rows: Iterable[int], score: str | None = None) -> list
     table, failed, cards = run.table, run.table.failed, []
     for row in rows:
         index, label, predicted = int(table.index[row]), int(table.label[row]), int(table.predicted[row])
-        lines = [f"is {run.class_name(label)}"] if label >= 0 else []
+        lines = [f"label: {run.class_name(label)}"] if label >= 0 else []
         if not table.finite[row]:
             lines.append("gives NaN")
         elif predicted not in (label, -1):
-            lines.append(f"seen as {run.class_name(predicted)}")
+            lines.append(f"model: {run.class_name(predicted)}")
         if score and table.finite[row]:
             value = table.scores[score][row]
             lines.append(f"{percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")

@@ -120,7 +120,9 @@ def gap_title(run: Run, gap: Mapping[str, Any]) -> str:
     empty = gap["anchors"] - gap["covered"]
     main = [entry for entry in gap["classes"][:3] if entry["anchors"] >= empty / 10]
     mixed = sum(entry["anchors"] for entry in main) < 0.8 * empty
-    names = ", ".join(class_label(run, entry["class"]) for entry in main)
+    names = ", ".join(
+        "part of " * (entry["anchors"] < 0.7 * entry["of"]) + class_label(run, entry["class"]) for entry in main
+    )
     return (f"{names} and others" if mixed else names) if names else "many classes" if gap["classes"] else "one group"
 
 
@@ -133,8 +135,8 @@ def gaps_verdict(region: Result) -> str:
     count = region.details["gap_count"]
     if count:
         return f"{counted(count, 'large gap')}: training data that the suite covers far less than chance explains."
-    if region.details["gaps_detectable"]:
-        return "No large gaps: the suite is spread over the training data about as a random sample would be."
+    if smallest := region.details["smallest_detectable"]:
+        return f"No large gaps. At this suite size, one under {percent(smallest / (region.total or 1))} of the training data would not show."
     return "The suite is too small to tell a gap from chance."
 
 
