@@ -6,13 +6,17 @@ import sys
 
 import torch
 
-from benchmarks import memory, overhead, surprise
+from benchmarks import acting, memory, overhead, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
     "resnet50": overhead.resnet50,
     "surprise": surprise.against_dnn_tip,
     "memory": memory.suite_growth,
+    "minimize": acting.minimizing,
+    "report": acting.report,
+    "gaps": acting.gaps,
+    "rank": acting.ranking,
 }
 
 
@@ -26,7 +30,7 @@ def main(names: list[str]) -> int:
     for name in names or BENCHMARKS:
         for figure in BENCHMARKS[name]():
             print(figure, flush=True)
-            missed += not figure.met
+            missed += not isinstance(figure, str) and not figure.met
     return int(missed > 0)
 
 

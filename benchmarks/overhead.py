@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
-from PIL import Image
 
 import nncov
 from benchmarks import material
@@ -18,10 +16,7 @@ def resnet20() -> Iterator[Figure]:
 
 
 def resnet50() -> Iterator[Figure]:
-    model = nncov.load_model("timm:resnet50.a1_in1k")
-    files = sorted(material.data_path("imagenet-sample").glob("*/*.jpg"))
-    x = np.stack([np.asarray(model.resize(Image.open(file).convert("RGB"))) for file in files])
-    y = np.array([model.classes.index(file.parent.name) for file in files])
+    model, x, y = material.photos("timm:resnet50.a1_in1k")
     yield from _compare("ResNet-50", model, (x[:250], y[:250]), (x[250:], y[250:]), 32, 1.25)
 
 

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
@@ -18,7 +17,9 @@ def against_dnn_tip() -> Iterator[Figure]:
     from dnn_tip.surprise import DSA, LSA, MultiModalSA
 
     model = material.resnet20()
-    (known, known_classes), (new, new_classes) = (_traces(model, material.cifar(n)[0]) for n in ("train-0", "test"))
+    (known, known_classes), (new, new_classes) = (
+        material.traces(model, material.cifar(n)[0]) for n in ("train-0", "test")
+    )
     fitting, scoring = (known.numpy(), known_classes.numpy()), (new.numpy(), new_classes.numpy())
     contests = {
         "DSA": (
@@ -50,12 +51,3 @@ def _contest(name, ours, theirs, target, rounds) -> Figure:
         raise AssertionError(f"{name} differs from dnn-tip's by up to {difference}")
     detail = f"{own:.3f} s against {peer:.2f} s, fitting included; values differ by at most {difference:.1e}"
     return Figure(f"{name}, speed over dnn-tip", peer / own, detail, at_least=target)
-
-
-def _traces(model, images: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
-    mean, std = (torch.tensor(values).view(1, 3, 1, 1) for values in (model.mean, model.std))
-    module, traces = model.module.eval(), []
-    with torch.no_grad(), module.linear.register_forward_pre_hook(lambda _, args: traces.append(args[0])):
-        batches = torch.from_numpy(images).permute(0, 3, 1, 2).split(100)
-        classes = [module((x / 255 - mean) / std).argmax(1) for x in batches]
-    return torch.cat(traces), torch.cat(classes)

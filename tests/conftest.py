@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import nncov
 from nncov.cli.app import main
 from tests.support import outside
+
+pytest_plugins = ["pytester"]
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -61,3 +65,41 @@ def cli(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def model_flags(demo):
     return ["--model", "zoo:digits-cnn", "--weights", demo / "weights.safetensors"]
+
+
+@pytest.fixture(scope="session")
+def full_run(demo, digits, tmp_path_factory):
+    """The run file of the demo's complete suite."""
+    path = tmp_path_factory.mktemp("full") / "full.nncov"
+    nncov.measure(digits[0], demo / "full.npz", profile=demo / "train.profile").save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or outside.absent("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. At the end, no page may have logged anything or asked for anything."""
+    problems, pages = [], []
+
+    def open_page(path, width=1200, scheme="light"):
+        page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.goto(path.as_uri())
+        pages.append(page)
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert problems == []

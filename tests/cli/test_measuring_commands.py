@@ -14,7 +14,8 @@ from tests.support import outside
 def test_demo_as_a_program(tmp_path):
     done = subprocess.run([sys.executable, "-m", "nncov", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert "597 inputs, 90 neurons in 4 layers" in done.stdout
+    assert "90 neurons in 4 layers" in done.stdout and "class 7" in done.stdout
+    assert done.stdout.endswith("report.html\n") and (tmp_path / "nncov-demo/report.html").is_file()
     assert nncov.Run.load(tmp_path / "nncov-demo/run.nncov").accuracy > 0.95
 
 
@@ -33,14 +34,14 @@ def test_json_alone_goes_to_standard_output(cli, demo, tmp_path):
     assert [layer["name"] for layer in score["layers"]] == ["conv1", "conv2", "hidden", "linear"]
 
 
-def test_fit_then_shards_then_combine(cli, demo, model_flags):
+def test_fit_then_shards_then_combine(cli, demo, model_flags, full_run):
     assert cli("fit", *model_flags, "--train", demo / "train.npz", "--profile", "p")[0] == 0
     for shard in "01":
         flags = ["--test", demo / "full.npz", "--profile", "p", "--shard", f"{shard}/2", "--out", shard]
         assert cli("measure", *model_flags, *flags, "--quiet") == (0, "", "")
     code, out, _ = cli("combine", "0", "1", "--out", "both")
     assert code == 0 and "597 inputs" in out
-    found, expected = nncov.Run.load("both"), nncov.Run.load(demo / "run.nncov")
+    found, expected = nncov.Run.load("both"), nncov.Run.load(full_run)
     assert [r.value for r in found.criteria] == pytest.approx([r.value for r in expected.criteria])
 
 
@@ -65,11 +66,10 @@ def test_a_plugin_is_needed_to_combine_but_not_to_read(cli, demo, model_flags):
     assert json.loads(cli("combine", "0", "1", *plugin, "--json", "-")[1])["criteria"][0]["total"] == 180
 
 
-def test_layers(cli, demo, model_flags):
+def test_layers(cli, demo, model_flags, tmp_path):
     code, out, _ = cli("layers", *model_flags, "--test", demo / "full.npz", "--layers", "conv*", "--json", "l.json")
     assert code == 0 and "48 neurons in 2 layers" in out and "not selected" in out
-    with open("l.json") as file:  # noqa: PTH123
-        assert [layer["name"] for layer in json.load(file)["skipped"]] == ["hidden", "linear"]
+    assert [layer["name"] for layer in json.loads((tmp_path / "l.json").read_text())["skipped"]] == ["hidden", "linear"]
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,9 @@ def test_the_library_prints_nothing(digits, capfd):
 def test_help_and_stored_runs_do_not_import_torch(demo):
     code = (
         "import sys, nncov, nncov.cli.app as app; app.main(['measure', '--help']);"
-        "nncov.Run.load(sys.argv[1]).to_dict(); sys.exit('torch' in sys.modules)"
+        "run = sys.argv[1];"
+        "codes = [app.main([*words, '--html', '-']) for words in (['report', run], ['diff', run, run])];"
+        "sys.exit(any(codes) or 'torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, demo / "run.nncov"], capture_output=True).returncode == 0
 

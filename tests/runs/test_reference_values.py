@@ -1,9 +1,11 @@
 """ResNet-20 on CIFAR-10, against the values that other implementations gave."""
 
+import numpy as np
 import pytest
 
 import nncov
 from tests.support import outside
+from tests.support.spy import trace_of
 
 
 @pytest.mark.parametrize("inputs", [10_000, 1000])
@@ -29,3 +31,18 @@ def test_the_reference_as_a_suite_has_no_boundary_coverage(resnet20, resnet20_pr
     train = outside.shared("data/cifar10/train-0.npz")
     run = nncov.measure(resnet20, train, profile=resnet20_profile, criteria="nbc", batch_size=batch_size, limit=limit)
     assert run["nbc"].covered == 0
+
+
+@pytest.mark.parametrize("by", ["gini", "dsa", "lsa", "mdsa"])
+def test_apfd(resnet20_ends, by):
+    known = outside.reference_values()["apfd"]
+    head, train, test = resnet20_ends
+    assert nncov.rank(head, test, by=by, train=train).apfd == pytest.approx(known[by], abs=known["tolerance"])
+
+
+@pytest.fixture(scope="module")
+def resnet20_ends(resnet20, resnet20_profile):
+    """The last layer and its inputs, which spare four passes through the whole network."""
+    path = outside.shared("data/cifar10/test.npz")
+    test = trace_of(resnet20, path).cpu(), np.load(path)["y"]
+    return resnet20.module.linear, resnet20_profile._reference.traces.cpu(), test

@@ -118,3 +118,9 @@ def padded(sentences, length, side="right"):
         return torch.cat([sentence, filler] if side == "right" else [filler, sentence])
 
     return torch.stack([pad(sentence) for sentence in sentences])
+
+
+def identity(width):
+    model = nn.Linear(width, width, bias=False).double()
+    model.weight.data = torch.eye(width).double()
+    return model

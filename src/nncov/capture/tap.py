@@ -6,6 +6,7 @@ torch's transformer modules leave their fused path, inside which nothing can be 
 """
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -55,8 +56,10 @@ class Tap(TorchFunctionMode):
         with ExitStack() as hooks:
             for module in self._modules:
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(self._after, with_kwargs=True, always_call=True))
+                    hooks.enter_context(module.register_forward_pre_hook(self._here(self._before), with_kwargs=True))
+                    hooks.enter_context(
+                        module.register_forward_hook(self._here(self._after), with_kwargs=True, always_call=True)
+                    )
             yield
 
     @contextmanager
@@ -109,6 +112,12 @@ class Tap(TorchFunctionMode):
                 label = self._number("activation", self._inside(operation), always=True)
                 self._emit(Site("activation", label, f"{operation}()", self._guess_axes(output, None)))
         return output
+
+    @staticmethod
+    def _here(hook: Callable[..., None]) -> Callable[..., None]:
+        """Another thread may call the model meanwhile, and its calls are no part of this pass."""
+        thread = threading.get_ident()
+        return lambda *given: hook(*given) if threading.get_ident() == thread else None
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._listener is None:

@@ -136,7 +136,8 @@ def gaps_verdict(region: Result) -> str:
     if count:
         return f"{counted(count, 'large gap')}: training data that the suite covers far less than chance explains."
     if smallest := region.details["smallest_detectable"]:
-        return f"No large gaps. At this suite size, one under {percent(smallest / (region.total or 1))} of the training data would not show."
+        size = percent(smallest / (region.total or 1))
+        return f"No large gaps. At this suite size, one under {size} of the training data would not show."
     return "The suite is too small to tell a gap from chance."
 
 

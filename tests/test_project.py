@@ -1,0 +1,83 @@
+"""The docs run as written, and the code is laid out as they say."""
+
+import ast
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import nncov
+from tests.support.outside import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python|toml)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+LEVELS = [
+    {"data"},
+    {"models"},
+    {"capture"},
+    {"criteria"},
+    {"runs"},
+    {"selection", "recording"},
+    {"reports"},
+    {"demonstration"},
+    {"cli", "pytest_plugin"},
+    {"__init__", "__main__"},
+]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_the_commands_of_a_page_run(page, demo, cli, tmp_path, monkeypatch):
+    shutil.copytree(demo, tmp_path / "nncov-demo")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for language, options, body in BLOCK.findall(page.read_text("utf-8")):
+        if title := re.search(r'title="(.+)"', options):
+            (tmp_path / title[1]).write_text(body)
+        elif language == "python":
+            exec(compile(body, page.name, "exec"), {"__name__": "page"})
+        else:
+            commands = [shlex.split(line) for line in body.replace("\\\n", " ").splitlines()]
+            for command in commands:
+                expected = int(options.partition("exit=")[2] or 0) if command is commands[-1] else 0
+                if command[0] == "nncov":
+                    code, *said = cli(*command[1:])
+                else:
+                    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
+                    code, said = done.returncode, [done.stdout, done.stderr]
+                assert code == expected, (command, said)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in nncov.__all__ if f"`{name}" not in text] == ["__version__"]
+
+
+def test_imports_point_down():
+    def level(name):
+        return next((number for number, names in enumerate(LEVELS) if name in names), -1)
+
+    source, upward = ROOT / "src" / "nncov", []
+    for file in source.rglob("*.py"):
+        own = file.relative_to(source).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("nncov.") and "notebook" not in node.module:
+                other = node.module.split(".")[1]
+                if other != own and level(other) >= max(level(own), 0):
+                    upward.append(f"{os.path.relpath(file, source)} imports {node.module}")
+    assert upward == []
