@@ -1,5 +1,6 @@
 """Tensors in nested tuples, lists and dicts, and the precision in which they are worked on."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from nncov.errors import NncovError
+from nncov.errors import NncovError, cause
 
 MAX_NESTING = 32
 
@@ -36,6 +37,22 @@ def leaves(tree: Any) -> list[Any]:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def copied(tree: Any) -> Any:
+    """Arguments that a model may change in place, such as a cache of keys and values, as copies."""
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().clone()
+        if callable(leaf) or isinstance(leaf, PackedSequence):
+            return leaf
+        try:
+            return copy.deepcopy(leaf)
+        except Exception as error:
+            raise NncovError(f"An argument of type {type(leaf).__name__} cannot be copied: {cause(error)}.") from error
+
+    return map_leaves(one, tree)
 
 
 def to_arrays(tree: Any) -> Any:

@@ -223,3 +223,16 @@ def test_dead_neurons_are_told_from_missed_ones():
 def test_a_layer_whose_width_changes_is_refused():
     with pytest.raises(nncov.NncovError, match="had 64 neurons and now has 100"):
         nncov.measure(small_cnn(), [torch.randn(4, 3, 6, 6), torch.randn(4, 3, 7, 7)], reduce="none")
+
+
+def test_a_container_whose_own_weights_are_multiplied_unseen_is_named():
+    class Mixer(nn.Module):
+        def __init__(self, multiply):
+            super().__init__()
+            self.table, self.out, self.multiply = nn.Parameter(torch.randn(4, 4)), nn.Linear(4, 3), multiply
+
+        def forward(self, x):
+            return self.out(torch.einsum("bi,ij->bj", x, self.table) if self.multiply else x + self.table[0])
+
+    warnings = [nncov.measure(nn.Sequential(Mixer(m)), torch.randn(5, 4), criteria="nc").warnings for m in (1, 0)]
+    assert warnings[0][0].startswith("Not measured: 0 ") and not warnings[1]

@@ -157,3 +157,22 @@ def test_a_decoder_does_not_take_the_encoders_mask():
 def test_reduce_none_refuses_padding():
     with pytest.raises(nncov.NncovError, match="padding"):
         nncov.measure(Bag(padding_idx=0), padded(TOKENS, 7), reduce="none")
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("target_length", [6, 7])
+def test_an_encoder_and_its_decoder_each_have_their_own_padding(family, target_length):
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"vocab_size": 20, "d_model": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"decoder_layers": 1, "decoder_attention_heads": 2} if family == "bart" else {"num_decoder_layers": 1}
+    model = AutoModel.from_config(AutoConfig.for_model(family, **sizes))
+    sources, targets = [ids + 2 for ids in TOKENS], [ids + 3 for ids in TOKENS[::-1]]
+    alone = [
+        values_of(model, {"input_ids": source[None], "decoder_input_ids": target[None]})
+        for source, target in zip(sources, targets, strict=True)
+    ]
+    source, target = padded(sources, 6), padded(targets, target_length)
+    batch = {"input_ids": source, "attention_mask": source > 0}
+    batch |= {"decoder_input_ids": target, "decoder_attention_mask": target > 0}
+    assert_same(values_of(model, batch), {name: torch.cat([one[name] for one in alone]) for name in alone[0]})

@@ -75,3 +75,15 @@ def test_every_flag_is_a_setting_and_every_setting_a_flag():
     flags = {p.name for name in commands.keys() - {"demo"} for p in commands[name].params if p.opts[0].startswith("-")}
     assert flags - {"config"} == set(KINDS)
     assert commands.keys() - {"demo"} == set(SECTIONS) - {"pytest"}
+
+
+def test_a_profile_flag_wins_over_training_data_in_the_settings(cli, project):
+    (project / "nncov.toml").write_text(BASE + 'train = "demo/test.npz"')
+    before = (project / "demo/train.profile").read_bytes()
+    assert measured(cli, "--profile", "demo/train.profile", "-c", "nbc")["reference_inputs"] == 1200
+    assert (project / "demo/train.profile").read_bytes() == before
+
+
+def test_a_percentage_is_no_limit_for_a_score(cli, full_run):
+    code, _, err = cli("report", full_run, "--fail-under", "nlc=80%")
+    assert code == 2 and "Drop the %" in err

@@ -171,3 +171,26 @@ def test_exif_rotation(tmp_path):
     exif[0x0112] = 6  # Shown turned a quarter clockwise.
     Image.fromarray(np.array([[1, 2, 3]], np.uint8)).save(tmp_path / "a.png", exif=exif)
     assert to_pixels(open_image(tmp_path / "a.png"), 1, None).tolist() == [[[1]], [[2]], [[3]]]
+
+
+@pytest.mark.parametrize(
+    "sheet",
+    [",file,label\n0,2.png,1\n1,0.png,1\n2,1.png,0", ",id,label\n0,2,1\n1,0,1\n2,1,0", "label,photo\n1,2\n1,0\n0,1"],
+)
+def test_numbers_in_other_columns_are_not_taken_for_files(tmp_path, sheet):
+    (folder(tmp_path, "0.png", "1.png", "2.png") / "labels.csv").write_text(sheet)
+    assert labels(tmp_path) == {"0.png": 1, "1.png": 0, "2.png": 1}
+
+
+def test_class_files_that_would_be_misread(tmp_path):
+    (counts := tmp_path / "counts.csv").write_text("name,count\ncat,5\ndog,2\n")
+    with pytest.raises(nncov.NncovError, match="column 'count'"):
+        read_classes(counts)
+    (titled := tmp_path / "titled.txt").write_text("Our animals\ncat\ndog\n")
+    run = nncov.measure(small_cnn(classes=2), folder(tmp_path, "cat/a.png"), criteria="nc", classes=titled)
+    assert "off by one" in run.warnings[0]
+
+
+def test_rank_keeps_the_label_sheet_of_its_suite(cli, model_flags, tmp_path):
+    (sheet := folder(tmp_path / "pictures", "a.png", size=(8, 8)) / "labels.csv").write_text("a.png,1")
+    assert cli("rank", *model_flags, "--test", "pictures", "--out", sheet)[0] == 1 and sheet.read_text() == "a.png,1"

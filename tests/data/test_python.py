@@ -150,3 +150,22 @@ def test_floats_that_look_unscaled_or_normalised_are_warned_of():
     assert "normalised twice" in nncov.measure(small_cnn(), SCALED - 0.5, mean=0.5).warnings[0]
     assert nncov.measure(small_cnn(), SCALED - 0.5, mean=0.5, bounds=(-1, 1)).warnings == ()
     assert nncov.measure(small_cnn(), SCALED - 0.5).warnings == ()
+
+
+def test_a_dict_may_carry_ids_beside_its_one_input():
+    model = mlp()
+    assert_same(values_of(model, {"features": X, "id": torch.arange(10), "label": Y}), values_of(model, X))
+
+
+def test_slips_with_labels_and_types_are_named(tmp_path):
+    with pytest.raises(nncov.UsageError, match=r"as \(inputs, labels\)"):
+        nncov.measure(mlp(), X, labels=Y.numpy())
+    np.savez(tmp_path / "deep.npz", x=PIXELS.astype(np.uint16) * 257, truth=np.arange(6))
+    first, second = nncov.measure(small_cnn(), tmp_path / "deep.npz", criteria="nc").warnings
+    assert "one of truth" in first and "Only 8-bit arrays are scaled" in second
+
+
+@pytest.mark.parametrize("command", [nncov.rank, nncov.minimize])
+def test_indices_into_a_shuffling_loader_are_refused(command):
+    with pytest.raises(nncov.UsageError, match="shuffles"):
+        command(mlp(), DataLoader(TensorDataset(X, Y), batch_size=4, shuffle=True))

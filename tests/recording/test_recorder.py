@@ -1,6 +1,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import nncov
 from tests.support.awkward import Encoder, Experts, mlp, padded, small_cnn
+from tests.support.spy import Spy
 
 
 def values(run):
@@ -112,3 +114,48 @@ def test_misuse_is_named():
         model(x)
     with pytest.raises(nncov.NncovError, match="matches nothing"):
         _ = recorder.run
+
+
+class Streaming(nn.Module):
+    """Keeps a hidden state on itself, and a history in an object that the caller passes."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.h, self.calls = nn.Linear(4, 4), 0, []
+
+    def forward(self, x, cache):
+        cache.steps += 1
+        self.calls.append(len(x))
+        self.h = self.cell(x + self.h) * cache.steps
+        return self.h
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_state_between_calls_is_undisturbed(training):
+    model, steps = Streaming().train(training), torch.randn(3, 5, 4)
+    twin, caches = copy.deepcopy(model), [SimpleNamespace(steps=0) for _ in range(2)]
+    with nncov.record(model, criteria=Spy) as recorder:
+        assert all(torch.equal(model(x, caches[0]), twin(x, caches[1])) for x in steps)
+    assert model.calls == [5, 5, 5] and caches[0].steps == 3
+    torch.testing.assert_close(recorder.run["spy"].details["cell"][-5:] * 3, twin.h)
+
+
+def test_generation_gives_the_same_tokens():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, pad_token_id=0)).eval()
+    prompts = torch.randint(1, 50, (3, 4))
+    job = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(prompts, **job)
+    with nncov.record(model, criteria="nc") as recorder:
+        torch.testing.assert_close(model.generate(prompts, **job).logits, expected.logits)
+    assert recorder.run.inputs == 12
+
+
+def test_autocast_adds_no_coverage_and_transforms_pass_through():
+    model, x = mlp().eval(), torch.randn(40, 4)
+    with nncov.record(model, train=x, criteria="nbc") as recorder:
+        with torch.autocast("cpu"):
+            assert model(x).dtype == torch.bfloat16
+        assert torch.func.vmap(torch.func.jacrev(model))(x).shape[::2] == (40, 4)
+    assert (recorder.run.inputs, recorder.run["nbc"].value) == (40, 0) and "vmap" in recorder.run.warnings[0]

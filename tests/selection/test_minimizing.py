@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import nncov
 from tests.support import naive
@@ -77,7 +77,7 @@ def test_what_cannot_be_written_is_refused(tmp_path):
     x = torch.randn(50, 4)
     np.savez(tmp_path / "data.npz", x=x)
     for data, out, message in [
-        (DataLoader(x, batch_size=9, shuffle=True), "s.npz", "second reading"),
+        (DataLoader(x, batch_sampler=BatchSampler(RandomSampler(x), 9, False)), "s.npz", "second reading"),
         (iter([x]), "s.npz", "second reading"),
         (x, "folder", "ends in .npz"),
         (x, "data.npz", "not a subset"),

@@ -184,7 +184,7 @@ class Capture:
         for key in usable:
             if key[1] == name and key[0] != "tokens":
                 return TraceSite(key, source=False)
-        known = [key[1] for key in usable] + [path for path, _ in named_modules(self.feeder.module)]
+        known = dict.fromkeys([key[1] for key in usable] + [path for path, _ in named_modules(self.feeder.module)])
         raise NncovError(f"--trace '{name}' is not a layer or module that runs. {suggest(name, filter(None, known))}")
 
     def _check_widths(self, layers: dict[str, Tensor], trace: Tensor | None) -> None:

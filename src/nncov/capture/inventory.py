@@ -62,7 +62,9 @@ def _reason(capture: Capture, path: str, name: str, module: nn.Module) -> str | 
         return "not selected"
     plain = next((reason for word, reason in _UNWEIGHTED.items() if word in kind), None)
     if next(module.children(), None) is not None:
-        return None
+        # Its own matrices may be mere tables, such as position embeddings.
+        unseen = any(weight in tap.multiplied and weight not in tap.used_weights for weight in weights)
+        return UNRECOGNISED if unseen and not capture.settings.layers else None
     if weights and not users and plain is None and not capture.settings.layers:
         return UNRECOGNISED
     if users or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or not path:

@@ -13,6 +13,8 @@ _NON_LINEARITIES = (
 WEIGHTED_FUNCTIONS = frozenset([*_CONVOLUTIONS, "linear", "bilinear"])
 PRODUCTS = {"matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
 """Layers if the right factor is a parameter. The value is the left factor's position."""
+OTHER_PRODUCTS = frozenset(["einsum", "bmm", "baddbmm", "tensordot", "_grouped_mm", "grouped_mm"])
+"""Not measured, but a module that uses a parameter in one is named."""
 ADDITIONS = frozenset(["add", "add_", "__add__", "__radd__", "__iadd__"])
 NON_LINEARITIES = frozenset(name + in_place for name in _NON_LINEARITIES.split() for in_place in ("", "_"))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nncov.capture.axes import Layout, Unplaced, arrange, by_shape
-from nncov.capture.padding import Evidence, Padding, argument_names
+from nncov.capture.padding import Evidence, Mask, Padding, argument_names
 from nncov.capture.reduction import reduce
 from nncov.capture.selection import Selection
 from nncov.capture.sites import Key, Site, View
@@ -50,12 +50,19 @@ class Reading:
         self._values: dict[str | None, Tensor] = {}  # The trace is under None.
         self._waiting: dict[str | None, tuple[Tensor, bool]] = {}
         self._unmasked: set[str] = set()
+        self._memory: tuple[Tensor, Mask | None] | None = None  # What a decoder attends to.
         if real is not None:
             self.padding.declare(real, Evidence.USER)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if {"tgt", "memory"} <= set(argument_names(module)):
+        names = argument_names(module)
+        if {"tgt", "memory"} <= set(names):
             self._reduce_waiting()
+            self.padding.start_decoder()
+        memory = {**dict(zip(names, args, strict=False)), **kwargs}.get("encoder_hidden_states")
+        if isinstance(memory, Tensor) and memory.ndim == 3 and not (self._memory and self._memory[0] is memory):
+            self._reduce_waiting()
+            self._memory = memory, self.padding.known(memory.shape[1])
             self.padding.start_decoder()
         self.padding.read_arguments(module, args, kwargs)
 
@@ -85,7 +92,10 @@ class Reading:
                 self.padding.declare(real, Evidence.TOKENS)
         if selected:
             plan.kinds[site.name] = site.kind
-            self._take(site.name, output, layout)
+            if self._memory and site.source and site.source.tensor is self._memory[0]:
+                self._take_from_memory(site.name, output, layout, self._memory[1])
+            else:
+                self._take(site.name, output, layout)
         if trace:
             # A weighted layer's input has the batch where its output has it.
             self._take(None, site.source if trace.source and site.source else output, layout)
@@ -120,6 +130,12 @@ class Reading:
             self._waiting[name] = values.clone(), channels_first
         else:
             self._reduce_sequence(name, values, channels_first)
+
+    def _take_from_memory(self, name: str, view: View, layout: Layout | None, mask: Mask | None) -> None:
+        """Cross-attention's keys and values have the encoder's padding, whatever the decoder's length."""
+        values = arrange(replace(view, tensor=view.tensor.detach()), layout, self._inputs)
+        real = None if mask is None else mask.real.to(values.device).reshape(values.shape[:-1])
+        self._values[name] = reduce(values, self._plan.reduce, real, False)
 
     def _reduce_waiting(self) -> None:
         for name, (values, channels_first) in self._waiting.items():

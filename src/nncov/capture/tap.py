@@ -38,6 +38,8 @@ class Tap(TorchFunctionMode):
         self.names = {id(module): name for name, module in named_modules(root)}
         self.used_weights: dict[str, str] = {}
         """For each parameter that a layer used, that layer's name."""
+        self.multiplied: set[str] = set()
+        """Parameters that were a factor of a product that is no layer."""
         self.called: set[str] = set()
         self.ended_in_sigmoid = False
         self._root = root
@@ -103,6 +105,8 @@ class Tap(TorchFunctionMode):
             self._weighted_call(name, args, kwargs or {}, output)
         elif name in kinds.PRODUCTS:
             self._product_call(name, args[kinds.PRODUCTS[name] :], output)
+        elif name in kinds.OTHER_PRODUCTS:
+            self._note_factors(args)
         elif name in kinds.ADDITIONS and self._product is not None:
             self._add_bias(self._product, args, output)
         elif name in kinds.NON_LINEARITIES:
@@ -173,6 +177,11 @@ class Tap(TorchFunctionMode):
             site = Site("weighted", name, kind, View(output, -1), View(source, -1))
             self._emit(site)
             self._product = None if operation == "addmm" else site
+        else:
+            self._note_factors(factors)
+
+    def _note_factors(self, factors: Any) -> None:
+        self.multiplied.update(filter(None, map(self._parameter, leaves(factors))))
 
     def _add_bias(self, product: Site, terms: Any, output: Tensor) -> None:
         """In `x @ W + b` the layer is the sum, which replaces the product that was just reported."""

@@ -13,12 +13,15 @@ from nncov.errors import UsageError, suggest
 
 def configurable(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def wrapper(config: str | None = None, **given: Any) -> None:
+    def wrapper(context: typer.Context, config: str | None = None, **given: Any) -> None:
+        stated = {key for key in given if getattr(context.get_parameter_source(key), "name", "") == "COMMANDLINE"}
+        if "profile" in stated and "train" not in stated and context.info_name != "fit" and given["profile"].exists():
+            given["train"] = None  # Flags win: the settings' training data must not replace this profile.
         command(**given)
 
     text = "Settings; by default the nearest nncov.toml or pyproject.toml. 'none' reads none."
     option = typer.Option(help=text, metavar="FILE", show_default=False, is_eager=True, callback=_load)
-    flags.declare(wrapper, command, {"config": Annotated[str | None, option]})
+    flags.declare(wrapper, command, {"context": typer.Context, "config": Annotated[str | None, option]})
     return wrapper
 
 

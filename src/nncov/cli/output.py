@@ -38,6 +38,7 @@ class Output:
             raise UsageError("Only one output can go to standard output. Give the others file names.")
         self._quiet, self._piped = quiet, STANDARD_OUTPUT in named
         taken = {Path(path).resolve() for path in _paths(reads)}
+        taken |= {sheet for folder in taken if folder.is_dir() for sheet in folder.glob("*.[ct]sv") if _is_sheet(sheet)}
         for name in (name for name in named if name != STANDARD_OUTPUT):
             path = Path(name)
             if path.resolve() in taken:
@@ -111,6 +112,12 @@ class Output:
 
 def complain(word: str, message: str, colour: str) -> None:
     Console(stderr=True).print(plain(f"{word}: ", f"bold {colour}") + plain(message), soft_wrap=True)
+
+
+def _is_sheet(path: Path) -> bool:
+    from nncov.data.folder import SHEETS
+
+    return path.name.lower() in SHEETS
 
 
 def _paths(values: Iterable[Any]) -> Iterator[PathLike]:

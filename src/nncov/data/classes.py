@@ -107,6 +107,11 @@ def _from_table(rows: list[Row], path: Path) -> Classes:
     if not named and len({tuple(whole_number(row[column]) for row in body) for column in columns}) > 1:
         raise NncovError(f"{path} has several columns of numbers. Give the one with the indices the title 'index'.")
     column = (named or columns)[0]
+    if not named and titles and titles[column] and 0 not in {whole_number(row[column]) for row in body}:
+        raise NncovError(
+            f"Cannot tell whether the column '{rows[first - 1][column]}' of {path} holds class indices. "
+            "If so, give it the title 'index'; if not, remove it."
+        )
     shown = [titles.index(title) for title in _NAME_TITLES if title in titles]
     others = [c for c in dict.fromkeys([*shown, *reversed(range(len(rows[0].cells)))]) if c != column]
     # An untitled column of numbers is a row counter, not a name.

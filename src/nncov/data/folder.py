@@ -16,7 +16,7 @@ from nncov.errors import NncovError, counted, listed
 
 CHUNK_IMAGES = 64
 MAX_DEPTH = 32
-_SHEETS = ("labels.csv", "labels.tsv", "metadata.csv")
+SHEETS = ("labels.csv", "labels.tsv", "metadata.csv")
 
 
 class FolderSource(Source):
@@ -31,7 +31,7 @@ class FolderSource(Source):
         self._labels = None
         sheet = options.labels
         if sheet is None and path.is_dir():
-            sheet = next((file for file in sorted(path.iterdir()) if file.name.lower() in _SHEETS), None)
+            sheet = next((file for file in sorted(path.iterdir()) if file.name.lower() in SHEETS), None)
         if sheet is not None:
             table = read_label_sheet(sheet, self.files)
             names = [table.get(name, "") for name in self.files]

@@ -39,8 +39,14 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
     body = [row for row in rows if not header or (row.line > header.line and row.cells != header.cells)]
     columns = range(len(rows[0].cells))
     titled = [titles.index(title) for title in _FILE_TITLES if title in titles]
-    found = {column: sum(bool(files.find(row[column])) for row in body[:1000]) for column in [*titled, *columns]}
-    file_column = max(found, key=lambda column: found[column])
+    found = {column: [row[column] for row in body[:1000] if files.find(row[column])] for column in columns}
+
+    def likelihood(column: int) -> tuple[int, ...]:
+        # Beside files called 0.png, 1.png..., a row counter and the labels find files too.
+        cells, of_labels = found[column], bool(titles) and titles[column] in _LABEL_TITLES
+        return bool(cells), sum(map(_is_picture, cells)), not of_labels, column in titled, len(set(cells))
+
+    file_column = max([*titled, *columns], key=likelihood)
     if not found[file_column]:
         raise NncovError(f"No column of {path} names images of the folder, such as {names[0]}. Check the table.")
     others = [column for column in columns if column != file_column]
@@ -55,7 +61,7 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
     for row in body:
         cell, label, matching = row[file_column], row[label_column], files.find(row[file_column])
         where = f"{path}, line {row.line}"
-        if not matching and PurePosixPath(cell).suffix.lower() not in EXTENSIONS:
+        if not matching and not _is_picture(cell):
             above = not labels and header is None
             if above or (row is body[-1] and not (cell and label)):
                 continue  # A title, a header in other words, or a footer.
@@ -70,8 +76,11 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
 
 def _is_header(row: Row) -> bool:
     titles = {heading(cell) for cell in row.cells}
-    pictured = any(PurePosixPath(cell).suffix.lower() in EXTENSIONS for cell in row.cells)
-    return bool(titles & set(_LABEL_TITLES)) and len(titles - {""}) > 1 and not pictured
+    return bool(titles & set(_LABEL_TITLES)) and len(titles - {""}) > 1 and not any(map(_is_picture, row.cells))
+
+
+def _is_picture(cell: str) -> bool:
+    return PurePosixPath(cell).suffix.lower() in EXTENSIONS
 
 
 def _spelling(name: str) -> str:

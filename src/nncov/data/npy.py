@@ -33,8 +33,8 @@ def labels_beside_npy(path: Path) -> Path | None:
     return next((there[f"{name}.npy"] for name in names if name != stem and f"{name}.npy" in there), None)
 
 
-def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None]:
-    """The inputs and, if the file has them, the labels."""
+def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None, list[str]]:
+    """The inputs, the labels if the file has them, and the names of its other arrays."""
     with reading(path), zipfile.ZipFile(path) as archive:
         sizes = {info.filename: info.file_size for info in archive.infolist() if info.filename.endswith(".npy")}
     if not sizes:
@@ -63,7 +63,7 @@ def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None]:
                 "Save them with numpy.savez(path, x=inputs, y=labels)."
             )
         x = rest[0]
-    return member(x), None if y is None else member(y)
+    return member(x), None if y is None else member(y), [name[:-4] for name in sizes if name not in (x, y)]
 
 
 @contextmanager

@@ -15,11 +15,12 @@ from nncov.data.npy import labels_beside_npy, npy_array, npz_arrays
 from nncov.data.python import python_source
 from nncov.data.source import ReadOptions, Source
 from nncov.data.table import heading, read_rows
-from nncov.errors import NncovError, UsageError
+from nncov.errors import NncovError, UsageError, listed
 from nncov.files import first_bytes
 from nncov.usercode import call_factory, load_object
 
 _NPY = b"\x93NUMPY"
+_FROM_NNCOV = ("source", "predicted")
 _FORMATS = ".npz, .npy, IDX, a folder of images, or file.py:factory"
 
 
@@ -39,8 +40,9 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
     if path.is_dir():
         return FolderSource(path, options)
     start, labels, y = first_bytes(path), options.labels, None
+    unused: list[str] = []
     if start.startswith(b"PK"):
-        x, y = npz_arrays(path, options.role)
+        x, y, unused = npz_arrays(path, options.role)
     elif start.startswith(_NPY):
         x, labels = npy_array(path), labels or labels_beside_npy(path)
     elif start.startswith(GZIP) or looks_like_idx(start):
@@ -58,7 +60,10 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         raise NncovError(f"{path} is damaged, or in a format that nncov does not read. Use {_FORMATS}.")
     if labels is not None:
         return ArraySource(str(path), x, _label_array(labels), options, str(labels))
-    return ArraySource(str(path), x, y.whole() if y else None, options, y.name if y else "")
+    source = ArraySource(str(path), x, y.whole() if y else None, options, y.name if y else "")
+    if y is None and options.role == "test" and (unused := [name for name in unused if name not in _FROM_NNCOV]):
+        source.warnings.append(f"{path} is read without labels. If one of {listed(unused)} holds them, call it 'y'.")
+    return source
 
 
 def _label_array(path: Path) -> np.ndarray:

@@ -138,6 +138,7 @@ class StreamSource(PythonSource):
         if isinstance(items, DataLoader) and not isinstance(items.dataset, IterableDataset):
             sampler: Any = items.sampler
             self.estimate = len(sampler) if hasattr(sampler, "__len__") else None
+            self.shuffled = "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         seen, items = 0, _guarded(self._items, self.name)

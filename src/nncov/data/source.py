@@ -40,6 +40,8 @@ class Source(ABC):
         self.estimate = length
         """The likely length, for progress bars."""
         self.warnings: list[str] = []
+        self.shuffled = False
+        """The order changes from one reading to the next."""
         self.guessed_classes: list[str] | None = None
         """Class names that were numbered in alphabetical order, for want of a mapping."""
 

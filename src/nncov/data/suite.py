@@ -1,5 +1,6 @@
 """Several sources read as one, with a limit and a shard."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +34,12 @@ class Suite:
         first, step = self.shard or (0, 1)
         return len(range(first, min(sum(filter(None, lengths)), self.limit or sys.maxsize), step))
 
+    def check_order(self) -> None:
+        """For results that name inputs by their index."""
+        for source in self.sources:
+            if source.shuffled:
+                raise UsageError(f"Indices would mean nothing, because {source.name} shuffles. Use shuffle=False.")
+
     def batches(self, size: int | None) -> Iterator[Batch]:
         first, step = self.shard or (0, 1)
         offset, stop = 0, self.limit or sys.maxsize
@@ -57,7 +64,9 @@ def open_suite(
     part = parse_shard(shard)
     several = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
     parts = list(data) if several else [data]
-    sheets = list(labels) if isinstance(labels, list | tuple) else [labels] * (1 if labels else len(parts))
+    sheets = list(labels) if isinstance(labels, list | tuple) else [labels] * (len(parts) if labels is None else 1)
+    if not all(sheet is None or isinstance(sheet, str | os.PathLike) for sheet in sheets):
+        raise UsageError("labels= takes the path of a file. For labels in memory, give the data as (inputs, labels).")
     if len(sheets) != len(parts):
         raise UsageError(f"There are {len(sheets)} label files for {len(parts)} data sets. Give one for each.")
     sources = [

@@ -32,8 +32,10 @@ def conventions(module: nn.Module, inputs: Any) -> list[Call]:
         if declared.keys() & inputs.keys():
             found.append(lambda model, x: model(**{key: x[key] for key in x if key in declared}))
         found.append(_whole)
-        if len(inputs) == 1:
-            found.append(lambda model, x: model(*x.values()))
+        # One input, perhaps beside ids or paths.
+        main = list(inputs) if len(inputs) == 1 else [key for key in inputs if getattr(inputs[key], "ndim", 0) > 1]
+        if len(main) == 1:
+            found.append(lambda model, x: model(x[main[0]]))
         return found
     if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence) and arity(module).most > 1:
         return [lambda model, x: model(*x), _whole]

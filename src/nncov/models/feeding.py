@@ -15,7 +15,7 @@ from nncov.models.arrangement import Arrangement, candidates, input_channels, re
 from nncov.models.calling import Call, conventions
 from nncov.models.model import Model
 from nncov.models.unwrapping import unwrap
-from nncov.tensors import leaves, map_leaves, tensors_in
+from nncov.tensors import copied, leaves, map_leaves, tensors_in
 
 ROUNDING = 1e-4
 
@@ -144,7 +144,7 @@ class Feeder:
 
     def _convert(self, batch: Batch, route: Route) -> Any:
         if isinstance(batch.inputs, Arguments):
-            return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, batch.original_inputs())
+            return copied(batch.original_inputs())
         if not isinstance(batch.inputs, Tensor) or batch.time_first:
             return map_leaves(self._convert_leaf, batch.original_inputs())
         x = self._resized(rearranged(batch.inputs, route.arrangement))
@@ -209,7 +209,7 @@ class Feeder:
         if not finite.numel():
             return
         (low, high), least, most = self._bounds or (0, 1), float(finite.min()), float(finite.max())
-        unscaled = x.ndim > 2 and least >= 0 and 100 < most <= 255
+        unscaled = x.ndim > 2 and least >= 0 and most > 100 and (most <= 255 or not x.is_floating_point())
         expected = self._bounds is not None or (self.model.mean is not None and x.ndim > 2) or unscaled
         if expected and (least < low - ROUNDING or most > high + ROUNDING):
             self.warnings.append(

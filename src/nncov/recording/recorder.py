@@ -19,6 +19,7 @@ from nncov.errors import NncovError, UsageError, counted
 from nncov.files import PathLike
 from nncov.models.borrowing import home_device
 from nncov.models.loading import ModelLike
+from nncov.recording.replays import on_scratch_state
 from nncov.runs.blocks import Gatherer
 from nncov.runs.building import RunBuilder
 from nncov.runs.fitting import CriteriaLike, adopt_profile, build_profile, choose_criteria
@@ -26,7 +27,7 @@ from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
 from nncov.runs.run import Run
-from nncov.tensors import full_precision, map_leaves
+from nncov.tensors import copied, full_precision, map_leaves
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -62,7 +63,7 @@ def record(
         fitted = profile if isinstance(profile, Profile) else Profile.load(profile)
         instrument.model = replace(instrument.model, **{key: fitted.origin.settings[key] for key in _PREPROCESSING})
         adopt_profile(instrument, fitted)
-    with _own_work():
+    with _own_work(instrument):
         if train is not None:
             with instrument.running():
                 fitted = build_profile(instrument, instrument.open(train, "train"), chosen)
@@ -79,7 +80,7 @@ class Recorder:
         self._latest: list[tuple[Batch, Activations]] = []
         self._inputs = 0
         self._missed: list[str] = []
-        self._lock, self._busy = threading.RLock(), False
+        self._lock, self._busy, self._replaying = threading.RLock(), False, False
         self._exits = ExitStack()
         # In these, watching would change what the caller gets back at padded positions.
         self._fused = any(getattr(module, "use_nested_tensor", False) for module in self._module.modules())
@@ -125,7 +126,7 @@ class Recorder:
         """All that has been recorded so far."""
         if self._missed and not self._inputs:
             raise NncovError(f"No call of the model could be recorded. {self._missed[0]}")
-        with self._lock, _own_work():
+        with self._lock, _own_work(self._instrument):
             self._file_latest()
             for block in self._gatherer.flush():
                 self._builder.add(block)
@@ -144,39 +145,52 @@ class Recorder:
 
     def _call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock:
+            if self._replaying:
+                self._replaying = False  # The model may call itself.
+                try:
+                    with on_scratch_state(self._module):
+                        return forward(*args, **kwargs)
+                finally:
+                    self._replaying = True
             if self._busy:
+                return forward(*args, **kwargs)
+            if torch._C._are_functorch_transforms_active():
+                self._missed.append("It was made inside a torch.func transform, such as vmap.")
                 return forward(*args, **kwargs)
             self._busy = True
             try:
-                with _own_work():
+                with _own_work(self._instrument):
                     self._file_latest()
                 return self._recorded_call(forward, args, kwargs)
             finally:
                 self._busy = False
 
     def _recorded_call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        instrument, capture = self._instrument, self._instrument.capture
+        capture = self._instrument.capture
+        # Autocast's rounding would carry values past the bounds of a reference that was fitted without it.
+        rounding = torch.is_autocast_enabled(self._instrument.device.type)
+        watch = not (self._fused or rounding or any(module.training for module in self._module.modules()))
         try:
-            batch = self._batch(args, kwargs)
-            if capture.would_survey(batch):
-                with instrument.running():
+            batch = self._batch(args, kwargs, rounding)
+            if not watch or capture.would_survey(batch):
+                with self._replays():  # Before the call itself, which may move the model's state on.
                     capture.prepare(batch)
+                    found = [] if watch else capture.run(batch)
         except NncovError as error:
             # If the input is at fault, the caller gets the model's own error, and nothing was missed.
             output = forward(*args, **kwargs)
             self._missed.append(str(error))
             return output
-        watch = not (self._fused or any(module.training for module in self._module.modules()))
-        if watch:
-            reading = capture.start_reading(batch)
-            with full_precision(), capture.installed():
-                output = capture.tap.watch(reading, forward, args, kwargs)
-        else:
+        if not watch:
             output = forward(*args, **kwargs)
+            self._latest, self._inputs = found, self._inputs + len(batch)
+            return output
+        reading = capture.start_reading(batch)
+        with full_precision(), capture.installed():
+            output = capture.tap.watch(reading, forward, args, kwargs)
         try:
-            activations = capture.finish_reading(batch, reading, output) if watch else None
-            if activations is None:
-                with instrument.running():
+            if (activations := capture.finish_reading(batch, reading, output)) is None:
+                with self._replays():
                     self._latest = capture.run(batch)
             else:
                 self._latest = [(batch, activations)]
@@ -185,9 +199,20 @@ class Recorder:
             self._missed.append(str(error))
         return output
 
-    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        # Copies, because the model or the caller may change the inputs in place.
-        inputs = map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, Arguments(args, kwargs))
+    @contextmanager
+    def _replays(self) -> Iterator[None]:
+        self._replaying = True
+        try:
+            with torch.autocast(self._instrument.device.type, enabled=False), self._instrument.running():
+                yield
+        finally:
+            self._replaying = False
+
+    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], widen: bool) -> Batch:
+        inputs = copied(Arguments(args, kwargs))
+        if widen:
+            dtype = self._instrument.feeder.dtype
+            inputs = map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, inputs)
         flags = time_first_leaves(inputs) if self._instrument.options.get("batch_axis") == 1 else ()
         inputs = transposed(inputs, flags) if flags else inputs
         if not (count := count_inputs(inputs, "A call")):
@@ -217,7 +242,7 @@ class _Recorded:
 
 
 @contextmanager
-def _own_work() -> Iterator[None]:
+def _own_work(instrument: Instrument) -> Iterator[None]:
     """A state made in the caller's inference mode could not be updated outside it."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(instrument.device.type, enabled=False):
         yield

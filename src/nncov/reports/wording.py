@@ -108,7 +108,7 @@ def gate_text(gate: Gate) -> str:
     if gate.rule == "max-new-failures":
         return f"{counted(int(gate.value), 'input')} newly failing, {limit} allowed"
     moved = "did not change" if gate.value == 0 else f"{'fell' if gate.value > 0 else 'rose'} by {value}{unit}"
-    return f"{gate.name} {moved}; it may fall by {limit}{unit}"
+    return f"{gate.name} {moved}; it may fall by {limit}{unit}".replace(" 1 points", " 1 point")
 
 
 def class_label(run: Run, index: int) -> str:

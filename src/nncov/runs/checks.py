@@ -17,12 +17,12 @@ FEW_LABELS = 10
 def run_warnings(run: "Run") -> Iterator[str]:
     table = run.table
     if not len(table):
-        yield "The suite is empty. Check the data; a generator can be read only once."
+        yield "The suite is empty. Check the data and any --shard; a generator can be read only once."
     if len(bad := np.flatnonzero(~table.finite)):
         names = listed(map(table.describe, bad.tolist()), 10)
-        yield f"{counted(len(bad), 'input')} gave NaN or infinity and count for no criterion: {names}."
+        yield f"{counted(len(bad), 'input')} gave NaN or infinity, which no criterion counts: {names}."
     yield from _label_warnings(run)
-    if len(table) and (unreached := [layer.name for layer in run.layers if not layer.inputs]):
+    if table.finite.any() and (unreached := [layer.name for layer in run.layers if not layer.inputs]):
         yield f"No input of the suite reached {listed(unreached)}; these layers count as not covered."
     for reason in NEEDS_ATTENTION:
         if names := listed(layer.name for layer in run.skipped if layer.reason == reason):
@@ -43,8 +43,8 @@ def _label_warnings(run: "Run") -> Iterator[str]:
         return
     if len(beyond := labels[labels >= run.classes]):
         yield (
-            f"{counted(len(beyond), 'input')} have a label that the model lacks ({listed(np.unique(beyond))}), "
-            f"and count as wrong. Its classes are 0 to {run.classes - 1}."
+            f"{counted(len(beyond), 'input')} with a label that the model lacks ({listed(np.unique(beyond))}), "
+            f"counted as wrong. Its classes are 0 to {run.classes - 1}."
         )
     chance = 1 / run.classes
     if (labels >= 0).sum() >= FEW_LABELS and accuracy < chance + (1 - chance) / 10:

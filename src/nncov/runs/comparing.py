@@ -169,8 +169,9 @@ def drop_gates(diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failure
     changes = {change.label: change for change in (*diff.criteria, diff.accuracy)}
     shared = [result for result in diff.b.criteria if result.label in changes]
     asked = parse_limits(max_drop, "--max-drop")
-    # A bare number applies to every share that the first run has. A named limit takes its place.
-    shares = [label for label, change in changes.items() if change.kind == "share" and change.a is not None]
+    # A bare number applies to every share that the first run has on the same scale. A named limit takes its place.
+    rebounded = {result.label for result in shared if result.params != diff.a[result.label].params}
+    shares = [c.label for c in changes.values() if c.kind == "share" and c.a is not None and c.label not in rebounded]
     named = [(label, limit) for name, limit in asked if not name for label in shares]
     if not shares and any(not name for name, _ in asked):
         raise UsageError("--max-drop without a name applies to shares, and these runs have none. Name a criterion.")

@@ -39,17 +39,22 @@ class Gate:
         return {**asdict(self), "passed": self.passed}
 
 
+class _Percentage(float):
+    """A limit that was written with %, which suits shares only."""
+
+
 def parse_limits(limits: Limits, flag: str) -> list[tuple[str, float]]:
     """Pairs of a name and a number. The name is empty where a bare number was given."""
     if isinstance(limits, Mapping):
         limits = [f"{name}={value}" for name, value in limits.items()]
-    parsed = []
+    parsed: list[tuple[str, float]] = []
     for text in [limits] if isinstance(limits, str | float | int) else limits or ():
         name, _, number = (part.strip() for part in str(text).rpartition("="))
         try:
             if ":" in name and "=" not in name:
                 raise ValueError(text)  # In 'kmnc:k=10' the number is a parameter.
-            parsed.append((name, parse_number(number.removesuffix("%")) / (100 if number.endswith("%") else 1)))
+            value = parse_number(number.removesuffix("%"))
+            parsed.append((name, _Percentage(value / 100) if number.endswith("%") else value))
         except ValueError:
             raise UsageError(
                 f"Cannot read {flag} '{text}'. Write NAME=VALUE, as in kmnc=0.8 or kmnc:k=10=80%."
@@ -63,6 +68,8 @@ def resolve(name: str, limit: float, criteria: Sequence[Described], flag: str) -
         raise UsageError(f"{flag} needs a name, as in kmnc={limit:g} or accuracy={limit:g}.")
     found = None if name.lower() == ACCURACY else find(name, criteria)
     label, kind = (ACCURACY, "share") if found is None else (found.label, found.kind)
+    if isinstance(limit, _Percentage) and kind != "share":
+        raise UsageError(f"{label} is a {kind}, not a share, so {flag} takes a plain number for it. Drop the %.")
     if limit < 0 or (kind == "share" and limit > 1):
         hint = f"Write {limit / 100:g} or {limit:g}%." if 1 < limit <= 100 else "Correct it."
         raise UsageError(f"{flag} {name}={limit:g} is outside the values that {label} can take. {hint}")

@@ -139,6 +139,12 @@ class Instrument:
             *self.feeder.warnings,
             *(self.capture.warnings() if self.capture.ready else ()),
         ]
+        outputs, given = self.capture.head.classes, self.classes
+        if outputs and given and given.names and max(given.names) >= outputs:
+            found.append(
+                f"{given.origin} lists classes up to {max(given.names):,}, and the model's end at {outputs - 1:,}. "
+                "If its first line is a title, remove it: every index is off by one."
+            )
         return list(dict.fromkeys(found))
 
     def _labels_hold(self, suite: Suite) -> bool:

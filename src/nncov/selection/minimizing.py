@@ -65,6 +65,7 @@ def minimize(
     if out is not None:
         check_destination(Path(out), test)
     with suite_pass(instrument, test, train, profile, shares, strict=criteria is not None) as job:
+        job.suite.check_order()
         defined = share_criteria(job.builder.defined)
         cover = Cover(defined)
         for block in job.blocks:

@@ -100,6 +100,7 @@ def rank(
     instrument = Instrument(model, options, pictures=False)
     cover, spread = Cover(share_criteria(chosen)), GeometricDiversity()
     with suite_pass(instrument, test, train, profile, chosen) as job:
+        job.suite.check_order()
         for block in job.blocks:
             if method in UNCERTAINTIES and block.activations.outputs is None:
                 raise NncovError(f"--by {method} needs a classifier. For this model, use lsa, mdsa or coverage.")
@@ -115,7 +116,7 @@ def rank(
     warnings = [text for text in run.warnings if not text.startswith(tuple(c.label for c in chosen))]
     if undefined := int(np.isnan(scores).sum()):
         warnings.append(
-            f"{counted(undefined, 'input')} without a score, as not finite or unlike any reference, come first."
+            f"{counted(undefined, 'input')} without a score, as not finite or unlike any reference, ranked first."
         )
     failed = run.table.failed[rows][run.table.label[rows] >= 0]
     return Ranking(
