@@ -7,10 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import save
 
 import nncov
+from nncov.data.idx import idx_array
+from nncov.files import write_bytes
 
 DATA = Path(os.environ.get("NNCOV_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+CACHE = Path(os.environ.get("NNCOV_CACHE", Path(__file__).resolve().parents[1] / ".benchmarks"))
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -25,9 +29,34 @@ def cifar(name: str) -> tuple[np.ndarray, np.ndarray]:
         return arrays["x"], arrays["y"]
 
 
+def mnist(name: str) -> tuple[np.ndarray, np.ndarray]:
+    x, y = (idx_array(data_path(f"mnist/{name}-{kind}-ubyte.gz")).whole() for kind in ("images-idx3", "labels-idx1"))
+    return x.copy(), y.astype(np.int64)
+
+
+def resnet(depth: int):
+    weights = data_path(f"weights/cifar10-resnet{depth}.safetensors")
+    return nncov.load_model(f"zoo:cifar-resnet{depth}", weights=weights, mean=MEAN, std=STD)
+
+
 def resnet20():
-    weights = data_path("weights/cifar10-resnet20.safetensors")
-    return nncov.load_model("zoo:cifar-resnet20", weights=weights, mean=MEAN, std=STD)
+    return resnet(20)
+
+
+def lenet5():
+    """Trained on MNIST once, from a fixed seed."""
+    weights = CACHE / "lenet5.safetensors"
+    if not weights.exists():
+        x, y = map(torch.from_numpy, mnist("train"))
+        network, generator = nncov.load_model("zoo:lenet5").module, torch.Generator().manual_seed(0)
+        optimiser = torch.optim.Adam(network.parameters(), lr=1e-3)
+        for _ in range(3):
+            for rows in torch.randperm(len(x), generator=generator).split(64):
+                optimiser.zero_grad()
+                torch.nn.functional.cross_entropy(network(x[rows, None] / 255), y[rows]).backward()
+                optimiser.step()
+        write_bytes(weights, save(network.state_dict()))
+    return nncov.load_model("zoo:lenet5", weights=weights)
 
 
 def traces(model, images: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:

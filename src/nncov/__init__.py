@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from nncov.criteria.registry import register
     from nncov.criteria.share import Hits, ShareCriterion
     from nncov.demonstration import demo
+    from nncov.findings.campaign import Campaign
+    from nncov.findings.replaying import replay
+    from nncov.fuzzing.driver import fuzz
+    from nncov.fuzzing.mutators.base import Mutator
     from nncov.models.loading import load_model
     from nncov.recording.recorder import record
     from nncov.reports.report import diff, report
@@ -30,9 +34,11 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Activations": "activations",
+    "Campaign": "findings.campaign",
     "Criterion": "criteria.base",
     "Hits": "criteria.share",
     "LayerResult": "results",
+    "Mutator": "fuzzing.mutators.base",
     "Profile": "runs.profile",
     "Reference": "criteria.reference",
     "Result": "results",
@@ -40,25 +46,29 @@ _HOMES = {
     "ShareCriterion": "criteria.share",
     "combine": "runs.combining",
     "demo": "demonstration",
+    "diff": "reports.report",
+    "diversity": "selection.ranking",
     "fit": "runs.fitting",
+    "fuzz": "fuzzing.driver",
     "layers": "runs.measuring",
     "load_model": "models.loading",
     "measure": "runs.measuring",
-    "register": "criteria.registry",
-    "diff": "reports.report",
-    "diversity": "selection.ranking",
     "minimize": "selection.minimizing",
     "rank": "selection.ranking",
     "record": "recording.recorder",
+    "register": "criteria.registry",
+    "replay": "findings.replaying",
     "report": "reports.report",
 }
 
 __all__ = [
     "Activations",
+    "Campaign",
     "CannotFit",
     "Criterion",
     "Hits",
     "LayerResult",
+    "Mutator",
     "NncovError",
     "Profile",
     "Reference",
@@ -72,6 +82,7 @@ __all__ = [
     "diff",
     "diversity",
     "fit",
+    "fuzz",
     "layers",
     "load_model",
     "measure",
@@ -79,6 +90,7 @@ __all__ = [
     "rank",
     "record",
     "register",
+    "replay",
     "report",
 ]
 

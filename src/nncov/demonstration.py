@@ -1,4 +1,4 @@
-"""`demo`: trains a small network on scikit-learn's digits, measures it and reports."""
+"""`demo`: trains a small network on scikit-learn's digits, measures it, reports and fuzzes it."""
 
 import io
 from pathlib import Path
@@ -10,6 +10,9 @@ from safetensors.torch import save
 from sklearn.datasets import load_digits
 
 from nncov.files import PathLike, write_bytes
+from nncov.findings.folder import CHECKPOINT, FINDINGS, MANIFEST, ORIGINALS, REPORT
+from nncov.fuzzing.driver import fuzz
+from nncov.models.loading import load_model
 from nncov.models.zoo.digits import DigitsNet
 from nncov.reports.report import report
 from nncov.runs.measuring import measure
@@ -19,10 +22,11 @@ from nncov.runs.run import Run
 TRAINING_INPUTS = 1200
 EPOCHS = 15
 FORGOTTEN_DIGIT = 7
+BUDGET = 3000
 
 
 def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | None = None) -> Run:
-    """Needs no download. Leaves weights, data, a profile, the run and its report in `out`.
+    """Needs no download. Leaves weights, data, a profile, the run, its report and findings in `out`.
 
     The suite, test.npz, has no sevens, so that there is a gap to find. full.npz has them.
     """
@@ -48,6 +52,11 @@ def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | No
     )
     run.save(folder / "run.nncov")
     report(run, html=folder / "report.html")
+    # The demo's own folder is the one place where earlier findings are replaced.
+    for name in (CHECKPOINT, MANIFEST, FINDINGS, ORIGINALS, REPORT):
+        (folder / "findings" / name).unlink(missing_ok=True)
+    model = load_model("zoo:digits-cnn", weights=folder / "weights.safetensors")
+    fuzz(model, folder / "test.npz", budget=BUDGET, control=True, out=folder / "findings", seed=seed, progress=progress)
     return run
 
 

@@ -15,7 +15,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-SECTIONS = ("layers", "fit", "measure", "combine", "report", "diff", "rank", "minimize", "pytest")
+SECTIONS = ("layers", "fit", "measure", "combine", "report", "diff", "rank", "minimize", "fuzz", "replay", "pytest")
 
 # A kind that ends in "s" takes a list or a single value.
 KINDS = {
@@ -23,7 +23,13 @@ KINDS = {
     **dict.fromkeys(["labels", "train_labels"], "paths"),
     **dict.fromkeys(["test", "train"], "locations"),
     "plugins": "modules",
-    "model": "location",
+    **dict.fromkeys(["model", "against", "judge"], "location"),
+    **dict.fromkeys(["against_weights", "judge_weights"], "path"),
+    **dict.fromkeys(["mutators", "oracles"], "names"),
+    **dict.fromkeys(["guide", "preset", "validity"], "text"),
+    **dict.fromkeys(["time", "tolerance"], "limit"),
+    **dict.fromkeys(["control", "shrink", "resume"], "switch"),
+    "budget": "integer",
     **dict.fromkeys(["task", "channels", "reduce", "trace", "device", "shard", "by"], "text"),
     **dict.fromkeys(["criteria", "layers"], "texts"),
     **dict.fromkeys(["mean", "std", "bounds", "image_size"], "vector"),
@@ -31,8 +37,8 @@ KINDS = {
     **dict.fromkeys(["skip_unreadable", "samples", "activations", "quiet", "keep_failures"], "switch"),
     **dict.fromkeys(["fail_under", "max_drop"], "limits"),
 }
-_SPELLINGS = {"criterion": "criteria", "plugin": "plugins"}
-_EXPECTED = {"vector": "a list of numbers", "integer": "a whole number", "switch": "true or false"}
+_SPELLINGS = {"criterion": "criteria", "plugin": "plugins", "mutator": "mutators", "oracle": "oracles"}
+_EXPECTED = {"limit": "a number", "vector": "a list of numbers", "integer": "a whole number", "switch": "true or false"}
 
 # At the top level these are for some commands only: elsewhere they would mean something else.
 _REACH = {
@@ -111,7 +117,8 @@ def _converted(value: Any, kind: str, folder: Path) -> Any:
         if all(type(item) in (int, float, str) for item in items):
             return ",".join(map(str, items))
     elif type(value) is {"integer": int, "switch": bool}.get(kind, str):
-        return _from_folder(str(value), kind, folder) if kind in ("path", "location", "module") else value
+        is_path = kind in ("path", "location", "module") or (kind == "name" and ".py:" in str(value))
+        return _from_folder(str(value), kind, folder) if is_path else value
     raise ValueError(value)
 
 

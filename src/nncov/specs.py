@@ -45,6 +45,13 @@ def parse_number(text: str) -> float:
     return value
 
 
+def parse_flag_number(flag: str, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_number(text)
+    except ValueError:
+        raise UsageError(f"Cannot read --{flag} '{text}'. Write a number, such as 0.03 or 8/255.") from None
+
+
 def parse_value(text: str, kind: type | None) -> Any:
     """`text` as `kind`, or as whatever it looks like when `kind` is None. Raises ValueError."""
     if kind is bool:

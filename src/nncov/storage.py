@@ -14,7 +14,7 @@ from nncov.errors import NncovError, cause
 from nncov.files import PathLike, check_writable, first_bytes, replacing
 from nncov.version import __version__
 
-FORMATS = {"run": 1, "profile": 1}
+FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1}
 _ARRAY = "$array"
 
 
@@ -38,7 +38,7 @@ def write_tree(path: PathLike, kind: str, tree: Mapping[str, Any]) -> None:
         "nncov": kind,
         "format": str(FORMATS[kind]),
         "version": __version__,
-        "checksum": _checksum(arrays),
+        "checksum": checksum(arrays),
     }
     with replacing(path) as scratch:
         try:
@@ -55,7 +55,7 @@ def read_tree(path: PathLike, kind: str) -> dict[str, Any]:
             _check_header(header, path, kind)
             keys = file.keys()
             arrays = {key: file.get_tensor(key) for key in keys}
-        if _checksum(arrays) != header.get("checksum"):
+        if checksum(arrays) != header.get("checksum"):
             raise ValueError("its checksum does not match")
         tree: dict[str, Any] = json.loads(
             arrays["tree"].tobytes(),
@@ -96,6 +96,10 @@ def _check_header(header: Mapping[str, str], path: PathLike, kind: str) -> None:
     if found != kind:
         what = f"a {found}" if found in FORMATS else "a safetensors file of another program"
         raise NncovError(f"{path} is {what}, not an nncov {kind}. Check the path.")
+    check_format(header, path, kind)
+
+
+def check_format(header: Mapping[str, Any], path: PathLike, kind: str) -> None:
     if int(header["format"]) > FORMATS[kind]:
         raise NncovError(
             f"{path} was written by a newer nncov ({header.get('version')}, {kind} format {header['format']}); "
@@ -103,10 +107,10 @@ def _check_header(header: Mapping[str, str], path: PathLike, kind: str) -> None:
         )
 
 
-def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+def checksum(arrays: Mapping[str, np.ndarray]) -> str:
     digest = xxhash.xxh3_128()
     for key in sorted(arrays):
         array = arrays[key]
         digest.update(f"{key}{array.dtype.name}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -45,6 +45,8 @@ class Capture:
         """Every layer measured so far, in the order first seen."""
         self.trace: TraceSite | None = None
         """Set it before the first batch to keep to a profile's trace."""
+        self.on_output: Callable[[Batch, Any], None] | None = None
+        """Is given what the model returned for each batch that `run` gives back."""
         self._mask = mask
         self._plan: Plan | None = None
         self._surveyed = 0
@@ -122,6 +124,8 @@ class Capture:
         layers, trace = reading.finish()
         self._check_widths(layers, trace)
         logits = self.head.logits(output, batch, self.tap.ended_in_sigmoid)
+        if self.on_output:
+            self.on_output(batch, output)
         if not layers and trace is None and logits is None:
             trace = torch.zeros(len(batch), 0, device=self.feeder.device)  # Keeps count of the inputs.
         labels = None if batch.labels is None or logits is None else batch.labels.to(logits.device)

@@ -12,7 +12,7 @@ def command(
     json: flags.JsonFile = None,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Train a small network on handwritten digits, measure it and write a report. Needs no download."""
+    """Train a small network on handwritten digits, measure it and fuzz it. Needs no download."""
     from nncov.cli.output import Output
     from nncov.reports.summaries import run_summary
 
@@ -22,3 +22,5 @@ def command(
     output.result(nncov.report(run).to_dict(), run_summary(run), run.warnings)
     output.say("")
     output.say(f"The suite was given no sevens on purpose. To see the gap, open {out / 'report.html'}")
+    found = nncov.Campaign.load(out / "findings").distinct_failures
+    output.say(f"A short fuzzing campaign found {found} distinct failures: {out / 'findings' / 'report.html'}")

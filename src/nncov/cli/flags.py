@@ -11,6 +11,7 @@ import typer
 from nncov.specs import NUMERIC_OPTIONS, parse_numbers
 
 MODEL, DATA, LAYERS, RUNNING, OUTPUT = "Model", "Data", "Layers", "Running", "Output"
+FAILURES = "Failures"
 
 
 def flag(text: str, panel: str | None = None, metavar: str | None = None, *names: str) -> Any:
@@ -45,6 +46,20 @@ FailUnder = Annotated[
 HtmlFile = Annotated[str | None, flag("Write a self-contained HTML report.", OUTPUT, "FILE")]
 MarkdownFile = Annotated[str | None, flag("Write a summary for a pull request.", OUTPUT, "FILE")]
 JunitFile = Annotated[str | None, flag("Write JUnit XML, with a test for each gate.", OUTPUT, "FILE")]
+FindingsFolder = Annotated[
+    Path, flag("A new folder for findings and report. nncov-findings by default.", OUTPUT, "DIR")
+]
+Resume = Annotated[bool, flag("Go on with the interrupted work in --out.", RUNNING)]
+Oracles = Annotated[
+    list[str] | None,
+    flag("label, finite, or file.py:function, which is run. Repeatable.", FAILURES, "NAME", "--oracle"),
+]
+Against = Annotated[str | None, flag("A second model: an input fails where the two disagree.", FAILURES, "SPEC")]
+AgainstWeights = Annotated[Path | None, flag("Its weights.", FAILURES, "FILE")]
+
+OF_REFERENCE = ("train_labels", "train_limit")
+OF_DATA = (*OF_REFERENCE, "labels", "classes", "limit", "skip_unreadable", "samples")
+OF_LAYERS = ("layers", "activations", "reduce", "trace")
 
 
 # The keyword arguments of the library's `Options`, by the same names.
@@ -73,7 +88,7 @@ _OPTIONS: dict[str, Any] = {
     "trace": Annotated[str | None, flag("The layer whose output surprise and region compare.", LAYERS, "NAME")],
     "batch_size": Annotated[int | None, flag("By default, chosen from the size of the layers.", RUNNING, "N")],
     "device": Annotated[str | None, flag("cpu, cuda, cuda:N or mps. By default the best present.", RUNNING, "NAME")],
-    "seed": Annotated[int | None, flag("For sampling the reference. 0 by default.", RUNNING, "N")],
+    "seed": Annotated[int | None, flag("For everything random. 0 by default.", RUNNING, "N")],
 }
 
 

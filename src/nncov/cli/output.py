@@ -22,17 +22,26 @@ if TYPE_CHECKING:
     from nncov.runs.comparing import Diff
 
 STANDARD_OUTPUT = "-"
-GATE_FAILED = 3
+GATE_FAILED, INTERRUPTED = 3, 130
 
 
 class Output:
     """Checks every destination when it is made, before any work is done."""
 
     def __init__(
-        self, json: str | None, quiet: bool, writes: Iterable[PathLike | None] = (), reads: Iterable[Any] = ()
+        self,
+        json: str | None,
+        quiet: bool,
+        writes: Iterable[PathLike | None] = (),
+        reads: Iterable[Any] = (),
+        folder: Path | None = None,
     ) -> None:
-        """Of `writes`, those given as text are documents, and those given as paths are binary files."""
-        self._json = json
+        """Of `writes`, those given as text are documents, and those given as paths are binary files.
+
+        The files of a findings `folder` count as taken.
+        """
+        self._json, self._remark = json, ""
+        reads = [*reads, *(folder / name for name in ("findings.json", "checkpoint") if folder)]
         named = [path for path in (json, *writes) if path is not None]
         if named.count(STANDARD_OUTPUT) > 1:
             raise UsageError("Only one output can go to standard output. Give the others file names.")
@@ -53,9 +62,10 @@ class Output:
         """Gives a progress callback. What the user's own code prints goes to standard error."""
         columns = (
             TextColumn("{task.description:<9}"),
-            BarColumn(),
+            BarColumn(bar_width=24),
             MofNCompleteColumn(),
             TimeRemainingColumn(),
+            TextColumn("{task.fields[remark]}", markup=False),
         )
         silent = self._quiet or not sys.stderr.isatty()
         bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=silent)
@@ -64,8 +74,8 @@ class Output:
         def report(stage: str, done: int, total: int | None) -> None:
             if stage not in tasks:
                 bar.start()
-                tasks[stage] = bar.add_task(stage, total=total)
-            bar.update(tasks[stage], completed=done)
+                tasks[stage], self._remark = bar.add_task(stage, total=total, completed=done, remark=""), ""
+            bar.update(tasks[stage], completed=done, remark=self._remark)
 
         with redirect_stdout(sys.stderr):
             for plugin in plugins or ():
@@ -75,6 +85,10 @@ class Output:
             finally:
                 if not silent:
                     bar.stop()
+
+    def remark(self, text: str) -> None:
+        """Shown beside the current progress bar."""
+        self._remark = text
 
     def text(self, destination: PathLike, text: str) -> None:
         if str(destination) == STANDARD_OUTPUT:

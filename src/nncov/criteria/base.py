@@ -1,8 +1,7 @@
 """The contract that every criterion keeps."""
 
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,19 +9,18 @@ from torch import Tensor
 
 from nncov.activations import Activations
 from nncov.criteria.reference import Reference
-from nncov.errors import NncovError, UsageError
+from nncov.errors import NncovError
+from nncov.parameters import Parameterised
 from nncov.results import Kind, Result
-from nncov.specs import join_spec
 
 
-class Criterion(ABC):
+class Criterion(Parameterised, ABC):
     """A small state that is fitted on reference data, updated with batches, merged and scored.
 
     The keyword arguments of `__init__` are the criterion's parameters; keep each in an attribute of the
     same name. The underscored methods only ever receive finite, non-empty batches.
     """
 
-    name: ClassVar[str]
     kind: ClassVar[Kind]
     title: ClassVar[str] = ""
     means: ClassVar[str] = ""
@@ -37,21 +35,11 @@ class Criterion(ABC):
     order_free: bool = True
     """Only order-free criteria can be merged."""
 
-    @property
-    def params(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in parameters(type(self))}
-
-    @property
-    def label(self) -> str:
-        """The name with the parameters that differ from their defaults."""
-        declared = parameters(type(self))
-        return join_spec(self.name, {k: v for k, v in self.params.items() if v != declared[k].default})
-
     def fresh(self) -> "Criterion":
         """The same criterion with an empty, unfitted state."""
         return type(self)(**self.params)
 
-    def fit(self, reference: Reference) -> None:  # noqa: B027 (most criteria have nothing to fit)
+    def fit(self, reference: Reference) -> None:
         """Take what is needed from the reference. Raise `CannotFit` if it does not serve."""
 
     def new_prior(self) -> "Criterion":
@@ -68,11 +56,15 @@ class Criterion(ABC):
 
     def gain(self, batch: Activations) -> Tensor:
         """For each candidate, what it alone would add to the value. The state does not change."""
-        gains = torch.zeros(len(batch), dtype=torch.float64, device="cpu")
-        usable = batch.only_finite()
-        if len(usable):
-            gains[batch.finite.cpu()] = self._gain(usable).cpu().double()
-        return gains
+        return _for_finite(self._gain, batch)
+
+    def admit(self, batch: Activations) -> Tensor:
+        """Add the candidates that raise the value, and say what each added to those before it."""
+        return _for_finite(self._admit, batch)
+
+    def value(self) -> float | None:
+        """The value alone. Override it where the whole result is costly."""
+        return self.result().value
 
     def scores(self, batch: Activations) -> Mapping[str, Tensor]:
         """Values to keep in the run for each input of a finite batch."""
@@ -110,6 +102,15 @@ class Criterion(ABC):
     @abstractmethod
     def _gain(self, batch: Activations) -> Tensor: ...
 
+    def _admit(self, batch: Activations) -> Tensor:
+        credits = self._gain(batch).cpu().double().clamp(min=0)
+        for row in credits.nonzero()[:, 0].tolist():
+            one = batch.take(slice(row, row + 1))
+            credits[row] = max(0.0, float(self._gain(one)[0]))
+            if credits[row] > 0:
+                self._update(one)
+        return credits
+
     def _merge(self, other: Any) -> None:
         raise NncovError(f"{self.label} does not define merging. Measure it in one run.")
 
@@ -121,16 +122,11 @@ class Criterion(ABC):
         texts = {"title": self.title or self.name, "means": self.means, "caveat": self.caveat}
         return Result(name=self.name, label=self.label, kind=self.kind, value=value, **{**texts, **fields})
 
-    def _check(self, key: str, low: float, high: float = float("inf")) -> None:
-        value = getattr(self, key)
-        if not low <= value <= high:
-            bounds = f"at least {low:,}" if high == float("inf") else f"from {low:,} to {high:,}"
-            raise UsageError(f"{self.name}: {key} must be {bounds}, not {value}.")
 
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.label}>"
-
-
-def parameters(criterion: type[Criterion]) -> dict[str, inspect.Parameter]:
-    declared = list(inspect.signature(criterion.__init__).parameters.values())[1:]
-    return {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+def _for_finite(compute: Callable[[Activations], Tensor], batch: Activations) -> Tensor:
+    """0 for the inputs with NaN or infinity."""
+    values = torch.zeros(len(batch), dtype=torch.float64, device="cpu")
+    usable = batch.only_finite()
+    if len(usable):
+        values[batch.finite.cpu()] = compute(usable).cpu().double()
+    return values

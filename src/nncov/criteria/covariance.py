@@ -79,6 +79,19 @@ class Covariance:
         terms: Tensor = totals / ((self.count + 1) * len(self.mean) ** 2)
         return terms
 
+    def signed_products(self, values: Tensor) -> Tensor:
+        """u G v^T for each pair of rows' deviations, G being the signs of the matrix, with ones on the diagonal.
+
+        No entry of G exceeds 1 in size, so these bound from below what rows add to the sum of absolute entries.
+        """
+        u = precise(values) - self.mean
+        half = u.new_zeros(len(u), len(u))
+        for start, panel in self._panels():
+            signs = panel.sign().fill_diagonal_(1)
+            signs[:, : len(panel)] /= 2  # The diagonal block has no mirror image.
+            half += u[:, start : start + len(panel)] @ (signs @ u[:, start:].T)
+        return half + half.T
+
     def _panels(self) -> Iterator[tuple[int, Tensor]]:
         return ((number * PANEL, panel) for number, panel in enumerate(self.panels))
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,7 +58,7 @@ class NeuralCoverage(Criterion):
         }
 
     def _update(self, batch: Activations) -> None:
-        self._admit(batch.widths, batch.device)
+        self._start_layers(batch.widths, batch.device)
         for name, values in batch.layers.items():
             if name not in self._layers:
                 continue
@@ -78,6 +79,20 @@ class NeuralCoverage(Criterion):
                 layer = self._current(name).move(values.device)
                 gains += (layer.terms_with(values) - layer.term()).clamp_(min=0).cpu()
         return gains
+
+    def _admit(self, batch: Activations) -> Tensor:
+        """Chooses by a lower bound, which is one matrix product a layer. What is chosen is added exactly."""
+        if self.greedy:
+            return super()._admit(batch)
+        self._start_layers(batch.widths, batch.device)
+        layers = {name: self._current(name).move(batch.device) for name in batch.layers if name in self._layers}
+        if not layers:
+            return torch.zeros(len(batch))
+        products = [layer.signed_products(batch.layers[n]).cpu() / len(layer.mean) ** 2 for n, layer in layers.items()]
+        counts, terms = np.array([(layer.count, layer.term()) for layer in layers.values()]).T
+        credits = torch.from_numpy(_rising(torch.stack(products).numpy(), counts, terms))
+        self.update(batch.take((credits > 0).to(batch.device)))
+        return credits
 
     def _merge(self, other: "NeuralCoverage") -> None:
         self._too_wide |= other._too_wide
@@ -121,7 +136,7 @@ class NeuralCoverage(Criterion):
             return layer if waiting is None or not len(waiting) else _better(layer.move(waiting.device), waiting)
         return layer.copy().merge(self._priors[name]) if name in self._priors else layer
 
-    def _admit(self, widths: Mapping[str, int], device: torch.device) -> None:
+    def _start_layers(self, widths: Mapping[str, int], device: torch.device) -> None:
         """Start the layers not seen before, leaving out the widest until the rest fit the budget."""
         new = {name: w for name, w in widths.items() if name not in self._layers and name not in self._too_wide}
         room = self.memory * 2**20 - sum(Covariance.bytes_for(len(c.mean)) for c in self._layers.values())
@@ -140,3 +155,21 @@ class NeuralCoverage(Criterion):
 def _better(layer: Covariance, group: Tensor) -> Covariance:
     grown = layer.copy().add(group)
     return grown if grown.term() > layer.term() else layer
+
+
+def _rising(products: np.ndarray, counts: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """Takes candidates in turn if they raise the bound, and gives each one's rise. The first axis is the layers.
+
+    Each taken candidate moves the mean, which the products of pairs account for without another pass.
+    """
+    rises = np.zeros(products.shape[1])
+    with_taken, among_taken = np.zeros(products.shape[:2]), np.zeros(len(products))
+    for row in range(len(rises)):
+        n, own, mixed = np.maximum(counts, 1), products[:, row, row], with_taken[:, row]
+        squared = own - 2 * mixed / n + among_taken / n**2
+        grown = counts / (counts + 1) * (terms + squared / (counts + 1))
+        if (rise := (grown - terms).sum()) > 0:
+            rises[row], terms, counts = rise, grown, counts + 1
+            among_taken = among_taken + 2 * mixed + own
+            with_taken += products[:, row]
+    return rises

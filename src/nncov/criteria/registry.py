@@ -2,14 +2,14 @@
 
 import importlib
 import importlib.metadata
-import typing
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from nncov.criteria.base import Criterion, parameters
+from nncov.criteria.base import Criterion
 from nncov.errors import NncovError, UsageError, cause, suggest
-from nncov.specs import parse_value, split_spec
+from nncov.parameters import from_text
+from nncov.specs import split_spec
 
 C = TypeVar("C", bound=type[Criterion])
 CriterionLike = str | Criterion | type[Criterion]
@@ -18,7 +18,6 @@ DEFAULTS = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc", "mdsc", "
 DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
 
 _MODULES = ("nc", "ranges", "topk", "cc", "surprise", "nlc", "region")
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _registered: dict[str, type[Criterion]] = {}
 
 
@@ -56,12 +55,11 @@ def create(spec: CriterionLike) -> Criterion:
     """A new, empty criterion from text such as 'kmnc:k=10', from a class, or like an instance."""
     if isinstance(spec, str):
         name, params = split_spec(spec)
-        kind = criterion_class(name)
-        return _build(kind, {key: _convert(kind, key, text) for key, text in params.items()})
+        return from_text(criterion_class(name), params)
     if isinstance(spec, Criterion):
         return spec.fresh()
     if isinstance(spec, type) and issubclass(spec, Criterion):
-        return _build(spec, {})
+        return from_text(spec, {})
     raise UsageError(f"{spec!r} is not a criterion. Give a name such as 'kmnc:k=10', or a Criterion.")
 
 
@@ -70,27 +68,6 @@ def create_all(specs: CriterionLike | Iterable[CriterionLike]) -> list[Criterion
     if not criteria:
         raise UsageError("The list of criteria is empty. Name at least one, or pass None for the default set.")
     return criteria
-
-
-def _build(kind: type[Criterion], params: dict[str, Any]) -> Criterion:
-    for key, declared in parameters(kind).items():
-        if declared.default is declared.empty and key not in params:
-            raise UsageError(f"{kind.name} needs a value for {key}. Write {kind.name}:{key}=VALUE.")
-    return kind(**params)
-
-
-def _convert(kind: type[Criterion], key: str, text: str) -> Any:
-    declared = parameters(kind)
-    if key not in declared:
-        hint = suggest(key, declared) if declared else "It takes none."
-        raise UsageError(f"{kind.name} has no parameter '{key}'. {hint}")
-    annotation, default = declared[key].annotation, declared[key].default
-    options = (annotation, *typing.get_args(annotation), type(default))
-    wanted = next((option for option in options if option in (*_KINDS, str)), None)
-    try:
-        return parse_value(text, wanted)
-    except ValueError:
-        raise UsageError(f"{kind.name}: {key} must be {_KINDS[wanted or float]}, not '{text}'.") from None
 
 
 def _is_built_in(criterion: type[Criterion]) -> bool:

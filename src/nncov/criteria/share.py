@@ -55,6 +55,7 @@ class ShareCriterion(Criterion):
         self.inputs = 0
         self.counts: dict[str, Tensor] = {}
         self._by_class: dict[str, Tensor] | None = {}
+        self._found: list[tuple[str, Hits]] | None = None  # From `_admit` to `_update`, which subclasses extend.
 
     @abstractmethod
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
@@ -68,11 +69,28 @@ class ShareCriterion(Criterion):
 
     def _update(self, batch: Activations) -> None:
         self.inputs += len(batch)
-        found = list(self.hits(batch))
+        found, self._found = self._found or list(self.hits(batch)), None
         for name, hits in found:
             counts = self._counter(name, hits.total, hits.cells.device)
             counts.index_add_(0, hits.cells, torch.ones_like(hits.cells, dtype=counts.dtype))
         self._update_classes(batch, found)
+
+    def _admit(self, batch: Activations) -> Tensor:
+        """A new cell is credited to the first input that hits it."""
+        found, new = list(self.hits(batch)), torch.zeros(len(batch), dtype=torch.long, device="cpu")
+        for name, hits in found:
+            unseen = self._counter(name, hits.total, hits.cells.device)[hits.cells] == 0
+            if unseen.any():
+                rows, (cells, which) = hits.rows[unseen].cpu(), hits.cells[unseen].cpu().unique(return_inverse=True)
+                first = torch.full_like(cells, len(batch)).scatter_reduce_(0, which, rows, "amin")
+                new += first.bincount(minlength=len(batch))
+        self._found = found
+        self._update(batch)
+        return new.double() / max(1, sum(map(len, self.counts.values())))
+
+    def value(self) -> float | None:
+        covered = sum(int(counts.count_nonzero()) for counts in self.counts.values())
+        return covered / max(1, sum(map(len, self.counts.values())))
 
     def _gain(self, batch: Activations) -> Tensor:
         new = torch.zeros(len(batch), dtype=torch.long, device=batch.device)

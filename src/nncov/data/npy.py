@@ -35,8 +35,7 @@ def labels_beside_npy(path: Path) -> Path | None:
 
 def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None, list[str]]:
     """The inputs, the labels if the file has them, and the names of its other arrays."""
-    with reading(path), zipfile.ZipFile(path) as archive:
-        sizes = {info.filename: info.file_size for info in archive.infolist() if info.filename.endswith(".npy")}
+    sizes = _sizes(path)
     if not sizes:
         raise NncovError(
             f"{path} holds no NumPy arrays. A file from torch.save or pickle is not loaded, since that could "
@@ -49,7 +48,7 @@ def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None, 
         return next((members[name] for name in options if name in members), None)
 
     def member(name: str) -> StoredArray:
-        return _array(f"{path} ({name[:-4]})", partial(_open_member, path, name), sizes[name], None)
+        return _member(path, name, sizes[name])
 
     splits = [split for split in (*_SPLITS[role], "") if find(_INPUT_KEYS, split)][:1]
     splits = splits or [split for split in _OTHER_SPLITS if find(_INPUT_KEYS, split)]
@@ -64,6 +63,19 @@ def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None, 
             )
         x = rest[0]
     return member(x), None if y is None else member(y), [name[:-4] for name in sizes if name not in (x, y)]
+
+
+def whole_npz(path: Path) -> dict[str, np.ndarray]:
+    return {name[:-4]: _member(path, name, size).whole() for name, size in _sizes(path).items()}
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        return {info.filename: info.file_size for info in archive.infolist() if info.filename.endswith(".npy")}
+
+
+def _member(path: Path, name: str, size: int) -> StoredArray:
+    return _array(f"{path} ({name[:-4]})", partial(_open_member, path, name), size, None)
 
 
 @contextmanager

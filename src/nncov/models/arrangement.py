@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 Arrangement = Literal["as is", "channels to front", "add channel", "flatten"]
+ColourAxis = Literal["first", "last", "none"]
 
 MAX_COLOURS = 4
 

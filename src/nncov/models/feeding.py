@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from nncov.data.batch import Arguments, Batch
 from nncov.errors import NncovError, UsageError, cause
-from nncov.models.arrangement import Arrangement, candidates, input_channels, rearranged
+from nncov.models.arrangement import MAX_COLOURS, Arrangement, ColourAxis, candidates, input_channels, rearranged
 from nncov.models.calling import Call, conventions
 from nncov.models.model import Model
 from nncov.models.unwrapping import unwrap
@@ -56,6 +56,17 @@ class Feeder:
         route = self._route(batch)
         self._routes[_form(batch)] = replace(route, channels_last=False)
         return route.channels_last
+
+    def colour_axis(self, batch: Batch) -> ColourAxis | None:
+        """Where a batch that is one tensor of pictures keeps its colours. None for any other."""
+        x = batch.inputs
+        if not isinstance(x, Tensor) or x.ndim not in (3, 4):
+            return None
+        arrangement = self._route(batch).arrangement
+        if x.ndim == 3:
+            return "none" if x.dtype == torch.uint8 or arrangement == "add channel" else None
+        last = arrangement == "channels to front" or x.shape[-1] <= MAX_COLOURS < x.shape[1] != self.channels
+        return "last" if last else "first"
 
     def pictures(self, batch: Batch) -> Tensor | None:
         """The inputs as (inputs, colours, height, width), if that is what they are."""

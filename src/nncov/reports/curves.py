@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from nncov.reports.charts import short
 from nncov.reports.wording import amount
 from nncov.results import Result
 
@@ -40,16 +41,11 @@ def growth_curve(result: Result) -> Curve | None:
         _path(points),
         _path([points[-1], at(2 * inputs, doubled)]),
         points[-1],
-        [(at(size, 0)[0], _short(size)) for size in powers],
-        [(at(1, value)[1], f"{value:.0%}" if result.kind == "share" else _short(value)) for value in y_values],
+        [(at(size, 0)[0], short(size)) for size in powers],
+        [(at(1, value)[1], f"{value:.0%}" if result.kind == "share" else short(value)) for value in y_values],
         f"{amount(result.value, result.kind)} now, about {amount(doubled, result.kind)} at twice the size",
     )
 
 
 def _path(points: list[tuple[float, float]]) -> str:
     return " ".join(f"{x},{y}" for x, y in points)
-
-
-def _short(number: float) -> str:
-    scale, letter = next((s, letter) for s, letter in ((1e6, "M"), (1e3, "k"), (1, "")) if number >= s or s == 1)
-    return f"{number / scale:.0f}{letter}" if number / scale >= 10 or scale == 1 else f"{number / scale:.2g}{letter}"

@@ -3,8 +3,10 @@
 import html
 from typing import TYPE_CHECKING
 
+from nncov.findings.campaign import Campaign
 from nncov.layerlist import LayerList
 from nncov.reports import summaries
+from nncov.reports.campaigns import campaign_page
 from nncov.reports.pages import fragment
 from nncov.runs.comparing import Diff
 from nncov.runs.run import Run
@@ -20,6 +22,10 @@ def framed(page: str) -> str:
     return (
         f'<iframe title="nncov report" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
     )
+
+
+def campaign_html(campaign: Campaign) -> str:
+    return framed(campaign_page(campaign))
 
 
 def run_html(run: Run) -> str:

@@ -42,7 +42,7 @@ def run_page(run: Run, gates: Sequence[Gate]) -> str:
         **{f"fingerprint of the {key}": value for key, value in origin.fingerprints.items() if value},
         "fingerprint of the suite": run.table.fingerprint,
     }
-    return _page(
+    return page(
         "run.html",
         title=run_title(run),
         run=run,
@@ -70,7 +70,7 @@ def diff_page(diff: Diff) -> str:
         "Training inputs that only A comes near": galleries.reference_cards(diff.a, diff.lost_anchors, 48),
         "Training inputs that only B comes near": galleries.reference_cards(diff.b, diff.gained_anchors, 48),
     }
-    return _page(
+    return page(
         "diff.html",
         title=outline.title,
         outline=outline,
@@ -85,7 +85,7 @@ def fragment(outline: Outline) -> str:
     return _templates().get_template("fragment.html").render(outline=outline)
 
 
-def _page(template: str, **values: Any) -> str:
+def page(template: str, **values: Any) -> str:
     style, script = (
         files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "page.js")
     )

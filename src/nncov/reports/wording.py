@@ -8,6 +8,7 @@ from typing import Any
 from nncov.errors import counted
 from nncov.results import Kind, Result
 from nncov.runs.gates import Gate
+from nncov.runs.origin import shown
 from nncov.runs.run import Run
 from nncov.specs import spell
 
@@ -57,6 +58,13 @@ def remark(result: Result) -> str:
 
 def parameters(result: Result) -> str:
     return ", ".join(f"{key}={spell(value)}" for key, value in result.params.items())
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        inner = (f"{k} ({setting_text(v)})" if isinstance(v, Mapping) else f"{k}={spell(v)}" for k, v in value.items())
+        return ", ".join(inner).replace(" ()", "")
+    return shown(value)
 
 
 def headline(run: Run) -> str:

@@ -1,7 +1,9 @@
 """Makes a profile from reference data, and fits criteria on a profile."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -11,7 +13,7 @@ from nncov.criteria.reference import Reference, ReferenceBuilder
 from nncov.criteria.registry import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE, CriterionLike, create, create_all
 from nncov.criteria.sampling import Reservoir, priorities
 from nncov.data.suite import Suite
-from nncov.errors import CannotFit, NncovError, counted, listed
+from nncov.errors import CannotFit, NncovError, UsageError, counted, listed
 from nncov.files import PathLike
 from nncov.models.loading import ModelLike
 from nncov.runs.album import Album
@@ -19,6 +21,7 @@ from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
 from nncov.runs.samples import REFERENCE_SAMPLES
+from nncov.storage import check_replaceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,6 +51,29 @@ def choose_criteria(criteria: CriteriaLike | None, has_reference: bool) -> list[
     if not has_reference and (needy := [criterion.label for criterion in chosen if criterion.needs_reference]):
         raise NncovError(f"Reference data is needed for {listed(needy, 12)}. Give it with --train, or a --profile.")
     return chosen
+
+
+@contextmanager
+def reference_for(
+    instrument: Instrument, train: Any, profile: Profile | PathLike | None, criteria: Sequence[Criterion]
+) -> Iterator[Callable[[], Profile | None]]:
+    """Checks what was given at once, and gives a function to call while the instrument is running.
+
+    A new profile is saved only once all has gone well.
+    """
+    if train is None:
+        adopted = None if profile is None else adopt_profile(instrument, profile)
+        yield lambda: adopted
+        return
+    if isinstance(profile, Profile):
+        raise UsageError("Both train and a fitted profile were given. Keep one.")
+    suite = instrument.open(train, "train")
+    if profile is not None:
+        check_replaceable(profile, "profile")
+    fit = cache(lambda: build_profile(instrument, suite, criteria))
+    yield fit
+    if profile is not None:
+        fit().save(profile)
 
 
 def build_profile(instrument: Instrument, suite: Suite, criteria: Sequence[Criterion]) -> Profile:

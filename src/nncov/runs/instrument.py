@@ -105,21 +105,31 @@ class Instrument:
 
     def blocks(self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None) -> Iterator[Block]:
         gatherer, done = Gatherer(), 0
-        report = self.options.get("progress") or (lambda *_: None)
-        report(stage, 0, suite.estimate)
+        self.report(stage, 0, suite.estimate)
         for chunk in batches or self.start(suite):
-            self.capture.prepare(chunk)
-            for batch in chunk.split(self.options.get("batch_size") or self.capture.batch_size()):
+            for batch in self.split(chunk):
                 for part, activations in self.capture.run(batch):
-                    if not self._labels_hold(suite):
+                    if not self.labels_hold(suite):
                         activations = replace(activations, labels=None)
                     yield from gatherer.add(self.block(part, activations))
                 done += len(batch)
-                report(stage, done, suite.estimate)
+                self.report(stage, done, suite.estimate)
         yield from gatherer.flush()
-        self._warnings += [warning for source in suite.sources for warning in source.warnings]
+        self.note_warnings(suite)
         if done:
             self.check_layers()
+
+    def report(self, stage: str, done: int, total: int | None) -> None:
+        if progress := self.options.get("progress"):
+            progress(stage, done, total)
+
+    def split(self, chunk: Batch) -> Iterator[Batch]:
+        """Into batches of the size that was asked for, or that suits the model."""
+        self.capture.prepare(chunk)
+        return chunk.split(self.options.get("batch_size") or self.capture.batch_size())
+
+    def note_warnings(self, suite: Suite) -> None:
+        self._warnings += [warning for source in suite.sources for warning in source.warnings]
 
     def block(self, batch: Batch, activations: Activations) -> Block:
         samples = self.options.get("samples", True)
@@ -147,7 +157,7 @@ class Instrument:
             )
         return list(dict.fromkeys(found))
 
-    def _labels_hold(self, suite: Suite) -> bool:
+    def labels_hold(self, suite: Suite) -> bool:
         """Numbering names alphabetically can only be right if every class is there."""
         classes = self.capture.head.classes
         for source in suite.sources:

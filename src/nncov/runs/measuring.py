@@ -3,24 +3,22 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nncov.capture.inventory import skipped_layers
 from nncov.criteria.base import Criterion
 from nncov.data.suite import Shard, Suite
-from nncov.errors import NncovError, UsageError
+from nncov.errors import NncovError
 from nncov.files import PathLike
 from nncov.layerlist import LayerList, MeasuredLayer
 from nncov.models.loading import ModelLike
 from nncov.runs.blocks import Block
 from nncov.runs.building import RunBuilder
-from nncov.runs.fitting import CriteriaLike, adopt_profile, build_profile, choose_criteria
+from nncov.runs.fitting import CriteriaLike, choose_criteria, reference_for
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
 from nncov.runs.run import Run
-from nncov.storage import check_replaceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -87,22 +85,9 @@ def suite_pass(
     strict: bool = True,
     shard: str | Shard | None = None,
 ) -> Iterator[SuitePass]:
-    """Fits the criteria and opens the suite. A new profile is saved only once all has gone well."""
+    """Fits the criteria and opens the suite."""
     suite = instrument.open(test, shard=shard)
-    if train is not None and isinstance(profile, Profile):
-        raise UsageError("Both train and a fitted profile were given. Keep one.")
-    fitted, reference = None, None
-    if train is not None:
-        reference = instrument.open(train, "train")
-        if profile is not None and not isinstance(profile, Profile):
-            check_replaceable(profile, "profile")
-    elif profile is not None:
-        fitted = adopt_profile(instrument, profile)
-    with instrument.running():
+    with reference_for(instrument, train, profile, criteria) as fit, instrument.running():
         batches = instrument.start(suite)
-        if reference is not None:
-            fitted = build_profile(instrument, reference, criteria)
-        builder = RunBuilder(instrument, criteria, fitted, strict)
+        builder = RunBuilder(instrument, criteria, fit(), strict)
         yield SuitePass(suite, builder, instrument.blocks(suite, "Suite", batches))
-    if reference is not None and fitted is not None and isinstance(profile, str | Path):
-        fitted.save(profile)

@@ -10,11 +10,13 @@ from nncov.models.model import Model
 from nncov.models.weights import Weights, head_size
 from nncov.models.zoo.cifar_resnet import CifarResNet
 from nncov.models.zoo.digits import DigitsNet
+from nncov.models.zoo.lenet import LeNet
 
 # Each entry takes the number of classes, and names its image size. Every output layer is called `linear`.
 ZOO: dict[str, tuple[Callable[[int], nn.Module], int]] = {
     **{f"cifar-resnet{depth}": (partial(CifarResNet, depth), 32) for depth in (20, 32, 44, 56)},
     "digits-cnn": (DigitsNet, 8),
+    "lenet5": (partial(LeNet, 5), 28),
 }
 
 

@@ -1,0 +1,1 @@
+"""What every searcher shares: valid inputs, verdicts, the findings folder, and replay."""

@@ -1,0 +1,89 @@
+"""The folder that `fuzz` and `attack` leave: the findings, their originals, and a manifest."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nncov.data.npy import whole_npz
+from nncov.errors import NncovError, listed
+from nncov.files import PathLike, check_writable, first_bytes, read_text, replacing, write_text
+from nncov.results import strict
+from nncov.storage import FORMATS, check_format, checksum, damaged
+from nncov.version import __version__
+
+MANIFEST, FINDINGS, ORIGINALS, REPORT = "findings.json", "findings.npz", "originals.npz", "report.html"
+CHECKPOINT = "checkpoint"
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """A row for each finding, and one for each original that has a finding."""
+
+    x: np.ndarray
+    y: np.ndarray
+    """The expected class, or for a model without classes the original's output."""
+    predicted: np.ndarray
+    source: np.ndarray
+    original_x: np.ndarray
+    original_source: np.ndarray
+    """Ascending."""
+
+    def originals(self, rows: Any) -> np.ndarray:
+        return self.original_x[np.searchsorted(self.original_source, self.source[rows])]
+
+    def files(self) -> dict[str, dict[str, np.ndarray]]:
+        first = np.unique(self.source, return_index=True)[1]
+        return {
+            FINDINGS: {"x": self.x, "y": self.y, "predicted": self.predicted, "source": self.source},
+            ORIGINALS: {"x": self.original_x, "y": self.y[first], "source": self.original_source},
+        }
+
+
+def check_unused(folder: Path, remedy: str = "Choose another --out.") -> None:
+    if folder.exists() and not folder.is_dir():
+        raise NncovError(f"{folder} is a file, and is kept. Give --out a folder.")
+    check_writable(folder / MANIFEST)
+    if held := sorted(path.name for path in folder.glob("[!.]*")):
+        raise NncovError(f"{folder} already holds {listed(held, 3)}, and is kept as it is. {remedy}")
+
+
+def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: Inputs | None) -> None:
+    """The manifest comes last, and names the arrays that go with it."""
+    files = inputs.files() if inputs else {}
+    for name, arrays in files.items():
+        with replacing(folder / name) as scratch, scratch.open("wb") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+    head = {"format": FORMATS["findings"], "version": __version__, "made_by": made_by}
+    sums = {name: checksum(arrays) for name, arrays in files.items()}
+    write_text(folder / MANIFEST, json.dumps(strict({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n")
+
+
+def read_folder(path: PathLike) -> tuple[dict[str, Any], Inputs | None]:
+    """The manifest, and the inputs unless they were withheld with --no-samples."""
+    folder = Path(path).parent if Path(path).name in (MANIFEST, FINDINGS) else Path(path)
+    if not (folder / MANIFEST).is_file():
+        problem = "is not a folder that fuzz or attack wrote" if folder.exists() else "does not exist"
+        remedy = "Finish its campaign with fuzz --resume" if (folder / CHECKPOINT).exists() else "Check the path"
+        raise NncovError(f"{folder} {problem}: there is no {MANIFEST}. {remedy}.")
+    try:
+        manifest = json.loads(read_text(folder / MANIFEST))
+        check_format(manifest, folder, "findings")
+        files = {name: _arrays(folder / name) for name in (FINDINGS, ORIGINALS) if manifest["checksums"]}
+        for name, arrays in files.items():
+            if checksum(arrays) != manifest["checksums"][name]:
+                raise ValueError(f"{name} is not the file that {MANIFEST} describes")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(folder, "findings folder", error) from error
+    if not files:
+        return manifest, None
+    originals = files[ORIGINALS]
+    return manifest, Inputs(**files[FINDINGS], original_x=originals["x"], original_source=originals["source"])
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    first_bytes(path)
+    return whole_npz(path)

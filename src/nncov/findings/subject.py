@@ -1,0 +1,123 @@
+"""A model under test, which answers batches."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nncov.activations import Activations
+from nncov.data.batch import Batch
+from nncov.errors import NncovError, UsageError
+from nncov.files import PathLike
+from nncov.models.loading import ModelLike, load_model
+from nncov.runs.instrument import Instrument
+from nncov.runs.options import Options
+from nncov.tensors import tensors_in
+
+PROBES = 8
+_SHARED = ("bounds", "channels", "batch_size", "device", "seed", "task")
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    outputs: Tensor
+    """On the CPU, a row per input: a classifier's logits, or else all the numbers that the model returned."""
+    parts: list[Activations]
+    """Of consecutive inputs. There are several where inputs took different paths."""
+
+
+class Subject:
+    """Use inside `running()`."""
+
+    def __init__(self, instrument: Instrument) -> None:
+        self.instrument = instrument
+        self.name = instrument.model.name
+        self.one_by_one = False
+        self._probed = False
+        self._responses: list[Tensor] = []
+        instrument.capture.on_output = self._keep
+
+    def companion(self, model: ModelLike, weights: PathLike | None) -> "Subject":
+        """A second model for the same inputs. It has this one's preprocessing, unless it brings its own."""
+        first, second = self.instrument.model, load_model(model, weights=weights)
+        if second.module is first.module:
+            raise UsageError(f"Both models are the one object, {first.name}. Name a function that builds a new one.")
+        if second.mean is None and second.std is None:
+            second = replace(second, mean=first.mean, std=first.std)
+        given: dict[str, Any] = {key: value for key, value in self.instrument.options.items() if key in _SHARED}
+        return Subject(Instrument(second, Options(**given), pictures=False))  # type: ignore[typeddict-item]
+
+    @property
+    def classes(self) -> int | None:
+        return self.instrument.capture.head.classes
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.instrument.running():
+            yield
+
+    def answer(self, chunk: Batch) -> Answers:
+        if not self._probed:
+            self._probe(chunk)
+        return self._answer(chunk.split(1) if self.one_by_one else self.instrument.split(chunk))
+
+    def settings(self, inputs: Batch) -> dict[str, Any]:
+        """What a findings folder keeps, so that `replay` can hand its inputs to a model in the same way."""
+        origin, options = self.instrument.origin(), self.instrument.options
+        return {
+            "model": origin.model,
+            "weights": origin.weights,
+            **origin.settings,
+            "bounds": options.get("bounds"),
+            "channels": inputs.channels or options.get("channels"),
+            "made_for_model": inputs.made_for_model,
+        }
+
+    def warnings(self) -> list[str]:
+        note = f"The answers of {self.name} depend on the rest of the batch, so it ran one input at a time."
+        # Capture's warning on the same matter no longer holds.
+        found = [text for text in self.instrument.warnings() if "the rest of its batch" not in text]
+        return found + [note] * self.one_by_one
+
+    def _answer(self, batches: Iterator[Batch]) -> Answers:
+        self._responses.clear()
+        groups: list[list[Activations]] = []
+        for batch in batches:
+            for _, part in self.instrument.capture.run(batch):
+                if not groups or not groups[-1][0].fits(part):
+                    groups.append([])
+                groups[-1].append(part)
+        parts = [Activations.join(group) for group in groups]
+        outputs = self._responses or [part.outputs.cpu() for part in parts if part.outputs is not None]
+        if len({output.shape[1] for output in outputs}) != 1 or not outputs[0].shape[1]:
+            raise NncovError(f"{self.name} does not return the same amount of numbers for each input. Wrap it.")
+        return Answers(torch.cat(outputs), parts)
+
+    def _keep(self, batch: Batch, output: Any) -> None:
+        if self.classes is None:
+            found = [x for x in tensors_in(output) if len(batch) == 1 or x.shape[:1] == (len(batch),)]
+            rows = [x.detach().reshape(len(batch), -1).float().cpu() for x in found]
+            self._responses.append(torch.cat([torch.zeros(len(batch), 0), *rows], dim=1))
+
+    def _probe(self, chunk: Batch) -> None:
+        """A finding has to fail again, whenever and in whatever batch it is run."""
+        self._probed = True
+        batches = list(self.instrument.split(chunk))[:1]
+        first, again = (self._answer(iter(batches)).outputs for _ in range(2))
+        if (difference := _difference(first, again)) > self.instrument.tolerance:
+            raise NncovError(
+                f"{self.name} gives different answers to the same input: they differ by {difference:.2%}. "
+                "Switch off its randomness in evaluation mode, such as F.dropout without training=self.training."
+            )
+        if self.instrument.capture.plan.survey.compared:
+            alone = self._answer(batches[0].take(slice(PROBES)).split(1)).outputs
+            self.one_by_one = _difference(first[:PROBES], alone) > max(self.instrument.tolerance, 1e-4)
+
+
+def _difference(first: Tensor, second: Tensor) -> float:
+    """Relative to the largest output."""
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    return float((first - second).abs().max() / first.abs().max().clamp(min=1e-30))

@@ -1,0 +1,69 @@
+"""Where mutants are judged: the model, the oracles, and what is known of the seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nncov.findings.oracles import PASSED, Oracle, Trial, verdicts
+from nncov.findings.subject import Answers, Subject
+from nncov.fuzzing.chains import Mutant, Workshop
+
+# A CPU's and a GPU's float32 logits differ by about a tenth of this.
+SLACK = 1e-4
+Failure = tuple[int, int, int]
+"""A distinct failure: the seed's row, the oracle's number, and the way of failing."""
+
+
+@dataclass(frozen=True, eq=False)
+class Judgement:
+    answers: Answers
+    ways: np.ndarray
+    """(inputs, oracles)"""
+    gaps: np.ndarray
+    """(inputs, aims): how far each input is from each way of failing that has a distance."""
+
+    def failures(self, row: int, seed: int) -> list[Failure]:
+        return [(seed, oracle, way) for oracle, way in enumerate(self.ways[row].tolist()) if way != PASSED]
+
+
+class Arena:
+    def __init__(
+        self, subject: Subject, oracles: Sequence[Oracle], workshop: Workshop, expected: Tensor, outputs: Tensor
+    ) -> None:
+        """`expected` and `outputs` are the seeds' right classes and the model's answers to them."""
+        self.subject, self.oracles, self.workshop = subject, oracles, workshop
+        self.expected, self.outputs = expected, outputs
+        self.seeds = workshop.seeds
+        # Not the batch size, which must not change the findings.
+        self.round_size = 128 if self.seeds.batch.inputs[0].numel() <= 2**15 else 32
+        self._first_aim: dict[int, int] = {}
+
+    def judge(self, inputs: Tensor, seeds: Sequence[int]) -> Judgement:
+        batch, rows = self.seeds.like(inputs), torch.tensor(seeds)
+        answers = self.subject.answer(batch)
+        slack = max(SLACK, self.subject.instrument.tolerance)
+        found = verdicts(self.oracles, Trial(batch, answers.outputs, self.expected[rows], self.outputs[rows], slack))
+        gaps = torch.zeros(len(batch), 0)
+        for number, verdict in enumerate(found):
+            if verdict.gaps is not None:
+                self._first_aim[number] = gaps.shape[1]
+                gaps = torch.cat([gaps, verdict.gaps.float()], dim=1)
+        return Judgement(answers, torch.stack([verdict.way for verdict in found], dim=1).numpy(), gaps.numpy())
+
+    def aim(self, failure: Failure) -> int | None:
+        """The failure's column in `Judgement.gaps`."""
+        _, oracle, way = failure
+        return self._first_aim[oracle] + way if oracle in self._first_aim else None
+
+    def still_fail(self, mutants: Sequence[Mutant], failures: Sequence[Failure]) -> tuple[list[bool], int]:
+        """Whether each is valid and fails as given, and how many had to be run."""
+        rendered, answers = self.workshop.render(mutants), [False] * len(mutants)
+        rows = np.flatnonzero(rendered.valid).tolist()
+        if rows:
+            judged = self.judge(rendered.inputs[rows], [mutants[row].seed for row in rows])
+            for at, row in enumerate(rows):
+                answers[row] = failures[row] in judged.failures(at, mutants[row].seed)
+        return answers, len(rows)

@@ -1,0 +1,140 @@
+"""What is said and shown of a fuzzing campaign, and of a replay."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nncov.errors import counted, listed
+from nncov.findings.campaign import Campaign, Finding
+from nncov.reports import charts
+from nncov.reports.outline import Outline, Section
+from nncov.reports.pages import page
+from nncov.reports.pictures import as_pixels, data_uri
+from nncov.reports.wording import amount, percent, setting_text
+
+if TYPE_CHECKING:
+    from nncov.findings.replaying import Replay
+
+SHOWN, SHOWN_CLASSES = 100, 200
+_STOPS = {"budget": "the budget was spent", "time": "the time was up", "full": "the findings reached their limit"}
+
+
+def campaign_summary(campaign: Campaign) -> Outline:
+    c, coverage, control = campaign, campaign.coverage, campaign.control
+    rows = {
+        "evaluations": (f"{c.evaluations:,}", "evaluations"),
+        "distinct failures": (f"{c.distinct_failures:,}", "distinct_failures"),
+        "seeds broken": (f"{c.seeds_broken:,}", "seeds_broken"),
+        "failing mutants": (f"{c.failures:,}", "failures"),
+    }
+    table = [[name, value, *([f"{control[key]:,}"] if control else [])] for name, (value, key) in rows.items()]
+    after = [
+        amount(value, coverage["kind"]) for value in [coverage["after"], *([control["coverage"]] if control else [])]
+    ]
+    table.append([f"{coverage['label']}, from {amount(coverage['before'], coverage['kind'])}", *after])
+    titles = ["", f"guide {c.settings['guide']}", *(["control"] if control else [])]
+    seeds = counted(c.seeds, "seed") + f"; {c.seeds_set_aside:,} more failed unchanged" * bool(c.seeds_set_aside)
+    return Outline(
+        f"Fuzzing {c.settings['model']} on {listed(c.settings['sources'], 2)}",
+        f"{counted(c.distinct_failures, 'distinct failure')} on {c.seeds_broken:,} of {seeds}",
+        [Section("", (), titles, table, [1, 2]), Section("", _remarks(c))],
+        c.warnings,
+    )
+
+
+def status_line(status: Mapping[str, Any]) -> str:
+    rate = status["evaluations"] / max(status["seconds"], 1e-9)
+    coverage = f"{status['criterion']} {amount(status['coverage'], status['kind'])}"
+    return f"{rate:,.0f}/s  {coverage}  {counted(status['distinct_failures'], 'failure')}"
+
+
+def replay_summary(replay: "Replay") -> Outline:
+    lines = [f"Rows of findings.npz: {listed(replay.failing, 10)}."] * bool(replay.failing)
+    if replay.originals_wrong:
+        lines.append(f"This model also gets {replay.originals_wrong:,} of their originals wrong.")
+    weights = "the weights that they were found on" if replay.same_weights else "other weights than they were found on"
+    verdict = f"{replay.still_failing:,} of {counted(replay.findings, 'finding')} still failing"
+    return Outline(verdict, f"With {weights}", [Section("", lines)], replay.warnings)
+
+
+def campaign_page(campaign: Campaign) -> str:
+    outline, findings, inputs = campaign_summary(campaign), campaign.findings, campaign.inputs
+    # A random sample, so that the page shows what the findings are like and not what the best ones are.
+    rows = sorted(np.random.default_rng(0).permutation(len(findings))[:SHOWN], key=lambda row: -findings[row].ssim)
+    cards = [
+        {
+            "row": row,
+            "finding": findings[row],
+            "outcome": _outcome(campaign, findings[row]),
+            "pictures": [data_uri(as_pixels(x, campaign.settings)) for x in (inputs.originals(row), inputs.x[row])]
+            if inputs
+            else [],
+        }
+        for row in rows
+    ]
+    classes = sorted(campaign.by_class, key=lambda row: -row["from"] - row["to"])
+    return page(
+        "campaign.html",
+        title=outline.title,
+        outline=outline,
+        campaign=campaign,
+        cards=cards,
+        charts=_charts(campaign),
+        mutators=sorted(campaign.by_mutator, key=lambda row: -row["findings"]),
+        classes=classes[:SHOWN_CLASSES],
+        classes_left_out=len(classes[SHOWN_CLASSES:]),
+        settings={key.replace("_", " "): setting_text(value) for key, value in campaign.settings.items()},
+    )
+
+
+def _remarks(c: Campaign) -> list[str]:
+    rate = f"{c.evaluations / c.seconds:,.0f} evaluations a second" if c.seconds else "no evaluations"
+    lines = [
+        f"Stopped because {_STOPS.get(c.stop_reason, 'of the reason in the warning')}: {rate}, "
+        f"{percent(c.failure_rate or 0)} of them failing; {counted(c.rejected, 'mutant')} rejected."
+    ]
+    if c.class_entropy is not None:
+        lines.append(
+            f"Wrong classes: {len(c.wrong_classes):,} of {c.classes:,}, with entropy {c.class_entropy:.2f} of 1."
+        )
+    n, parts = c.naturalness, []
+    if n["score"] is not None and n["seed_score"] is not None:
+        parts.append(f"Inception-style score {n['score']:.3g} (seeds {n['seed_score']:.3g})")
+    if n["frechet"] is not None:
+        parts.append(f"Fréchet distance {n['frechet']:.3g}")
+    if n["agreement"] is not None:
+        parts.append(f"the seed's label for {percent(n['agreement'])}")
+    if n["ssim"] is not None:
+        lines.append(f"SSIM to the seed {n['ssim']:.2f}." + f" By {n['model']}: {', '.join(parts)}." * bool(parts))
+    else:
+        lines.append("Finding nothing is no evidence of robustness: these mutators are few and mild.")
+    return lines
+
+
+def _outcome(campaign: Campaign, finding: Finding) -> str:
+    if finding.oracle == "finite":
+        return "gives NaN or infinity"
+    if finding.expected is None or finding.wrong is None:
+        return {"tolerance": "the output moved", "against": "the models differ"}.get(finding.oracle, finding.oracle)
+    change = f"{campaign.class_name(finding.expected)} → {campaign.class_name(finding.wrong)}"
+    second = ", by the second model" if finding.wrong != finding.predicted else ", by this model"
+    return change + (second if finding.oracle == "against" else "")
+
+
+def _charts(campaign: Campaign) -> list[charts.Chart]:
+    curves = {f"guide {campaign.settings['guide']}": campaign.curve}
+    if campaign.control:
+        curves["control"] = campaign.control["curve"]
+    titles = {"distinct_failures": "Distinct failures", "seeds_broken": "Seeds broken"}
+    coverage = campaign.coverage
+    return [
+        charts.line_chart(
+            title,
+            "evaluations",
+            {name: list(zip(curve["evaluations"], curve[key], strict=True)) for name, curve in curves.items()},
+            charts.share if key == "coverage" and coverage["kind"] == "share" else charts.short,
+            from_zero=key != "coverage",
+        )
+        for key, title in {**titles, "coverage": f"Coverage ({coverage['label']})"}.items()
+    ]
