@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from benchmarks import acting, memory, overhead, surprise
+from benchmarks import acting, fuzzing, memory, overhead, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
@@ -17,6 +17,11 @@ BENCHMARKS = {
     "report": acting.report,
     "gaps": acting.gaps,
     "rank": acting.ranking,
+    "fuzz-cifar": fuzzing.cifar,
+    "fuzz-mnist": fuzzing.mnist,
+    "fuzz-photos": fuzzing.photos,
+    "fuzz-speed": fuzzing.speed,
+    "fuzz-memory": fuzzing.memory,
 }
 
 

@@ -20,17 +20,25 @@ def resnet50() -> Iterator[Figure]:
     yield from _compare("ResNet-50", model, (x[:250], y[:250]), (x[250:], y[250:]), 32, 1.25)
 
 
+def normalised(model, x) -> torch.Tensor:
+    mean, std = (torch.tensor(values).view(1, 3, 1, 1) for values in (model.mean, model.std))
+    return ((torch.from_numpy(x).permute(0, 3, 1, 2) / 255 - mean) / std).contiguous()
+
+
+def plain_loop(module, sets, size) -> list[torch.Tensor]:
+    with torch.inference_mode():
+        return [module(part.to(DEVICE)).argmax(1).cpu() for x in sets for part in x.split(size)]
+
+
 def _compare(name, model, train, test, batch, target) -> Iterator[Figure]:
     module = model.module.eval().to(DEVICE)
-    mean, std = (torch.tensor(values).view(1, 3, 1, 1) for values in (model.mean, model.std))
     # The plain loops get their inputs ready-made; nncov converts and normalises within its time.
-    ready = [((torch.from_numpy(x).permute(0, 3, 1, 2) / 255 - mean) / std).contiguous() for x, _ in (train, test)]
+    ready = [normalised(model, x) for x, _ in (train, test)]
     tuned = [x.contiguous(memory_format=torch.channels_last) for x in ready]
     sizes, runs = [], []
 
     def loop(sets, size):
-        with torch.inference_mode():
-            return [module(part.to(DEVICE)).argmax(1).cpu() for x in sets for part in x.split(size)]
+        return plain_loop(module, sets, size)
 
     def measure():
         runs.append(nncov.measure(model, test, train=train, device=DEVICE))

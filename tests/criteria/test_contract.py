@@ -116,7 +116,7 @@ def test_non_finite_inputs_are_left_out(spec, poison):
 
 
 def test_gain_is_what_the_candidate_alone_adds(spec):
-    seen = SUITE.take((SUITE.layers["a"][:, 0] > 0).nonzero()[:14, 0])
+    seen = SUITE.take((SUITE.layers["a"][:, 0] > 0).nonzero()[: 14 if "nlc" in spec else 6, 0])
     criterion, before = measured(spec, seen), measured(spec, seen).result()
     gains = criterion.gain(CANDIDATES)
     assert_alike(criterion, measured(spec, seen))
@@ -125,6 +125,20 @@ def test_gain_is_what_the_candidate_alone_adds(spec):
         after = measured(spec, seen, CANDIDATES.take(slice(row, row + 1))).result()
         raised = sum(max(0, after.layers[name].value - layer.value) for name, layer in before.layers.items())
         assert gain == pytest.approx(raised if before.name == "nlc" else after.value - before.value, abs=1e-9)
+
+
+def test_admitting_credits_each_gain_once(spec):
+    criterion = measured(spec, SUITE.take(slice(7)))
+    before, alone = criterion.result().value, criterion.gain(CANDIDATES)
+    credits = criterion.admit(Activations.join([CANDIDATES, CANDIDATES]))
+    assert credits.sum() > 0 and criterion.value() == criterion.result().value
+    if spec in ("nlc", "nlc:prior=true"):  # Its credits are lower bounds, and what it holds is exact.
+        taken = Activations.join([CANDIDATES, CANDIDATES]).take(credits > 0)
+        assert_alike(criterion, measured(spec, SUITE.take(slice(7)), taken))
+        assert credits.sum() <= criterion.value() - before
+    elif not spec.startswith("nlc"):
+        assert credits.sum() == pytest.approx(criterion.value() - before) and not credits[12:].any()
+        assert credits[0] == alone[0] and (credits[:12] <= alone).all()
 
 
 def test_monotone_criteria_never_fall(spec):

@@ -57,3 +57,21 @@ def test_a_layer_too_wide_is_left_out_by_name():
     assert result_of("nlc:memory=1", wide).value is None
     assert "nlc:memory=3" in result_of("nlc:memory=1", wide).reason
     assert result_of("nlc:memory=3", wide).value > 0
+
+
+@pytest.mark.parametrize(("width", "start"), [(3, 1), (300, 20)])
+def test_admitting_follows_the_sign_bound_one_candidate_at_a_time(width, start):
+    rng = np.random.default_rng(width)
+    rows = rng.normal(size=(start + 30, width)) * rng.uniform(0.1, 2, (start + 30, 1))
+    criterion = fitted("nlc")
+    criterion.update(layer(rows[:start], torch.float64))
+    signs = np.sign(np.cov(rows[:start].T, bias=True))
+    np.fill_diagonal(signs, 1)
+    held, expected = rows[:start], []
+    for row in rows[start:]:
+        grown = np.vstack([held, row])
+        rise = (signs * (np.cov(grown.T, bias=True) - np.cov(held.T, bias=True))).mean()
+        expected.append(max(0, rise))
+        held = grown if rise > 0 else held
+    assert criterion.admit(layer(rows[start:], torch.float64)).tolist() == pytest.approx(expected)
+    assert criterion.value() == pytest.approx(np.abs(np.cov(held.T, bias=True)).mean()) and 0 in expected

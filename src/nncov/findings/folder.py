@@ -33,7 +33,7 @@ class Inputs:
     """Ascending."""
 
     def originals(self, rows: Any) -> np.ndarray:
-        return self.original_x[np.searchsorted(self.original_source, self.source[rows])]
+        return np.asarray(self.original_x[np.searchsorted(self.original_source, self.source[rows])])
 
     def files(self) -> dict[str, dict[str, np.ndarray]]:
         first = np.unique(self.source, return_index=True)[1]

@@ -15,7 +15,7 @@ from nncov.fuzzing.validity import Validity
 
 DIGITS = 4
 # Of the variations of a chain, the share that tune one of its steps; the rest bring in new steps.
-TUNING = 0.3
+TUNING = 0.2
 NEW_STEPS = 3
 
 

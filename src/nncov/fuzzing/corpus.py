@@ -25,8 +25,8 @@ class Round:
     failed: np.ndarray
     gaps: np.ndarray
     """Infinite for the ways in which the seed has failed already."""
-    reached: Sequence[tuple[int, int]]
-    """The seed and aim of each new distinct failure."""
+    reached: Sequence[tuple[Mutant, int]]
+    """The mutant and aim of each new distinct failure."""
 
 
 class Corpus(ABC):
@@ -44,22 +44,19 @@ class Corpus(ABC):
 
 
 class EvenCorpus(Corpus):
-    """Every seed is as likely as any other, and so are the seed itself and each mutant kept of it."""
+    """Every seed is as likely as any other. Half of the time it is the parent itself, else a mutant kept of it."""
 
     def __init__(self, seeds: int) -> None:
-        self._kept: list[list[Chain]] = [[()] for _ in range(seeds)]
+        self._kept: list[list[Chain]] = [[] for _ in range(seeds)]
 
     def pick(self, count: int, rng: np.random.Generator) -> list[Mutant]:
         picks = zip(rng.integers(len(self._kept), size=count).tolist(), rng.random(count).tolist(), strict=True)
-        return [Mutant(seed, self._kept[seed][int(draw * len(self._kept[seed]))]) for seed, draw in picks]
+        return [Mutant(seed, drawn(self._kept[seed], 2 * draw)) for seed, draw in picks]
 
     def learn(self, played: Round, rng: np.random.Generator) -> None:
-        for row in np.flatnonzero(played.valued & ~played.failed):
+        for row in np.flatnonzero(played.valued & ~played.failed).tolist():
             seed, chain = played.mutants[row]
-            kept = self._kept[seed]
-            kept.append(chain)
-            if len(kept) > 1 + PER_SEED:
-                del kept[1]
+            self._kept[seed] = [*self._kept[seed], chain][-PER_SEED:]
 
     def state(self) -> dict[str, Any]:
         return {"kept": self._kept}
@@ -83,14 +80,14 @@ class PaperCorpus(Corpus):
     def pick(self, count: int, rng: np.random.Generator) -> list[Mutant]:
         self._lanes = [lane for lane in self._lanes if lane[1] < PAPER_TRIES][:count]
         weights = np.maximum(1 - np.array(self._successes) / 5, 0.01)
-        drawn = rng.choice(len(weights), count - len(self._lanes), p=weights / weights.sum())
-        self._lanes += [[place, 0] for place in drawn.tolist()]
+        places = rng.choice(len(weights), count - len(self._lanes), p=weights / weights.sum())
+        self._lanes += [[place, 0] for place in places.tolist()]
         for lane in self._lanes:
             lane[1] += 1
         return [self._pool[place] for place, _ in self._lanes]
 
     def learn(self, played: Round, rng: np.random.Generator) -> None:
-        for row in np.flatnonzero(played.valued | played.failed):
+        for row in np.flatnonzero(played.valued | played.failed).tolist():
             lane = self._lanes[played.picks[row]]
             lane[1] = PAPER_TRIES
             if played.failed[row]:
@@ -106,3 +103,8 @@ class PaperCorpus(Corpus):
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._pool = [Mutant(seed, chain_from(chain)) for seed, chain in state["pool"]]
         self._successes, self._lanes = state["successes"], state["lanes"]
+
+
+def drawn(chains: Sequence[Chain], draw: float) -> Chain:
+    """One of the chains for a draw below 1; else, or if there are none, the empty chain."""
+    return chains[int(draw * len(chains))] if chains and draw < 1 else ()

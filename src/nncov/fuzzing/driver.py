@@ -104,6 +104,7 @@ def fuzz(
             "reference": fitted and fitted.origin.fingerprints["reference"],
             "oracles": [oracle.name for oracle in judges],
             "tolerance": tolerance,
+            "samples": options.get("samples", True),
             "against": second and second.name,
             "against_weights": second and second.instrument.origin().weights,
             **{"seed": instrument.seed, "budget": budget, "time": time, "control": control},
@@ -168,7 +169,8 @@ def _campaign(
 @contextmanager
 def _stopping() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM lets the round end, so that the state stays whole. The second acts as usual."""
-    stopped, usual = threading.Event(), {}
+    stopped = threading.Event()
+    usual: dict[int, Any] = {}
 
     def stop(number: int, _: object) -> None:
         stopped.set()

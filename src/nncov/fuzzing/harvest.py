@@ -64,7 +64,7 @@ def harvest(
             "after": curve["coverage"][-1],
         },
         curve=curve,
-        control=control and _control(control),
+        control=_control(control) if control and control.tally.evaluations else None,
         naturalness=_naturalness(search, confirmed, judge, scores=reason != "interrupted"),
         classes=subject.classes,
         class_names=subject.instrument.class_names,

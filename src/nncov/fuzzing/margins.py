@@ -6,23 +6,25 @@ from typing import Any
 import numpy as np
 
 from nncov.fuzzing.chains import Chain, Mutant, chain_from
-from nncov.fuzzing.corpus import Corpus, Round
+from nncov.fuzzing.corpus import Corpus, Round, drawn
 
 AIMS = 4
 # Gaps are measured in the median gap of the seeds, so that the scale of the logits does not matter.
-TEMPERATURE = 0.15
-PATIENCE = 1.0
-BROKEN = 1.0
-NOVELTY = 0.1
-EXPLORATION = 0.1
+TEMPERATURE = 0.1
+NOVELTY = 0.03
+BROKEN = 1.5
+EXPLORATION = 0.5
+TRANSFER = 0.9
+DONORS = 256
 
 
 class MarginCorpus(Corpus):
     """A slot holds one aim of a seed, such as a wrong class, with the chain that has come nearest to it.
 
-    A slot is picked with weight exp(-gap / TEMPERATURE) / (1 + tries)^PATIENCE, so effort follows falling margins
-    and leaves those that are stuck. An aim that has been reached is dropped, so a broken seed gets effort only
-    for other failures.
+    A slot is picked with weight exp(-gap / TEMPERATURE) / (1 + tries) / (1 + the seed's failures)^BROKEN, so effort
+    follows falling margins and leaves those that are stuck. An aim that has been reached is dropped. The share
+    EXPLORATION of parents are random seeds, mostly under the chain of a recent finding: what broke one seed often
+    breaks others. The constants were chosen on other seeds than the benchmark's.
     """
 
     def __init__(self, nearest: np.ndarray, gaps: np.ndarray) -> None:
@@ -32,11 +34,11 @@ class MarginCorpus(Corpus):
         self._aims, self._gaps = nearest.copy(), gaps / self._unit
         self._tries = np.zeros(gaps.shape)
         self._broken = np.zeros(len(gaps))
+        self._donors: list[Chain] = []
         self._chains: list[list[Chain]] = [[()] * gaps.shape[1] for _ in gaps]
 
     def pick(self, count: int, rng: np.random.Generator) -> list[Mutant]:
-        # Every further child of a slot within one round is picked knowing less, so it counts as a try at once.
-        keys = -self._gaps.clip(min=0) / TEMPERATURE - PATIENCE * np.log1p(self._tries)
+        keys = -self._gaps.clip(min=0) / TEMPERATURE - np.log1p(self._tries)
         keys = (keys - BROKEN * np.log1p(self._broken)[:, None]).ravel()
         aimed = int(rng.binomial(count, 1 - EXPLORATION)) if np.isfinite(keys).any() else 0
         slots: list[int] = []
@@ -45,11 +47,14 @@ class MarginCorpus(Corpus):
             slots = rng.choice(len(keys), aimed, p=weights / weights.sum()).tolist()
             np.add.at(self._tries.reshape(-1), slots, 1)
         places = (divmod(slot, self._gaps.shape[1]) for slot in slots)
-        fresh = rng.integers(len(self._gaps), size=count - aimed).tolist()
-        return [Mutant(seed, self._chains[seed][slot]) for seed, slot in places] + [Mutant(seed) for seed in fresh]
+        fresh = zip(rng.integers(len(self._gaps), size=count - aimed).tolist(), rng.random(count), strict=False)
+        return [Mutant(seed, self._chains[seed][slot]) for seed, slot in places] + [
+            Mutant(seed, drawn(self._donors, draw / TRANSFER)) for seed, draw in fresh
+        ]
 
     def learn(self, played: Round, rng: np.random.Generator) -> None:
-        for seed, aim in played.reached:
+        for (seed, chain), aim in played.reached:
+            self._donors = [*self._donors, chain][-DONORS:]
             self._gaps[seed, self._aims[seed] == aim] = np.inf
             self._broken[seed] += 1
         aims, gaps = nearest_aims(played.gaps)
@@ -64,12 +69,13 @@ class MarginCorpus(Corpus):
             self._aims[seed], self._gaps[seed] = held_aims, held_gaps
 
     def state(self) -> dict[str, Any]:
-        return {key: getattr(self, f"_{key}") for key in ("aims", "gaps", "tries", "broken", "chains")}
+        return {key: getattr(self, f"_{key}") for key in ("aims", "gaps", "tries", "broken", "chains", "donors")}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._aims, self._gaps, self._tries, self._broken = (
             np.array(state[key]) for key in ("aims", "gaps", "tries", "broken")
         )
+        self._donors = [chain_from(chain) for chain in state["donors"]]
         self._chains = [[chain_from(chain) for chain in chains] for chains in state["chains"]]
 
 

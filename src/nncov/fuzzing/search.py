@@ -16,7 +16,7 @@ from nncov.fuzzing.chains import Chain, Mutant, chain_from
 from nncov.fuzzing.corpus import Corpus, Round
 from nncov.tensors import to_arrays, to_tensors
 
-CONTROL_KEEPS = 0.5
+CONTROL_KEEPS = 0.1
 CURVE_POINTS = 200
 CURVE = ("evaluations", "distinct_failures", "seeds_broken", "coverage")
 MAX_FINDINGS, MAX_FINDING_BYTES = 100_000, 2**31
@@ -51,7 +51,7 @@ class Search:
         """`values` says which mutants the guide values: those that add "coverage", "random" ones, or "none"."""
         self.arena, self.criterion = arena, criterion
         self.found: dict[Failure, Found] = {}
-        self.tally = Tally(*([0] * len(arena.workshop.mutators) for _ in range(2)))
+        self.tally = Tally([0] * len(arena.workshop.mutators), [0] * len(arena.workshop.mutators))
         self._corpus, self._values, self._rng = corpus, values, np.random.default_rng(seed)
         self._reached: dict[int, list[int]] = defaultdict(list)
         self._room = min(MAX_FINDINGS, MAX_FINDING_BYTES // arena.seeds.input_bytes)
@@ -127,14 +127,14 @@ class Search:
             return self._rng.random(len(credits)) < CONTROL_KEEPS
         return (credits > 0) & (self._values == "coverage")
 
-    def _record(self, mutants: list[Mutant], judged: Judgement) -> list[tuple[int, int]]:
+    def _record(self, mutants: list[Mutant], judged: Judgement) -> list[tuple[Mutant, int]]:
         reached = []
         for row in np.flatnonzero((judged.ways != PASSED).any(1)).tolist():
             seed, chain = mutants[row]
             for failure in judged.failures(row, seed):
                 if failure not in self.found and len(self.found) < self._room:
                     aim = self._add(failure, Found(chain, self.tally.evaluations + row + 1, len(chain)))
-                    reached += [] if aim is None else [(seed, aim)]
+                    reached += [] if aim is None else [(mutants[row], aim)]
         return reached
 
     def _add(self, failure: Failure, found: Found) -> int | None:

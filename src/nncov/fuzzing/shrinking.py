@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 
+from nncov.fuzzing.arena import Failure
 from nncov.fuzzing.chains import DIGITS, Chain, Mutant
 from nncov.fuzzing.search import Search
 
@@ -32,7 +33,7 @@ def shrink_all(search: Search) -> Iterator[int]:
     arena = search.arena
     pending = [failure for failure, found in search.found.items() if not found.shrunk]
     done, waiting = len(search.found) - len(pending), iter(pending)
-    active = []
+    active: list[tuple[Failure, Shrinker, Chain]] = []
     while True:
         for failure in itertools.islice(waiting, arena.round_size - len(active)):
             shrinker = shrink(search.found[failure].chain)

@@ -64,7 +64,10 @@ class Feeder:
             return None
         arrangement = self._route(batch).arrangement
         if x.ndim == 3:
-            return "none" if x.dtype == torch.uint8 or arrangement == "add channel" else None
+            sequences = any(
+                isinstance(m, nn.RNNBase | nn.Conv1d | nn.MultiheadAttention) for m in self.module.modules()
+            )
+            return "none" if x.dtype == torch.uint8 or arrangement == "add channel" or not sequences else None
         last = arrangement == "channels to front" or x.shape[-1] <= MAX_COLOURS < x.shape[1] != self.channels
         return "last" if last else "first"
 

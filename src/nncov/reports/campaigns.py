@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nncov.findings.replaying import Replay
 
 SHOWN, SHOWN_CLASSES = 100, 200
-_STOPS = {"budget": "the budget was spent", "time": "the time was up", "full": "the findings reached their limit"}
+_STOPS = {"budget": "The budget was spent", "time": "The time was up"}
 
 
 def campaign_summary(campaign: Campaign) -> Outline:
@@ -91,7 +91,7 @@ def campaign_page(campaign: Campaign) -> str:
 def _remarks(c: Campaign) -> list[str]:
     rate = f"{c.evaluations / c.seconds:,.0f} evaluations a second" if c.seconds else "no evaluations"
     lines = [
-        f"Stopped because {_STOPS.get(c.stop_reason, 'of the reason in the warning')}: {rate}, "
+        f"{_STOPS.get(c.stop_reason, 'Stopped early')}: {rate}, "
         f"{percent(c.failure_rate or 0)} of them failing; {counted(c.rejected, 'mutant')} rejected."
     ]
     if c.class_entropy is not None:

@@ -40,7 +40,7 @@ class Shift(Affine):
         self._check("most", 0, 1)
 
     def offset(self, strength: float, draws: Sequence[float], size: Size) -> tuple[int, int]:
-        reach, angle = strength * self.most * min(size), 2 * math.pi * draws[0]
+        reach, angle = strength * int(self.most * min(size)), 2 * math.pi * draws[0]
         return round(reach * math.cos(angle)), round(reach * math.sin(angle))
 
     def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:

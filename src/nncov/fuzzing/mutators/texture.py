@@ -41,7 +41,7 @@ class Blur(Mutator):
 
     name = "blur"
 
-    def __init__(self, sigma: float = 0.6) -> None:
+    def __init__(self, sigma: float = 0.5) -> None:
         self.sigma = sigma
         self._check("sigma", 0, 10)
 
