@@ -11,6 +11,9 @@ from nncov.version import __version__
 
 if TYPE_CHECKING:
     from nncov.activations import Activations
+    from nncov.adversarial.attacking import attack
+    from nncov.adversarial.defending import defence
+    from nncov.adversarial.estimating import robustness
     from nncov.criteria.base import Criterion
     from nncov.criteria.reference import Reference
     from nncov.criteria.registry import register
@@ -44,7 +47,9 @@ _HOMES = {
     "Result": "results",
     "Run": "runs.run",
     "ShareCriterion": "criteria.share",
+    "attack": "adversarial.attacking",
     "combine": "runs.combining",
+    "defence": "adversarial.defending",
     "demo": "demonstration",
     "diff": "reports.report",
     "diversity": "selection.ranking",
@@ -59,6 +64,7 @@ _HOMES = {
     "register": "criteria.registry",
     "replay": "findings.replaying",
     "report": "reports.report",
+    "robustness": "adversarial.estimating",
 }
 
 __all__ = [
@@ -77,7 +83,9 @@ __all__ = [
     "ShareCriterion",
     "UsageError",
     "__version__",
+    "attack",
     "combine",
+    "defence",
     "demo",
     "diff",
     "diversity",
@@ -92,6 +100,7 @@ __all__ = [
     "register",
     "replay",
     "report",
+    "robustness",
 ]
 
 

@@ -15,7 +15,22 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-SECTIONS = ("layers", "fit", "measure", "combine", "report", "diff", "rank", "minimize", "fuzz", "replay", "pytest")
+SECTIONS = (
+    "layers",
+    "fit",
+    "measure",
+    "combine",
+    "report",
+    "diff",
+    "rank",
+    "minimize",
+    "fuzz",
+    "replay",
+    "attack",
+    "robustness",
+    "defence",
+    "pytest",
+)
 
 # A kind that ends in "s" takes a list or a single value.
 KINDS = {
@@ -23,21 +38,27 @@ KINDS = {
     **dict.fromkeys(["labels", "train_labels"], "paths"),
     **dict.fromkeys(["test", "train"], "locations"),
     "plugins": "modules",
-    **dict.fromkeys(["model", "against", "judge"], "location"),
-    **dict.fromkeys(["against_weights", "judge_weights"], "path"),
-    **dict.fromkeys(["mutators", "oracles"], "names"),
+    **dict.fromkeys(["model", "against", "judge", "defended"], "location"),
+    **dict.fromkeys(["against_weights", "judge_weights", "defended_weights"], "path"),
+    **dict.fromkeys(["mutators", "oracles", "attacks"], "names"),
     **dict.fromkeys(["guide", "preset", "validity"], "text"),
-    **dict.fromkeys(["time", "tolerance"], "limit"),
-    **dict.fromkeys(["control", "shrink", "resume"], "switch"),
-    "budget": "integer",
+    **dict.fromkeys(["time", "tolerance", "norm", "radius"], "limit"),
+    **dict.fromkeys(["control", "shrink", "resume", "round"], "switch"),
+    **dict.fromkeys(["budget", "batches", "samples_per_batch", "rivals", "target"], "integer"),
     **dict.fromkeys(["task", "channels", "reduce", "trace", "device", "shard", "by"], "text"),
     **dict.fromkeys(["criteria", "layers"], "texts"),
-    **dict.fromkeys(["mean", "std", "bounds", "image_size"], "vector"),
+    **dict.fromkeys(["mean", "std", "bounds", "image_size", "eps"], "vector"),
     **dict.fromkeys(["limit", "train_limit", "batch_size", "seed", "top", "max_new_failures"], "integer"),
     **dict.fromkeys(["skip_unreadable", "samples", "activations", "quiet", "keep_failures"], "switch"),
     **dict.fromkeys(["fail_under", "max_drop"], "limits"),
 }
-_SPELLINGS = {"criterion": "criteria", "plugin": "plugins", "mutator": "mutators", "oracle": "oracles"}
+_SPELLINGS = {
+    "criterion": "criteria",
+    "plugin": "plugins",
+    "mutator": "mutators",
+    "oracle": "oracles",
+    "attack": "attacks",
+}
 _EXPECTED = {"limit": "a number", "vector": "a list of numbers", "integer": "a whole number", "switch": "true or false"}
 
 # At the top level these are for some commands only: elsewhere they would mean something else.
@@ -91,8 +112,10 @@ def _checked(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     for written, value in table.items():
         key = written.replace("-", "_")
         key = _SPELLINGS.get(key, key)
-        if key == "no_samples" and isinstance(value, bool):
-            key, value = "samples", not value
+        if KINDS.get(key.removeprefix("no_")) == "switch" and key.startswith("no_") and isinstance(value, bool):
+            key, value = key.removeprefix("no_"), not value
+        elif key == "samples" and type(value) is int:  # That of robustness.
+            key = "samples_per_batch"
         if key not in KINDS:
             known = [name.replace("_", "-") for name in (*KINDS, *SECTIONS)]
             raise UsageError(f"{path} has an unknown key '{written}'. {suggest(written, known)}")

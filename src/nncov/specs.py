@@ -32,6 +32,8 @@ def join_spec(name: str, params: Mapping[str, Any]) -> str:
 def spell(value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return str(value).lower()
+    if isinstance(value, float) and len(str(value)) > 12 and round(value * 255) / 255 == value:
+        return f"{round(value * 255)}/255"
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 

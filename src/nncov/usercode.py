@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Container
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,12 @@ import xxhash
 
 from nncov.errors import NncovError, cause, suggest
 from nncov.files import first_bytes
+
+
+def is_location(spec: str, built_in: Container[str]) -> bool:
+    """Whether `spec` names an object in the user's code, and not a built-in with parameters."""
+    where, _, attribute = spec.rpartition(":")
+    return bool(where) and where.lower() not in built_in and all(part.isidentifier() for part in attribute.split("."))
 
 
 def load_object(spec: str) -> Any:

@@ -9,6 +9,7 @@ from PIL import Image
 from scipy import ndimage
 
 from nncov.data.batch import Batch
+from nncov.findings.imaging import jpeg
 from nncov.findings.scale import Scale
 from nncov.fuzzing.chains import Mutant, Step, Workshop
 from nncov.fuzzing.mutators import BUILT_IN
@@ -116,3 +117,14 @@ def test_the_seed_is_moved_with_its_mutant_wherever_the_move_is():
     rendered = shop.render([Mutant(0, (shift, brighten)), Mutant(0, (brighten, shift))])
     assert rendered.valid.all()
     torch.testing.assert_close(rendered.pictures - rendered.moved_seeds, torch.full((2, 3, 32, 40), 10 / 255))
+
+
+@pytest.mark.parametrize("colours", [1, 3, 4])
+def test_pictures_that_share_a_jpeg_file_come_out_as_they_would_alone(colours):
+    images, qualities = torch.rand(4, colours, 13, 10), [70, 90, 70, 70]
+    for image, quality, found in zip(images, qualities, jpeg(images, qualities), strict=True):
+        pixels = (image * 255).round().byte()
+        alone = pixels.permute(1, 2, 0) if colours == 3 else pixels[-1]
+        Image.fromarray(alone.numpy()).save(file := io.BytesIO(), "JPEG", quality=quality, subsampling=0)
+        found = found.permute(1, 2, 0) if colours == 3 else found[-1]
+        np.testing.assert_allclose(found * 255, np.asarray(Image.open(file)), atol=1e-3)

@@ -6,13 +6,29 @@ from typing import Annotated
 
 import typer
 
-from nncov.cli import combine, config, demo, diff, fit, fuzz, layers, measure, minimize, rank, replay, report
+from nncov.cli import (
+    attack,
+    combine,
+    config,
+    defence,
+    demo,
+    diff,
+    fit,
+    fuzz,
+    layers,
+    measure,
+    minimize,
+    rank,
+    replay,
+    report,
+    robustness,
+)
 from nncov.errors import NncovError, UsageError, cause
 from nncov.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.command)
-for module in (layers, fit, measure, combine, report, diff, rank, minimize, fuzz, replay):
+for module in (layers, fit, measure, combine, report, diff, rank, minimize, fuzz, replay, attack, robustness, defence):
     app.command(module.__name__.rpartition(".")[2])(config.configurable(module.command))
 
 

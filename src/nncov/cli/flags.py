@@ -56,6 +56,12 @@ Oracles = Annotated[
 ]
 Against = Annotated[str | None, flag("A second model: an input fails where the two disagree.", FAILURES, "SPEC")]
 AgainstWeights = Annotated[Path | None, flag("Its weights.", FAILURES, "FILE")]
+Attacks = Annotated[
+    list[str] | None,
+    flag("fgsm, bim, pgd, jsma, cw or file.py:function. Repeatable.", None, "NAME[:k=v,...]", "--attack", "-a"),
+]
+Budgets = Annotated[str | None, flag("Budgets for the attacks that name none, such as 2/255,8/255.", None, "A,B,...")]
+Round = Annotated[bool, flag("--no-round leaves examples of 8-bit data as floats.")]
 
 OF_REFERENCE = ("train_labels", "train_limit")
 OF_DATA = (*OF_REFERENCE, "labels", "classes", "limit", "skip_unreadable", "samples")

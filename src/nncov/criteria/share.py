@@ -37,8 +37,10 @@ class Hits:
     @classmethod
     def at(cls, cells: Tensor, total: int) -> "Hits":
         """From cell numbers of shape (inputs, any), with -1 for no cell."""
-        rows, columns = (cells >= 0).nonzero(as_tuple=True)
-        return cls(rows, cells[rows, columns], total)
+        flat = cells.flatten()
+        found = (flat >= 0).nonzero()[:, 0]
+        rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
+        return cls(rows.index_select(0, found), flat.index_select(0, found), total)
 
 
 class ShareCriterion(Criterion):
@@ -79,12 +81,12 @@ class ShareCriterion(Criterion):
         """A new cell is credited to the first input that hits it."""
         found, new = list(self.hits(batch)), torch.zeros(len(batch), dtype=torch.long, device="cpu")
         for name, hits in found:
-            unseen = self._counter(name, hits.total, hits.cells.device)[hits.cells] == 0
-            if unseen.any():
+            seen = self._counter(name, hits.total, hits.cells.device).index_select(0, hits.cells)
+            if len(unseen := (seen == 0).nonzero()[:, 0]):
                 rows, (cells, which) = hits.rows[unseen].cpu(), hits.cells[unseen].cpu().unique(return_inverse=True)
                 first = torch.full_like(cells, len(batch)).scatter_reduce_(0, which, rows, "amin")
                 new += first.bincount(minlength=len(batch))
-        self._found = found
+        self._found, self._by_class = found, None  # Searched inputs say nothing about the classes of a suite.
         self._update(batch)
         return new.double() / max(1, sum(map(len, self.counts.values())))
 

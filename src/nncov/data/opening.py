@@ -37,6 +37,8 @@ def open_source(data: Any, options: ReadOptions) -> Source:
 
 
 def _open_path(path: Path, options: ReadOptions) -> Source:
+    if (path / "findings.json").is_file():  # What fuzz or attack wrote.
+        path /= "findings.npz"
     if path.is_dir():
         return FolderSource(path, options)
     start, labels, y = first_bytes(path), options.labels, None

@@ -17,6 +17,7 @@ from nncov.version import __version__
 
 MANIFEST, FINDINGS, ORIGINALS, REPORT = "findings.json", "findings.npz", "originals.npz", "report.html"
 CHECKPOINT = "checkpoint"
+MAX_BYTES = 2**31
 
 
 @dataclass(frozen=True, eq=False)

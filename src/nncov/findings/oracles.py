@@ -17,6 +17,8 @@ OracleFunction = Callable[[Tensor, Tensor, Tensor], Any]
 OracleLike = str | OracleFunction
 
 PASSED = -1
+# Of the largest output: well above what batch sizes and devices change in float32.
+SLACK = 1e-4
 BUILT_IN = ("label", "tolerance", "against", "finite")
 
 

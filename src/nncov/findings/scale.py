@@ -31,8 +31,8 @@ class Scale:
         if not x.is_floating_point():
             return cls(x.dtype, low, high, 1.0)
         # Pictures that a loader has turned into floats are still 8-bit.
-        levels = (x[:256].double() - low) * (LEVELS / (high - low))
-        pictures = x.ndim > 2 and bool(((levels - levels.round()).abs() < 1e-3).all())
+        parts = ((part.double() - low) * (LEVELS / (high - low)) for part in x.split(64))
+        pictures = x.ndim > 2 and all(((levels - levels.round()).abs() < 1e-3).all() for levels in parts)
         return cls(x.dtype, low, high, (high - low) / LEVELS if pictures else None, low)
 
     @property
@@ -55,7 +55,7 @@ class Scale:
 
     def stored(self, units: Tensor) -> Tensor:
         """The nearest valid input, in the type of the data."""
-        values = units.nan_to_num(self.low).clamp(self.low, self.high)
+        values = units.nan_to_num(self.low).clamp_(self.low, self.high)
         if self.dtype == torch.uint8:
             return values.mul_(LEVELS).round_().to(self.dtype)
         if self.step is not None:

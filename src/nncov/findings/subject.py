@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nncov.activations import Activations
 from nncov.data.batch import Batch
+from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
 from nncov.files import PathLike
 from nncov.models.loading import ModelLike, load_model
@@ -18,6 +19,7 @@ from nncov.runs.options import Options
 from nncov.tensors import tensors_in
 
 PROBES = 8
+CHECK = "Check the preprocessing (--mean, --std, --channels), the weights, and the label order (--classes)."
 _SHARED = ("bounds", "channels", "batch_size", "device", "seed", "task")
 
 
@@ -49,6 +51,14 @@ class Subject:
             second = replace(second, mean=first.mean, std=first.std)
         given: dict[str, Any] = {key: value for key, value in self.instrument.options.items() if key in _SHARED}
         return Subject(Instrument(second, Options(**given), pictures=False))  # type: ignore[typeddict-item]
+
+    def expected(self, batch: Batch, outputs: Tensor, suite: Suite) -> Tensor:
+        """The right classes: the labels, and where there is none, the model's own prediction."""
+        if self.classes is None:
+            return torch.full((len(batch),), -1)
+        if batch.labels is None or not self.instrument.labels_hold(suite):
+            return outputs.argmax(1)
+        return torch.where(batch.labels >= 0, batch.labels, outputs.argmax(1))
 
     @property
     def classes(self) -> int | None:

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.findings.oracles import PASSED, Oracle, Trial, verdicts
+from nncov.findings.oracles import PASSED, SLACK, Oracle, Trial, verdicts
 from nncov.findings.subject import Answers, Subject
 from nncov.fuzzing.chains import Mutant, Workshop
 
-# A CPU's and a GPU's float32 logits differ by about a tenth of this.
-SLACK = 1e-4
 Failure = tuple[int, int, int]
 """A distinct failure: the seed's row, the oracle's number, and the way of failing."""
 
@@ -37,8 +35,9 @@ class Arena:
         self.subject, self.oracles, self.workshop = subject, oracles, workshop
         self.expected, self.outputs = expected, outputs
         self.seeds = workshop.seeds
-        # Not the batch size, which must not change the findings.
-        self.round_size = 128 if self.seeds.batch.inputs[0].numel() <= 2**15 else 32
+        # Not the batch size, which must not change the findings. Few seeds need feedback more often.
+        small = self.seeds.batch.inputs[0].numel() <= 2**15
+        self.round_size = 32 if not small else 128 if len(self.seeds) < 256 else 256 if len(self.seeds) < 768 else 384
         self._first_aim: dict[int, int] = {}
 
     def judge(self, inputs: Tensor, seeds: Sequence[int]) -> Judgement:

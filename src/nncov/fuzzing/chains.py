@@ -79,10 +79,10 @@ class Workshop:
         start = moved.clone()
         start[later] = originals[later]
         rest = [m.chain[0 if late else len(move) :] for m, move, late in zip(mutants, moves, later, strict=True)]
-        inputs = self.seeds.as_inputs(self._run(start, rest))
-        pictures, moved = self.seeds.as_pictures(inputs), self.seeds.as_pictures(self.seeds.as_inputs(moved))
-        changed = (pictures - originals).abs_().flatten(1).amax(1) > 1e-6
-        return Rendered(inputs, pictures, moved, (changed & self.validity.holds(pictures, moved)).numpy())
+        pictures, moved = (self.seeds.rounded(images) for images in (self._run(start, rest), moved))
+        changed = originals.sub_(pictures).abs_().flatten(1).amax(1) > 1e-6
+        valid = changed & self.validity.holds(pictures, moved)
+        return Rendered(self.seeds.as_inputs(pictures), pictures, moved, valid.numpy())
 
     def _add(self, chain: list[Step], rng: np.random.Generator) -> None:
         which, victim, strength, *draws = rng.random(3 + DRAWS).tolist()
@@ -122,7 +122,7 @@ def _applied(mutator: Mutator, images: Tensor, steps: list[Step]) -> Tensor:
             f"The mutator {mutator.name} turned float pictures of shape {tuple(images.shape)} into {changed.dtype} "
             f"of shape {tuple(changed.shape)}. Return the same shape, as floats from 0 to 1."
         )
-    return changed.to(images).clamp(0, 1)
+    return changed.to(images).clamp(0, 1).nan_to_num_(0)
 
 
 def _tuned(step: Step, rng: np.random.Generator) -> Step:

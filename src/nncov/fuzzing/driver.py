@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from nncov.criteria.registry import CriterionLike
 from nncov.errors import NncovError, UsageError, listed
-from nncov.files import PathLike, check_document, write_text
+from nncov.files import PathLike, check_document
 from nncov.findings.campaign import Campaign
-from nncov.findings.folder import REPORT
 from nncov.findings.oracles import OracleLike, choose_oracles
 from nncov.findings.subject import Subject
 from nncov.fuzzing.checkpoints import Checkpoints
@@ -23,6 +22,7 @@ from nncov.fuzzing.staging import Stage, set_stage, with_start
 from nncov.fuzzing.strategy import MutatorLike, choose_strategy
 from nncov.models.loading import ModelLike
 from nncov.reports.campaigns import campaign_page
+from nncov.reports.pages import write_page
 from nncov.runs.fitting import reference_for
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
@@ -115,10 +115,7 @@ def fuzz(
         campaign = harvest(stage, searches["search"], searches.get("control"), reason, witness or subject, settings)
     if out is not None:
         campaign._save(Path(out))
-    if pages := [path for path in (html, out and Path(out, REPORT)) if path]:
-        page = campaign_page(campaign)
-        for path in pages:
-            write_text(path, page)
+    write_page(lambda: campaign_page(campaign), html, out)
     return campaign
 
 

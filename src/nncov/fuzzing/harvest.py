@@ -12,7 +12,7 @@ from nncov.data.source import chunks
 from nncov.errors import counted, listed
 from nncov.findings.campaign import Campaign, Finding
 from nncov.findings.folder import Inputs
-from nncov.findings.similarity import ssim
+from nncov.findings.imaging import ssim
 from nncov.findings.subject import Subject
 from nncov.fuzzing.arena import Failure
 from nncov.fuzzing.chains import Mutant

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from nncov.criteria.base import Criterion
+from nncov.findings.folder import MAX_BYTES
 from nncov.findings.oracles import PASSED
 from nncov.fuzzing.arena import Arena, Failure, Judgement
 from nncov.fuzzing.chains import Chain, Mutant, chain_from
@@ -19,7 +20,7 @@ from nncov.tensors import to_arrays, to_tensors
 CONTROL_KEEPS = 0.1
 CURVE_POINTS = 200
 CURVE = ("evaluations", "distinct_failures", "seeds_broken", "coverage")
-MAX_FINDINGS, MAX_FINDING_BYTES = 100_000, 2**31
+MAX_FINDINGS = 100_000
 HOPELESS_PROPOSALS, HOPELESS_SHARE = 2000, 0.01
 
 
@@ -54,7 +55,7 @@ class Search:
         self.tally = Tally([0] * len(arena.workshop.mutators), [0] * len(arena.workshop.mutators))
         self._corpus, self._values, self._rng = corpus, values, np.random.default_rng(seed)
         self._reached: dict[int, list[int]] = defaultdict(list)
-        self._room = min(MAX_FINDINGS, MAX_FINDING_BYTES // arena.seeds.input_bytes)
+        self._room = min(MAX_FINDINGS, MAX_BYTES // arena.seeds.input_bytes)
         self.tally.curve.append(self.point())
 
     @property

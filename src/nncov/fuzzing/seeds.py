@@ -11,6 +11,7 @@ from nncov.data.batch import Batch, content_hashes
 from nncov.data.source import handy_size
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, listed
+from nncov.findings.imaging import colours_back, colours_first
 from nncov.findings.scale import Scale
 from nncov.models.arrangement import ColourAxis
 from nncov.runs.instrument import Instrument
@@ -51,14 +52,18 @@ class Seeds:
 
     def as_pictures(self, x: Tensor) -> Tensor:
         """A float copy, (inputs, colours, height, width) in [0, 1]."""
-        x = x[:, None] if self.colour_axis == "none" else x.movedim(-1, 1) if self.colour_axis == "last" else x
-        return ((self.scale.units(x.contiguous()) - self.scale.low) / self.scale.span).float().clamp_(0, 1)
+        x = colours_first(x, self.colour_axis)
+        return (self.scale.units(x.contiguous()) - self.scale.low).div_(self.scale.span).float().clamp_(0, 1)
+
+    def rounded(self, pictures: Tensor) -> Tensor:
+        """To the levels that the seeds have, in place."""
+        levels = self.scale.step and self.scale.span / self.scale.step
+        return pictures.mul_(levels).round_().div_(levels) if levels else pictures
 
     def as_inputs(self, pictures: Tensor) -> Tensor:
         """Clipped, rounded, and laid out and typed as the seeds are."""
-        x = self.scale.stored(pictures * self.scale.span + self.scale.low)
-        x = x[:, 0] if self.colour_axis == "none" else x.movedim(1, -1) if self.colour_axis == "last" else x
-        return x.contiguous()
+        x = self.scale.stored((pictures * self.scale.span).add_(self.scale.low))
+        return colours_back(x, self.colour_axis).contiguous()
 
     def like(self, x: Tensor) -> Batch:
         """Other inputs, as a batch that takes the seeds' route to the model."""

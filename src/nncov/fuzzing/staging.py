@@ -15,7 +15,7 @@ from nncov.criteria.reference import ReferenceBuilder
 from nncov.data.suite import Suite
 from nncov.errors import CannotFit, NncovError, counted
 from nncov.findings.oracles import PASSED, Oracle, Trial, check_oracles, verdicts
-from nncov.findings.subject import Subject
+from nncov.findings.subject import CHECK, Subject
 from nncov.fuzzing.arena import Arena
 from nncov.fuzzing.chains import Workshop
 from nncov.fuzzing.corpus import Corpus, EvenCorpus, PaperCorpus
@@ -99,13 +99,10 @@ def set_stage(
         subject.instrument.report("Coverage", done := done + len(chunk), len(seeds))
     warnings = list(profile.warnings if profile else ())
     if len(seeds) < len(given) / 2:
-        warnings.append(f"Only {len(seeds):,} of the {counted(len(given), 'seed')} pass unchanged. {_CHECK}")
+        warnings.append(f"Only {len(seeds):,} of the {counted(len(given), 'seed')} pass unchanged. {CHECK}")
     nearest, gaps = (np.concatenate(column) for column in zip(*aims, strict=True))
     evaluations, set_aside = len(given) + len(seeds), len(given) - len(seeds)
     return Stage(arena, strategy, set_aside, evaluations, warnings, fit, criterion.state(), (nearest, gaps))
-
-
-_CHECK = "Check the preprocessing (--mean, --std, --channels), the weights, and the label order (--classes)."
 
 
 def _check(
@@ -119,10 +116,8 @@ def _check(
         outputs = answers.outputs
         if outputs.shape[1] * len(seeds) > MAX_OUTPUT_VALUES:
             raise NncovError(f"The outputs for {len(seeds):,} seeds would take over 1 GiB. Use fewer, with --limit.")
-        expected = predicted = outputs.argmax(1) if subject.classes else torch.full((len(chunk),), -1)
-        if subject.classes and chunk.labels is not None and subject.instrument.labels_hold(suite):
-            expected = torch.where(chunk.labels >= 0, chunk.labels, predicted)
-        failed = {"label": expected != predicted}
+        expected = subject.expected(chunk, outputs, suite)
+        failed = {"label": (expected >= 0) & (expected != outputs.argmax(1))}
         for oracle, verdict in zip(oracles, verdicts(oracles, Trial(chunk, outputs, expected, outputs)), strict=True):
             failed[oracle.name] = verdict.way != PASSED
         for name, mask in failed.items():
@@ -138,6 +133,6 @@ def _check(
         worst = max(failing, key=lambda name: (failing[name], name != "label"))
         how = {"label": "misclassified", "finite": "given NaN or infinity"}.get(worst, f"failed by the oracle {worst}")
         raise NncovError(
-            f"There is no seed to fuzz: {failing[worst]:,} of {len(seeds):,} are {how} as they are. {_CHECK}"
+            f"There is no seed to fuzz: {failing[worst]:,} of {len(seeds):,} are {how} as they are. {CHECK}"
         )
     return expected, outputs, usable

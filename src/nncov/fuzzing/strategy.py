@@ -13,7 +13,7 @@ from nncov.fuzzing.mutators.paper import paper_mutators
 from nncov.fuzzing.validity import Conservative, Paper, Validity
 from nncov.parameters import from_text
 from nncov.specs import split_spec
-from nncov.usercode import load_object
+from nncov.usercode import is_location, load_object
 
 MutatorLike = str | Mutator | type[Mutator]
 
@@ -87,11 +87,7 @@ def _mutators(asked: MutatorLike | Iterable[MutatorLike] | None, usual: list[Mut
 
 def _mutator(item: Any) -> Mutator:
     if isinstance(item, str):
-        if (
-            item.rpartition(":")[0]
-            and item.rpartition(":")[2].isidentifier()
-            and item.partition(":")[0] not in BUILT_IN
-        ):
+        if is_location(item, BUILT_IN):
             item = load_object(item)
         else:
             name, params = split_spec(item)

@@ -30,7 +30,7 @@ def candidates(x: Tensor, channels: int | None, stated: str | None) -> list[list
     if x.ndim == 3:
         if stated == "last":
             return [["channels to front"]]
-        return [["add channel"], ["as is"], ["flatten"]] if pixels else [["as is"], ["add channel"]]
+        return [["add channel"], ["as is"], ["flatten"]] if pixels else [["as is"], ["add channel"], ["flatten"]]
     if x.ndim not in (4, 5):
         return [["as is"]]
     if stated is not None:

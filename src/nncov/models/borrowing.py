@@ -60,6 +60,9 @@ def borrowed(module: nn.Module, device: torch.device, seed: int) -> Iterator[Non
         restore.enter_context(torch.no_grad())
         restore.enter_context(full_precision())
         module.eval()
+        # glibc hands large blocks back to the system, and each pass pays to fault them in again, until it has
+        # once seen a larger block freed. This one, just under its limit of 32 MiB, is never touched.
+        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         yield
 
 

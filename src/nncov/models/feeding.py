@@ -1,5 +1,6 @@
 """Turns a batch into what the model takes: layout, type, normalisation, device and call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +51,23 @@ class Feeder:
 
     def call(self, inputs: Any, batch: Batch) -> Any:
         return self._call(self._route(batch), inputs, batch)
+
+    def differentiable(self, batch: Batch) -> Callable[[Tensor], Any]:
+        """The model as a function of floats in input units, laid out as this batch is."""
+        route = self._route(batch)
+        return lambda x: self._call(route, self._convert(replace(batch, inputs=x), route), batch)
+
+    def at_model_size(self, batch: Batch) -> Batch:
+        """Pictures that the model's own resizing would change, resized."""
+        arrangement = self._route(batch).arrangement
+        x = rearranged(batch.inputs, arrangement)
+        if (resized := self._resized(x)) is x:
+            return batch
+        back = {"channels to front": resized.movedim(1, -1), "add channel": resized[:, 0]}.get(arrangement, resized)
+        return replace(batch, inputs=back.contiguous())
+
+    def takes_tokens(self, x: Tensor) -> bool:
+        return not x.is_floating_point() and self._takes_ids and x.ndim < 4
 
     def slow_down(self, batch: Batch) -> bool:
         """Give up the faster memory format, which a branch of the model may not take. False if not in use."""
@@ -163,7 +181,7 @@ class Feeder:
             return map_leaves(self._convert_leaf, batch.original_inputs())
         x = self._resized(rearranged(batch.inputs, route.arrangement))
         layout = torch.channels_last if route.channels_last and x.ndim == 4 else torch.contiguous_format
-        if not x.is_floating_point() and self._takes_ids and x.ndim < 4:
+        if self.takes_tokens(x):
             return x.to(self.device, torch.long, copy=True)
         # Always a copy: the model may change its input in place.
         working = torch.float64 if self.dtype == torch.float64 else torch.float32

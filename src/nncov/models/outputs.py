@@ -22,12 +22,14 @@ class Head:
             raise UsageError(f"Unknown task '{task}'. {suggest(task, TASKS)}")
         self.task = task
         self.classes: int | None = None
+        self.probabilities = False
+        """The latest batch's scores were probabilities."""
 
     def logits(self, output: Any, batch: Batch, ended_in_sigmoid: bool) -> Tensor | None:
         """(inputs, classes), such that their softmax is the model's probabilities."""
         if self.task == "other":
             return None
-        scores = _scores(output, len(batch))
+        scores = scores_in(output, len(batch))
         if self.task == "auto":
             self.task = (
                 "classification" if scores is not None and _classifies(scores, batch, ended_in_sigmoid) else "other"
@@ -38,17 +40,22 @@ class Head:
             raise NncovError(f"A classifier returns (inputs, classes), and this model gave {shapes}. Use --task other.")
         self.classes = max(2, scores.shape[1])
         scores = scores.detach().to(torch.float64 if scores.dtype == torch.float64 else torch.float32, copy=True)
-        tiny = torch.finfo(torch.float32).tiny
         if scores.shape[1] == 1:
-            if not ended_in_sigmoid:
-                return torch.cat([torch.zeros_like(scores), scores], dim=1)
-            scores = torch.cat([1 - scores, scores], dim=1)
-        finite = scores[scores.isfinite().all(1)]
-        probabilities = len(finite) and (finite >= 0).all() and ((finite.sum(1) - 1).abs() < 5e-3).all()
-        return scores.clamp_(min=tiny).log_() if probabilities else scores
+            self.probabilities = ended_in_sigmoid
+        else:
+            finite = scores[scores.isfinite().all(1)]
+            self.probabilities = bool(len(finite) and (finite >= 0).all() and ((finite.sum(1) - 1).abs() < 5e-3).all())
+        return as_logits(scores, self.probabilities)
 
 
-def _scores(output: Any, inputs: int) -> Tensor | None:
+def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
+    """One score is that of the second of two classes."""
+    if scores.shape[1] == 1:
+        scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], dim=1)
+    return scores.clamp(min=torch.finfo(torch.float32).tiny).log() if probabilities else scores
+
+
+def scores_in(output: Any, inputs: int) -> Tensor | None:
     if isinstance(output, Mapping):
         output = next((output[key] for key in _KEYS if key in output), output)
     elif hasattr(output, "logits"):

@@ -3,11 +3,14 @@
 import html
 from typing import TYPE_CHECKING
 
+from nncov.findings.assessments import Assessment, Defence, Robustness
 from nncov.findings.campaign import Campaign
 from nncov.layerlist import LayerList
 from nncov.reports import summaries
+from nncov.reports.attacks import assessment_page, defence_summary
 from nncov.reports.campaigns import campaign_page
 from nncov.reports.pages import fragment
+from nncov.reports.robustness import robustness_page
 from nncov.runs.comparing import Diff
 from nncov.runs.run import Run
 
@@ -26,6 +29,18 @@ def framed(page: str) -> str:
 
 def campaign_html(campaign: Campaign) -> str:
     return framed(campaign_page(campaign))
+
+
+def assessment_html(result: Assessment) -> str:
+    return framed(assessment_page(result))
+
+
+def robustness_html(result: Robustness) -> str:
+    return framed(robustness_page(result))
+
+
+def defence_html(result: Defence) -> str:
+    return fragment(defence_summary(result))
 
 
 def run_html(run: Run) -> str:

@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from nncov.errors import counted
+from nncov.files import PathLike, write_text
+from nncov.findings.folder import REPORT
 from nncov.reports import galleries, wording
+from nncov.reports.charts import Chart
 from nncov.reports.curves import growth_curve
 from nncov.reports.heatmap import Cell, heat_map
-from nncov.reports.outline import Outline
+from nncov.reports.outline import Outline, Section
 from nncov.reports.summaries import diff_summary, run_title
 from nncov.runs.classwise import by_class
 from nncov.runs.comparing import Diff
@@ -79,6 +83,18 @@ def diff_page(diff: Diff) -> str:
         changes=changes,
         layers=names,
     )
+
+
+def outline_page(command: str, outline: Outline, charts: Sequence[Chart] = (), more: Sequence[Section] = ()) -> str:
+    return page("outline.html", command=command, title=outline.title, outline=outline, charts=charts, more=more)
+
+
+def write_page(make: Callable[[], str], html: PathLike | None, folder: PathLike | None = None) -> None:
+    """To the file `html`, and as the report of a result folder, where those are given."""
+    paths = [path for path in (html, folder and Path(folder, REPORT)) if path]
+    text = make() if paths else ""
+    for path in paths:
+        write_text(path, text)
 
 
 def fragment(outline: Outline) -> str:

@@ -15,6 +15,7 @@ from nncov.specs import spell
 # Control characters, text-direction overrides, and halves of characters from undecodable file names.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 RULING_FRACTION = 0.5
+NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
 
 
 def printable(text: str) -> str:
@@ -27,6 +28,14 @@ def percent(share: float, digits: int = 1) -> str:
     if 0 < share < 1 and not step <= 100 * share <= 100 - step:
         return f"<{step:g}%" if share < 0.5 else f">{100 - step:g}%"
     return f"{100 * share:.{digits}f}%"
+
+
+def share_text(share: float | None) -> str:
+    return amount(share, "share")
+
+
+def number(value: float | None, undefined: str = "undefined") -> str:
+    return undefined if value is None else f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def amount(value: float | None, kind: Kind) -> str:

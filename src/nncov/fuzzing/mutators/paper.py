@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nncov.findings.imaging import filtered, gaussians
 from nncov.fuzzing.mutators.base import Mutator, Size
 from nncov.fuzzing.mutators.geometry import Rotate, Scale, Shift
-from nncov.fuzzing.mutators.texture import Style, filtered, gaussians
+from nncov.fuzzing.mutators.texture import Style
 
 _DIRECTIONS = [(right, down) for right in (-5, 0, 5) for down in (-5, 0, 5) if right or down]
 

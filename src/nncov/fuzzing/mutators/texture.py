@@ -1,39 +1,22 @@
 """Mutators of detail and texture."""
 
-import io
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
+from nncov.findings.imaging import filtered, gaussians, jpeg
 from nncov.fuzzing.mutators.base import Mutator, Size
 
 SMALL_SIDE = 32
+NOISE_PATTERNS = 2**18
 
 
 def growth(size: Sequence[int]) -> float:
     """How much more detail a picture of this size can spare than one of 32 pixels."""
     return math.sqrt(min(size) / SMALL_SIDE)
-
-
-def filtered(images: Tensor, kernels: Tensor) -> Tensor:
-    """Each picture convolved along both axes with its own row of `kernels`, which has an odd length."""
-    count, colours, reach = *images.shape[:2], kernels.shape[1] // 2
-    weights = (kernels / kernels.sum(1, keepdim=True)).repeat_interleave(colours, dim=0)
-    planes = F.pad(images, (reach,) * 4, mode="replicate").flatten(0, 1)[None]
-    for shape in ((-1, 1), (1, -1)):
-        planes = F.conv2d(planes, weights.view(count * colours, 1, *shape), groups=count * colours)
-    return planes.view_as(images)
-
-
-def gaussians(sigma: Tensor, largest: float) -> Tensor:
-    """The width follows `largest`, so that a picture's result does not depend on the rest of its batch."""
-    reach = math.ceil(3 * largest)
-    return torch.exp(-((torch.arange(-reach, reach + 1) / sigma.view(-1, 1).clamp(min=1e-3)) ** 2) / 2)
 
 
 class Blur(Mutator):
@@ -62,10 +45,15 @@ class Noise(Mutator):
         self.sd = sd
         self._check("sd", 0, 1)
 
+    def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
+        """Each step takes a stretch of one fixed sequence, which is far faster than drawing its own."""
+        size = seeds(torch.tensor([0])).numel()
+        sequence = np.random.default_rng(0).standard_normal(size + NOISE_PATTERNS, np.float32)
+        self._patterns = torch.from_numpy(sequence).unfold(0, size, 1)
+
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        generators = (np.random.default_rng(key) for key in (draws[:, :2] * 10_000).round().long().tolist())
-        noise = np.stack([generator.standard_normal(images.shape[1:], np.float32) for generator in generators])
-        return images.addcmul(torch.from_numpy(noise), strength * self.sd)
+        starts = ((draws[:, 0].double() + draws[:, 1] / 10_000) * NOISE_PATTERNS).long()
+        return images.addcmul_(self._patterns.index_select(0, starts).view_as(images), strength * self.sd)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"noise, sd {255 * strength * self.sd:.1f}/255"
@@ -81,20 +69,14 @@ class Jpeg(Mutator):
         self._check("quality", 1, 100)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        pixels = (images * 255).round().to(torch.uint8).movedim(1, -1).contiguous().numpy()
-        for picture, amount in zip(pixels, strength.flatten().tolist(), strict=True):
-            for plane in [picture] if picture.shape[2] == 3 else np.moveaxis(picture, 2, 0):
-                file = io.BytesIO()
-                Image.fromarray(plane).save(file, "JPEG", quality=self._quality(amount, plane.shape[:2]), subsampling=0)
-                plane[...] = np.asarray(Image.open(file, formats=["JPEG"]))
-        return torch.from_numpy(pixels).movedim(-1, 1) / 255
+        return jpeg(images, [self._quality(amount, images.shape[2:]) for amount in strength.flatten().tolist()])
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"JPEG quality {self._quality(strength, size)}"
 
     def _quality(self, strength: float, size: Sequence[int]) -> int:
         lowest = min(self.quality / growth(size), 95) if min(size) < SMALL_SIDE else self.quality / min(2, growth(size))
-        return max(1, round(100 - strength * (100 - lowest)))
+        return max(round(lowest), 1, 5 * round(20 - strength * (100 - lowest) / 5))  # Few values make few files.
 
 
 class Occlusion(Mutator):
@@ -133,17 +115,21 @@ class Style(Mutator):
 
     def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
         self._seeds, self._count = seeds, count
+        self._styles: dict[int, Tensor] = {}
 
     def share(self, strength: Tensor) -> Tensor:
         return strength * self.most
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        donors = self._seeds((draws[:, 0].double() * self._count).long().clamp(max=self._count - 1))
-        (_, *bands), (styled, *wanted) = _bands(images), _bands(donors)
-        for own, theirs in zip(bands, wanted, strict=True):
+        donors = (draws[:, 0].double() * self._count).long().clamp(max=self._count - 1).tolist()
+        if new := list(set(donors) - self._styles.keys()):
+            mean, coarse, fine = _bands(self._seeds(torch.tensor(new)))
+            self._styles |= zip(new, torch.stack([mean, _spread(coarse), _spread(fine)], dim=1), strict=True)
+        styled, *wanted = torch.stack([self._styles[donor] for donor in donors], dim=1)
+        for band, spread in zip(_bands(images)[1:], wanted, strict=True):
             # A nearly flat band holds only noise, which must not be blown up.
-            styled = styled + own * (_spread(theirs) / _spread(own)).clamp(0.5, 2)
-        return images.lerp(styled, self.share(strength))
+            styled = styled.addcmul(band, (spread / _spread(band)).clamp(0.5, 2))
+        return images.lerp_(styled, self.share(strength))
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"{float(self.share(torch.tensor(strength))):.0%} of another seed's colours and texture"
@@ -158,4 +144,5 @@ def _bands(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _spread(band: Tensor) -> Tensor:
-    return band.square().mean((2, 3), keepdim=True).sqrt() + 1e-4
+    spread: Tensor = band.norm(dim=(2, 3), keepdim=True) / band[0, 0].numel() ** 0.5
+    return spread + 1e-4

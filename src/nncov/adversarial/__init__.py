@@ -1,0 +1,1 @@
+"""Attacks, robustness scores, and the metrics of attacks and defences."""

@@ -1,0 +1,82 @@
+"""The Jacobian saliency map attack (Papernot et al.), with its search over pairs of features."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nncov.adversarial.attacks.base import Attack, Goal, runner_up, valid
+from nncov.adversarial.classifier import Classifier
+from nncov.errors import UsageError
+
+MAX_CANDIDATES = 512
+PAIRS_AT_ONCE = 2**22
+
+
+class Jsma(Attack):
+    """Adds `theta` of the range to the best pair of features, until success or until `gamma` of them have changed."""
+
+    name = "jsma"
+
+    def __init__(self, theta: float = 1.0, gamma: float = 0.1, target: str | None = None) -> None:
+        self.theta, self.gamma, self.target = theta, gamma, target
+        self._check("theta", -1, 1)
+        self._check("gamma", 0, 1)
+        self._check_target()
+        if abs(theta) < 1 / 255:
+            raise UsageError(f"jsma: theta must be at least 1/255 in size, not {theta}.")
+
+    def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
+        scale, most, up = goal.scale, int(self.gamma * x[0].numel() + 1e-9), self.theta > 0
+        if most < 2:
+            raise UsageError(f"jsma changes pairs, and gamma allows {most} of {x[0].numel()} features. Raise it.")
+        start, now = x.flatten(1), x.flatten(1).clone()
+        aims = runner_up(model.logits(x), goal.labels) if goal.targets is None else goal.targets
+        step = max(abs(self.theta) * scale.span, scale.step or 0) * (1 if up else -1)
+        rows = torch.arange(len(x), device=x.device)
+        while len(rows):
+            values = now[rows]
+            logits, a, b = _derivatives(model, values.view(-1, *x.shape[1:]), aims[rows])
+            free = values < scale.high if up else values > scale.low
+            going = ~goal.take(rows).firmly_reached(logits) & (free.sum(1) > 1)
+            going &= (values != start[rows]).sum(1) + 2 <= most
+            rows, sign = rows[going], 1 if up else -1
+            if len(rows):
+                at = rows[:, None], best_pairs(sign * a[going], sign * b[going], free[going])
+                now[at] = valid(now[at] + step, now[at], scale)
+        return now.view_as(x)
+
+
+def best_pairs(a: Tensor, b: Tensor, free: Tensor) -> Tensor:
+    """For each row, the two free features with the largest -A B among those whose sums have A > 0 > B.
+
+    If no pair qualifies, the two with the largest a - b. A feature that two others beat on both counts can be
+    swapped for one of them, so only the rest are paired: few, and the search stays exact.
+    """
+    up, down = a.masked_fill(~free, -torch.inf), (-b).masked_fill(~free, -torch.inf)
+    order = up.argsort(1, descending=True)
+    rising = down.gather(1, order)
+    best_before = F.pad(rising.cummax(1).values[:, :-1], (1, 0), value=-torch.inf)
+    second_before = F.pad(rising.minimum(best_before).cummax(1).values[:, :-1], (1, 0), value=-torch.inf)
+    kept = torch.zeros_like(free).scatter_(1, order, rising > second_before)
+    count = max(2, min(MAX_CANDIDATES, int(kept.sum(1).max())))
+    candidates = (up + down).masked_fill(~kept, -torch.inf).topk(count).indices
+    pairs = (up + down).topk(2).indices
+    for rows in torch.arange(len(a), device=a.device).split(max(1, PAIRS_AT_ONCE // count**2)):
+        own = candidates[rows]
+        sums = [
+            (v[:, :, None] + v[:, None]).clamp_(min=0) for v in (up[rows].gather(1, own), down[rows].gather(1, own))
+        ]
+        saliency = sums[0].mul_(sums[1])
+        saliency.diagonal(dim1=1, dim2=2).zero_()
+        top, where = saliency.flatten(1).max(1)
+        found = own.gather(1, torch.stack([where // count, where % count], dim=1))
+        pairs[rows] = torch.where(top[:, None] > 0, found, pairs[rows])
+    return pairs
+
+
+def _derivatives(model: Classifier, x: Tensor, aims: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, and the derivatives of the aimed logit and of the sum of the others."""
+    logits, (a, b) = model.gradients(
+        x, lambda z, rows: z.gather(1, aims[rows, None]), lambda z, rows: z.scatter(1, aims[rows, None], 0)
+    )
+    return logits, a.flatten(1), b.flatten(1)

@@ -1,0 +1,130 @@
+"""The model as attacks see it: floats in input units go in, colours first, and logits come out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from nncov.data.batch import Batch
+from nncov.errors import NncovError, cause
+from nncov.findings.imaging import colours_back, colours_first
+from nncov.findings.subject import Subject
+from nncov.models.borrowing import borrowed
+from nncov.models.outputs import as_logits, scores_in
+
+Loss = Callable[[Tensor, slice], Tensor]
+"""From the logits of some rows of a batch, and which rows they are, to a value for each."""
+
+_ENDINGS = ("softmax", "log_softmax", "sigmoid")
+
+
+class Classifier(nn.Module):
+    """Use inside `ready()`. It has no parameters of its own, so nothing done to it reaches the user's model."""
+
+    def __init__(self, subject: Subject, sample: Batch) -> None:
+        super().__init__()
+        instrument = subject.instrument
+        with subject.running():
+            expected = subject.answer(sample).outputs
+        self.subject, self.device, self.classes = subject, instrument.device, subject.classes
+        self.colour_axis = instrument.feeder.colour_axis(sample)
+        self.form = sample.inputs.shape[1:]
+        size = instrument.options.get("batch_size") or instrument.capture.batch_size() or len(sample)
+        self.batch_size = 1 if subject.one_by_one else size
+        self.ending: str | None = None
+        """The function, such as a softmax, that the model ends in, and whose input is taken instead."""
+        self._call = instrument.feeder.differentiable(sample)
+        self._probabilities = instrument.capture.head.probabilities
+        if self.classes:
+            with self.ready():
+                self._find_ending(instrument.feeder.prepare, sample, expected)
+        self.eval()
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        instrument = self.subject.instrument
+        module = instrument.model.module
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(borrowed(module, self.device, instrument.seed))
+            for parameter in module.parameters():
+                if parameter.requires_grad:
+                    stack.callback(parameter.requires_grad_, True)
+                    parameter.requires_grad_(False)
+            if any(isinstance(part, nn.RNNBase) for part in module.modules()):
+                # cuDNN has no backward pass for recurrent layers in evaluation mode.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            yield
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = colours_back(x, self.colour_axis)
+        if self.ending:
+            with _LastEnding() as last:
+                self._call(x)
+            return as_logits(_widened(last.source).reshape(len(x), -1), False)
+        if (scores := scores_in(self._call(x), len(x))) is None:
+            raise NncovError(f"{self.subject.name} does not return one row of numbers for each input. Wrap it.")
+        return as_logits(_widened(scores), self._probabilities) if self.classes else scores
+
+    def logits(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([self(part) for part in x.split(self.batch_size)])
+
+    def gradients(self, x: Tensor, *losses: Loss) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and each loss's gradient. One forward pass serves them all."""
+        logits, found = [], []
+        for start in range(0, len(x), self.batch_size):
+            rows = slice(start, start + self.batch_size)
+            with torch.enable_grad():
+                part = x[rows].detach().requires_grad_()
+                logits.append(self(part))
+                found.append([_gradient(loss(logits[-1], rows), part, loss is not losses[-1]) for loss in losses])
+        return torch.cat(logits).detach(), [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+    def check_gradients(self, x: Tensor) -> None:
+        try:
+            self.gradients(x[: self.batch_size], lambda logits, _: logits)
+        except (RuntimeError, NncovError) as error:
+            raise NncovError(
+                f"{self.subject.name} has no gradients ({cause(error.__cause__ or error)}). It may be quantised, or "
+                "use no_grad, detach or NumPy. Use its float version, or test it with 'nncov fuzz'."
+            ) from error
+
+    def _find_ending(self, prepare: Callable[[Batch], Any], sample: Batch, expected: Tensor) -> None:
+        """Probabilities saturate, and their gradients vanish. The logits before them do not."""
+        some = sample.take(slice(self.batch_size))
+        with _LastEnding() as last:
+            self.subject.instrument.feeder.call(prepare(some), some)
+        if last.name and last.source.numel() in (len(some), expected[: len(some)].numel()):
+            before = as_logits(_widened(last.source).reshape(len(some), -1), False).cpu()
+            wanted = expected[: len(some)].softmax(1)
+            same = before.shape == wanted.shape and before.softmax(1).allclose(wanted, atol=5e-3, equal_nan=True)
+            self.ending = last.name if same else None
+
+    def floats(self, units: Tensor) -> Tensor:
+        """From the layout of the data, onto the model's device."""
+        double = self.subject.instrument.feeder.dtype == torch.float64
+        return colours_first(units, self.colour_axis).to(self.device, torch.float64 if double else torch.float32)
+
+
+class _LastEnding(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.name: str | None = None
+        self.source = torch.empty(0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) in _ENDINGS:
+            self.name, self.source = name, args[0] if args else kwargs["input"]
+        return func(*args, **(kwargs or {}))
+
+
+def _widened(scores: Tensor) -> Tensor:
+    return scores.to(torch.promote_types(scores.dtype, torch.float32))
+
+
+def _gradient(values: Tensor, x: Tensor, again: bool) -> Tensor:
+    return torch.autograd.grad(values.sum(), x, retain_graph=again)[0].nan_to_num_(0, 0, 0)
