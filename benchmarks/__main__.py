@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from benchmarks import acting, fuzzing, memory, overhead, surprise
+from benchmarks import acting, attacks, fuzzing, memory, overhead, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
@@ -22,6 +22,10 @@ BENCHMARKS = {
     "fuzz-photos": fuzzing.photos,
     "fuzz-speed": fuzzing.speed,
     "fuzz-memory": fuzzing.memory,
+    "pgd": attacks.pgd,
+    "cw": attacks.cw,
+    "jsma": attacks.jsma,
+    "clever": attacks.clever,
 }
 
 

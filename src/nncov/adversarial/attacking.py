@@ -123,7 +123,7 @@ def _attack_chunk(
     right = ((logits.argmax(1) == labels) & ~logits.isnan().any(1)).nonzero()[:, 0]
     goal = Goal(labels, None, scale, chunk.batch.indices.to(x.device), subject.instrument.seed).take(right)
     made = [scorer.run(model, x[right], logits[right], goal, blind[right]) for scorer in scorers]
-    ledger.add(chunk, scale, right.cpu(), goal.labels.cpu(), blind[right].cpu(), made)
+    ledger.add(chunk, scale, right.cpu(), logits[right].cpu(), blind[right].cpu(), made)
 
 
 def _warnings(ledger: Ledger, attacks: Sequence[Attack], scale: Scale, labelled: bool) -> Iterator[str]:
@@ -135,6 +135,12 @@ def _warnings(ledger: Ledger, attacks: Sequence[Attack], scale: Scale, labelled:
         yield (
             f"The gradient is zero at {counted(ledger.undecided, 'unbroken input')}, so gradient attacks say nothing "
             "there. They are not counted as robust. Try 'nncov fuzz', or an attack of your own."
+        )
+    exact = {each.params["exact"] for each in attacks if "exact" in each.params}
+    if ledger.sure and exact == {False}:
+        yield (
+            f"The model is so sure of {counted(ledger.sure, 'unbroken input')} that rounding bends the cross-entropy's "
+            "gradient, here as in other tools. Add exact=true to the attack for a stronger one."
         )
     step = scale.step or 0
     if tiny := [each.label for each in attacks if each.ball and 0 < each.ball.radius < step * (1 - 1e-6)]:

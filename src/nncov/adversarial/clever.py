@@ -36,7 +36,8 @@ class Clever:
             return found | {"reason": "it is of the target class" if self.target == own else "its output is not finite"}
         ranked = [rival for rival in logits.argsort(descending=True, stable=True).tolist() if rival != own]
         rivals = ranked[: self.rivals] if self.target is None else [self.target]
-        fits = [fit_end(maxima) for maxima in self._maxima(model, x, index, scale, own, rivals)]
+        maxima = self._maxima(model, x, index, scale, own, rivals)
+        fits = [fit_end(own_maxima) for own_maxima in maxima]
         if not any(fit.end > 0 for fit in fits):
             return found | {"reason": "the gradient is zero all around it"}
         margins = [float(logits[own] - logits[rival]) for rival in rivals]
@@ -50,6 +51,7 @@ class Clever:
             "rival": rivals[at],
             "margin": margins[at],
             "lipschitz": fit.end,
+            "largest": float(maxima[at].max()),
             "shape": fit.shape,
             "ks_p": fit.p,
             "fallback": fit.fallback,
@@ -74,7 +76,7 @@ class Clever:
         """Whether an attack changes the class within less than the score."""
         labels, scale = torch.tensor([own], device=x.device), replace(scale, step=None)
         goal = Goal(labels, None if self.target is None else labels * 0 + self.target, scale, labels, self.seed)
-        attack = Bim(CHALLENGE * score, steps=20, norm=self.ball.norm, stop=True)
+        attack = Bim(CHALLENGE * score, steps=20, norm=self.ball.norm, stop=True, exact=True)
         return bool(goal.firmly_reached(model.logits(valid(attack.propose(model, x, goal), x, scale, attack.ball))))
 
 

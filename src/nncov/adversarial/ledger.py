@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.adversarial.attacks.base import ROUNDING_LEAD
 from nncov.adversarial.balls import NORMS, lengths
 from nncov.adversarial.originals import Originals
 from nncov.adversarial.scoring import Examples
@@ -18,6 +19,8 @@ CURVE_POINTS = 100
 class Ledger:
     def __init__(self, samples: bool) -> None:
         self.inputs = self.correct = self.broken = self.undecided = self.left_out = 0
+        self.sure = 0
+        """Unbroken inputs whose probability float32 rounds to 1."""
         self._findings: list[dict[str, Any]] = []
         self._samples, self._bytes = samples, 0
         self._x: list[np.ndarray] = []
@@ -26,10 +29,10 @@ class Ledger:
         self._closest: dict[str, list[np.ndarray]] = {name: [] for name in NORMS}
 
     def add(
-        self, chunk: Originals, scale: Scale, right: Tensor, labels: Tensor, blind: Tensor, made: list[Examples | None]
+        self, chunk: Originals, scale: Scale, right: Tensor, clean: Tensor, blind: Tensor, made: list[Examples | None]
     ) -> None:
-        """`right` are the rows that the model gets right; `labels`, `blind` and the examples count within them."""
-        batch = chunk.batch
+        """`right` are the rows that the model gets right; the `clean` logits and the rest count within them."""
+        batch, labels = chunk.batch, clean.argmax(1)
         closest = {name: torch.full((len(right),), torch.inf) for name in NORMS}
         kept = torch.zeros(len(right), dtype=torch.bool)
         for number, examples in enumerate(made):
@@ -52,8 +55,8 @@ class Ledger:
                 "confidence": confidence,
                 **{f"l{name}": values for name, values in distances.items()},
             }
-            for values in zip(*(column.tolist() for column in columns.values()), strict=True):
-                self._findings.append({"oracle": "label", "attack": number, **dict(zip(columns, values, strict=True))})
+            for row in zip(*(column.tolist() for column in columns.values()), strict=True):
+                self._findings.append({"oracle": "label", "attack": number, **dict(zip(columns, row, strict=True))})
         broken = closest["2"].isfinite()
         for name, values in closest.items():
             self._closest[name].append(values[broken].numpy())
@@ -63,6 +66,7 @@ class Ledger:
         self._original_sources.append(batch.indices[right[kept]].numpy())
         self.inputs += len(batch)
         self.correct += len(right)
+        self.sure += int(((clean.topk(2).values.diff()[:, 0] < -ROUNDING_LEAD) & ~broken).sum())
         self.broken += int(broken.sum())
         self.undecided += int((blind & ~broken).sum())
 

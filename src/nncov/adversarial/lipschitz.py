@@ -44,7 +44,7 @@ class _Tracker(TorchDispatchMode):
     """Bounds belong to memory, so that views share them and changes in place reach every view."""
 
     def __init__(self, x: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.branch: str | None = None
         self._bounds: dict[int, tuple[Bound, Tensor]] = {}  # The tensor keeps its address from being reused.
         self._set(x, 0.0)
@@ -64,8 +64,9 @@ class _Tracker(TorchDispatchMode):
         if not results:
             self.branch = "a branch on the input's values"
             return output
-        bound = next((bound for bound in bounds if isinstance(bound, str)), None)
-        if bound is None:
+        if unknown := [bound for bound in bounds if isinstance(bound, str)]:
+            bound: Bound = unknown[0]
+        else:
             names = [argument.name for argument in func._schema.arguments]
             given = {argument.name: argument.default_value for argument in func._schema.arguments}
             found = self._rule(name, given | dict(zip(names, args, strict=False)) | kwargs, results[0], bounds)
@@ -83,7 +84,8 @@ class _Tracker(TorchDispatchMode):
             self._bounds[_address(tensor)] = bound, tensor
 
     def _rule(self, name: str, given: dict[str, Any], output: Tensor, bounds: list[Any]) -> float | None:
-        first, second = (*given.values(), None)[:2]
+        arguments: list[Any] = [*given.values(), None]
+        first, second = arguments[:2]
         if name in ("add", "sub", "rsub"):
             plain, scaled = (second, first) if name == "rsub" else (first, second)
             return _sum((self.bound(plain), 1), (self.bound(scaled), given["alpha"]))
@@ -121,7 +123,7 @@ def _factor(name: str, given: dict[str, Any], x: Tensor, weight: Any, output: Te
         return _sizes(weight).flatten(1).sum(1)
     if "batch_norm" in name and given.get("running_var") is not None and not given.get("training"):
         gamma = 1 if weight is None else _sizes(weight)
-        return gamma / (_sizes(given["running_var"]) + given.get("eps", given.get("epsilon"))).sqrt()
+        return gamma / (_sizes(given["running_var"]) + given["eps" if "eps" in given else "epsilon"]).sqrt()
     if name == "div" and given.get("rounding_mode") is None:
         return 1 / _sizes(weight)
     if name in ("leaky_relu", "_prelu_kernel"):

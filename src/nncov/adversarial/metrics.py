@@ -36,7 +36,10 @@ class Metrics:
             before, after = (((values - scale.low) / scale.span).cpu() for values in (x, changed))
             found["ass"], found["psd"] = ssim(before, after), _sensitivity(before, after)
             blurred = filtered(after.float(), gaussians(torch.full((len(x),), BLUR_SIGMA), BLUR_SIGMA))
-            for name, spoilt in {"rgb": blurred, "ric": jpeg(after, [JPEG_QUALITY] * len(x), full_colour=False)}.items():
+            for name, spoilt in {
+                "rgb": blurred,
+                "ric": jpeg(after, [JPEG_QUALITY] * len(x), full_colour=False),
+            }.items():
                 found[name] = goal.reached(model.logits(valid(spoilt.to(x) * scale.span + scale.low, x, scale)))
         for name, values in found.items():
             self._values[name].append(values.cpu().double().numpy())

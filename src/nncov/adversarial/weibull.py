@@ -7,7 +7,8 @@ from scipy import stats
 
 SIGNIFICANCE = 0.05
 # The end points that are tried, beyond the largest sample, in powers of ten of the samples' range.
-NEAREST, FARTHEST, GRID = -3, 1.5, 46
+# Farther out, the likelihood is so flat that a peak is noise.
+NEAREST, FARTHEST, GRID = -3, 0.6, 37
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def create_attacks(
     span = bounds[1] - bounds[0] if bounds else 1
     attacks: list[Attack] = []
     used = False
-    for spec in [specs] if isinstance(specs, str) or callable(specs) else specs or ["pgd"]:
+    for spec in [specs] if isinstance(specs, str) or callable(specs) else specs or ["pgd:exact=true"]:
         if not isinstance(spec, str) or is_location(spec, BUILT_IN):
             attacks.append(UserAttack(load_object(spec) if isinstance(spec, str) else spec))
             continue

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
@@ -20,6 +21,8 @@ from nncov.parameters import Parameterised
 AttackFunction = Callable[[nn.Module, Tensor, Tensor], Any]
 
 TARGETS = ("next", "random", "second", "least")
+# Leads of the top logit at which float32 rounds its probability to 1, and at which the rest nearly underflow.
+ROUNDING_LEAD, UNDERFLOW = 16, 70
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +61,16 @@ class Goal:
         own, others = self._split(logits, rows)
         return (own - others.amax(1)) * (1 if self.targets is None else -1)
 
-    def progress(self, logits: Tensor, rows: slice) -> Tensor:
-        """Its gradient has the direction of the cross-entropy's, but does not vanish when the model is sure."""
+    def exact_entropy(self, logits: Tensor, rows: slice) -> Tensor:
+        """Its gradient has the direction of the cross-entropy's, however sure the model is."""
         own, others = self._split(logits, rows)
         return (others.logsumexp(1) - own) * (1 if self.targets is None else -1)
+
+    def usual_entropy(self, logits: Tensor, rows: slice) -> Tensor:
+        """The cross-entropy as other tools compute it, except where its gradient would vanish altogether."""
+        usual = F.cross_entropy(logits, self.classes[rows], reduction="none") * (1 if self.targets is None else -1)
+        exact = self.exact_entropy(logits, rows)
+        return torch.where(exact.abs() < UNDERFLOW, usual, exact)
 
     def _split(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         at = self.classes[rows, None]

@@ -9,11 +9,13 @@ from nncov.adversarial.attacks.base import Attack, Goal, valid
 from nncov.adversarial.classifier import Classifier
 
 # Values at a bound start a little inside tanh's range, where they can still move.
-EDGE = 0.99
-WINDOW = 10
-STALL = 0.01
-SETTLED = 0.005
-COOLING = 0.5
+EDGE = 0.9
+# Progress is reviewed twenty times a search, but at most every ten steps.
+REVIEWS, WINDOW = 20, 10
+STALL = 0.003
+SETTLED = 0.002
+# The rate is halved after a success if one step is more than this share of the distance.
+COARSE = 0.2
 BETAS = 0.9, 0.999
 
 
@@ -76,6 +78,7 @@ class CarliniWagner(Attack):
     def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
         scale, best = goal.scale, x.flatten(1).clone()
         lanes, half, ticks = self._start(x.flatten(1), scale.low, scale.span), scale.span / 2, 0
+        window = min(self.steps, max(WINDOW, self.steps // REVIEWS))
         while len(lanes.row):
             tanh = lanes.w.tanh()
             change = (tanh - lanes.base).mul_(half)
@@ -93,7 +96,7 @@ class CarliniWagner(Attack):
             _adam(lanes, pull.mul_(tanh.square_().neg_().add_(1)))
             lanes.step += 1
             ticks += 1
-            if ticks % min(WINDOW, self.steps) == 0 and not (going := self._review(lanes)).all():
+            if ticks % window == 0 and not (going := self._review(lanes, half)).all():
                 lanes, goal = lanes.take(going), goal.take(going)
         return best.view_as(x)
 
@@ -110,7 +113,7 @@ class CarliniWagner(Attack):
             **{key: each(torch.inf) for key in ("enough", "loss", "checked_loss", "closest", "checked_closest")},
         )
 
-    def _review(self, lanes: _Lanes) -> Tensor:
+    def _review(self, lanes: _Lanes, half: float) -> Tensor:
         """Starts the next search where one has ended. Returns which inputs go on."""
         ended = (lanes.step >= self.steps) | ~(lanes.loss < (1 - STALL) * lanes.checked_loss)
         won, lost = ended & lanes.found, ended & ~lanes.found
@@ -119,7 +122,8 @@ class CarliniWagner(Attack):
         lanes.too_low = torch.where(lost, lanes.c, lanes.too_low)
         growing = lanes.enough.isinf()
         lanes.c = torch.where(ended, torch.where(growing, 10 * lanes.c, (lanes.too_low + lanes.enough) / 2), lanes.c)
-        lanes.rate = torch.where(won, lanes.rate * COOLING, lanes.rate)
+        coarse = lanes.rate * half * lanes.x.shape[1] ** 0.5 > COARSE * lanes.closest.sqrt()
+        lanes.rate = torch.where(won & coarse, lanes.rate / 2, lanes.rate)
         for moments in (lanes.first, lanes.second, lanes.age):
             moments[lost & growing] = 0
         lanes.search += ended

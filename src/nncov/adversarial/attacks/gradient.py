@@ -12,6 +12,7 @@ class Pgd(Attack):
     """`steps` steps of `step` (eps/4 by default) up the cross-entropy, each projected into the ball.
 
     With `stop`, an input is finished at its first success. That is faster, and its examples are less confident.
+    With `exact`, the gradient does not suffer from the rounding of a probability to 1.
     """
 
     name = "pgd"
@@ -26,9 +27,10 @@ class Pgd(Attack):
         norm: str = "inf",
         target: str | None = None,
         stop: bool = False,
+        exact: bool = False,
     ) -> None:
         self.eps, self.steps, self.step, self.random_start = eps, steps, step, random_start
-        self.norm, self.target, self.stop = norm_name(norm), target, stop
+        self.norm, self.target, self.stop, self.exact = norm_name(norm), target, stop, exact
         self._check("eps", 0)
         self._check("steps", 1, 1_000_000)
         if step is not None:
@@ -45,7 +47,7 @@ class Pgd(Attack):
             now = (x + starts.to(x).view_as(x)).clamp_(scale.low, scale.high)
         for _ in range(self.steps):
             tried = valid(now, x, scale, ball) if self.stop else now
-            logits, (gradient,) = model.gradients(tried, goal.progress)
+            logits, (gradient,) = model.gradients(tried, goal.exact_entropy if self.exact else goal.usual_entropy)
             if self.stop and (done := goal.firmly_reached(logits)).any():
                 result[rows[done]] = tried[done]
                 now, x, gradient, rows, goal = now[~done], x[~done], gradient[~done], rows[~done], goal.take(~done)
@@ -70,8 +72,9 @@ class Bim(Pgd):
         norm: str = "inf",
         target: str | None = None,
         stop: bool = False,
+        exact: bool = False,
     ) -> None:
-        super().__init__(eps, steps, step, False, norm, target, stop)
+        super().__init__(eps, steps, step, False, norm, target, stop, exact)
 
 
 class Fgsm(Pgd):
@@ -79,5 +82,5 @@ class Fgsm(Pgd):
 
     name = "fgsm"
 
-    def __init__(self, eps: float, norm: str = "inf", target: str | None = None) -> None:
-        super().__init__(eps, 1, eps, False, norm, target)
+    def __init__(self, eps: float, norm: str = "inf", target: str | None = None, exact: bool = False) -> None:
+        super().__init__(eps, 1, eps, False, norm, target, exact=exact)

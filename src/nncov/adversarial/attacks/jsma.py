@@ -13,12 +13,16 @@ PAIRS_AT_ONCE = 2**22
 
 
 class Jsma(Attack):
-    """Adds `theta` of the range to the best pair of features, until success or until `gamma` of them have changed."""
+    """Adds `theta` of the range to the best pair of features, until success or until `gamma` of them have changed.
+
+    The published rule weighs all other classes alike, however far behind they are. With `refine`, an input on
+    which it fails is tried again with them weighed by their probability, and needless changes are undone.
+    """
 
     name = "jsma"
 
-    def __init__(self, theta: float = 1.0, gamma: float = 0.1, target: str | None = None) -> None:
-        self.theta, self.gamma, self.target = theta, gamma, target
+    def __init__(self, theta: float = 1.0, gamma: float = 0.1, target: str | None = None, refine: bool = True) -> None:
+        self.theta, self.gamma, self.target, self.refine = theta, gamma, target, refine
         self._check("theta", -1, 1)
         self._check("gamma", 0, 1)
         self._check_target()
@@ -26,24 +30,33 @@ class Jsma(Attack):
             raise UsageError(f"jsma: theta must be at least 1/255 in size, not {theta}.")
 
     def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
-        scale, most, up = goal.scale, int(self.gamma * x[0].numel() + 1e-9), self.theta > 0
-        if most < 2:
-            raise UsageError(f"jsma changes pairs, and gamma allows {most} of {x[0].numel()} features. Raise it.")
-        start, now = x.flatten(1), x.flatten(1).clone()
         aims = runner_up(model.logits(x), goal.labels) if goal.targets is None else goal.targets
-        step = max(abs(self.theta) * scale.span, scale.step or 0) * (1 if up else -1)
+        found, done = self._grow(model, x, goal, aims, weighed=False)
+        if self.refine:
+            rest = ~done
+            found[rest], done[rest] = self._grow(model, x[rest], goal.take(rest), aims[rest], weighed=True)
+            found[done] = _pruned(model, x[done], found[done], goal.take(done))
+        return found
+
+    def _grow(self, model: Classifier, x: Tensor, goal: Goal, aims: Tensor, weighed: bool) -> tuple[Tensor, Tensor]:
+        """The changed inputs, and which of them succeed."""
+        scale, size, sign = goal.scale, x.shape[1:].numel(), 1 if self.theta > 0 else -1
+        if (most := int(self.gamma * size + 1e-9)) < 2:
+            raise UsageError(f"jsma changes pairs, and gamma allows {most} of {size} features. Raise it.")
+        start, now = x.flatten(1), x.flatten(1).clone()
+        step = sign * max(abs(self.theta) * scale.span, scale.step or 0)
         rows = torch.arange(len(x), device=x.device)
+        done = torch.zeros_like(rows, dtype=torch.bool)
         while len(rows):
             values = now[rows]
-            logits, a, b = _derivatives(model, values.view(-1, *x.shape[1:]), aims[rows])
-            free = values < scale.high if up else values > scale.low
-            going = ~goal.take(rows).firmly_reached(logits) & (free.sum(1) > 1)
-            going &= (values != start[rows]).sum(1) + 2 <= most
-            rows, sign = rows[going], 1 if up else -1
-            if len(rows):
+            logits, a, b = _derivatives(model, values.view(-1, *x.shape[1:]), aims[rows], weighed)
+            free = values < scale.high if sign > 0 else values > scale.low
+            done[rows] = goal.take(rows).firmly_reached(logits)
+            going = ~done[rows] & (free.sum(1) > 1) & ((values != start[rows]).sum(1) + 2 <= most)
+            if len(rows := rows[going]):
                 at = rows[:, None], best_pairs(sign * a[going], sign * b[going], free[going])
                 now[at] = valid(now[at] + step, now[at], scale)
-        return now.view_as(x)
+        return now.view(x.shape), done
 
 
 def best_pairs(a: Tensor, b: Tensor, free: Tensor) -> Tensor:
@@ -74,9 +87,29 @@ def best_pairs(a: Tensor, b: Tensor, free: Tensor) -> Tensor:
     return pairs
 
 
-def _derivatives(model: Classifier, x: Tensor, aims: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits, and the derivatives of the aimed logit and of the sum of the others."""
-    logits, (a, b) = model.gradients(
-        x, lambda z, rows: z.gather(1, aims[rows, None]), lambda z, rows: z.scatter(1, aims[rows, None], 0)
-    )
+def _derivatives(model: Classifier, x: Tensor, aims: Tensor, weighed: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, and the derivatives of the aimed logit and of the others together."""
+
+    def others(logits: Tensor, rows: slice) -> Tensor:
+        rest = logits.scatter(1, aims[rows, None], -torch.inf if weighed else 0)
+        return rest.logsumexp(1) if weighed else rest
+
+    logits, (a, b) = model.gradients(x, lambda logits, rows: logits.gather(1, aims[rows, None]), others)
     return logits, a.flatten(1), b.flatten(1)
+
+
+def _pruned(model: Classifier, x: Tensor, found: Tensor, goal: Goal) -> Tensor:
+    """Undoes the change that the gradient says matters least, for as long as the attack still succeeds."""
+    start, best, tried = x.flatten(1), found.flatten(1).clone(), found.flatten(1).clone()
+    rows = torch.arange(len(x), device=x.device)
+    while len(rows):
+        own = goal.take(rows)
+        logits, (gradient,) = model.gradients(tried[rows].view(-1, *x.shape[1:]), own.margin)
+        holds = own.firmly_reached(logits)
+        rows, gradient = rows[holds], gradient[holds].flatten(1)
+        best[rows] = tried[rows]
+        back = start[rows] - best[rows]
+        least = (gradient * back).masked_fill_(back == 0, torch.inf).argmin(1)
+        tried[rows, least] = start[rows, least]
+        rows = rows[(back != 0).sum(1) > 1]
+    return best.view(x.shape)
