@@ -24,7 +24,8 @@ LEVELS = [
     {"selection", "recording", "findings"},
     {"reports"},
     {"fuzzing", "adversarial"},
-    {"demonstration"},
+    {"training"},
+    {"studies", "demonstration"},
     {"cli", "pytest_plugin"},
     {"__init__", "__main__"},
 ]

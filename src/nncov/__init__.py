@@ -32,8 +32,11 @@ if TYPE_CHECKING:
     from nncov.runs.measuring import layers, measure
     from nncov.runs.profile import Profile
     from nncov.runs.run import Run
+    from nncov.runs.witnessing import witness
     from nncov.selection.minimizing import minimize
     from nncov.selection.ranking import diversity, rank
+    from nncov.studies.driver import study
+    from nncov.training.driver import train
 
 _HOMES = {
     "Activations": "activations",
@@ -65,6 +68,9 @@ _HOMES = {
     "replay": "findings.replaying",
     "report": "reports.report",
     "robustness": "adversarial.estimating",
+    "study": "studies.driver",
+    "train": "training.driver",
+    "witness": "runs.witnessing",
 }
 
 __all__ = [
@@ -101,6 +107,9 @@ __all__ = [
     "replay",
     "report",
     "robustness",
+    "study",
+    "train",
+    "witness",
 ]
 
 

@@ -22,6 +22,8 @@ class Activations:
     """(inputs, classes) logits, or None for a model without classes."""
     labels: Tensor | None = None
     """True classes where they are known, else -1. They only break results down by class."""
+    indices: Tensor | None = None
+    """Each input's position in its suite, where it has one."""
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -58,7 +60,7 @@ class Activations:
             return None if values is None else values[rows]
 
         layers = {name: values[rows] for name, values in self.layers.items()}
-        return Activations(layers, pick(self.trace), pick(self.outputs), pick(self.labels))
+        return Activations(layers, pick(self.trace), pick(self.outputs), pick(self.labels), pick(self.indices))
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work that several criteria share is done once per batch."""
@@ -81,10 +83,10 @@ class Activations:
             return None if values[0] is None else torch.cat(values)
 
         layers = {name: torch.cat([part.layers[name] for part in parts]) for name in parts[0].layers}
-        return Activations(layers, stacked("trace"), stacked("outputs"), stacked("labels"))
+        return Activations(layers, stacked("trace"), stacked("outputs"), stacked("labels"), stacked("indices"))
 
     def _form(self) -> object:
-        extras = [None if x is None else x.shape[1:] for x in (self.trace, self.outputs, self.labels)]
+        extras = [None if x is None else x.shape[1:] for x in (self.trace, self.outputs, self.labels, self.indices)]
         return self.widths, extras
 
     def _floats(self) -> list[Tensor]:

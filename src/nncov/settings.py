@@ -15,38 +15,28 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-SECTIONS = (
-    "layers",
-    "fit",
-    "measure",
-    "combine",
-    "report",
-    "diff",
-    "rank",
-    "minimize",
-    "fuzz",
-    "replay",
-    "attack",
-    "robustness",
-    "defence",
-    "pytest",
+COMMANDS = (
+    *("layers", "fit", "measure", "combine", "report", "diff", "witness", "rank", "minimize"),
+    *("fuzz", "replay", "attack", "robustness", "defence", "train", "study"),
 )
+SECTIONS = (*COMMANDS, "pytest")
 
 # A kind that ends in "s" takes a list or a single value.
 KINDS = {
     **dict.fromkeys(["weights", "profile", "classes", "out", "json", "html", "markdown", "junit"], "path"),
-    **dict.fromkeys(["labels", "train_labels"], "paths"),
-    **dict.fromkeys(["test", "train"], "locations"),
+    **dict.fromkeys(["labels", "train_labels", "model_weights"], "paths"),
+    **dict.fromkeys(["test", "train", "originals", "extra", "models"], "locations"),
     "plugins": "modules",
+    "adversarial": "name",
     **dict.fromkeys(["model", "against", "judge", "defended"], "location"),
-    **dict.fromkeys(["against_weights", "judge_weights", "defended_weights"], "path"),
+    **dict.fromkeys(["against_weights", "judge_weights", "defended_weights", "data", "plan"], "path"),
     **dict.fromkeys(["mutators", "oracles", "attacks"], "names"),
     **dict.fromkeys(["guide", "preset", "validity"], "text"),
-    **dict.fromkeys(["time", "tolerance", "norm", "radius"], "limit"),
+    **dict.fromkeys(["time", "tolerance", "norm", "radius", "learning_rate"], "limit"),
     **dict.fromkeys(["control", "shrink", "resume", "round"], "switch"),
-    **dict.fromkeys(["budget", "batches", "samples_per_batch", "rivals", "target"], "integer"),
+    **dict.fromkeys(["budget", "batches", "samples_per_batch", "rivals", "target", "epochs"], "integer"),
     **dict.fromkeys(["task", "channels", "reduce", "trace", "device", "shard", "by"], "text"),
-    **dict.fromkeys(["criteria", "layers"], "texts"),
+    **dict.fromkeys(["criteria", "layers", "augment"], "texts"),
     **dict.fromkeys(["mean", "std", "bounds", "image_size", "eps"], "vector"),
     **dict.fromkeys(["limit", "train_limit", "batch_size", "seed", "top", "max_new_failures"], "integer"),
     **dict.fromkeys(["skip_unreadable", "samples", "activations", "quiet", "keep_failures"], "switch"),
@@ -77,6 +67,9 @@ class Settings:
 
     def for_command(self, name: str) -> dict[str, Any]:
         shared = {key: value for key, value in self.shared.items() if name in _REACH.get(key, SECTIONS)}
+        # The model at the top level is one to be tested: not a study's, and its weights are not to be trained on.
+        ignored = {"study": shared.keys() - {"device", "quiet"}, "train": {"weights"}}.get(name, ())
+        shared = {key: value for key, value in shared.items() if key not in ignored}
         return {**shared, **self.sections.get(name, {})}
 
 
@@ -93,11 +86,15 @@ def find_settings(folder: Path) -> Settings:
     return Settings(None, {}, {})
 
 
-def read_settings(path: Path) -> Settings:
+def read_toml(path: Path, remedy: str = "Fix it.") -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_text(path) if not path.is_file() or path.stat().st_size else "")
+        return tomllib.loads(read_text(path) if not path.is_file() or path.stat().st_size else "")
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise NncovError(f"{path} is not valid TOML: {cause(error)}. Fix it, or pass --config none.") from error
+        raise NncovError(f"{path} is not valid TOML: {cause(error)}. {remedy}") from error
+
+
+def read_settings(path: Path) -> Settings:
+    table = read_toml(path, "Fix it, or pass --config none.")
     tools = table.get("tool")
     if isinstance(tools, dict) and isinstance(tools.get("nncov"), dict):
         table = tools["nncov"]
@@ -141,11 +138,11 @@ def _converted(value: Any, kind: str, folder: Path) -> Any:
             return ",".join(map(str, items))
     elif type(value) is {"integer": int, "switch": bool}.get(kind, str):
         is_path = kind in ("path", "location", "module") or (kind == "name" and ".py:" in str(value))
-        return _from_folder(str(value), kind, folder) if is_path else value
+        return located(str(value), folder, kind) if is_path else value
     raise ValueError(value)
 
 
-def _from_folder(text: str, kind: str, folder: Path) -> str:
+def located(text: str, folder: Path, kind: str = "location") -> str:
     """Paths are relative to the settings file. Names such as zoo:x or package.module:factory are not paths."""
     named = (
         re.match(r"[\w.]{2,}(?<!\.py):", text) if kind == "location" else kind == "module" and not text.endswith(".py")

@@ -14,12 +14,13 @@ from nncov.errors import NncovError, cause
 from nncov.files import PathLike, check_writable, first_bytes, replacing
 from nncov.version import __version__
 
-FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1}
+FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1, "training": 1, "study": 1}
 _ARRAY = "$array"
 
 
 def write_tree(path: PathLike, kind: str, tree: Mapping[str, Any]) -> None:
     arrays: dict[str, np.ndarray] = {}
+    keys: dict[str, str] = {}
 
     def set_aside(value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -28,7 +29,8 @@ def write_tree(path: PathLike, kind: str, tree: Mapping[str, Any]) -> None:
             return dict(value)
         if not isinstance(value, np.ndarray):
             raise NncovError(f"Cannot store a {type(value).__name__}. Use tensors, numbers, text and lists.")
-        key = str(len(arrays))
+        # Several criteria may hold the very same values.
+        key = keys.setdefault(str(value.__array_interface__), str(len(arrays)))
         arrays[key] = np.require(value, requirements="C")
         return {_ARRAY: key}
 

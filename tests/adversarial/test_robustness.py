@@ -40,11 +40,11 @@ def test_the_same_seed_and_another_chunk_size_give_the_same_scores(digits):
 def test_a_score_that_an_attack_beats_is_flagged():
     """The steep part is a thin slab, which random points miss and the gradient leads into."""
     model = Wired(
-        lambda m, x: m.out(torch.stack([1 + 0 * x[:, 0], 0.1 * (s := x.sum(1) - 100) + 5 * (s - 7).relu()], 1)),
+        lambda m, x: m.out(torch.stack([1.5 + 0 * x[:, 0], 0.1 * (s := x.sum(1) - 100) + 5 * (s - 7).relu()], 1)),
         out=nn.Identity(),
     )
-    result = nncov.robustness(model, torch.full((1, 200), 0.5), radius=1)
-    assert result.clever.scores == pytest.approx([1 / (0.1 * 200**0.5)], rel=1e-4)
+    result = nncov.robustness(model, torch.full((1, 200), 0.5), radius=1.2)
+    assert result.clever.scores == pytest.approx([1.5 / (0.1 * 200**0.5)], rel=1e-4)
     assert result.clever.refuted == 1 and "overestimates" in result.warnings[-1]
 
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, cause
 from nncov.findings.imaging import colours_back, colours_first
+from nncov.findings.scale import Scale
 from nncov.findings.subject import Subject
 from nncov.models.borrowing import borrowed
 from nncov.models.outputs import as_logits, scores_in
@@ -106,8 +107,14 @@ class Classifier(nn.Module):
 
     def floats(self, units: Tensor) -> Tensor:
         """From the layout of the data, onto the model's device."""
-        double = self.subject.instrument.feeder.dtype == torch.float64
-        return colours_first(units, self.colour_axis).to(self.device, torch.float64 if double else torch.float32)
+        return self.placed(colours_first(units, self.colour_axis))
+
+    def placed(self, x: Tensor) -> Tensor:
+        """Inputs that have their colours first, in input units on the model's device."""
+        feeder = self.subject.instrument.feeder
+        if feeder.takes_tokens(x):
+            return x.to(self.device)
+        return Scale.units(x).to(self.device, torch.float64 if feeder.dtype == torch.float64 else torch.float32)
 
 
 class _LastEnding(TorchFunctionMode):

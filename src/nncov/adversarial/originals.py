@@ -1,6 +1,5 @@
 """The data, a chunk at a time, checked and made ready for a `Classifier`."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,8 +27,8 @@ class Originals:
 def originals(subject: Subject, suite: Suite, stage: str) -> Iterator[tuple[Classifier, Iterator[Originals]]]:
     instrument, name = subject.instrument, listed(suite.names)
     suite.check_order()
-    batches = suite.batches(None)
-    if (first := next(batches, None)) is None:
+    suite, first = suite.peeked()
+    if first is None:
         raise NncovError(f"There are no inputs in {name}. Give at least one.")
     if not isinstance(first.inputs, Tensor) or first.time_first or instrument.feeder.takes_tokens(first.inputs):
         raise NncovError(
@@ -43,7 +42,7 @@ def originals(subject: Subject, suite: Suite, stage: str) -> Iterator[tuple[Clas
     def chunks() -> Iterator[Originals]:
         done = 0
         instrument.report(stage, 0, suite.estimate)
-        for read in itertools.chain([first], batches):
+        for read in suite.batches(None):
             batch = instrument.feeder.at_model_size(read)
             x = batch.inputs.detach().cpu()
             if x.shape[1:] != classifier.form or x.dtype != first.inputs.dtype:

@@ -1,35 +1,21 @@
 """The `nncov` program: its commands, and how errors become exit codes."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from nncov.cli import (
-    attack,
-    combine,
-    config,
-    defence,
-    demo,
-    diff,
-    fit,
-    fuzz,
-    layers,
-    measure,
-    minimize,
-    rank,
-    replay,
-    report,
-    robustness,
-)
+from nncov.cli import config, demo
 from nncov.errors import NncovError, UsageError, cause
+from nncov.settings import COMMANDS
 from nncov.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.command)
-for module in (layers, fit, measure, combine, report, diff, rank, minimize, fuzz, replay, attack, robustness, defence):
-    app.command(module.__name__.rpartition(".")[2])(config.configurable(module.command))
+for name in COMMANDS:
+    app.command(name)(config.configurable(importlib.import_module(f"nncov.cli.{name}").command))
 
 
 def _show_version(asked: bool) -> None:

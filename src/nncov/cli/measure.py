@@ -14,6 +14,9 @@ def command(
     criteria: flags.Criteria = None,
     plugins: flags.Plugins = None,
     shard: Annotated[str | None, flags.flag("Every N-th input, from input I (from 0).", flags.DATA, "I/N")] = None,
+    originals: Annotated[
+        list[str] | None, flags.flag("What each input came from, for MC/DC with pairs=given.", flags.DATA, "DATA")
+    ] = None,
     out: flags.RunFile = None,
     fail_under: flags.FailUnder = None,
     html: flags.HtmlFile = None,
@@ -29,7 +32,9 @@ def command(
     from nncov.storage import check_replaceable
 
     written, read = ([profile], []) if train else ([], [profile])
-    output = Output(json, quiet, [out, html, markdown, junit, *written], [model, test, train, options, plugins, *read])
+    output = Output(
+        json, quiet, [out, html, markdown, junit, *written], [model, test, train, originals, options, plugins, *read]
+    )
     if out:
         check_replaceable(out, "run")
     with output.working(plugins) as progress:
@@ -41,6 +46,7 @@ def command(
             profile=profile,
             criteria=criteria or None,
             shard=shard,
+            originals=originals or None,
             progress=progress,
             **options,
         )

@@ -75,7 +75,7 @@ class Output:
             if stage not in tasks:
                 bar.start()
                 tasks[stage], self._remark = bar.add_task(stage, total=total, completed=done, remark=""), ""
-            bar.update(tasks[stage], completed=done, remark=self._remark)
+            bar.update(tasks[stage], completed=done, total=total, remark=self._remark)
 
         with redirect_stdout(sys.stderr):
             for plugin in plugins or ():

@@ -31,6 +31,8 @@ class Criterion(Parameterised, ABC):
     needs_reference: bool = False
     needs_prior: bool = False
     """The reference data is run through `new_prior()`, and the state it leaves given to `start_from`."""
+    needs_originals: bool = False
+    """The input that each one of the suite was derived from is given to `add_originals`."""
     monotone: bool = True
     order_free: bool = True
     """Only order-free criteria can be merged."""
@@ -47,6 +49,12 @@ class Criterion(Parameterised, ABC):
 
     def start_from(self, state: Mapping[str, Any]) -> None:
         raise NotImplementedError
+
+    def add_originals(self, batch: Activations) -> None:
+        raise NotImplementedError
+
+    def renumber(self, offset: int) -> None:
+        """The inputs seen so far come after `offset` others, as when runs on two suites are combined."""
 
     def update(self, batch: Activations) -> None:
         """Add inputs to the state. Those with NaN or infinity are left out."""

@@ -17,7 +17,7 @@ CriterionLike = str | Criterion | type[Criterion]
 DEFAULTS = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc", "mdsc", "nlc", "region")
 DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
 
-_MODULES = ("nc", "ranges", "topk", "cc", "surprise", "nlc", "region")
+_MODULES = ("nc", "ranges", "topk", "cc", "surprise", "nlc", "region", "mcdc.criteria")
 _registered: dict[str, type[Criterion]] = {}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nncov.data.arrays import ArraySource
+from nncov.data.findings import FINDINGS, findings_folder
 from nncov.data.folder import FolderSource
 from nncov.data.idx import GZIP, idx_array, labels_beside_idx, looks_like_idx
 from nncov.data.images import EXTENSIONS
@@ -37,8 +38,8 @@ def open_source(data: Any, options: ReadOptions) -> Source:
 
 
 def _open_path(path: Path, options: ReadOptions) -> Source:
-    if (path / "findings.json").is_file():  # What fuzz or attack wrote.
-        path /= "findings.npz"
+    if folder := findings_folder(path):
+        path = folder / FINDINGS
     if path.is_dir():
         return FolderSource(path, options)
     start, labels, y = first_bytes(path), options.labels, None

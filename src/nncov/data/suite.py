@@ -1,5 +1,6 @@
 """Several sources read as one, with a limit and a shard."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ class Suite:
     limit: int | None = None
     shard: Shard | None = None
     """(i, n): every n-th input, from input i on."""
+    _started: Iterator[Batch] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -40,7 +42,16 @@ class Suite:
             if source.shuffled:
                 raise UsageError(f"Indices would mean nothing, because {source.name} shuffles. Use shuffle=False.")
 
+    def peeked(self) -> tuple["Suite", Batch | None]:
+        """The first batch, and a suite that still gives it, even if the data can be read only once."""
+        batches = self.batches(None)
+        first = next(batches, None)
+        return replace(self, _started=itertools.chain([first] if first else [], batches)), first
+
     def batches(self, size: int | None) -> Iterator[Batch]:
+        return self._started or self._read(size)
+
+    def _read(self, size: int | None) -> Iterator[Batch]:
         first, step = self.shard or (0, 1)
         offset, stop = 0, self.limit or sys.maxsize
         for source in self.sources:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.npy import whole_npz
+from nncov.data.findings import FINDINGS, MANIFEST, ORIGINALS, findings_folder, read_arrays
 from nncov.errors import NncovError, listed
-from nncov.files import PathLike, check_writable, first_bytes, read_text, replacing, write_text
+from nncov.files import PathLike, check_writable, read_text, replacing, write_text
 from nncov.results import strict
 from nncov.storage import FORMATS, check_format, checksum, damaged
 from nncov.version import __version__
 
-MANIFEST, FINDINGS, ORIGINALS, REPORT = "findings.json", "findings.npz", "originals.npz", "report.html"
+REPORT = "report.html"
 CHECKPOINT = "checkpoint"
 MAX_BYTES = 2**31
 
@@ -65,7 +65,7 @@ def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
 
 def read_folder(path: PathLike) -> tuple[dict[str, Any], Inputs | None]:
     """The manifest, and the inputs unless they were withheld with --no-samples."""
-    folder = Path(path).parent if Path(path).name in (MANIFEST, FINDINGS) else Path(path)
+    folder = findings_folder(path) or Path(path)
     if not (folder / MANIFEST).is_file():
         problem = "is not a folder that fuzz or attack wrote" if folder.exists() else "does not exist"
         remedy = "Finish its campaign with fuzz --resume" if (folder / CHECKPOINT).exists() else "Check the path"
@@ -73,7 +73,7 @@ def read_folder(path: PathLike) -> tuple[dict[str, Any], Inputs | None]:
     try:
         manifest = json.loads(read_text(folder / MANIFEST))
         check_format(manifest, folder, "findings")
-        files = {name: _arrays(folder / name) for name in (FINDINGS, ORIGINALS) if manifest["checksums"]}
+        files = {name: read_arrays(folder / name) for name in (FINDINGS, ORIGINALS) if manifest["checksums"]}
         for name, arrays in files.items():
             if checksum(arrays) != manifest["checksums"][name]:
                 raise ValueError(f"{name} is not the file that {MANIFEST} describes")
@@ -83,8 +83,3 @@ def read_folder(path: PathLike) -> tuple[dict[str, Any], Inputs | None]:
         return manifest, None
     originals = files[ORIGINALS]
     return manifest, Inputs(**files[FINDINGS], original_x=originals["x"], original_source=originals["source"])
-
-
-def _arrays(path: Path) -> dict[str, np.ndarray]:
-    first_bytes(path)
-    return whole_npz(path)

@@ -50,7 +50,8 @@ class Scale:
                 "or declare the valid range with --bounds=LO,HI."
             )
 
-    def units(self, x: Tensor) -> Tensor:
+    @staticmethod
+    def units(x: Tensor) -> Tensor:
         return x / LEVELS if x.dtype == torch.uint8 else x.to(torch.promote_types(x.dtype, torch.float32))
 
     def stored(self, units: Tensor) -> Tensor:

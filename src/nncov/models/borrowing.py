@@ -37,15 +37,18 @@ def home_device(module: nn.Module) -> torch.device:
 
 
 @contextmanager
-def borrowed(module: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
-    """Evaluation mode on `device`, without gradients, under a private random state."""
+def borrowed(module: nn.Module, device: torch.device, seed: int, learning: bool = False) -> Iterator[None]:
+    """Evaluation mode on `device`, without gradients, under a private random state.
+
+    With `learning`, buffers keep the values that they take on.
+    """
     with ExitStack() as restore:
         if (home := home_device(module)) != device:
             restore.callback(module.to, home)
             module.to(device)
         restore.callback(_set_modes, module, [(part, part.training) for part in module.modules()])
         # Observers and custom layers update their buffers even in evaluation mode.
-        restore.callback(_set_buffers, [(part, _buffers(part)) for part in module.modules()])
+        restore.callback(_set_buffers, [(part, _buffers(part)) for part in module.modules() if not learning])
         for part in module.modules():
             if isinstance(part, nn.DataParallel):
                 # Replicas would run in other threads, out of sight.

@@ -34,11 +34,13 @@ def load_model(
     mean: Numbers | None = None,
     std: Numbers | None = None,
     image_size: int | tuple[int, int] | None = None,
+    seed: int = 0,
 ) -> Model:
     """A model with its preprocessing, ready to be measured any number of times.
 
     A factory is code that you choose to run. `weights` are read without running any, and are loaded
-    into the module. `mean`, `std` and `image_size` replace what the model brings.
+    into the module. `mean`, `std` and `image_size` replace what the model brings. `seed` decides the weights
+    of a model that has none saved.
     """
     means, stds = _numbers("mean", mean), _numbers("std", std)
     if stds is not None and min(stds) <= 0:
@@ -47,7 +49,7 @@ def load_model(
     if isinstance(model, str | Path):
         # Seeded, so that a model without saved weights is the same one every time.
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(seed)
             loaded = replace(_build(str(model), state), movable=True)
     else:
         loaded = model if isinstance(model, Model) else Model(_checked(model, "The model"), "")

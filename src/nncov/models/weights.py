@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from nncov.errors import NncovError, cause, listed
-from nncov.files import PathLike, first_bytes
+from nncov.files import PathLike, first_bytes, write_bytes
 from nncov.models.unwrapping import unwrap
 from nncov.storage import stored_kind
 
@@ -53,7 +53,7 @@ def read_weights(source: PathLike) -> Weights:
     start = first_bytes(path)
     if route := foreign_format(path):
         raise NncovError(route)
-    if kind := stored_kind(path):
+    if (kind := stored_kind(path)) not in (None, "weights"):
         raise NncovError(f"{path} is an nncov {kind}, not weights. Check --weights.")
     try:
         if start[8:9] == b"{" or path.suffix.lower() == ".safetensors":
@@ -82,11 +82,21 @@ def read_weights(source: PathLike) -> Weights:
     return {str(key).replace("_orig_mod.", ""): value for key, value in found.items()}
 
 
+def write_weights(module: nn.Module, path: PathLike) -> None:
+    # Copies, because safetensors refuses tied weights.
+    state = {key: value.detach().cpu().contiguous().clone() for key, value in unwrap(module).state_dict().items()}
+    write_bytes(path, save(state, metadata={"nncov": "weights"}))
+
+
+def weight_of(weights: Weights, layer: str) -> Tensor | None:
+    ending = re.compile(rf"(^|\.){re.escape(layer)}\.weight$")
+    found = [key for key in weights if ending.search(key) and isinstance(weights[key], Tensor)]
+    return weights[min(found, key=len)] if found else None
+
+
 def head_size(weights: Weights, layer: str) -> int | None:
     """The number of classes that the weights of this output layer are for."""
-    ending = re.compile(rf"(^|\.){re.escape(layer)}\.weight$")
-    found = [key for key in weights if ending.search(key)]
-    return len(weights[min(found, key=len)]) if found else None
+    return None if (weight := weight_of(weights, layer)) is None else len(weight)
 
 
 def load_weights(module: nn.Module, weights: Weights, origin: str) -> None:

@@ -15,10 +15,16 @@ Spelling = Callable[[float], str]
 class Line:
     label: str
     points: list[tuple[float, float]]
+    outline: list[tuple[float, float]]
+    """Of its band."""
 
     @property
     def path(self) -> str:
-        return " ".join(f"{x},{y}" for x, y in self.points)
+        return svg_points(self.points)
+
+    @property
+    def band(self) -> str:
+        return svg_points(self.outline)
 
     @property
     def dots(self) -> list[tuple[float, float]]:
@@ -34,6 +40,14 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    title: str
+    caption: str
+    charts: list[Chart]
+
+
 def short(number: float) -> str:
     scale, letter = next((s, letter) for s, letter in ((1e6, "M"), (1e3, "k"), (1, "")) if abs(number) >= s or s == 1)
     return f"{number / scale:.3g}{letter}"
@@ -44,23 +58,47 @@ def share(number: float) -> str:
 
 
 def line_chart(
-    title: str, x_title: str, series: Mapping[str, Points], spell: Spelling = short, from_zero: bool = True
+    title: str,
+    x_title: str,
+    series: Mapping[str, Points],
+    spell: Spelling = short,
+    from_zero: bool = True,
+    log_x: bool = False,
+    bands: Mapping[str, Sequence[tuple[float, float, float]]] | None = None,
 ) -> Chart:
+    """A band has the lowest and the highest value at each x."""
     known = {label: [(x, y) for x, y in points if y is not None] for label, points in series.items()}
-    xs, ys = ([point[axis] for points in known.values() for point in points] or [0.0] for axis in (0, 1))
-    x_ticks, y_ticks = _ticks(min(0, *xs), max(xs)), _ticks(min([*ys, 0] if from_zero else ys), max(ys))
+    outlines = {
+        label: [(x, low) for x, low, _ in band] + [(x, high) for x, _, high in reversed(band)]
+        for label, band in (bands or {}).items()
+        if any(low < high for _, low, high in band)
+    }
+    everything = [point for points in (*known.values(), *outlines.values()) for point in points]
+    xs, ys = ([point[axis] for point in everything] or [1.0] for axis in (0, 1))
+    x_ticks = _log_ticks(min(xs), max(xs)) if log_x else _ticks(min(0, *xs), max(xs))
+    y_ticks, along = _ticks(min([*ys, 0] if from_zero else ys), max(ys)), math.log if log_x else float
 
     def at(x: float, y: float) -> tuple[float, float]:
-        across, up = ((value - ticks[0]) / (ticks[-1] - ticks[0]) for value, ticks in ((x, x_ticks), (y, y_ticks)))
+        across = (along(x) - along(x_ticks[0])) / (along(x_ticks[-1]) - along(x_ticks[0]))
+        up = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
         return round(LEFT + (RIGHT - LEFT) * across, 1), round(BOTTOM - (BOTTOM - TOP) * up, 1)
 
     return Chart(
         title,
         x_title,
-        [Line(label, [at(x, y) for x, y in points]) for label, points in known.items()],
+        [Line(label, [at(*p) for p in known[label]], [at(*p) for p in outlines.get(label, ())]) for label in known],
         [(at(x, 0)[0], short(x)) for x in x_ticks],
-        [(at(0, y)[1], spell(y)) for y in y_ticks],
+        [(at(x_ticks[0], y)[1], spell(y)) for y in y_ticks],
     )
+
+
+def svg_points(points: Sequence[tuple[float, float]]) -> str:
+    return " ".join(f"{x},{y}" for x, y in points)
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    first = math.floor(math.log10(low))
+    return [10.0**power for power in range(first, max(first + 1, math.ceil(math.log10(high))) + 1)]
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from nncov.reports.charts import short
+from nncov.reports.charts import short, svg_points
 from nncov.reports.wording import amount
 from nncov.results import Result
 
@@ -38,14 +38,10 @@ def growth_curve(result: Result) -> Curve | None:
     y_values = (0, 0.5, 1) if result.kind == "share" else (0, top)
     return Curve(
         result.label,
-        _path(points),
-        _path([points[-1], at(2 * inputs, doubled)]),
+        svg_points(points),
+        svg_points([points[-1], at(2 * inputs, doubled)]),
         points[-1],
         [(at(size, 0)[0], short(size)) for size in powers],
         [(at(1, value)[1], f"{value:.0%}" if result.kind == "share" else short(value)) for value in y_values],
         f"{amount(result.value, result.kind)} now, about {amount(doubled, result.kind)} at twice the size",
     )
-
-
-def _path(points: list[tuple[float, float]]) -> str:
-    return " ".join(f"{x},{y}" for x, y in points)

@@ -16,7 +16,7 @@ from nncov.errors import counted
 from nncov.files import PathLike, write_text
 from nncov.findings.folder import REPORT
 from nncov.reports import galleries, wording
-from nncov.reports.charts import Chart
+from nncov.reports.charts import Chart, Figure
 from nncov.reports.curves import growth_curve
 from nncov.reports.heatmap import Cell, heat_map
 from nncov.reports.outline import Outline, Section
@@ -57,6 +57,7 @@ def run_page(run: Run, gates: Sequence[Gate]) -> str:
         classes=listed,
         classes_left_out=len(classes) - len(listed),
         heat=heat_map(run),
+        paired=[r for r in run.criteria if r.name in ("ss", "sv", "vs", "vv") and r.details.get("pairs")],
         failure_count=len(failures),
         failures=galleries.failure_cards(run, failures),
         surprise=galleries.surprise_cards(run),
@@ -87,6 +88,14 @@ def diff_page(diff: Diff) -> str:
 
 def outline_page(command: str, outline: Outline, charts: Sequence[Chart] = (), more: Sequence[Section] = ()) -> str:
     return page("outline.html", command=command, title=outline.title, outline=outline, charts=charts, more=more)
+
+
+def study_page(outline: Outline, figures: Sequence[Figure]) -> str:
+    return page("study.html", title=outline.title, outline=outline, figures=figures)
+
+
+def figure_svg(figure: Figure) -> str:
+    return _templates().get_template("figure.svg").render(figure=figure)
 
 
 def write_page(make: Callable[[], str], html: PathLike | None, folder: PathLike | None = None) -> None:

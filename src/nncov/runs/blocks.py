@@ -1,7 +1,7 @@
 """Small batches suit the model and large ones suit the criteria, so batches are gathered into blocks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,7 +34,8 @@ class Block:
         labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
         names = batch.names if named and batch.names else nothing
         small = nothing if thumbnails is None else thumbnails.numpy()
-        return cls(activations, batch.indices, labels, content_hashes(batch), [*names], [*small])
+        numbered = replace(activations, indices=batch.indices.to(activations.device))
+        return cls(numbered, batch.indices, labels, content_hashes(batch), [*names], [*small])
 
 
 class Gatherer:

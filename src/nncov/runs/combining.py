@@ -45,7 +45,7 @@ def _combined(parts: Sequence[Run], names: Sequence[str], repeats: bool) -> Run:
     offsets, shards = _arrange(parts, names, repeats)
     table = InputTable.join([replace(p.table, index=p.table.index + o) for p, o in zip(parts, offsets, strict=True)])
     samples = {i + offset: s for p, offset in zip(parts, offsets, strict=True) for i, s in p._samples.items()}
-    merged = [_merge_criterion(result, parts) for result in parts[0].criteria]
+    merged = [_merge_criterion(result, parts, offsets) for result in parts[0].criteria]
     layers: dict[str, LayerActivity] = {}
     for layer in (layer for part in parts for layer in part.layers):
         layers[layer.name] = layers[layer.name].merged(layer) if layer.name in layers else layer
@@ -108,16 +108,26 @@ def _nested(first: Run, second: Run) -> bool:
     return bool(len(small) and small[0] in large and np.isin(small, large).all())
 
 
-def _merge_criterion(result: Result, parts: Sequence[Run]) -> tuple[Result, Mapping[str, Any] | None]:
+def _merge_criterion(
+    result: Result, parts: Sequence[Run], offsets: list[int]
+) -> tuple[Result, Mapping[str, Any] | None]:
     states = [part._states[[r.label for r in part.criteria].index(result.label)] for part in parts]
     if None in states:
         return parts[states.index(None)][result.label], None
     if len(parts) == 1:
         return result, states[0]
     whole, *others = (restore(result.name, state) for state in states if state)
-    for other in others:
+    for other, offset in zip(others, offsets[1:], strict=True):
+        other.renumber(offset)
         whole.merge(other)
     return whole.result(), {"params": whole.params, "state": to_arrays(whole.state())}
+
+
+def restored(run: Run, spec: str) -> Criterion | None:
+    """The criterion as it was when the run ended; None if it was undefined."""
+    result = run[spec]
+    stored = run._states[[other.label for other in run.criteria].index(result.label)]
+    return None if stored is None else restore(result.name, stored)
 
 
 def restore(name: str, stored: Mapping[str, Any]) -> Criterion:

@@ -13,7 +13,7 @@ from nncov.capture.capture import Capture
 from nncov.capture.selection import CaptureSettings
 from nncov.criteria.reference import FLOAT32_TOLERANCE
 from nncov.data.batch import Batch
-from nncov.data.classes import read_classes
+from nncov.data.classes import Classes, read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import Shard, Suite, open_suite
 from nncov.errors import NncovError, counted
@@ -29,7 +29,8 @@ from nncov.runs.origin import Origin
 
 
 class Instrument:
-    def __init__(self, model: ModelLike, options: Options, pictures: bool = True) -> None:
+    def __init__(self, model: ModelLike, options: Options, pictures: bool = True, initial_seed: bool = False) -> None:
+        """With `initial_seed`, the seed also decides the weights of a model that has none saved."""
         check_options(options)
         self.options, self.seed = options, options.get("seed", 0)
         self._pictures = pictures
@@ -47,15 +48,19 @@ class Instrument:
             mean=options.get("mean"),
             std=options.get("std"),
             image_size=options.get("image_size"),
+            seed=self.seed * initial_seed,
         )
         self.device = choose_device(self.model, options.get("device"))
         self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
         self.capture = Capture(self.feeder, head, settings, options.get("mask"))
-        classes = options.get("classes")
-        self.classes = None if classes is None else read_classes(classes)
+        self.classes = self.classes_in(options)
         known = self.classes or self.model.classes
         self.class_names: dict[int, str] = dict(known.names) if known else {}
         self._warnings = list(self.model.warnings)
+
+    @staticmethod
+    def classes_in(options: Options) -> Classes | None:
+        return None if (classes := options.get("classes")) is None else read_classes(classes)
 
     @property
     def tolerance(self) -> float:
@@ -74,20 +79,26 @@ class Instrument:
         return Origin(self.model.name, fingerprint(self.model.module), settings)
 
     def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
-        options = self.options
-        reading = ReadOptions(
-            role=role,
-            classes=self.classes,
-            model_classes=self.model.classes,
-            skip_unreadable=options.get("skip_unreadable", False),
-            resize=self.model.resize,
-            colours=self.feeder.channels if self.feeder.channels in (1, 3, 4) else None,
-            arity=arity(self.feeder.module),
-            batch_axis=options.get("batch_axis"),
-        )
+        options, reading = self.options, self._reading(role)
         if role == "train":
             return open_suite(data, reading, options.get("train_labels"), options.get("train_limit"))
         return open_suite(data, reading, options.get("labels"), options.get("limit"), shard)
+
+    def open_other(self, data: Any, limit: int | None = None, shard: str | Shard | None = None) -> Suite:
+        """Data that the options for the suite and the reference do not apply to."""
+        return open_suite(data, self._reading("test"), None, limit, shard)
+
+    def _reading(self, role: str) -> ReadOptions:
+        return ReadOptions(
+            role=role,
+            classes=self.classes,
+            model_classes=self.model.classes,
+            skip_unreadable=self.options.get("skip_unreadable", False),
+            resize=self.model.resize,
+            colours=self.feeder.channels if self.feeder.channels in (1, 3, 4) else None,
+            arity=arity(self.feeder.module),
+            batch_axis=self.options.get("batch_axis"),
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:

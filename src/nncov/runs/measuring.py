@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from nncov.capture.inventory import skipped_layers
 from nncov.criteria.base import Criterion
+from nncov.data.findings import findings_folder, originals_of
 from nncov.data.suite import Shard, Suite
-from nncov.errors import NncovError
+from nncov.errors import NncovError, UsageError
 from nncov.files import PathLike
 from nncov.layerlist import LayerList, MeasuredLayer
 from nncov.models.loading import ModelLike
@@ -34,22 +35,49 @@ def measure(
     profile: Profile | PathLike | None = None,
     criteria: CriteriaLike | None = None,
     shard: str | Shard | None = None,
+    originals: Any = None,
     **options: "Unpack[Options]",
 ) -> Run:
     """Measure what `test` exercises in `model`, every criterion in one pass.
 
     `test` and `train` are paths, arrays, `(x, y)`, Datasets or iterables of batches. A `profile` path is
-    written when `train` is given and read otherwise. The model is handed back as it was.
+    written when `train` is given and read otherwise. The model is handed back as it was. `originals` holds, row
+    for row, what the inputs of `test` were derived from, for MC/DC with `pairs=given`.
 
         run = nncov.measure(model, test_loader, train=train_loader, criteria=["nlc", "kmnc:k=100"])
         run["kmnc"].value
     """
     chosen = choose_criteria(criteria, train is not None or profile is not None)
     instrument = Instrument(model, options)
+    paired = [criterion for criterion in chosen if criterion.needs_originals]
+    before = _open_originals(instrument, test, originals, paired, shard)
     with suite_pass(instrument, test, train, profile, chosen, strict=criteria is not None, shard=shard) as job:
+        balance = 0
         for block in job.blocks:
             job.builder.add(block)
+            balance += len(block)
+        for block in instrument.blocks(before, "Originals") if before else ():
+            balance -= len(block)
+            for criterion in paired:
+                criterion.add_originals(block.activations)
+        if before and balance:
+            more = "fewer" if balance > 0 else "more"
+            raise NncovError(f"There are {abs(balance):,} {more} originals than inputs. Give one for each, in order.")
         return job.finish()
+
+
+def _open_originals(
+    instrument: Instrument, test: Any, originals: Any, paired: list[Criterion], shard: str | Shard | None
+) -> Suite | None:
+    if not paired:
+        if originals is not None:
+            raise UsageError("Originals are for MC/DC on given pairs. Ask for that, as in -c ss:pairs=given.")
+        return None
+    if originals is None and (folder := findings_folder(test)):
+        originals = originals_of(folder)
+    if originals is None:
+        raise UsageError(f"{paired[0].label} needs --originals DATA, or a findings folder as --test.")
+    return instrument.open_other(originals, instrument.options.get("limit"), shard)
 
 
 def layers(model: ModelLike, test: Any, **options: "Unpack[Options]") -> LayerList:

@@ -10,11 +10,12 @@ PLANS = {1: ((4, 12), ()), 4: ((4, 16), (120,)), 5: ((6, 16), (120, 84))}
 
 
 class LeNet(nn.Module):
-    """For pictures of 28 or 32 pixels a side. `width` multiplies every layer but the last."""
+    """For pictures of 28 or 32 pixels a side. The other layers keep their proportion to `width`."""
 
-    def __init__(self, version: int = 5, classes: int = 10, channels: int = 1, width: int = 1) -> None:
+    def __init__(self, version: int = 5, classes: int = 10, width: int | None = None, channels: int = 1) -> None:
         super().__init__()
-        (first, second), hidden = ([width * size for size in sizes] for sizes in PLANS[version])
+        factor = 1 if width is None else width / PLANS[version][0][0]
+        (first, second), hidden = ([round(factor * size) for size in sizes] for sizes in PLANS[version])
         self.conv1 = nn.Conv2d(channels, first, 5)
         self.conv2 = nn.Conv2d(first, second, 5)
         sizes = [second * 5 * 5, *hidden]

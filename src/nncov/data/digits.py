@@ -1,0 +1,25 @@
+"""The handwritten digits that come with scikit-learn, for the demo and the smoke presets."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from nncov.files import write_bytes
+
+TRAINING_INPUTS = 1200
+FORGOTTEN_DIGIT = 7
+
+
+def write_digits(folder: Path, seed: int = 0, enlarge: int = 1) -> Path:
+    """train.npz; full.npz, the rest; and test.npz, which is full.npz without its sevens."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    order = np.random.default_rng(seed).permutation(len(digits.target))
+    x, y = (digits.images[order] * (255 / 16)).round().astype(np.uint8), digits.target[order]
+    x, held_out = x.repeat(enlarge, 1).repeat(enlarge, 2), np.arange(len(y)) >= TRAINING_INPUTS
+    for name, rows in {"train": ~held_out, "test": held_out & (y != FORGOTTEN_DIGIT), "full": held_out}.items():
+        np.savez_compressed(archive := io.BytesIO(), x=x[rows], y=y[rows])
+        write_bytes(folder / f"{name}.npz", archive.getvalue())
+    return folder

@@ -1,0 +1,1 @@
+"""Studies: grids of tasks whose results are stored one by one."""

@@ -1,0 +1,1 @@
+"""`train`: the models that studies and defences need."""

@@ -1,0 +1,185 @@
+"""`train`."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from nncov.adversarial.attacks import AttackLike, create_attacks
+from nncov.adversarial.attacks.base import Attack, Goal, valid
+from nncov.adversarial.classifier import Classifier
+from nncov.data.source import ReadOptions
+from nncov.data.suite import open_suite
+from nncov.errors import NncovError, UsageError, suggest
+from nncov.files import PathLike
+from nncov.findings.scale import Scale
+from nncov.findings.subject import Subject
+from nncov.models.borrowing import borrowed
+from nncov.models.loading import ModelLike
+from nncov.models.model import Model
+from nncov.models.unwrapping import fingerprint
+from nncov.models.weights import write_weights
+from nncov.models.zoo import open_parameters
+from nncov.results import strict
+from nncov.runs.instrument import Instrument
+from nncov.runs.options import Options
+from nncov.storage import check_replaceable
+from nncov.training.examples import AUGMENTATIONS, Examples, augmented, read_examples
+from nncov.training.loop import Loss, Schedule, cross_entropy, optimise
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+FRESH_RATE, TUNING_RATE, BATCH_SIZE = 5e-3, 3e-4, 64
+# Against the full budget from the start, a small network often learns nothing at all.
+RAMP = 0.3
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Model = field(repr=False)
+    inputs: int
+    epochs: int
+    accuracy: float
+    """On `test`, or without one on the training data."""
+    accuracy_on: str
+    losses: tuple[float, ...]
+    seconds: float
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain values, as `--json` writes it."""
+        plain: dict[str, Any] = strict({"format": 1, **vars(self), "model": self.model.name})
+        return plain
+
+
+def train(
+    model: ModelLike,
+    train: Any,
+    *,
+    test: Any = None,
+    extra: Any = None,
+    epochs: int = 5,
+    learning_rate: float | None = None,
+    augment: str | Iterable[str] | None = None,
+    adversarial: AttackLike | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    **options: "Unpack[Options]",
+) -> Training:
+    """Train a classifier, and write its weights to `out` as safetensors. A module is trained in place.
+
+    `extra` is more labelled data, such as a findings folder. With `adversarial`, such as 'pgd:eps=8/255,steps=7',
+    each batch is replaced by that attack's examples.
+    """
+    kinds = [augment] if isinstance(augment, str) else list(augment or ())
+    pretrained = options.get("weights") is not None or str(model).startswith(("timm:", "torchvision:", "hf:"))
+    rate = (TUNING_RATE if pretrained else FRESH_RATE) if learning_rate is None else learning_rate
+    attack = _checked(epochs, rate, kinds, adversarial, options)
+    checkpoint = _checkpoint(out, resume, options.get("weights"))
+    instrument = Instrument(_sized_for_data(model, train, options), options, pictures=False, initial_seed=True)
+    subject, module, began = Subject(instrument), instrument.feeder.module, time.perf_counter()
+    suite = instrument.open(train, "train")
+    with subject.running():
+        suite, first = suite.peeked()
+        if first is None or not isinstance(first.inputs, Tensor) or instrument.feeder.dtype.itemsize < 4:
+            raise NncovError("Training needs a float32 model and one array of inputs. Check the data and the model.")
+        classifier = Classifier(subject, instrument.feeder.at_model_size(first).take(slice(32)))
+        if classifier.classes is None or (kinds and classifier.colour_axis is None):
+            raise NncovError("Training is for classifiers, and --augment for pictures. Check the data and the model.")
+        more = [] if extra is None else [instrument.open_other(extra)]
+        examples = read_examples(subject, [suite, *more])
+        scored = examples if test is None else read_examples(subject, [instrument.open(test)])
+    scale = Scale.of(examples.x, options.get("bounds"))
+    if attack:
+        scale.check(examples.x, "the training data")
+    schedule = Schedule(len(examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, instrument.seed)
+    settings = {**vars(schedule), **instrument.origin().settings, "augment": kinds, "attack": attack and attack.label}
+    settings |= {"data": examples.fingerprint, "weights": fingerprint(module)}
+    with borrowed(module, instrument.device, instrument.seed, learning=True):
+        loss_of = _loss(classifier, examples, replace(scale, step=None), kinds, attack)
+        losses = optimise(
+            module, loss_of, schedule, checkpoint, strict(settings), lambda *step: instrument.report("Training", *step)
+        )
+    with classifier.ready():
+        pairs = zip(scored.x.split(1024), scored.y.split(1024), strict=True)
+        right = sum(int((classifier.logits(classifier.placed(x)).argmax(1).cpu() == y).sum()) for x, y in pairs)
+    if out is not None and checkpoint is not None:
+        write_weights(module, out)
+        checkpoint.unlink(missing_ok=True)
+    warnings = tuple(text for text in subject.warnings() if "is untrained" not in text)
+    return Training(
+        model=replace(instrument.model, warnings=()),
+        inputs=len(examples),
+        epochs=epochs,
+        accuracy=right / len(scored),
+        accuracy_on="train" if test is None else "test",
+        losses=tuple(losses),
+        seconds=time.perf_counter() - began,
+        warnings=warnings,
+    )
+
+
+def _loss(classifier: Classifier, examples: Examples, scale: Scale, kinds: list[str], attack: Attack | None) -> Loss:
+    module = classifier.subject.instrument.feeder.module
+
+    def loss_of(rows: Tensor, seed: int, done: float) -> Tensor:
+        x, y = classifier.placed(examples.x[rows]), examples.y[rows].to(classifier.device)
+        x = augmented(x, kinds) if kinds else x
+        if attack:
+            module.eval()
+            goal = attack.aim(Goal(y, None, scale, rows.to(x.device), seed), classifier.logits(x))
+            with torch.no_grad():
+                x = x.lerp(valid(attack.propose(classifier, x, goal), x, scale, attack.ball), min(1.0, done / RAMP))
+        if not module.training:
+            module.train()
+        return cross_entropy(classifier(x), y)
+
+    return loss_of
+
+
+def _checked(epochs: int, rate: float, kinds: list[str], attack: AttackLike | None, options: Options) -> Attack | None:
+    if not (1 <= epochs <= 100_000 and 0 < rate < float("inf")):
+        raise UsageError("--epochs must be from 1 to 100,000, and --learning-rate above 0.")
+    for kind in set(kinds) - set(AUGMENTATIONS):
+        raise UsageError(f"Unknown augmentation '{kind}'. {suggest(kind, AUGMENTATIONS)}")
+    attacks = [] if attack is None else create_attacks(attack, None, options.get("bounds"))
+    if len(attacks) > 1:
+        raise UsageError("--adversarial needs one budget, as in pgd:eps=8/255,steps=7.")
+    return attacks[0] if attacks else None
+
+
+def _checkpoint(out: PathLike | None, resume: bool, start: PathLike | None) -> Path | None:
+    if out is None:
+        if resume:
+            raise UsageError("resume needs the path of the weights being made. Give out.")
+        return None
+    if start is not None and Path(start).resolve() == Path(out).resolve():
+        raise NncovError(f"{out} holds the weights to start from, and is kept. Choose another --out.")
+    check_replaceable(out, "weights")
+    checkpoint = Path(f"{out}.checkpoint")
+    if checkpoint.exists() and not resume:
+        raise NncovError(f"{checkpoint} holds unfinished training. Go on with --resume, or delete it.")
+    return checkpoint
+
+
+def _sized_for_data(model: ModelLike, data: Any, options: Options) -> ModelLike:
+    """A zoo network without weights takes the colours and classes of data that can be read twice."""
+    if not (isinstance(model, str) and model.startswith("zoo:")) or options.get("weights") or hasattr(data, "__next__"):
+        return model
+    if not (wanted := open_parameters(model.removeprefix("zoo:")) & {"channels", "classes"}):
+        return model
+    reading = ReadOptions(role="train", classes=Instrument.classes_in(options), skip_unreadable=True)
+    found = {"classes": 2, "channels": 0}
+    for batch in open_suite(
+        data, replace(reading, resize=lambda image: image.resize((8, 8))), options.get("train_labels")
+    ).batches(None):
+        shape = getattr(batch.inputs, "shape", ())
+        found["channels"] = min(shape[1], shape[3]) if len(shape) == 4 else 1
+        found["classes"] = max(found["classes"], 0 if batch.labels is None else int(batch.labels.max()) + 1)
+    params = ",".join(f"{key}={found[key]}" for key in sorted(wanted) if found[key])
+    return f"{model}{',' if model.count(':') > 1 else ':'}{params}"
