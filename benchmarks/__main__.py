@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from benchmarks import acting, attacks, fuzzing, memory, overhead, surprise
+from benchmarks import acting, attacks, fuzzing, mcdc, memory, overhead, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
@@ -26,6 +26,8 @@ BENCHMARKS = {
     "cw": attacks.cw,
     "jsma": attacks.jsma,
     "clever": attacks.clever,
+    "mcdc": mcdc.resnet20,
+    "mcdc-growth": mcdc.growth,
 }
 
 

@@ -138,7 +138,8 @@ def test_admitting_credits_each_gain_once(spec):
         assert credits.sum() <= criterion.value() - before
     elif not spec.startswith("nlc"):
         assert credits.sum() == pytest.approx(criterion.value() - before) and not credits[12:].any()
-        assert credits[0] == alone[0] and (credits[:12] <= alone).all()
+        # Under MC/DC, candidates also make pairs with one another.
+        assert credits[0] == alone[0] and ((credits[:12] <= alone).all() or spec in ("ss", "sv", "vs", "vv"))
 
 
 def test_monotone_criteria_never_fall(spec):
