@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from nncov.findings.replaying import replay
     from nncov.fuzzing.driver import fuzz
     from nncov.fuzzing.mutators.base import Mutator
+    from nncov.fuzzing.mutators.rows import RowMutator
+    from nncov.fuzzing.mutators.text import TextMutator
     from nncov.models.loading import load_model
     from nncov.recording.recorder import record
     from nncov.reports.report import diff, report
@@ -48,8 +50,10 @@ _HOMES = {
     "Profile": "runs.profile",
     "Reference": "criteria.reference",
     "Result": "results",
+    "RowMutator": "fuzzing.mutators.rows",
     "Run": "runs.run",
     "ShareCriterion": "criteria.share",
+    "TextMutator": "fuzzing.mutators.text",
     "attack": "adversarial.attacking",
     "combine": "runs.combining",
     "defence": "adversarial.defending",
@@ -85,8 +89,10 @@ __all__ = [
     "Profile",
     "Reference",
     "Result",
+    "RowMutator",
     "Run",
     "ShareCriterion",
+    "TextMutator",
     "UsageError",
     "__version__",
     "attack",

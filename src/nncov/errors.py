@@ -1,7 +1,11 @@
 """The errors that nncov raises. Each message names a cause and a remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Control characters, text-direction overrides, and halves of characters from undecodable file names.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class NncovError(Exception):
@@ -40,3 +44,7 @@ def cause(error: BaseException) -> str:
         return error.strerror.lower()
     lines = str(error).strip().splitlines()
     return lines[0][:240].rstrip(".") if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import xxhash
+
 from nncov.errors import NncovError, cause
 
 PathLike = str | os.PathLike[str]
@@ -109,3 +111,11 @@ def write_bytes(path: PathLike, data: bytes) -> None:
 def _is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/stdout: renaming over it would destroy it."""
     return path.is_char_device() or path.is_fifo()
+
+
+def file_hash(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            state.update(block)
+    return state.hexdigest()

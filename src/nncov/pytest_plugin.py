@@ -114,9 +114,9 @@ class CoverageSession:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        from nncov.errors import printable
         from nncov.reports.report import outline
         from nncov.reports.terminal import as_text
-        from nncov.reports.wording import printable
 
         for name, report in self._reports.items():
             terminalreporter.section(f"nncov: {printable(name)}")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nncov.errors import UsageError
@@ -92,3 +92,8 @@ def parse_numbers(option: str, text: str) -> tuple[float, ...]:
     except ValueError:
         example = "224 or 120x160" if option == "image_size" else "numbers with commas between, such as 0.5,0.4"
         raise UsageError(f"Cannot read --{option.replace('_', '-')} '{text}'. Write {example}.") from None
+
+
+def titles(given: str | Sequence[str] | None) -> list[str]:
+    """Of columns. Each item may be a list with commas between."""
+    return [title.strip() for item in ([given] if isinstance(given, str) else given or ()) for title in item.split(",")]

@@ -211,7 +211,7 @@ def test_bad_input_is_named(tmp_path):
         ({"test": (x, [1, 0])}, "no seed to fuzz: 2 of 2 are misclassified"),
         ({"test": below}, r"range from -0.1 to 0.7451.*--bounds"),
         ({"test": below * math.nan}, "NaN"),
-        ({"test": x.reshape(2, -1)}, "for images"),
+        ({"test": x.reshape(2, -1)}, "for images, texts and tables"),
         ({"model": noisy}, "different answers to the same input"),
         ({"mutators": "brightness:most=0"}, "All 2,048 mutants were rejected"),
         ({"mutators": "rotat"}, "Did you mean 'rotate'"),

@@ -11,11 +11,11 @@ from scipy import ndimage
 from nncov.data.batch import Batch
 from nncov.findings.imaging import jpeg
 from nncov.findings.scale import Scale
-from nncov.fuzzing.chains import Mutant, Step, Workshop
+from nncov.fuzzing.chains import Mutant, Step
 from nncov.fuzzing.mutators import BUILT_IN
 from nncov.fuzzing.mutators.paper import PaperBlur
-from nncov.fuzzing.seeds import Seeds
-from nncov.fuzzing.strategy import choose_strategy
+from nncov.fuzzing.outfitting import Outfit
+from nncov.fuzzing.seeds import PictureSeeds
 from nncov.fuzzing.validity import Conservative, Paper
 
 SMOOTH = ndimage.gaussian_filter(np.random.default_rng(0).random((4, 3, 32, 40)), (0, 0, 2, 2))
@@ -31,9 +31,8 @@ def applied(name, strength, draws=(0.75, 0.25, 0.5, 0.5), images=IMAGES):
 
 
 def workshop(preset="default"):
-    strategy = choose_strategy(None, preset, None, None)
-    seeds = Seeds(Batch(PIXELS, torch.arange(4)), Scale.of(PIXELS, None), "first")
-    return Workshop(seeds, strategy.mutators, strategy.validity)
+    seeds = PictureSeeds(Batch(PIXELS, torch.arange(4)), Scale.of(PIXELS, None), "first")
+    return Outfit(preset, None, None, (), ()).workshop(seeds, seeds)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -116,7 +115,7 @@ def test_the_seed_is_moved_with_its_mutant_wherever_the_move_is():
     shift, brighten = Step(0, 1, (0, 0, 0, 0)), Step(list(BUILT_IN).index("brightness"), 0.4, (0.9, 0, 0, 0))
     rendered = shop.render([Mutant(0, (shift, brighten)), Mutant(0, (brighten, shift))])
     assert rendered.valid.all()
-    torch.testing.assert_close(rendered.pictures - rendered.moved_seeds, torch.full((2, 3, 32, 40), 10 / 255))
+    assert torch.equal(*rendered.inputs) and min(rendered.similarities()) > 0.99
 
 
 @pytest.mark.parametrize("colours", [1, 3, 4])

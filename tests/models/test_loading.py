@@ -62,7 +62,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 def test_a_keras_file_gets_the_route_that_works(tmp_path):
     (tmp_path / "model.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
-    with pytest.raises(nncov.NncovError, match="KERAS_BACKEND=torch"):
+    with pytest.raises(nncov.NncovError, match="export it to ONNX"):
         nncov.load_model(tmp_path / "model.h5")
 
 

@@ -12,7 +12,7 @@ LAYERS |= {f"resnet{depth}": depth + 3 + (depth >= 50) for depth in (18, 34, 50,
 LAYERS |= {f"googlenet{depth}": 4 + 6 * (depth - 4) // 2 for depth in (12, 16, 22)}
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name != "digits-cnn"])
+@pytest.mark.parametrize("name", [name for name in ZOO if name in LAYERS])
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32)])
 def test_every_network_runs_narrow_and_is_rebuilt_from_its_weights(name, shape, tmp_path):
     model, x = nncov.load_model(f"zoo:{name}:width=4,channels={shape[0]},classes=7"), torch.rand(3, *shape)

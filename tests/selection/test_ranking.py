@@ -100,7 +100,7 @@ def test_csv_and_json(cli, demo, model_flags):
 
 
 def test_names_are_no_formulas(tmp_path):
-    from nncov.reports.spreadsheet import as_csv
+    from nncov.spreadsheet import as_csv
 
     folder = hostile_folder(tmp_path)
     ranking = nncov.rank(hostile_model(1), folder, classes=[HOSTILE, "@cmd"])

@@ -9,6 +9,7 @@ import pytest
 import nncov
 
 ROOT = Path(__file__).resolve().parents[2]
+DISTILBERT = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 

@@ -27,12 +27,11 @@ class Classifier(nn.Module):
 
     def __init__(self, subject: Subject, sample: Batch) -> None:
         super().__init__()
-        instrument = subject.instrument
+        instrument, sample = subject.instrument, subject.instrument.feeder.encoded(sample)
         with subject.running():
             expected = subject.answer(sample).outputs
         self.subject, self.device, self.classes = subject, instrument.device, subject.classes
         self.colour_axis = instrument.feeder.colour_axis(sample)
-        self.form = sample.inputs.shape[1:]
         size = instrument.options.get("batch_size") or instrument.capture.batch_size() or len(sample)
         self.batch_size = 1 if subject.one_by_one else size
         self.ending: str | None = None
@@ -61,12 +60,21 @@ class Classifier(nn.Module):
             yield
 
     def forward(self, x: Tensor) -> Tensor:
-        x = colours_back(x, self.colour_axis)
+        return self._logits_from(lambda: self._call(colours_back(x, self.colour_axis)), len(x))
+
+    def answer(self, batch: Batch) -> Tensor:
+        """The logits for any batch, such as one of texts."""
+        feeder = self.subject.instrument.feeder
+        batch = feeder.encoded(batch)
+        inputs = feeder.prepare(batch)
+        return self._logits_from(lambda: feeder.call(inputs, batch), len(batch))
+
+    def _logits_from(self, call: Callable[[], Any], count: int) -> Tensor:
         if self.ending:
             with _LastEnding() as last:
-                self._call(x)
-            return as_logits(_widened(last.source).reshape(len(x), -1), False)
-        if (scores := scores_in(self._call(x), len(x))) is None:
+                call()
+            return as_logits(_widened(last.source).reshape(count, -1), False)
+        if (scores := scores_in(call(), count)) is None:
             raise NncovError(f"{self.subject.name} does not return one row of numbers for each input. Wrap it.")
         return as_logits(_widened(scores), self._probabilities) if self.classes else scores
 
@@ -90,8 +98,8 @@ class Classifier(nn.Module):
             self.gradients(x[: self.batch_size], lambda logits, _: logits)
         except (RuntimeError, NncovError) as error:
             raise NncovError(
-                f"{self.subject.name} has no gradients ({cause(error.__cause__ or error)}). It may be quantised, or "
-                "use no_grad, detach or NumPy. Use its float version, or test it with 'nncov fuzz'."
+                f"{self.subject.name} has no gradients ({cause(error.__cause__ or error)}). It may be an ONNX file, "
+                "quantised, or use no_grad, detach or NumPy. Use its float PyTorch version, or try 'nncov fuzz'."
             ) from error
 
     def _find_ending(self, prepare: Callable[[Batch], Any], sample: Batch, expected: Tensor) -> None:

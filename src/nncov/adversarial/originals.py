@@ -30,6 +30,7 @@ def originals(subject: Subject, suite: Suite, stage: str) -> Iterator[tuple[Clas
     suite, first = suite.peeked()
     if first is None:
         raise NncovError(f"There are no inputs in {name}. Give at least one.")
+    first = instrument.feeder.encoded(first)
     if not isinstance(first.inputs, Tensor) or first.time_first or instrument.feeder.takes_tokens(first.inputs):
         raise NncovError(
             f"Gradients need one array of real values or pixels, and {name} holds tokens, or several arrays. "
@@ -45,7 +46,7 @@ def originals(subject: Subject, suite: Suite, stage: str) -> Iterator[tuple[Clas
         for read in suite.batches(None):
             batch = instrument.feeder.at_model_size(read)
             x = batch.inputs.detach().cpu()
-            if x.shape[1:] != classifier.form or x.dtype != first.inputs.dtype:
+            if x.shape[1:] != first.inputs.shape[1:] or x.dtype != first.inputs.dtype:
                 raise NncovError(f"The inputs in {name} differ in size or type. Take each kind on its own.")
             scale = Scale.of(x, instrument.options.get("bounds"))
             scale.check(x, name)

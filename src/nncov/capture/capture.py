@@ -40,7 +40,7 @@ class Capture:
         mask: MaskFunction | None = None,
     ) -> None:
         self.feeder, self.head, self.settings = feeder, head, settings
-        self.tap = Tap(feeder.module, settings.wants_module, settings.activations)
+        self.tap = Tap(feeder.module, settings.wants_module, settings.activations, settings.reduce)
         self.widths: dict[str, int] = {}
         """Every layer measured so far, in the order first seen."""
         self.trace: TraceSite | None = None
@@ -74,7 +74,10 @@ class Capture:
         """Learn the model's layout from a few of these inputs, unless as many have shown it before."""
         if not self.would_survey(batch):
             return
-        found = survey(self._forward, batch)
+        size = self.feeder.model.fixed_batch
+        # Long texts are encoded a few at a time.
+        some = batch.take(slice(size or 3)) if size or batch.inputs is None else batch
+        found = survey(self._forward, self._filled(self.feeder.encoded(some)), may_compare=not size)
         if self._plan is None:
             self.trace = self.trace or self._find_trace(found)
             self._plan = Plan(found, self._select(found), self.settings.reduce, self.trace)
@@ -83,14 +86,18 @@ class Capture:
     def batch_size(self) -> int | None:
         """A size that runs fast, or None if the model insists on the size that it was given."""
         if not self.plan.survey.compared:
-            return None
+            return self.feeder.model.fixed_batch
         budget = CPU_BATCH_VALUES if self.feeder.device.type == "cpu" else DEVICE_BATCH_VALUES
-        fitting = max(4, budget // self.plan.survey.largest)
+        fitting = max(4, budget // max(self.plan.survey.largest, vars(self.feeder.module).get("largest", 1)))
         return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
 
     def run(self, batch: Batch) -> list[tuple[Batch, Activations]]:
         """The batch with its activations; or each input apart, where rows cannot be told apart."""
+        batch = self.feeder.encoded(batch)
         self.prepare(batch)
+        if (filled := self._filled(batch)) is not batch:
+            ((_, activations),) = self.run(filled)
+            return [(batch, activations.take(slice(len(batch))))]
         if len(batch) == 1 or not self._known_to_mix():
             reading = self.start_reading(batch)
             try:
@@ -151,6 +158,11 @@ class Capture:
         names = self.plan.mixed or self._known_to_mix()
         note = f"Inputs were run one at a time, because the model routes or reorders rows in {listed(sorted(names))}."
         return [note] if names else []
+
+    def _filled(self, batch: Batch) -> Batch:
+        """A model with a fixed batch gets a short one's inputs again."""
+        size = self.feeder.model.fixed_batch or 0
+        return batch if len(batch) >= size else batch.take([row % len(batch) for row in range(size)])
 
     def _known_to_mix(self) -> set[str]:
         plan = self.plan

@@ -43,6 +43,8 @@ def skipped_layers(capture: Capture) -> list[SkippedLayer]:
 def _reason(capture: Capture, path: str, name: str, module: nn.Module) -> str | None:
     """None for a container, whose parts speak for it."""
     plan, tap, kind = capture.plan, capture.tap, type(module).__name__
+    if type(module).__name__ == "GuardsFn":
+        return None  # An exported program's check of its inputs.
     if isinstance(module, torch.jit.ScriptModule):
         return SCRIPTED if next(module.parameters(), None) is not None else "no weights"
     weights = [f"{path}.{own}".lstrip(".") for own, p in module.named_parameters(recurse=False) if _is_matrix(p)]

@@ -10,7 +10,7 @@ _NON_LINEARITIES = (
     "hardtanh hardsigmoid hardswish hardshrink softshrink tanhshrink softplus softsign threshold _threshold"
 )
 
-WEIGHTED_FUNCTIONS = frozenset([*_CONVOLUTIONS, "linear", "bilinear"])
+WEIGHTED_FUNCTIONS = frozenset([*_CONVOLUTIONS, "convolution", "linear", "bilinear"])
 PRODUCTS = {"matmul": 0, "__matmul__": 0, "mm": 0, "addmm": 1}
 """Layers if the right factor is a parameter. The value is the left factor's position."""
 OTHER_PRODUCTS = frozenset(["einsum", "bmm", "baddbmm", "tensordot", "_grouped_mm", "grouped_mm"])

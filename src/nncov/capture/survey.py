@@ -44,7 +44,7 @@ class _Recording:
             self.views[site.key] = replace(site.output, tensor=site.output.tensor.detach().clone())
 
 
-def survey(forward: Forward, batch: Batch) -> Survey:
+def survey(forward: Forward, batch: Batch, may_compare: bool = True) -> Survey:
     rows = [0, len(batch) // 2, len(batch) - 1]
 
     def record(picks: list[int]) -> _Recording:
@@ -52,12 +52,17 @@ def survey(forward: Forward, batch: Batch) -> Survey:
         forward(batch.take([rows[pick] for pick in picks]), recording)
         return recording
 
-    try:
-        three, four = record([0, 1, 2]), record(REORDER)
-    except NncovError:
+    def uncompared() -> Survey:
         whole = _Recording(values=False)
         forward(batch, whole)
         return Survey(list(whole.keys), max(1, whole.largest // len(batch)), compared=False)
+
+    if not may_compare:
+        return uncompared()
+    try:
+        three, four = record([0, 1, 2]), record(REORDER)
+    except NncovError:
+        return uncompared()
     layouts = {key: by_comparison(view, four.views[key]) for key, view in three.views.items() if key in four.views}
     constant = [key for key, layout in layouts.items() if layout is Unplaced.CONSTANT]
     if constant:

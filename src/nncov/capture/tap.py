@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from nncov.capture import kinds
 from nncov.capture.sites import Key, Role, Site, View
+from nncov.models.onnx.module import OnnxModule
 from nncov.models.unwrapping import named_modules, named_parameters
 from nncov.tensors import leaves
 
@@ -33,7 +34,7 @@ class Listener(Protocol):
 class Tap(TorchFunctionMode):
     """`wanted` says, by module path, which other modules' outputs are sites too."""
 
-    def __init__(self, root: nn.Module, wanted: Callable[[str], bool], activations: bool) -> None:
+    def __init__(self, root: nn.Module, wanted: Callable[[str], bool], activations: bool, reduce: str) -> None:
         super().__init__()
         self.names = {id(module): name for name, module in named_modules(root)}
         self.used_weights: dict[str, str] = {}
@@ -50,7 +51,7 @@ class Tap(TorchFunctionMode):
         self._sealing = self._opaque | {
             id(m) for m in self._modules if isinstance(m, nn.utils.parametrize.ParametrizationList)
         }
-        self._report_activations = activations
+        self._report_activations, self._reduce = activations, reduce
         self._listener: Listener | None = None
 
     @contextmanager
@@ -129,6 +130,8 @@ class Tap(TorchFunctionMode):
         if not self._sealed:
             self.called.add(self.names[id(module)])
             self._listener.enter(module, args, kwargs)
+            if isinstance(module, OnnxModule):
+                module.watch(self._reduce, self._report_activations)
         self._stack.append(module)
         self._sealed += id(module) in self._sealing
 
@@ -139,6 +142,8 @@ class Tap(TorchFunctionMode):
         self._sealed -= id(module) in self._sealing
         if self._sealed or output is None:
             return
+        if isinstance(module, OnnxModule):
+            self._graph_sites(module)
         name, kind = self._path(module), type(module).__name__
         first = next(iter((*args, *kwargs.values())), None)
         if id(module) in self._opaque and (view := _module_view(module, output)):
@@ -152,6 +157,15 @@ class Tap(TorchFunctionMode):
                 if view.lengths is None and id(module) not in self._opaque:
                     view = self._guess_axes(view.tensor, kinds.usual_feature_axis(module))
                 self._emit(Site(role, self._number(role, name), kind, view))
+
+    def _graph_sites(self, module: OnnxModule) -> None:
+        for layer, output, source in module.seen():
+            if layer.role == "activation":
+                self._emit(Site("activation", layer.name, layer.kind, self._guess_axes(output, None)))
+            else:
+                before = None if source is None else View(source, layer.axis)
+                self._emit(Site("weighted", layer.name, layer.kind, View(output, layer.axis), before))
+        self.ended_in_sigmoid = module.ends_in_sigmoid
 
     def _weighted_call(self, operation: str, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
         keys = ["input", "weight", "bias", "stride", "padding", "dilation"]
@@ -195,6 +209,8 @@ class Tap(TorchFunctionMode):
         prefix = self.names[id(module)] + "." if self.names[id(module)] else ""
         if owner is not None or (prefix and parameter == prefix + "weight" and not any(module.children())):
             name, kind = self._number("weighted", self._path(module)), type(module).__name__
+        elif isinstance(module, torch.fx.GraphModule) and parameter and parameter.endswith(".weight"):
+            name, kind = self._number("weighted", parameter.removesuffix(".weight")), f"{operation}()"
         else:
             # Numbers alone would give one name to the calls in two arms of an `if`.
             using = f"({parameter.removeprefix(prefix)})" if parameter else ""

@@ -20,11 +20,15 @@ def flag(text: str, panel: str | None = None, metavar: str | None = None, *names
 
 Model = Annotated[
     str,
-    flag("file.py:factory, package.module:factory, zoo:NAME, timm:NAME or torchvision:NAME.", MODEL, "SPEC"),
+    flag(
+        "file.py:factory, package.module:factory, zoo:NAME, timm:NAME, torchvision:NAME, hf:NAME, .onnx or .pt2.",
+        MODEL,
+        "SPEC",
+    ),
 ]
 Test = Annotated[
     list[str],
-    flag("The suite: .npz, .npy, IDX, an image folder or file.py:factory. Repeatable.", DATA, "DATA"),
+    flag("The suite: .npz, .npy, IDX, an image folder, a table, .txt or file.py:factory. Repeatable.", DATA, "DATA"),
 ]
 Train = Annotated[list[str] | None, flag("Reference data, in the same forms as the suite. Repeatable.", DATA, "DATA")]
 ProfileFile = Annotated[Path | None, flag("The fitted reference: written with --train, read without.", DATA, "FILE")]
@@ -39,7 +43,7 @@ Plugins = Annotated[
 RunFile = Annotated[Path | None, flag("Write the run file.", OUTPUT, "FILE")]
 JsonFile = Annotated[str | None, flag("Write the result as JSON; - is standard output.", OUTPUT, "FILE", "--json")]
 Quiet = Annotated[bool, flag("No summary and no progress bar.", OUTPUT, None, "--quiet/--no-quiet", "-q")]
-Samples = Annotated[bool | None, flag("--no-samples keeps and shows no pixels and no file names.", DATA)]
+Samples = Annotated[bool | None, flag("--no-samples keeps and shows no pixels, text or file names.", DATA)]
 FailUnder = Annotated[
     list[str] | None, flag("Exit with 3 if a criterion, or accuracy, is below this. Repeatable.", OUTPUT, "NAME=VALUE")
 ]
@@ -64,7 +68,7 @@ Budgets = Annotated[str | None, flag("Budgets for the attacks that name none, su
 Round = Annotated[bool, flag("--no-round leaves examples of 8-bit data as floats.")]
 
 OF_REFERENCE = ("train_labels", "train_limit")
-OF_DATA = (*OF_REFERENCE, "labels", "classes", "limit", "skip_unreadable", "samples")
+OF_DATA = (*OF_REFERENCE, "labels", "classes", "limit", "skip_unreadable", "samples", "label", "text", "columns")
 OF_LAYERS = ("layers", "activations", "reduce", "trace")
 
 
@@ -76,6 +80,15 @@ _OPTIONS: dict[str, Any] = {
     "image_size": Annotated[str | None, flag("Resize and centre-crop 8-bit images to this.", MODEL, "N|HxW")],
     "bounds": Annotated[str | None, flag("The valid input range, if it is not 0 to 1.", MODEL, "LO,HI")],
     "task": Annotated[str | None, flag("auto, classification, or other for a model without classes.", MODEL, "TASK")],
+    "encode": Annotated[
+        str | None,
+        flag("From texts or a DataFrame to the model's inputs: file.py:function, or hf:NAME.", MODEL, "SPEC"),
+    ],
+    "label": Annotated[str | None, flag("The column of labels, or none.", DATA, "COLUMN")],
+    "text": Annotated[list[str] | None, flag("The column of text; two for pairs.", DATA, "COLUMN")],
+    "columns": Annotated[
+        list[str] | None, flag("The input columns, in order. All others by default.", DATA, "A,B,...")
+    ],
     "labels": Annotated[
         list[Path] | None, flag("Labels kept apart from the suite; one for each --test.", DATA, "FILE")
     ],
@@ -86,7 +99,9 @@ _OPTIONS: dict[str, Any] = {
     "channels": Annotated[
         str | None, flag("Where arrays have their channels, if that is ambiguous.", DATA, "first|last")
     ],
-    "skip_unreadable": Annotated[bool | None, flag("Name unreadable images and go on.", DATA)],
+    "skip_unreadable": Annotated[
+        bool | None, flag("Name unreadable images and rows with empty cells, and go on.", DATA)
+    ],
     "samples": Samples,
     "layers": Annotated[list[str] | None, flag("Only these layers, or any other modules. Repeatable.", LAYERS, "GLOB")],
     "activations": Annotated[bool | None, flag("Measure the non-linearities instead.", LAYERS)],

@@ -23,6 +23,10 @@ def command(
     preset: Annotated[str, flags.flag("default, or nlc-paper for the authors' settings.", SEARCH, "NAME")] = "default",
     mutators: Annotated[list[str] | None, flags.flag(_MUTATOR, SEARCH, "NAME", "--mutator")] = None,
     validity: Annotated[str | None, flags.flag("Other bounds, such as rms=0.05,steps=2.", SEARCH, "K=V,...")] = None,
+    free: Annotated[list[str] | None, flags.flag("Columns whose category may be swapped.", SEARCH, "A,B,...")] = None,
+    freeze: Annotated[
+        list[str] | None, flags.flag("Columns of numbers that must not change.", SEARCH, "A,B,...")
+    ] = None,
     shrink: Annotated[bool, flags.flag("--no-shrink stores findings as they were found.", SEARCH)] = True,
     oracles: flags.Oracles = None,
     tolerance: Annotated[
@@ -43,7 +47,7 @@ def command(
     json: flags.JsonFile = None,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Mutate images in search of failures, and store them for replay."""
+    """Mutate images, texts or rows in search of failures, and store them for replay."""
     from nncov.cli.output import INTERRUPTED, Output
     from nncov.findings.folder import REPORT
     from nncov.reports.campaigns import campaign_page, campaign_summary, status_line
@@ -62,6 +66,8 @@ def command(
             preset=preset,
             mutators=mutators or None,
             validity=validity,
+            free=free,
+            freeze=freeze,
             oracles=oracles or None,
             tolerance=parse_flag_number("tolerance", tolerance),
             against=against,

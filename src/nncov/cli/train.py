@@ -48,8 +48,9 @@ def command(
             progress=progress,
             **options,
         )
-    summary = (
-        f"Trained {result.model.name} on {counted(result.inputs, 'input')} for {counted(result.epochs, 'epoch')}: "
-        f"accuracy {percent(result.accuracy, 2)} on the {result.accuracy_on} data. Wrote {out}"
+    work = f"Trained {result.model.name} on {counted(result.inputs, 'input')} for {counted(result.epochs, 'epoch')}"
+    score = (
+        "" if result.accuracy is None else f": accuracy {percent(result.accuracy, 2)} on the {result.accuracy_on} data"
     )
+    summary = f"{work}{score}. Wrote {out}"
     output.result(result.to_dict(), summary, result.warnings)

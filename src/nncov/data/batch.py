@@ -10,6 +10,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from nncov.data.records import Records
 from nncov.errors import NncovError
 from nncov.tensors import leaves, map_leaves
 
@@ -40,6 +41,28 @@ class Batch:
     """For each leaf of `inputs`, whether it came as (steps, batch, ...) and has been transposed."""
     targets: np.ndarray | None = None
     """The targets as they came, where they are one array of numbers."""
+    records: Records | None = None
+    """Sentences or rows. `inputs` is None until the model's encoder has made it of them."""
+
+    @classmethod
+    def of_records(cls, records: Records, indices: Tensor) -> "Batch":
+        return cls(None, indices, names=records.descriptions(), made_for_model=True, records=records)
+
+    @staticmethod
+    def join(parts: Sequence["Batch"]) -> "Batch":
+        """Of batches that are each one tensor, or records, and alike."""
+        first, labelled = parts[0], any(part.labels is not None for part in parts)
+        labels = [torch.full((len(part),), -1) if part.labels is None else part.labels for part in parts]
+        rows = [row for part in parts if part.records is not None for row in part.records.rows]
+        return replace(
+            first,
+            inputs=None if first.inputs is None else torch.cat([part.inputs for part in parts]),
+            indices=torch.cat([part.indices for part in parts]),
+            labels=torch.cat(labels) if labelled else None,
+            names=[name for part in parts for name in part.names or ()] if all(p.names for p in parts) else None,
+            targets=None,
+            records=None if first.records is None else replace(first.records, rows=rows),
+        )
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -53,7 +76,7 @@ class Batch:
                 padded, lengths = pad_packed_sequence(leaf, batch_first=True)
                 return pack_padded_sequence(padded[at], lengths[at], batch_first=True, enforce_sorted=False)
             # Whatever has no row per input, such as a causal mask, is shared by all of them.
-            return leaf[at] if isinstance(leaf, Tensor) and leaf.shape[:1] == (len(self),) else leaf
+            return leaf[at] if isinstance(leaf, Tensor | np.ndarray) and leaf.shape[:1] == (len(self),) else leaf
 
         return replace(
             self,
@@ -62,6 +85,7 @@ class Batch:
             labels=None if self.labels is None else self.labels[at],
             targets=None if self.targets is None else self.targets[at],
             names=None if self.names is None else [self.names[row] for row in picks],
+            records=None if self.records is None else self.records.take(picks),
         )
 
     def split(self, size: int | None) -> Iterator["Batch"]:
@@ -86,6 +110,8 @@ def positions(rows: range) -> Tensor:
 
 def content_hashes(batch: Batch) -> np.ndarray:
     """64 bits for each input, from its bytes as they were read."""
+    if batch.records is not None:
+        return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in batch.records.packed()], dtype=np.uint64)
     hashes = [0] * len(batch)
     for leaf in leaves(batch.inputs):
         rows = pad_packed_sequence(leaf, batch_first=True)[0] if isinstance(leaf, PackedSequence) else leaf

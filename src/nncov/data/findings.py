@@ -10,6 +10,8 @@ from nncov.errors import NncovError
 from nncov.files import first_bytes
 
 MANIFEST, FINDINGS, ORIGINALS = "findings.json", "findings.npz", "originals.npz"
+# Sentences and rows are also written as tables, with a row for each finding in both.
+FINDINGS_TABLE, ORIGINALS_TABLE = "findings.jsonl", "originals.jsonl"
 
 
 def findings_folder(data: Any) -> Path | None:
@@ -26,8 +28,10 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     return whole_npz(path)
 
 
-def originals_of(folder: Path) -> np.ndarray:
+def originals_of(folder: Path) -> np.ndarray | Path:
     """For each finding, the input that it came from."""
+    if (folder / ORIGINALS_TABLE).exists():
+        return folder / ORIGINALS_TABLE
     findings, originals = read_arrays(folder / FINDINGS), read_arrays(folder / ORIGINALS)
     if "source" not in findings or not np.isin(findings["source"], originals.get("source", ())).all():
         raise NncovError(f"The files in {folder} do not belong together. Copy or make the folder again.")

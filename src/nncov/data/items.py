@@ -23,7 +23,7 @@ def split_item(item: Any, arity: Arity) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         key = next((key for key in _LABEL_KEYS if key in item), None)
         return {name: value for name, value in item.items() if name != key}, item[key] if key else None
-    if not isinstance(item, tuple | list) or isinstance(item, PackedSequence):
+    if not isinstance(item, tuple | list) or isinstance(item, PackedSequence) or isinstance(item[0], str):
         return item, None
     count = 1
     if isinstance(item[0], Tensor | np.ndarray):

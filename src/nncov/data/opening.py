@@ -8,21 +8,23 @@ from typing import Any
 import numpy as np
 
 from nncov.data.arrays import ArraySource
-from nncov.data.findings import FINDINGS, findings_folder
+from nncov.data.findings import FINDINGS, FINDINGS_TABLE, findings_folder
 from nncov.data.folder import FolderSource
 from nncov.data.idx import GZIP, idx_array, labels_beside_idx, looks_like_idx
 from nncov.data.images import EXTENSIONS
 from nncov.data.npy import labels_beside_npy, npy_array, npz_arrays
 from nncov.data.python import python_source
+from nncov.data.sheets import SUFFIXES, read_sheet
 from nncov.data.source import ReadOptions, Source
 from nncov.data.table import heading, read_rows
+from nncov.data.tabular import SheetSource
 from nncov.errors import NncovError, UsageError, listed
 from nncov.files import first_bytes
 from nncov.usercode import call_factory, load_object
 
 _NPY = b"\x93NUMPY"
 _FROM_NNCOV = ("source", "predicted")
-_FORMATS = ".npz, .npy, IDX, a folder of images, or file.py:factory"
+_FORMATS = ".npz, .npy, IDX, a folder of images, .csv, .tsv, .jsonl, .parquet, .txt, or file.py:factory"
 
 
 def open_source(data: Any, options: ReadOptions) -> Source:
@@ -39,11 +41,14 @@ def open_source(data: Any, options: ReadOptions) -> Source:
 
 def _open_path(path: Path, options: ReadOptions) -> Source:
     if folder := findings_folder(path):
-        path = folder / FINDINGS
+        path = folder / (FINDINGS_TABLE if (folder / FINDINGS_TABLE).exists() else FINDINGS)
     if path.is_dir():
         return FolderSource(path, options)
     start, labels, y = first_bytes(path), options.labels, None
     unused: list[str] = []
+    if path.suffix.lower() in SUFFIXES:
+        sheet = read_sheet(path, [*filter(None, [options.label]), *options.text, *options.columns])
+        return SheetSource(sheet, options, None if labels is None else _label_array(labels))
     if start.startswith(b"PK"):
         x, y, unused = npz_arrays(path, options.role)
     elif start.startswith(_NPY):

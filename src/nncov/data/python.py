@@ -16,15 +16,27 @@ from nncov.data.batch import Batch, count_inputs, first_tensor, positions, time_
 from nncov.data.images import is_grey, to_pixels
 from nncov.data.items import as_tensor, split_item
 from nncov.data.labels import Labels, labels_from_array
+from nncov.data.records import Records
+from nncov.data.sheets import Sheet, frame_sheet
 from nncov.data.source import ReadOptions, Source, chunks, handy_size
+from nncov.data.tabular import SheetSource
 from nncov.errors import NncovError, cause
-from nncov.tensors import leaves, map_leaves
+from nncov.tensors import leaves, map_leaves, tensors_in
 
 CHUNK_SAMPLES = 64
+_COUNTERS = ("id", "idx", "index")
 _ARRAYS = (Tensor, np.ndarray)
 
 
 def python_source(data: Any, name: str, options: ReadOptions) -> Source:
+    x, y = data if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str) else (data, None)
+    if hasattr(x, "iloc") and (x.ndim == 2 or _is_texts(list(x))):
+        sheet = frame_sheet(x if x.ndim == 2 else x.to_frame("text"), name)
+        sheet.is_plain = x.ndim == 1
+        return SheetSource(sheet, options, None if y is None else np.array(list(y)))
+    if _is_texts(x):
+        sheet = Sheet(name, {"text": list(map(str, x))}, list(range(1, len(x) + 1)), is_plain=True)
+        return SheetSource(sheet, options, None if y is None else np.array(list(y)))
     if isinstance(data, (*_ARRAYS, Mapping, PackedSequence)) or (isinstance(data, tuple) and _is_one_item(data)):
         return WholeSource(data, name, options)
     if isinstance(data, IterableDataset):
@@ -46,6 +58,14 @@ class PythonSource(Source):
         self._batch_axis = options.batch_axis
 
     def _batch(self, inputs: Any, targets: Any, start: int) -> Batch:
+        if isinstance(inputs, Mapping) and not tensors_in([v for k, v in inputs.items() if k not in _COUNTERS]):
+            columns = {key: list(values) for key, values in inputs.items() if _is_texts(values)}
+            chosen = [columns[key] for key in self._options.text or columns if key in columns]
+            inputs = chosen[0] if len(chosen) == 1 else inputs
+        if _is_texts(inputs):
+            stand_in = self._batch(torch.empty(len(inputs), 0, device="cpu"), targets, start)
+            made = Batch.of_records(Records.of_texts(inputs), stand_in.indices)
+            return replace(stand_in, inputs=None, names=made.names, records=made.records)
         made_for_model = not isinstance(inputs, np.ndarray)
         inputs = map_leaves(lambda leaf: as_tensor(leaf) if _is_numeric_array(leaf) else leaf, inputs)
         first = first_tensor(inputs, self.name)
@@ -166,6 +186,11 @@ def _guarded(items: Iterable[Any], name: str) -> Iterator[Any]:
         raise
     except Exception as error:
         raise NncovError(f"Reading {name} failed: {type(error).__name__}: {cause(error)}. Check its code.") from error
+
+
+def _is_texts(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_list and len(value) > 0 and all(isinstance(item, str) for item in value)
 
 
 def _is_numeric_array(leaf: Any) -> bool:

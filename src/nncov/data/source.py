@@ -1,7 +1,7 @@
 """What all readers have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,6 +28,11 @@ class ReadOptions:
     colours: int | None = None
     arity: Arity = field(default_factory=Arity)
     batch_axis: int | None = None
+    label: str | None = None
+    text: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    takes_text: bool = False
+    takes_gaps: bool = False
 
 
 class Source(ABC):

@@ -13,22 +13,29 @@ import torch
 
 from nncov.data.batch import content_hashes
 from nncov.data.folder import FolderSource
+from nncov.data.records import json_lines
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError, cause
-from nncov.files import check_writable, replacing
+from nncov.files import check_writable, replacing, write_text
+from nncov.spreadsheet import as_csv
+
+_TABLES = (".csv", ".tsv", ".jsonl")
 
 
 def check_destination(path: Path, data: Any) -> None:
     parts = data if isinstance(data, list | tuple) else [data]
     if any(isinstance(part, str | Path) and Path(part).resolve() == path.resolve() for part in parts):
         raise NncovError(f"{path} is the suite itself, and writing it would lose inputs. Choose another name.")
-    if path.suffix.lower() == ".npz":
+    if path.suffix.lower() in (".npz", *_TABLES):
         check_writable(path)
         if path.is_file() and not _is_subset(path):
             raise NncovError(f"{path} exists and is not a subset, so it is kept. Remove it, or choose another name.")
         return
     if not all(isinstance(part, str | Path) and Path(part).is_dir() for part in parts):
-        raise UsageError(f"Only image folders can be written as a folder. Give a name that ends in .npz, not {path}.")
+        raise UsageError(
+            f"Only image folders can be written as a folder. Give a name that ends in .npz, "
+            f"or for text and tables in .csv, .tsv or .jsonl, not {path}."
+        )
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise NncovError(f"{path} exists and is not empty, so it is kept. Remove it, or choose another name.")
     if any(path.resolve().is_relative_to(Path(part).resolve()) for part in parts):
@@ -42,13 +49,17 @@ def write_subset(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
         raise NncovError(
             "The suite covers nothing under these criteria, so there is no subset to write. Choose others."
         )
-    if path.suffix.lower() == ".npz":
+    if path.suffix.lower() in _TABLES:
+        _write_table(path, suite, indices, labels)
+    elif path.suffix.lower() == ".npz":
         _write_arrays(path, suite, indices, labels, hashes)
     else:
         _copy_images(path, suite, indices, labels)
 
 
 def _is_subset(path: Path) -> bool:
+    if path.suffix.lower() in _TABLES:
+        return b"nncov_source" in path.read_bytes().partition(b"\n")[0]
     try:
         with zipfile.ZipFile(path) as archive:
             return "source.npy" in archive.namelist()
@@ -62,6 +73,8 @@ def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndar
     for batch in suite.batches(None):
         if rows := np.flatnonzero(np.isin(batch.indices.numpy(), indices)).tolist():
             part = batch.take(rows)
+            if part.records is not None:
+                raise UsageError(f"Text and tables are written as .csv, .tsv or .jsonl, not as {path}.")
             if not isinstance(part.inputs, torch.Tensor) or part.time_first:
                 raise NncovError(f"Only inputs that are one batch-first array each fit an .npz file. {remedy}")
             x = part.inputs.detach().cpu()
@@ -79,6 +92,25 @@ def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndar
         arrays["y"] = labels
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, **arrays)
+
+
+def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:
+    rows: list[dict[str, Any]] = []
+    known = dict(zip(indices.tolist(), labels.tolist(), strict=True))
+    for batch in suite.batches(None):
+        part = batch.take([row for row, index in enumerate(batch.indices.tolist()) if index in known])
+        if part.records is None:
+            raise UsageError(f"Only text and tables can be written as {path.suffix}. Give a name that ends in .npz.")
+        own = [known[index] if known[index] >= 0 else None for index in part.indices.tolist()]
+        if part.targets is not None and labels.max() < 0:
+            own = [None if np.isnan(value) else value for value in part.targets.tolist()]
+        rows += part.records.as_dicts(own, source=part.indices.tolist())
+    if len(rows) != len(indices):
+        raise NncovError("The data differs on a second reading, as a generator does. Use the indices in `kept`.")
+    suffix = path.suffix.lower()
+    write_text(
+        path, json_lines(rows) if suffix == ".jsonl" else as_csv(rows, "," if suffix == ".csv" else "\t", exact=True)
+    )
 
 
 def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:

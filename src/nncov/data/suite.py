@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -74,6 +75,7 @@ def open_suite(
         raise UsageError(f"A limit must be at least 1, not {limit}.")
     part = parse_shard(shard)
     several = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
+    several = several and any(map(_names_data, data))
     parts = list(data) if several else [data]
     sheets = list(labels) if isinstance(labels, list | tuple) else [labels] * (len(parts) if labels is None else 1)
     if not all(sheet is None or isinstance(sheet, str | os.PathLike) for sheet in sheets):
@@ -85,6 +87,11 @@ def open_suite(
         for item, sheet in zip(parts, sheets, strict=True)
     ]
     return Suite(sources, limit, part)
+
+
+def _names_data(item: str | Path) -> bool:
+    """A list of text is a list of sentences, unless some of it looks like a path or a factory."""
+    return isinstance(item, Path) or bool(re.fullmatch(r"\S*(\w\.\w+|/\S*|\w:\w[\w.]*)", item)) or os.path.exists(item)  # noqa: PTH110
 
 
 def parse_shard(shard: str | Shard | None) -> Shard | None:

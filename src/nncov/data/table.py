@@ -25,10 +25,7 @@ class Row:
 def read_rows(path: Path, text: str | None = None) -> list[Row]:
     """The rows that hold something, without surrounding spaces or columns that are wholly empty."""
     text = read_text(path) if text is None else text
-    if stated := re.match(r'"?sep=(.)"?\n', text):
-        separator, text = stated[1], text[stated.end() - 1 :]
-    else:
-        separator = max(_SEPARATORS, key=lambda option: _regularity(text[:100_000], option))
+    separator, text = stated_separator(text)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows, line = [], 1
     try:
@@ -46,6 +43,13 @@ def read_rows(path: Path, text: str | None = None) -> list[Row]:
     return [Row(row.line, [row[column] for column in used]) for row in rows]
 
 
+def stated_separator(text: str) -> tuple[str, str]:
+    """The separator that Excel's first line names, or else the likeliest; and the text without that line."""
+    if stated := re.match(r'"?sep=(.)"?\n', text):
+        return stated[1], text[stated.end() - 1 :]
+    return max(_SEPARATORS, key=lambda option: _regularity(text[:100_000], option)), text
+
+
 def heading(cell: str) -> str:
     """A column's title in one spelling."""
     return re.sub(r"[\W_]", "", cell.lower())
@@ -60,7 +64,8 @@ def whole_number(cell: str) -> int | None:
 def _regularity(text: str, separator: str) -> int:
     """How many rows share the commonest number of cells, when that is more than one."""
     try:
-        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting)
         widths = Counter(len(row) for row in rows if len(row) > 1)
     except csv.Error:
         return 0

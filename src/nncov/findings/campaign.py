@@ -32,7 +32,7 @@ class Finding:
     """How many steps it had before it was shrunk."""
     evaluation: int
     """How many mutants had been judged when it turned up."""
-    ssim: float
+    ssim: float | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

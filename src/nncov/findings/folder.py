@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.findings import FINDINGS, MANIFEST, ORIGINALS, findings_folder, read_arrays
+from nncov.data.findings import (
+    FINDINGS,
+    FINDINGS_TABLE,
+    MANIFEST,
+    ORIGINALS,
+    ORIGINALS_TABLE,
+    findings_folder,
+    read_arrays,
+)
+from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, listed
 from nncov.files import PathLike, check_writable, read_text, replacing, write_text
 from nncov.results import strict
@@ -58,6 +67,11 @@ def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
     for name, arrays in files.items():
         with replacing(folder / name) as scratch, scratch.open("wb") as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
+    if inputs and (form := manifest["settings"].get("records")):
+        y = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y
+        more = {"source": inputs.source.tolist(), "predicted": strict(inputs.predicted)}
+        for name, x in {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}.items():
+            write_text(folder / name, json_lines(Records.from_form(form).unpacked(x).as_dicts(y.tolist(), **more)))
     head = {"format": FORMATS["findings"], "version": __version__, "made_by": made_by}
     sums = {name: checksum(arrays) for name, arrays in files.items()}
     write_text(folder / MANIFEST, json.dumps(strict({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n")

@@ -13,7 +13,7 @@ from nncov.errors import NncovError, UsageError, cause, suggest
 from nncov.findings.subject import Subject
 from nncov.usercode import load_object
 
-OracleFunction = Callable[[Tensor, Tensor, Tensor], Any]
+OracleFunction = Callable[[Any, Tensor, Tensor], Any]
 OracleLike = str | OracleFunction
 
 PASSED = -1
@@ -115,9 +115,10 @@ class UserOracle(Oracle):
         self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
 
     def judge(self, trial: Trial) -> Verdict:
-        given = (x.clone() for x in (trial.batch.inputs, trial.outputs, trial.original_outputs))
+        batch = trial.batch
+        inputs = batch.inputs.clone() if batch.records is None else batch.records.for_user()
         try:
-            failed = torch.as_tensor(self.function(*given)).cpu()
+            failed = torch.as_tensor(self.function(inputs, trial.outputs.clone(), trial.original_outputs.clone())).cpu()
         except Exception as error:
             raise NncovError(
                 f"The oracle {self.name} failed: {type(error).__name__}: {cause(error)}. "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from nncov.data.batch import Batch, positions
 from nncov.data.items import as_tensor
+from nncov.data.records import Records
 from nncov.data.source import chunks, handy_size
 from nncov.errors import NncovError, UsageError, listed
 from nncov.files import PathLike
@@ -110,6 +111,13 @@ def _subject(model: ModelLike, settings: Mapping[str, Any], options: Options) ->
     return Subject(Instrument(loaded, given, pictures=False))
 
 
+def _batch(x: np.ndarray, settings: Mapping[str, Any]) -> Batch:
+    indices = positions(range(len(x)))
+    if form := settings.get("records"):
+        return Batch.of_records(Records.from_form(form).unpacked(x), indices)
+    return Batch(as_tensor(x), indices, made_for_model=settings["made_for_model"])
+
+
 def _judged(
     subject: Subject,
     judges: list[Oracle],
@@ -123,13 +131,13 @@ def _judged(
     wrong: set[int] = set()
     for rows in chunks(range(len(kinds)), handy_size(inputs.x[:1].nbytes)):
         at = slice(rows.start, rows.stop)
-        batch = Batch(as_tensor(inputs.x[at]), positions(rows), made_for_model=settings["made_for_model"])
+        batch = _batch(inputs.x[at], settings)
         outputs = subject.answer(batch).outputs
         check_oracles(judges, subject)
         if classes != subject.classes:
             raise NncovError(f"The findings are of a model with {classes} classes, and this has {subject.classes}.")
         unique, back = np.unique(inputs.source[at], return_index=True, return_inverse=True)[1:]
-        originals = replace(batch.take(unique.tolist()), inputs=as_tensor(inputs.originals(unique + rows.start)))
+        originals = _batch(inputs.originals(unique + rows.start), settings)
         before = subject.answer(originals).outputs[back]
         expected = torch.full((len(batch),), -1) if classes is None else as_tensor(inputs.y[at])
         wrong.update(inputs.source[at][(before.argmax(1) != expected).numpy()].tolist())

@@ -13,12 +13,13 @@ from nncov.data.batch import Batch
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
 from nncov.files import PathLike
+from nncov.models.encoding import Numbers
 from nncov.models.loading import ModelLike, load_model
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.tensors import tensors_in
 
-PROBES = 8
+PROBES = 16
 CHECK = "Check the preprocessing (--mean, --std, --channels), the weights, and the label order (--classes)."
 _SHARED = ("bounds", "channels", "batch_size", "device", "seed", "task")
 
@@ -39,7 +40,7 @@ class Subject:
         self.name = instrument.model.name
         self.one_by_one = False
         self._probed = False
-        self._responses: list[Tensor] = []
+        self._responses: dict[int, Tensor] = {}
         instrument.capture.on_output = self._keep
 
     def companion(self, model: ModelLike, weights: PathLike | None) -> "Subject":
@@ -49,6 +50,8 @@ class Subject:
             raise UsageError(f"Both models are the one object, {first.name}. Name a function that builds a new one.")
         if second.mean is None and second.std is None:
             second = replace(second, mean=first.mean, std=first.std)
+        if isinstance(second.encoder, Numbers):
+            second = replace(second, encoder=first.encoder)
         given: dict[str, Any] = {key: value for key, value in self.instrument.options.items() if key in _SHARED}
         return Subject(Instrument(second, Options(**given), pictures=False))  # type: ignore[typeddict-item]
 
@@ -72,7 +75,7 @@ class Subject:
     def answer(self, chunk: Batch) -> Answers:
         if not self._probed:
             self._probe(chunk)
-        return self._answer(chunk.split(1) if self.one_by_one else self.instrument.split(chunk))
+        return self._answer(chunk, 1 if self.one_by_one else None)
 
     def settings(self, inputs: Batch) -> dict[str, Any]:
         """What a findings folder keeps, so that `replay` can hand its inputs to a model in the same way."""
@@ -84,6 +87,7 @@ class Subject:
             "bounds": options.get("bounds"),
             "channels": inputs.channels or options.get("channels"),
             "made_for_model": inputs.made_for_model,
+            "records": inputs.records.form() if inputs.records and inputs.inputs is None else None,
         }
 
     def warnings(self) -> list[str]:
@@ -92,16 +96,17 @@ class Subject:
         found = [text for text in self.instrument.warnings() if "the rest of its batch" not in text]
         return found + [note] * self.one_by_one
 
-    def _answer(self, batches: Iterator[Batch]) -> Answers:
+    def _answer(self, chunk: Batch, size: int | None = None) -> Answers:
         self._responses.clear()
         groups: list[list[Activations]] = []
-        for batch in batches:
-            for _, part in self.instrument.capture.run(batch):
-                if not groups or not groups[-1][0].fits(part):
-                    groups.append([])
-                groups[-1].append(part)
+        # Numbered afresh, to find each response again after texts were sorted by length.
+        for _, part in self.instrument.run(replace(chunk, indices=torch.arange(len(chunk))), size=size):
+            if not groups or not groups[-1][0].fits(part):
+                groups.append([])
+            groups[-1].append(part)
         parts = [Activations.join(group) for group in groups]
-        outputs = self._responses or [part.outputs.cpu() for part in parts if part.outputs is not None]
+        outputs = [part.outputs.cpu() for part in parts if part.outputs is not None]
+        outputs = outputs or [self._responses[row][None] for row in range(len(chunk))]
         if len({output.shape[1] for output in outputs}) != 1 or not outputs[0].shape[1]:
             raise NncovError(f"{self.name} does not return the same amount of numbers for each input. Wrap it.")
         return Answers(torch.cat(outputs), parts)
@@ -110,21 +115,23 @@ class Subject:
         if self.classes is None:
             found = [x for x in tensors_in(output) if len(batch) == 1 or x.shape[:1] == (len(batch),)]
             rows = [x.detach().reshape(len(batch), -1).float().cpu() for x in found]
-            self._responses.append(torch.cat([torch.zeros(len(batch), 0), *rows], dim=1))
+            self._responses |= zip(
+                batch.indices.tolist(), torch.cat([torch.zeros(len(batch), 0), *rows], 1), strict=True
+            )
 
     def _probe(self, chunk: Batch) -> None:
         """A finding has to fail again, whenever and in whatever batch it is run."""
-        self._probed = True
-        batches = list(self.instrument.split(chunk))[:1]
-        first, again = (self._answer(iter(batches)).outputs for _ in range(2))
+        self._probed, capture = True, self.instrument.capture
+        capture.prepare(chunk)
+        some = chunk.take(slice(PROBES)) if capture.plan.survey.compared else chunk
+        first, again = (self._answer(some).outputs for _ in range(2))
         if (difference := _difference(first, again)) > self.instrument.tolerance:
             raise NncovError(
                 f"{self.name} gives different answers to the same input: they differ by {difference:.2%}. "
                 "Switch off its randomness in evaluation mode, such as F.dropout without training=self.training."
             )
-        if self.instrument.capture.plan.survey.compared:
-            alone = self._answer(batches[0].take(slice(PROBES)).split(1)).outputs
-            self.one_by_one = _difference(first[:PROBES], alone) > max(self.instrument.tolerance, 1e-4)
+        if capture.plan.survey.compared:
+            self.one_by_one = _difference(first, self._answer(some, 1).outputs) > max(self.instrument.tolerance, 1e-4)
 
 
 def _difference(first: Tensor, second: Tensor) -> float:

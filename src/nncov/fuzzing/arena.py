@@ -1,7 +1,9 @@
 """Where mutants are judged: the model, the oracles, and what is known of the seeds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,11 +38,11 @@ class Arena:
         self.expected, self.outputs = expected, outputs
         self.seeds = workshop.seeds
         # Not the batch size, which must not change the findings. Few seeds need feedback more often.
-        small = self.seeds.batch.inputs[0].numel() <= 2**15
+        small = math.prod(self.seeds.values.shape[1:]) <= 2**15
         self.round_size = 32 if not small else 128 if len(self.seeds) < 256 else 256 if len(self.seeds) < 768 else 384
         self._first_aim: dict[int, int] = {}
 
-    def judge(self, inputs: Tensor, seeds: Sequence[int]) -> Judgement:
+    def judge(self, inputs: Any, seeds: Sequence[int]) -> Judgement:
         batch, rows = self.seeds.like(inputs), torch.tensor(seeds)
         answers = self.subject.answer(batch)
         slack = max(SLACK, self.subject.instrument.tolerance)

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,12 @@ from nncov.findings.oracles import OracleLike, choose_oracles
 from nncov.findings.subject import Subject
 from nncov.fuzzing.checkpoints import Checkpoints
 from nncov.fuzzing.harvest import harvest
+from nncov.fuzzing.outfitting import MutatorLike, Outfit
 from nncov.fuzzing.search import CURVE, Search
 from nncov.fuzzing.seeds import read_seeds
 from nncov.fuzzing.shrinking import shrink_all
 from nncov.fuzzing.staging import Stage, set_stage, with_start
-from nncov.fuzzing.strategy import MutatorLike, choose_strategy
+from nncov.fuzzing.strategy import choose_strategy
 from nncov.models.loading import ModelLike
 from nncov.reports.campaigns import campaign_page
 from nncov.reports.pages import write_page
@@ -27,6 +28,7 @@ from nncov.runs.fitting import reference_for
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
+from nncov.specs import titles
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -46,6 +48,8 @@ def fuzz(
     preset: str = "default",
     mutators: MutatorLike | Iterable[MutatorLike] | None = None,
     validity: str | None = None,
+    free: str | Sequence[str] | None = None,
+    freeze: str | Sequence[str] | None = None,
     oracles: OracleLike | Iterable[OracleLike] | None = None,
     tolerance: float | None = None,
     against: ModelLike | None = None,
@@ -61,7 +65,7 @@ def fuzz(
     watch: Watcher | None = None,
     **options: "Unpack[Options]",
 ) -> Campaign:
-    """Mutate the images in `test` in search of inputs that the model fails on.
+    """Mutate the images, texts or rows in `test` in search of inputs that the model fails on.
 
     The search ends after `budget` mutants have been judged (20,000 unless `time` is given) or `time` seconds.
     Ctrl-C ends it early and returns what was found. With `out`, the findings and a report are stored there,
@@ -77,7 +81,8 @@ def fuzz(
     for name, spec, weights in (("against", against, against_weights), ("judge", judge, judge_weights)):
         if spec is None and weights is not None:
             raise UsageError(f"--{name}-weights needs --{name}, the model that they are for.")
-    strategy = with_start(choose_strategy(guide, preset, mutators, validity), train is not None or profile is not None)
+    strategy = with_start(choose_strategy(guide, preset), train is not None or profile is not None)
+    outfit = Outfit(preset, mutators, validity, titles(free), titles(freeze))
     checkpoints = Checkpoints(out, resume)
     if html is not None:
         check_document(html)
@@ -94,13 +99,16 @@ def fuzz(
         seeds = read_seeds(instrument, suite)
         if witness:
             witness.answer(seeds.batch.take(slice(2)))  # So that a wrong model fails before the search.
-        stage = set_stage(subject, judges, strategy, suite, seeds, fitted := fit())
+        stage = set_stage(subject, judges, strategy, outfit, suite, seeds, fitted := fit())
         settings = {
             **subject.settings(seeds.batch),
             **strategy.settings(),
+            **stage.arena.workshop.settings(),
+            "free": outfit.free,
+            "freeze": outfit.freeze,
             "sources": suite.names,
             "seeds": seeds.fingerprint,
-            "colour_axis": seeds.colour_axis,
+            "colour_axis": getattr(seeds, "colour_axis", None),
             "reference": fitted and fitted.origin.fingerprints["reference"],
             "oracles": [oracle.name for oracle in judges],
             "tolerance": tolerance,
@@ -146,7 +154,7 @@ def _campaign(
 
     reason, search = run("search", budget, seconds), searches["search"]
     if reason == "rejected" and not search.tally.evaluations:
-        names = listed((mutator.name for mutator in stage.strategy.mutators), 12)
+        names = listed((mutator.name for mutator in stage.arena.workshop.mutators), 12)
         raise NncovError(
             f"All {search.tally.proposals:,} mutants were rejected, as out of bounds or unchanged. "
             f"Change the strength of {names}, or the bounds with --validity."

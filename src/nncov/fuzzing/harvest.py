@@ -12,7 +12,6 @@ from nncov.data.source import chunks
 from nncov.errors import counted, listed
 from nncov.findings.campaign import Campaign, Finding
 from nncov.findings.folder import Inputs
-from nncov.findings.imaging import ssim
 from nncov.findings.subject import Subject
 from nncov.fuzzing.arena import Failure
 from nncov.fuzzing.chains import Mutant
@@ -33,7 +32,7 @@ _STOPS = {
 class Confirmed:
     findings: list[Finding]
     seeds: Tensor
-    x: Tensor
+    x: Any
     outputs: Tensor
 
 
@@ -77,8 +76,7 @@ def harvest(
 def _confirmed(search: Search) -> Confirmed:
     """Only what fails again, as the very bytes that are stored, is a finding."""
     arena, failures = search.arena, sorted(search.found)
-    like = arena.seeds.batch.inputs
-    x, outputs = like.new_empty(len(failures), *like.shape[1:]), [arena.outputs[:0]]
+    x, outputs = arena.seeds.values[[seed for seed, _, _ in failures]], [arena.outputs[:0]]
     findings: list[Finding] = []
     seeds: list[int] = []
     for rows in chunks(range(len(failures)), arena.round_size):
@@ -86,7 +84,7 @@ def _confirmed(search: Search) -> Confirmed:
         rendered = arena.workshop.render([Mutant(failure[0], search.found[failure].chain) for failure in some])
         judged = arena.judge(rendered.inputs, [seed for seed, _, _ in some])
         kept = [at for at, f in enumerate(some) if rendered.valid[at] and f in judged.failures(at, f[0])]
-        similarities = ssim(rendered.pictures, rendered.moved_seeds).tolist()
+        similarities = rendered.similarities()
         x[len(seeds) : len(seeds) + len(kept)] = rendered.inputs[kept]
         outputs.append(judged.answers.outputs[kept])
         seeds += [some[at][0] for at in kept]
@@ -95,7 +93,7 @@ def _confirmed(search: Search) -> Confirmed:
     return Confirmed(findings, torch.tensor(seeds, dtype=torch.long), x[: len(seeds)], torch.cat(outputs))
 
 
-def _finding(search: Search, failure: Failure, output: Tensor, similarity: float) -> Finding:
+def _finding(search: Search, failure: Failure, output: Tensor, similarity: float | None) -> Finding:
     (seed, number, way), found, arena = failure, search.found[failure], search.arena
     oracle, batch, mutators = arena.oracles[number], arena.seeds.batch, arena.workshop.mutators
     classes = arena.subject.classes is not None
@@ -105,7 +103,7 @@ def _finding(search: Search, failure: Failure, output: Tensor, similarity: float
             "mutator": mutators[step.mutator].name,
             "strength": step.strength,
             "draws": list(step.draws),
-            "text": str(mutators[step.mutator].describe(step.strength, step.draws, arena.seeds.size)),
+            "text": str(mutators[step.mutator].describe(step.strength, step.draws, arena.workshop.size)),
         }
         for step in found.chain
     )
@@ -131,20 +129,20 @@ def _inputs(search: Search, confirmed: Confirmed) -> Inputs:
     if arena.subject.classes:
         y = arena.expected[seeds].numpy()
         predicted = np.array([-1 if f.predicted is None else f.predicted for f in confirmed.findings], np.int64)
-    x, originals = (v.float() if v.dtype == torch.bfloat16 else v for v in (confirmed.x, batch.inputs[unique]))
+    x, originals = map(arena.seeds.stored, (confirmed.x, arena.seeds.values[unique.tolist()]))
     source, original_source = batch.indices[seeds].numpy(), batch.indices[unique].numpy()
-    return Inputs(x.numpy(), y, predicted, source, originals.numpy(), original_source)
+    return Inputs(x, y, predicted, source, originals, original_source)
 
 
 def _naturalness(search: Search, confirmed: Confirmed, judge: Subject, scores: bool) -> dict[str, Any]:
     arena, count = search.arena, len(confirmed.findings)
     found: dict[str, Any] = {"model": judge.name, **dict.fromkeys(_NATURALNESS)}
-    if count:
-        found["ssim"] = sum(finding.ssim for finding in confirmed.findings) / count
+    if similarities := [finding.ssim for finding in confirmed.findings if finding.ssim is not None]:
+        found["ssim"] = sum(similarities) / count
     if count and scores:
         rows = slice(None, None, -(-count // MAX_SAMPLES))
         unique, seed_of = confirmed.seeds[rows].unique(return_inverse=True)
-        batches = (arena.seeds.like(x) for x in (confirmed.x[rows], arena.seeds.batch.inputs[unique]))
+        batches = (arena.seeds.like(x) for x in (confirmed.x[rows], arena.seeds.values[unique.tolist()]))
         found |= naturalness(judge, next(batches), next(batches), seed_of, arena.expected[confirmed.seeds[rows]])
     if judge is arena.subject:
         found["agreement"] = None  # The model under test is no witness for its own failures.

@@ -1,13 +1,18 @@
-"""The seeds, held as the data had them, and seen as pictures."""
+"""The seeds, held as the data had them."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.records import Records, Row
 from nncov.data.source import handy_size
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, listed
@@ -21,23 +26,21 @@ MAX_BYTES = 2**31
 
 
 @dataclass(frozen=True, eq=False)
-class Seeds:
+class Seeds(ABC):
     batch: Batch
-    """All of them, as one tensor."""
-    scale: Scale
-    colour_axis: ColourAxis
+    """All of them."""
 
     def __len__(self) -> int:
         return len(self.batch)
 
     @property
-    def size(self) -> tuple[int, int]:
-        height, width = self.pictures(torch.tensor([0])).shape[2:]
-        return height, width
+    @abstractmethod
+    def values(self) -> Any:
+        """A tensor or an array with a row for each."""
 
     @property
     def input_bytes(self) -> int:
-        return int(self.batch.inputs[0].nbytes)
+        return int(self.stored(self.values[:1000]).nbytes // min(1000, len(self)))
 
     @property
     def fingerprint(self) -> str:
@@ -46,6 +49,56 @@ class Seeds:
 
     def chunks(self) -> Iterator[Batch]:
         return self.batch.split(handy_size(self.input_bytes))
+
+    def take(self, rows: list[int]) -> "Seeds":
+        return replace(self, batch=self.batch.take(rows))
+
+    def like(self, x: Any) -> Batch:
+        """Other values, as a batch that takes the seeds' route to the model."""
+        bare = replace(self.batch, indices=torch.arange(len(x)), labels=None, names=None)
+        return replace(bare, inputs=x) if bare.records is None else replace(bare, records=bare.records.unpacked(x))
+
+    @staticmethod
+    def stored(x: Any) -> np.ndarray:
+        if isinstance(x, Tensor):
+            return (x.float() if x.dtype == torch.bfloat16 else x).numpy()
+        return np.asarray(x, dtype=bytes)  # JSON, which is ASCII.
+
+
+@dataclass(frozen=True, eq=False)
+class RecordSeeds(Seeds):
+    """Texts, rows of a table, or the rows of a matrix."""
+
+    @cached_property
+    def records(self) -> Records:
+        if self.batch.records is not None:
+            return self.batch.records
+        rows = [tuple(row) for row in self.batch.inputs.tolist()]
+        return Records(tuple(map(str, range(len(rows[0])))), rows, False)
+
+    @cached_property
+    def values(self) -> Any:
+        return self.as_inputs(self.records.rows)
+
+    def as_inputs(self, rows: Sequence[Row]) -> Any:
+        if self.batch.records is None:
+            return torch.tensor(rows, dtype=self.batch.inputs.dtype)
+        return replace(self.records, rows=rows).packed()
+
+
+@dataclass(frozen=True, eq=False)
+class PictureSeeds(Seeds):
+    scale: Scale
+    colour_axis: ColourAxis
+
+    @property
+    def values(self) -> Any:
+        return self.batch.inputs
+
+    @property
+    def size(self) -> tuple[int, int]:
+        height, width = self.pictures(torch.tensor([0])).shape[2:]
+        return height, width
 
     def pictures(self, rows: Tensor) -> Tensor:
         return self.as_pictures(self.batch.inputs[rows])
@@ -65,40 +118,35 @@ class Seeds:
         x = self.scale.stored((pictures * self.scale.span).add_(self.scale.low))
         return colours_back(x, self.colour_axis).contiguous()
 
-    def like(self, x: Tensor) -> Batch:
-        """Other inputs, as a batch that takes the seeds' route to the model."""
-        return replace(self.batch, inputs=x, indices=torch.arange(len(x)), labels=None, names=None)
-
 
 def read_seeds(instrument: Instrument, suite: Suite) -> Seeds:
-    name, parts, held = listed(suite.names), [], 0
+    name, feeder, parts, held = listed(suite.names), instrument.feeder, list[Batch](), 0
     for batch in instrument.start(suite):
         x = batch.inputs
-        if (axis := instrument.feeder.colour_axis(batch)) is None:
-            shapes = " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(x))
-            raise NncovError(
-                f"The mutators are for images, and the inputs of {name} have shape {shapes}. "
-                "Give one array of (inputs, height, width), with or without colours."
-            )
-        parts.append(replace(batch, inputs=x.detach().cpu()))
-        if (x.shape[1:], x.dtype) != (parts[0].inputs.shape[1:], parts[0].inputs.dtype):
-            raise NncovError(f"The seeds in {name} differ in size or type. Fuzz each kind on its own.")
-        if (held := held + x.nbytes) > MAX_BYTES:
+        if batch.records is None:
+            is_matrix = isinstance(x, Tensor) and x.ndim == 2 and x.dtype != torch.uint8 and not feeder.takes_tokens(x)
+            if not (is_matrix or feeder.colour_axis(batch)):
+                shapes = " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(x))
+                raise NncovError(
+                    f"The mutators are for images, texts and tables, and the inputs of {name} have shape {shapes}. "
+                    "Give pictures as (inputs, height, width), with or without colours, and texts untokenised."
+                )
+            batch = replace(batch, inputs=x.detach().cpu())
+        parts.append(batch)
+        if _kind(batch) != _kind(parts[0]):
+            raise NncovError(f"The seeds in {name} differ in size, type or columns. Fuzz each kind on its own.")
+        if (held := held + getattr(x, "nbytes", 0)) > MAX_BYTES:
             raise NncovError(f"The seeds in {name} take more than {MAX_BYTES // 2**30} GiB. Use fewer, with --limit.")
     if not parts:
         raise NncovError(f"There are no seeds in {name}. Give at least one input.")
     instrument.note_warnings(suite)
-    whole = replace(
-        parts[0],
-        inputs=torch.cat([part.inputs for part in parts]),
-        indices=torch.cat([part.indices for part in parts]),
-        labels=torch.cat([torch.full((len(part),), -1) if part.labels is None else part.labels for part in parts]),
-        names=[name for part in parts for name in part.names or ()] if all(part.names for part in parts) else None,
-        targets=None,
-    )
-    if all(part.labels is None for part in parts):
-        whole = replace(whole, labels=None)
+    whole = Batch.join(parts)
+    if whole.records is not None or (axis := feeder.colour_axis(whole)) is None:
+        return RecordSeeds(whole)
     scale = Scale.of(whole.inputs, instrument.options.get("bounds"))
     scale.check(whole.inputs, name)
-    assert axis is not None
-    return Seeds(whole, scale, axis)
+    return PictureSeeds(whole, scale, axis)
+
+
+def _kind(batch: Batch) -> object:
+    return batch.records.columns if batch.records is not None else (batch.inputs.shape[1:], batch.inputs.dtype)

@@ -1,7 +1,7 @@
 """Shrinks each finding to the shortest, then the weakest, chain that still fails in the same way."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from nncov.fuzzing.arena import Failure
 from nncov.fuzzing.chains import DIGITS, Chain, Mutant
@@ -13,12 +13,12 @@ EXHAUSTIVE = 4
 Shrinker = Generator[Chain, bool, Chain]
 
 
-def shrink(chain: Chain) -> Shrinker:
-    """Yields chains to try, and is sent whether each still fails."""
+def shrink(chain: Chain, graded: Callable[[int], bool] = lambda _: True) -> Shrinker:
+    """Yields chains to try, and is sent whether each still fails. `graded` tells the mutators that have a strength."""
     chain = yield from _shortest(chain)
     for at, step in enumerate(chain):
         passing, failing = 0.0, step.strength
-        for _ in range(HALVINGS):
+        for _ in range(HALVINGS * graded(step.mutator)):
             middle = round((passing + failing) / 2, DIGITS)
             weaker = (*chain[:at], step._replace(strength=middle), *chain[at + 1 :])
             if (yield weaker):
@@ -36,10 +36,15 @@ def shrink_all(search: Search) -> Iterator[int]:
     active: list[tuple[Failure, Shrinker, Chain]] = []
     while True:
         for failure in itertools.islice(waiting, arena.round_size - len(active)):
-            shrinker = shrink(search.found[failure].chain)
-            active.append((failure, shrinker, next(shrinker)))
-        if not active:
+            shrinker = shrink(search.found[failure].chain, lambda at: arena.workshop.mutators[at].graded)
+            if first := next(shrinker, None):
+                active.append((failure, shrinker, first))
+            else:
+                search.found[failure].shrunk, done = True, done + 1
+        if done == len(search.found):
             return
+        if not active:
+            continue
         mutants = [Mutant(failure[0], chain) for failure, _, chain in active]
         answers, evaluations = arena.still_fail(mutants, [failure for failure, _, _ in active])
         search.tally.shrink_evaluations += evaluations

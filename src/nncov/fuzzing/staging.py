@@ -17,9 +17,9 @@ from nncov.errors import CannotFit, NncovError, counted
 from nncov.findings.oracles import PASSED, Oracle, Trial, check_oracles, verdicts
 from nncov.findings.subject import CHECK, Subject
 from nncov.fuzzing.arena import Arena
-from nncov.fuzzing.chains import Workshop
 from nncov.fuzzing.corpus import Corpus, EvenCorpus, PaperCorpus
 from nncov.fuzzing.margins import MarginCorpus, nearest_aims
+from nncov.fuzzing.outfitting import Outfit
 from nncov.fuzzing.search import Search
 from nncov.fuzzing.seeds import Seeds
 from nncov.fuzzing.strategy import Strategy
@@ -81,18 +81,24 @@ def with_start(strategy: Strategy, has_reference: bool) -> Strategy:
 
 
 def set_stage(
-    subject: Subject, oracles: Sequence[Oracle], strategy: Strategy, suite: Suite, given: Seeds, profile: Profile | None
+    subject: Subject,
+    oracles: Sequence[Oracle],
+    strategy: Strategy,
+    outfit: Outfit,
+    suite: Suite,
+    given: Seeds,
+    profile: Profile | None,
 ) -> Stage:
+    outfit.workshop(given, given)  # So that a wrong name fails before any work.
     fit = _Fitting(subject, profile)
     learning = profile is None and strategy.criterion.needs_reference
     expected, outputs, usable = _check(subject, oracles, suite, given, fit.builder if learning else None)
     rows = usable.nonzero()[:, 0].tolist()
-    seeds = replace(given, batch=given.batch.take(rows))
-    workshop = Workshop(seeds, strategy.mutators, strategy.validity)
-    arena = Arena(subject, oracles, workshop, expected[usable], outputs[usable])
+    seeds = given.take(rows)
+    arena = Arena(subject, oracles, outfit.workshop(given, seeds), expected[usable], outputs[usable])
     criterion, aims, done = fit(strategy.criterion.fresh()), [], 0
     for chunk in seeds.chunks():
-        judged = arena.judge(chunk.inputs, range(done, done + len(chunk)))
+        judged = arena.judge(seeds.values[done : done + len(chunk)], range(done, done + len(chunk)))
         for part in judged.answers.parts:
             criterion.update(part)
         aims.append(nearest_aims(judged.gaps))

@@ -13,6 +13,9 @@ MAX_COLOURS = 4
 
 def input_channels(module: nn.Module) -> int | None:
     """The channels of the first convolution that the model defines."""
+    if "input_channels" in vars(module):  # A graph, which states the shape of its input.
+        channels: int | None = vars(module)["input_channels"]
+        return channels
     return next((m.in_channels for m in module.modules() if isinstance(m, nn.Conv2d) and m.in_channels), None)
 
 
@@ -34,10 +37,10 @@ def candidates(x: Tensor, channels: int | None, stated: str | None) -> list[list
     if x.ndim not in (4, 5):
         return [["as is"]]
     if stated is not None:
-        return [["as is" if stated == "first" else "channels to front"]]
+        return [["as is" if stated == "first" else "channels to front"], ["flatten"]]
     first, last = (size <= MAX_COLOURS or size == channels for size in (x.shape[1], x.shape[-1]))
     if not last:
-        return [["as is"], ["channels to front"]]
+        return [["as is"], ["channels to front"], ["flatten"]]
     if not first and (pixels or x.shape[-1] == 1):
         return [["channels to front"], ["as is"], ["flatten"]]
-    return [["as is", "channels to front"]]
+    return [["as is", "channels to front"], ["flatten"]]

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from nncov.data.batch import Arguments, Batch
 from nncov.errors import NncovError, UsageError, cause
 from nncov.models.arrangement import MAX_COLOURS, Arrangement, ColourAxis, candidates, input_channels, rearranged
-from nncov.models.calling import Call, conventions
+from nncov.models.calling import Call, arity, conventions
 from nncov.models.model import Model
 from nncov.models.unwrapping import unwrap
 from nncov.tensors import copied, leaves, map_leaves, tensors_in
@@ -43,10 +43,26 @@ class Feeder:
         self.channels = input_channels(self.module)
         self.warnings: list[str] = []
         self._stated, self._bounds = channels, bounds
-        self._takes_ids = any("Embedding" in type(m).__name__ for m in self.module.modules())
+        self._takes_ids = any("Embedding" in type(m).__name__ for m in self.module.modules()) or (
+            isinstance(self.module, torch.fx.GraphModule) and "aten.embedding" in self.module.code
+        )
+        self._conditional = arity(self.module).least == 2
         self._routes: dict[object, Route] = {}
 
+    def encoded(self, batch: Batch) -> Batch:
+        """With tensors for its sentences or rows, or with its classes as the second input of a generator."""
+        if batch.inputs is None and batch.records is not None:
+            inputs = self.model.encoder(batch.records)
+            first = next((leaf for leaf in leaves(inputs) if hasattr(leaf, "shape")), None)
+            if first is None or first.shape[:1] != (len(batch),):
+                raise NncovError("The encoder must return tensors or arrays with a row for each input. Check --encode.")
+            return replace(batch, inputs=inputs)
+        if self._conditional and isinstance(batch.inputs, Tensor) and batch.labels is not None:
+            return replace(batch, inputs=(batch.inputs, batch.labels), labels=None, has_other_targets=True)
+        return batch
+
     def prepare(self, batch: Batch) -> Any:
+        batch = self.encoded(batch)
         return self._convert(batch, self._route(batch))
 
     def call(self, inputs: Any, batch: Batch) -> Any:
@@ -59,6 +75,8 @@ class Feeder:
 
     def at_model_size(self, batch: Batch) -> Batch:
         """Pictures that the model's own resizing would change, resized."""
+        if not isinstance((batch := self.encoded(batch)).inputs, Tensor):
+            return batch
         arrangement = self._route(batch).arrangement
         x = rearranged(batch.inputs, arrangement)
         if (resized := self._resized(x)) is x:
@@ -92,6 +110,8 @@ class Feeder:
     def pictures(self, batch: Batch) -> Tensor | None:
         """The inputs as (inputs, colours, height, width), if that is what they are."""
         x = batch.inputs
+        if batch.records is not None:
+            return None
         if not isinstance(x, Tensor):
             x = next((tensor for tensor in tensors_in(x) if tensor.ndim == 4), None)
             if x is None:
@@ -105,11 +125,14 @@ class Feeder:
     def _route(self, batch: Batch) -> Route:
         form = _form(batch)
         if form not in self._routes:
+            size = self.model.fixed_batch or 2
             try:
-                route = self._find_route(batch.take([0, len(batch) - 1]))
+                route = self._find_route(batch.take(([0, len(batch) - 1] * size)[:size]))
             except _Ambiguous:
                 raise
             except NncovError:
+                if self.model.fixed_batch:
+                    raise
                 route = self._find_route(batch)  # Some models take one batch size only.
             self._routes[form] = route
             self._check_range(batch)
@@ -146,7 +169,8 @@ class Feeder:
 
     def _faster(self, batch: Batch, route: Route, expected: Any) -> Route:
         """CPU convolutions are faster on channels-last memory. Only the input changes, never the weights."""
-        if self.device.type != "cpu" or self.channels is None or not isinstance(batch.inputs, Tensor):
+        convolves = any(isinstance(module, nn.Conv2d) for module in self.module.modules())
+        if self.device.type != "cpu" or not convolves or not isinstance(batch.inputs, Tensor):
             return route
         fast = replace(route, channels_last=True)
         try:

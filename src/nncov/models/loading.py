@@ -1,10 +1,11 @@
 """Builds a model from a specification such as 'zoo:cifar-resnet20' or 'net.py:build'."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image, ImageOps
@@ -12,19 +13,27 @@ from torch import nn
 
 from nncov.errors import NncovError, UsageError
 from nncov.files import PathLike, first_bytes
+from nncov.models.encoding import Encoder, UserEncoder
+from nncov.models.exported import exported_model
 from nncov.models.hubs import timm_model, torchvision_model
+from nncov.models.huggingface import hf_encoder, hf_model
 from nncov.models.model import Model
+from nncov.models.onnx.opening import onnx_model
 from nncov.models.unwrapping import unwrap
 from nncov.models.weights import SCRIPT_ROUTE, Weights, foreign_format, load_weights, read_weights
 from nncov.models.zoo import zoo_model
-from nncov.usercode import call_factory, load_object
+from nncov.usercode import call_factory, is_location, load_object
 
 ModelLike = nn.Module | Model | PathLike
+EncoderLike = str | Callable[[Any], Any]
 Numbers = float | Sequence[float]
 
 MAX_IMAGE_SIDE = 16_384
-_SOURCES = {"zoo": zoo_model, "timm": timm_model, "torchvision": torchvision_model}
-_FORMS = "file.py:factory, package.module:factory, zoo:NAME, timm:NAME or torchvision:NAME"
+_SOURCES = {"zoo": zoo_model, "timm": timm_model, "torchvision": torchvision_model, "hf": hf_model}
+_FILES = {".onnx": onnx_model, ".pt2": exported_model}
+_FORMS = (
+    "file.py:factory, package.module:factory, zoo:NAME, timm:NAME, torchvision:NAME, hf:NAME, or a .onnx or .pt2 file"
+)
 
 
 def load_model(
@@ -34,12 +43,13 @@ def load_model(
     mean: Numbers | None = None,
     std: Numbers | None = None,
     image_size: int | tuple[int, int] | None = None,
+    encode: EncoderLike | None = None,
     seed: int = 0,
 ) -> Model:
     """A model with its preprocessing, ready to be measured any number of times.
 
     A factory is code that you choose to run. `weights` are read without running any, and are loaded
-    into the module. `mean`, `std` and `image_size` replace what the model brings. `seed` decides the weights
+    into the module. `mean`, `std`, `image_size` and `encode` replace what the model brings. `seed` decides the weights
     of a model that has none saved.
     """
     means, stds = _numbers("mean", mean), _numbers("std", std)
@@ -50,7 +60,8 @@ def load_model(
         # Seeded, so that a model without saved weights is the same one every time.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            loaded = replace(_build(str(model), state), movable=True)
+            loaded = _build(str(model), state)
+        loaded = replace(loaded, movable=Path(model).suffix.lower() not in _FILES)
     else:
         loaded = model if isinstance(model, Model) else Model(_checked(model, "The model"), "")
         loaded = replace(loaded, name=loaded.name or type(unwrap(loaded.module)).__name__)
@@ -63,6 +74,8 @@ def load_model(
         if loaded.resize is None or size != loaded.image_size:
             fit = partial(ImageOps.fit, size=size[::-1], method=Image.Resampling.BILINEAR)
             loaded = replace(loaded, image_size=size, resize=fit)
+    if encode is not None:
+        loaded = replace(loaded, encoder=_encoder(encode))
     return replace(loaded, mean=means or loaded.mean, std=stds or loaded.std)
 
 
@@ -71,10 +84,10 @@ def _build(spec: str, weights: Weights | None) -> Model:
     if source in _SOURCES and colon:
         return _SOURCES[source](name, weights)
     path = Path(spec)
-    if source == "hf" or path.suffix.lower() in (".onnx", ".pt2"):
-        raise NncovError(
-            f"This version cannot load {spec}. Build the PyTorch module in a factory: --model file.py:factory."
-        )
+    if path.suffix.lower() in _FILES:
+        if weights is not None and path.suffix.lower() == ".onnx":
+            raise UsageError(f"{spec} holds its own weights. Drop --weights.")
+        return _FILES[path.suffix.lower()](path)
     if path.suffix == ".py":
         raise UsageError(f"Name the function or model in {spec} too, as in --model {spec}:build.")
     if not colon or path.exists():
@@ -91,6 +104,15 @@ def _build(spec: str, weights: Weights | None) -> Model:
     if not isinstance(found, nn.Module) and callable(found):
         found = call_factory(spec, found)
     return found if isinstance(found, Model) else Model(_checked(found, f"What {spec} gives"), spec)
+
+
+def _encoder(encode: EncoderLike) -> Encoder:
+    if isinstance(encode, str) and encode.startswith("hf:"):
+        return hf_encoder(encode.removeprefix("hf:"))
+    function = load_object(encode) if isinstance(encode, str) and is_location(encode, ()) else encode
+    if not callable(function):
+        raise UsageError(f"--encode takes file.py:function or hf:NAME, not {encode!r}.")
+    return UserEncoder(function)
 
 
 def _checked(module: object, what: str) -> nn.Module:

@@ -1,12 +1,13 @@
 """A network together with what it needs of its inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from PIL import Image
 from torch import nn
 
 from nncov.data.classes import Classes
+from nncov.models.encoding import Encoder, Numbers
 
 Resize = Callable[[Image.Image], Image.Image]
 
@@ -27,3 +28,7 @@ class Model:
     warnings: tuple[str, ...] = ()
     movable: bool = False
     """nncov built the module, so it may run on any device. The user's own stays where it is."""
+    encoder: Encoder = field(default_factory=Numbers)
+    task: str = "auto"
+    fixed_batch: int | None = None
+    """The one batch size that it runs at."""

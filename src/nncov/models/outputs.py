@@ -56,6 +56,8 @@ def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
 
 
 def scores_in(output: Any, inputs: int) -> Tensor | None:
+    if isinstance(output, list) and output and isinstance(output[0], Mapping):
+        return None  # Detections.
     if isinstance(output, Mapping):
         output = next((output[key] for key in _KEYS if key in output), output)
     elif hasattr(output, "logits"):

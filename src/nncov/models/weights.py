@@ -38,8 +38,8 @@ def foreign_format(path: Path) -> str | None:
     """For a file that holds a model in a form that cannot be measured, the route that works."""
     if path.suffix.lower() in _KERAS or (path / "saved_model.pb").exists():
         return (
-            f"{path} is a Keras or TensorFlow model; load it with KERAS_BACKEND=torch in a factory function "
-            "that returns it, and pass --model file.py:factory."
+            f"{path} is a Keras or TensorFlow model; export it to ONNX (in Keras, "
+            "model.export('model.onnx', format='onnx'); otherwise with tf2onnx), and pass that file."
         )
     if path.is_file() and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nncov.data.records import Records
 from nncov.errors import counted, listed
 from nncov.findings.campaign import Campaign, Finding
 from nncov.reports import charts
+from nncov.reports.differences import marked
 from nncov.reports.outline import Outline, Section
 from nncov.reports.pages import page
 from nncov.reports.pictures import as_pixels, data_uri
@@ -59,19 +61,11 @@ def replay_summary(replay: "Replay") -> Outline:
 
 
 def campaign_page(campaign: Campaign) -> str:
-    outline, findings, inputs = campaign_summary(campaign), campaign.findings, campaign.inputs
+    outline, findings = campaign_summary(campaign), campaign.findings
     # A random sample, so that the page shows what the findings are like and not what the best ones are.
-    rows = sorted(np.random.default_rng(0).permutation(len(findings))[:SHOWN], key=lambda row: -findings[row].ssim)
+    rows = np.random.default_rng(0).permutation(len(findings))[:SHOWN].tolist()
     cards = [
-        {
-            "row": row,
-            "finding": findings[row],
-            "outcome": _outcome(campaign, findings[row]),
-            "pictures": [data_uri(as_pixels(x, campaign.settings)) for x in (inputs.originals(row), inputs.x[row])]
-            if inputs
-            else [],
-        }
-        for row in rows
+        _card(campaign, row) for row in sorted(rows, key=lambda row: -(findings[row].ssim or -len(findings[row].steps)))
     ]
     classes = sorted(campaign.by_class, key=lambda row: -row["from"] - row["to"])
     return page(
@@ -86,6 +80,23 @@ def campaign_page(campaign: Campaign) -> str:
         classes_left_out=len(classes[SHOWN_CLASSES:]),
         settings={key.replace("_", " "): setting_text(value) for key, value in campaign.settings.items()},
     )
+
+
+def _card(campaign: Campaign, row: int) -> dict[str, Any]:
+    finding, inputs, settings = campaign.findings[row], campaign.inputs, campaign.settings
+    card = {"row": row, "finding": finding, "outcome": _outcome(campaign, finding), "pictures": [], "pieces": []}
+    if inputs is None:
+        return card
+    pair = inputs.originals(row), inputs.x[row]
+    if settings["colour_axis"]:
+        return card | {"pictures": [data_uri(as_pixels(x, settings)) for x in pair]}
+    if settings.get("records"):
+        records = Records.from_form(settings["records"]).unpacked(x.item() for x in pair)
+    else:
+        records = Records(
+            tuple(f"column {at}:" for at in range(len(pair[0]))), [tuple(x.tolist()) for x in pair], False
+        )
+    return card | {"pieces": marked(records, *records.rows), "is_text": records.is_text}
 
 
 def _remarks(c: Campaign) -> list[str]:
@@ -105,9 +116,10 @@ def _remarks(c: Campaign) -> list[str]:
         parts.append(f"Fréchet distance {n['frechet']:.3g}")
     if n["agreement"] is not None:
         parts.append(f"the seed's label for {percent(n['agreement'])}")
-    if n["ssim"] is not None:
-        lines.append(f"SSIM to the seed {n['ssim']:.2f}." + f" By {n['model']}: {', '.join(parts)}." * bool(parts))
-    else:
+    said = [] if n["ssim"] is None else [f"SSIM to the seed {n['ssim']:.2f}."]
+    if said := said + [f"By {n['model']}: {', '.join(parts)}."] * bool(parts):
+        lines.append(" ".join(said))
+    if not c.findings:
         lines.append("Finding nothing is no evidence of robustness: these mutators are few and mild.")
     return lines
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from xml.etree import ElementTree
 
+from nncov.errors import printable
 from nncov.reports.outline import Outline
 from nncov.reports.terminal import as_text
-from nncov.reports.wording import gate_text, printable
+from nncov.reports.wording import gate_text
 from nncov.runs.gates import Gate
 
 

@@ -2,8 +2,8 @@
 
 import re
 
+from nncov.errors import printable
 from nncov.reports.outline import Outline, Section
-from nncov.reports.wording import printable
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 # Code hosts turn these into links and notifications even when they are escaped. A word joiner stops that.

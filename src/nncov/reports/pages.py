@@ -12,7 +12,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from nncov.errors import counted
+from nncov.errors import counted, printable
 from nncov.files import PathLike, write_text
 from nncov.findings.folder import REPORT
 from nncov.reports import galleries, wording
@@ -128,7 +128,7 @@ def _templates() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.printable(value[:MAX_TEXT]) if type(value) is str else value,
+        finalize=lambda value: printable(value[:MAX_TEXT]) if type(value) is str else value,
     )
     environment.globals |= {
         "w": wording,

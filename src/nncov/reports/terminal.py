@@ -6,8 +6,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from nncov.errors import printable
 from nncov.reports.outline import Outline, Section
-from nncov.reports.wording import printable
 
 LOG_WIDTH = 120
 

@@ -1,7 +1,6 @@
 """Numbers and names as every report spells them."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,8 @@ from nncov.runs.origin import shown
 from nncov.runs.run import Run
 from nncov.specs import spell
 
-# Control characters, text-direction overrides, and halves of characters from undecodable file names.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 RULING_FRACTION = 0.5
 NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def percent(share: float, digits: int = 1) -> str:

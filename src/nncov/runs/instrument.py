@@ -1,7 +1,8 @@
 """A model set up for measuring: what turns data into blocks of activations."""
 
 import itertools
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,8 @@ from nncov.activations import Activations
 from nncov.capture.capture import Capture
 from nncov.capture.selection import CaptureSettings
 from nncov.criteria.reference import FLOAT32_TOLERANCE
-from nncov.data.batch import Batch
-from nncov.data.classes import Classes, read_classes
+from nncov.data.batch import Batch, content_hashes
+from nncov.data.classes import read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import Shard, Suite, open_suite
 from nncov.errors import NncovError, counted
@@ -23,9 +24,11 @@ from nncov.models.feeding import Feeder
 from nncov.models.loading import ModelLike, load_model
 from nncov.models.outputs import Head
 from nncov.models.unwrapping import fingerprint
-from nncov.runs.blocks import Block, Gatherer, thumbnails_of
+from nncov.runs.blocks import BLOCK_VALUES, Block, Gatherer, thumbnails_of
+from nncov.runs.grouping import Part, by_length, in_order
 from nncov.runs.options import Options, check_options
 from nncov.runs.origin import Origin
+from nncov.specs import titles
 
 
 class Instrument:
@@ -48,19 +51,18 @@ class Instrument:
             mean=options.get("mean"),
             std=options.get("std"),
             image_size=options.get("image_size"),
+            encode=options.get("encode"),
             seed=self.seed * initial_seed,
         )
+        head.task = self.model.task if head.task == "auto" else head.task
+        self._truncated: set[int] = set()
         self.device = choose_device(self.model, options.get("device"))
         self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
         self.capture = Capture(self.feeder, head, settings, options.get("mask"))
-        self.classes = self.classes_in(options)
+        self.classes = None if (classes := options.get("classes")) is None else read_classes(classes)
         known = self.classes or self.model.classes
         self.class_names: dict[int, str] = dict(known.names) if known else {}
         self._warnings = list(self.model.warnings)
-
-    @staticmethod
-    def classes_in(options: Options) -> Classes | None:
-        return None if (classes := options.get("classes")) is None else read_classes(classes)
 
     @property
     def tolerance(self) -> float:
@@ -79,16 +81,16 @@ class Instrument:
         return Origin(self.model.name, fingerprint(self.model.module), settings)
 
     def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
-        options, reading = self.options, self._reading(role)
+        options, reading = self.options, self.reading(role)
         if role == "train":
             return open_suite(data, reading, options.get("train_labels"), options.get("train_limit"))
         return open_suite(data, reading, options.get("labels"), options.get("limit"), shard)
 
     def open_other(self, data: Any, limit: int | None = None, shard: str | Shard | None = None) -> Suite:
         """Data that the options for the suite and the reference do not apply to."""
-        return open_suite(data, self._reading("test"), None, limit, shard)
+        return open_suite(data, self.reading("test"), None, limit, shard)
 
-    def _reading(self, role: str) -> ReadOptions:
+    def reading(self, role: str) -> ReadOptions:
         return ReadOptions(
             role=role,
             classes=self.classes,
@@ -98,6 +100,11 @@ class Instrument:
             colours=self.feeder.channels if self.feeder.channels in (1, 3, 4) else None,
             arity=arity(self.feeder.module),
             batch_axis=self.options.get("batch_axis"),
+            label=self.options.get("label"),
+            text=titles(self.options.get("text")),
+            columns=titles(self.options.get("columns")),
+            takes_text=self.model.encoder.takes_text,
+            takes_gaps=self.model.encoder.takes_gaps,
         )
 
     @contextmanager
@@ -111,20 +118,20 @@ class Instrument:
         first = next(batches, None)
         if first is None:
             return batches
-        self.feeder.prepare(first)
+        self.feeder.prepare(first.take(slice(2)) if first.inputs is None else first)
         return itertools.chain([first], batches)
 
     def blocks(self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None) -> Iterator[Block]:
         gatherer, done = Gatherer(), 0
         self.report(stage, 0, suite.estimate)
         for chunk in batches or self.start(suite):
-            for batch in self.split(chunk):
-                for part, activations in self.capture.run(batch):
-                    if not self.labels_hold(suite):
-                        activations = replace(activations, labels=None)
-                    yield from gatherer.add(self.block(part, activations))
-                done += len(batch)
-                self.report(stage, done, suite.estimate)
+            for part, activations in self.run(
+                chunk, lambda count, start=done: self.report(stage, start + count, suite.estimate)
+            ):
+                if not self.labels_hold(suite):
+                    activations = replace(activations, labels=None)
+                yield from gatherer.add(self.block(part, activations))
+            done += len(chunk)
         yield from gatherer.flush()
         self.note_warnings(suite)
         if done:
@@ -134,10 +141,26 @@ class Instrument:
         if progress := self.options.get("progress"):
             progress(stage, done, total)
 
-    def split(self, chunk: Batch) -> Iterator[Batch]:
-        """Into batches of the size that was asked for, or that suits the model."""
+    def run(
+        self, chunk: Batch, advance: Callable[[int], None] = lambda _: None, size: int | None = None
+    ) -> Iterator[Part]:
+        """The chunk's parts in order, with their activations. `advance` is told how many inputs have run."""
         self.capture.prepare(chunk)
-        return chunk.split(self.options.get("batch_size") or self.capture.batch_size())
+        size = self.model.fixed_batch or size or self.options.get("batch_size")
+        if chunk.records is None or not chunk.records.is_text or chunk.inputs is not None:
+            done = 0
+            for batch in self.feeder.encoded(chunk).split(size or self.capture.batch_size()):
+                yield from self.capture.run(batch)
+                advance(done := done + len(batch))
+            return
+        lengths, most = self.model.encoder.lengths(chunk.records), self.model.encoder.max_length or sys.maxsize
+        self._truncated.update(content_hashes(chunk.take([at for at, n in enumerate(lengths) if n > most])).tolist())
+        order, parts = list[int](), list[Activations]()
+        for rows in by_length([min(length, most) for length in lengths], size, self.device):
+            parts += [activations for _, activations in self.capture.run(chunk.take(rows))]
+            order += rows
+            advance(len(order))
+        yield from in_order(chunk, order, parts, BLOCK_VALUES)
 
     def note_warnings(self, suite: Suite) -> None:
         self._warnings += [warning for source in suite.sources for warning in source.warnings]
@@ -160,6 +183,10 @@ class Instrument:
             *self.feeder.warnings,
             *(self.capture.warnings() if self.capture.ready else ()),
         ]
+        if self._truncated:
+            found.append(
+                f"{counted(len(self._truncated), 'text')} truncated to {self.model.encoder.max_length:,} tokens."
+            )
         outputs, given = self.capture.head.classes, self.classes
         if outputs and given and given.names and max(given.names) >= outputs:
             found.append(

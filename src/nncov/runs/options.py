@@ -21,6 +21,10 @@ class Options(TypedDict, total=False):
     image_size: int | tuple[int, int] | None
     bounds: tuple[float, float] | None
     task: str
+    encode: str | Callable[[Any], Any] | None
+    label: str | None
+    text: str | Sequence[str] | None
+    columns: str | Sequence[str] | None
     layers: str | Sequence[str] | None
     activations: bool
     reduce: str

@@ -8,6 +8,7 @@ import numpy as np
 
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import create, create_all
+from nncov.data.tabular import SheetSource
 from nncov.errors import NncovError, UsageError, counted, suggest
 from nncov.files import PathLike
 from nncov.models.loading import ModelLike
@@ -45,6 +46,7 @@ class Ranking:
     diversity: float | None
     warnings: tuple[str, ...]
     _run: Run = field(repr=False)
+    _named_by: str = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The ranking as plain values, as `--json` writes it."""
@@ -62,7 +64,7 @@ class Ranking:
             {
                 "rank": rank,
                 "index": index,
-                "file": table.names[at] if table.names else None,
+                self._named_by: table.names[at] if table.names else None,
                 "score": None if math.isnan(score) else score,
                 "predicted": None if table.predicted[at] < 0 else run.class_name(int(table.predicted[at])),
                 "label": None if table.label[at] < 0 else run.class_name(int(table.label[at])),
@@ -129,6 +131,7 @@ def rank(
         spread.value(),
         tuple(warnings),
         run,
+        "text" if any(isinstance(source, SheetSource) for source in job.suite.sources) else "file",
     )
 
 

@@ -12,10 +12,10 @@ from nncov.files import PathLike, check_document, write_text
 from nncov.reports.notebook import framed
 from nncov.reports.outline import Outline, Section
 from nncov.reports.pages import figure_svg, study_page, write_page
-from nncov.reports.spreadsheet import as_csv
 from nncov.reports.wording import json_text
 from nncov.results import strict
 from nncov.runs.options import Progress
+from nncov.spreadsheet import as_csv
 from nncov.studies import depth, depth_figures
 from nncov.studies.folder import StudyFolder
 from nncov.studies.plan import make_plan

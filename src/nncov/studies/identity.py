@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from nncov.errors import NncovError, UsageError
+from nncov.files import file_hash
 from nncov.models.model import Model
 from nncov.models.unwrapping import fingerprint
 from nncov.storage import checksum
@@ -48,8 +49,4 @@ def digest(plain: Any) -> str:
 
 @lru_cache(maxsize=2**16)
 def _file_hash(path: Path, *_: int) -> str:
-    state = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            state.update(block)
-    return state.hexdigest()
+    return file_hash(path)

@@ -14,7 +14,7 @@ from nncov.studies.identity import identity
 _FILES = ("labels", "train_labels", "classes", "weights")
 DATA_KEYS = (
     *("train", "test", "labels", "train_labels", "classes", "limit", "train_limit", "skip_unreadable"),
-    *("mean", "std", "image_size", "bounds", "channels"),
+    *("mean", "std", "image_size", "bounds", "channels", "label", "text", "columns", "encode"),
 )
 TRAINING_KEYS = ("epochs", "learning_rate", "augment")
 _MODEL_KEYS = ("name", "model", "weights", "data", "family", "sweeps", "layers", *TRAINING_KEYS)
@@ -98,7 +98,7 @@ def _entry(
     _check_keys(entry, known, origin)
     if missing := [key for key in needed if key not in entry]:
         raise UsageError(f"{origin}: '{missing[0]}' is missing. Add it.")
-    for key in entry.keys() & {"train", "test", "model", *_FILES}:
+    for key in entry.keys() & {"train", "test", "model", "encode", *_FILES}:
         names = key == "classes" and isinstance(entry[key], list)
         entry[key] = entry[key] if names else _placed(entry[key], base or Path(), key)
     return entry
@@ -110,7 +110,7 @@ def _placed(value: Any, base: Path, key: str) -> Any:
     if not isinstance(value, str):
         return value
     text = located(value, base)
-    return text if key == "model" or ".py:" in text or (":" in value and text == value) else Path(text)
+    return text if key in ("model", "encode") or ".py:" in text or (":" in value and text == value) else Path(text)
 
 
 def _model(entry: dict[str, Any], data: Mapping[str, Any]) -> Mapping[str, Any]:

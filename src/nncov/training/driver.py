@@ -3,20 +3,15 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
 from nncov.adversarial.attacks import AttackLike, create_attacks
-from nncov.adversarial.attacks.base import Attack, Goal, valid
-from nncov.adversarial.classifier import Classifier
-from nncov.data.source import ReadOptions
+from nncov.adversarial.attacks.base import Attack
 from nncov.data.suite import open_suite
 from nncov.errors import NncovError, UsageError, suggest
 from nncov.files import PathLike
-from nncov.findings.scale import Scale
 from nncov.findings.subject import Subject
 from nncov.models.borrowing import borrowed
 from nncov.models.loading import ModelLike
@@ -28,15 +23,14 @@ from nncov.results import strict
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.storage import check_replaceable
-from nncov.training.examples import AUGMENTATIONS, Examples, augmented, read_examples
-from nncov.training.loop import Loss, Schedule, cross_entropy, optimise
+from nncov.training.examples import AUGMENTATIONS
+from nncov.training.lessons import lesson_for
+from nncov.training.loop import Schedule, optimise
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 FRESH_RATE, TUNING_RATE, BATCH_SIZE = 5e-3, 3e-4, 64
-# Against the full budget from the start, a small network often learns nothing at all.
-RAMP = 0.3
 
 
 @dataclass(frozen=True)
@@ -44,8 +38,8 @@ class Training:
     model: Model = field(repr=False)
     inputs: int
     epochs: int
-    accuracy: float
-    """On `test`, or without one on the training data."""
+    accuracy: float | None
+    """On `test`, or without one on the training data. A generator has none."""
     accuracy_on: str
     losses: tuple[float, ...]
     seconds: float
@@ -71,7 +65,7 @@ def train(
     resume: bool = False,
     **options: "Unpack[Options]",
 ) -> Training:
-    """Train a classifier, and write its weights to `out` as safetensors. A module is trained in place.
+    """Train a classifier or the zoo's generator, and write safetensors to `out`. A module is trained in place.
 
     `extra` is more labelled data, such as a findings folder. With `adversarial`, such as 'pgd:eps=8/255,steps=7',
     each batch is replaced by that attack's examples.
@@ -83,63 +77,29 @@ def train(
     checkpoint = _checkpoint(out, resume, options.get("weights"))
     instrument = Instrument(_sized_for_data(model, train, options), options, pictures=False, initial_seed=True)
     subject, module, began = Subject(instrument), instrument.feeder.module, time.perf_counter()
-    suite = instrument.open(train, "train")
-    with subject.running():
-        suite, first = suite.peeked()
-        if first is None or not isinstance(first.inputs, Tensor) or instrument.feeder.dtype.itemsize < 4:
-            raise NncovError("Training needs a float32 model and one array of inputs. Check the data and the model.")
-        classifier = Classifier(subject, instrument.feeder.at_model_size(first).take(slice(32)))
-        if classifier.classes is None or (kinds and classifier.colour_axis is None):
-            raise NncovError("Training is for classifiers, and --augment for pictures. Check the data and the model.")
-        more = [] if extra is None else [instrument.open_other(extra)]
-        examples = read_examples(subject, [suite, *more])
-        scored = examples if test is None else read_examples(subject, [instrument.open(test)])
-    scale = Scale.of(examples.x, options.get("bounds"))
-    if attack:
-        scale.check(examples.x, "the training data")
-    schedule = Schedule(len(examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, instrument.seed)
+    suites = [instrument.open(train, "train"), *([] if extra is None else [instrument.open_other(extra)])]
+    lesson = lesson_for(subject, suites, None if test is None else instrument.open(test), kinds, attack)
+    schedule = Schedule(len(lesson.examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, instrument.seed)
     settings = {**vars(schedule), **instrument.origin().settings, "augment": kinds, "attack": attack and attack.label}
-    settings |= {"data": examples.fingerprint, "weights": fingerprint(module)}
-    with borrowed(module, instrument.device, instrument.seed, learning=True):
-        loss_of = _loss(classifier, examples, replace(scale, step=None), kinds, attack)
+    settings = strict(settings | {"data": lesson.fingerprint, "weights": fingerprint(module)})
+    with borrowed(lesson.learner, instrument.device, instrument.seed, learning=True):
         losses = optimise(
-            module, loss_of, schedule, checkpoint, strict(settings), lambda *step: instrument.report("Training", *step)
+            lesson.learner, lesson.loss_of, schedule, checkpoint, settings, partial(instrument.report, "Training")
         )
-    with classifier.ready():
-        pairs = zip(scored.x.split(1024), scored.y.split(1024), strict=True)
-        right = sum(int((classifier.logits(classifier.placed(x)).argmax(1).cpu() == y).sum()) for x, y in pairs)
     if out is not None and checkpoint is not None:
         write_weights(module, out)
         checkpoint.unlink(missing_ok=True)
     warnings = tuple(text for text in subject.warnings() if "is untrained" not in text)
     return Training(
         model=replace(instrument.model, warnings=()),
-        inputs=len(examples),
+        inputs=schedule.inputs,
         epochs=epochs,
-        accuracy=right / len(scored),
+        accuracy=lesson.accuracy(),
         accuracy_on="train" if test is None else "test",
         losses=tuple(losses),
         seconds=time.perf_counter() - began,
         warnings=warnings,
     )
-
-
-def _loss(classifier: Classifier, examples: Examples, scale: Scale, kinds: list[str], attack: Attack | None) -> Loss:
-    module = classifier.subject.instrument.feeder.module
-
-    def loss_of(rows: Tensor, seed: int, done: float) -> Tensor:
-        x, y = classifier.placed(examples.x[rows]), examples.y[rows].to(classifier.device)
-        x = augmented(x, kinds) if kinds else x
-        if attack:
-            module.eval()
-            goal = attack.aim(Goal(y, None, scale, rows.to(x.device), seed), classifier.logits(x))
-            with torch.no_grad():
-                x = x.lerp(valid(attack.propose(classifier, x, goal), x, scale, attack.ball), min(1.0, done / RAMP))
-        if not module.training:
-            module.train()
-        return cross_entropy(classifier(x), y)
-
-    return loss_of
 
 
 def _checked(epochs: int, rate: float, kinds: list[str], attack: AttackLike | None, options: Options) -> Attack | None:
@@ -173,11 +133,11 @@ def _sized_for_data(model: ModelLike, data: Any, options: Options) -> ModelLike:
         return model
     if not (wanted := open_parameters(model.removeprefix("zoo:")) & {"channels", "classes"}):
         return model
-    reading = ReadOptions(role="train", classes=Instrument.classes_in(options), skip_unreadable=True)
+    bare = Instrument(model, options)
+    # Only colours and labels are wanted, so pictures of any size will do.
+    reading = replace(bare.reading("train"), colours=None, resize=lambda image: image.resize((8, 8)))
     found = {"classes": 2, "channels": 0}
-    for batch in open_suite(
-        data, replace(reading, resize=lambda image: image.resize((8, 8))), options.get("train_labels")
-    ).batches(None):
+    for batch in open_suite(data, reading, options.get("train_labels")).batches(None):
         shape = getattr(batch.inputs, "shape", ())
         found["channels"] = min(shape[1], shape[3]) if len(shape) == 4 else 1
         found["classes"] = max(found["classes"], 0 if batch.labels is None else int(batch.labels.max()) + 1)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nncov.errors import NncovError
@@ -88,10 +87,6 @@ def optimise(
             due = time.monotonic() + CHECKPOINT_SECONDS
         report(step + 1, total)
     return losses
-
-
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits, labels.to(logits.device))
 
 
 def _restore(

@@ -13,14 +13,24 @@ DRAWS = 4
 Size = tuple[int, int]
 
 
-class Mutator(Parameterised, ABC):
-    """A change to pictures that is a pure function of a strength and four random numbers.
+class Change(Parameterised, ABC):
+    """What the mutators of pictures, texts and rows share: each is a pure function of a strength and four draws.
 
     That lets a mutant be stored as its steps, made again at any time, and shrunk by lowering the strength.
     """
 
     geometric: ClassVar[bool] = False
     """It moves the content. A mutant has at most one such step, and is compared with its seed moved alike."""
+    graded: ClassVar[bool] = True
+    """Its strength matters."""
+
+    def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        """The step in words. `size` is a picture's height and width."""
+        return f"{self.name} at {strength:.0%}"
+
+
+class Mutator(Change):
+    """A change to pictures."""
 
     def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
         """Called once. `seeds(rows)` gives any of the `count` seeds as pictures."""
@@ -31,10 +41,6 @@ class Mutator(Parameterised, ABC):
 
         `strength` is (inputs, 1, 1, 1), from 0 (no change) to 1. `draws` is (inputs, 4), uniform in [0, 1).
         """
-
-    def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
-        """The step in words, for a picture of this height and width."""
-        return f"{self.name} at {strength:.0%}"
 
 
 def signs(draws: Tensor) -> Tensor:

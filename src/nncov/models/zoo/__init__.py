@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -11,6 +13,8 @@ from nncov.models.weights import Weights, head_size, weight_of
 from nncov.models.zoo import googlenet, lenet, resnet, vgg
 from nncov.models.zoo.cifar_resnet import CifarResNet
 from nncov.models.zoo.digits import DigitsNet
+from nncov.models.zoo.generator import Generator
+from nncov.models.zoo.lstm import HashedWords, TextLstm
 from nncov.models.zoo.mobilenet import MobileNetV2
 from nncov.specs import split_spec
 
@@ -21,11 +25,13 @@ _FAMILIES: dict[str, tuple[Callable[..., nn.Module], list[int]]] = {
     "cifar-resnet": (CifarResNet, [20, 32, 44, 56]),
     "googlenet": (googlenet.GoogLeNet, list(googlenet.BLOCKS)),
 }
-# Each takes `classes`, `channels` and `width`, the channels of its first layer. That is `conv1`, and the last `linear`.
+# `width` is the channels of the first layer. In an image classifier that is `conv1`, and the last is `linear`.
 ZOO: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] = {
     **{f"{family}{depth}": (build, (depth,)) for family, (build, depths) in _FAMILIES.items() for depth in depths},
     "mobilenetv2": (MobileNetV2, ()),
     "digits-cnn": (DigitsNet, ()),
+    "lstm": (TextLstm, ()),
+    "generator": (Generator, ()),
 }
 _LIMITS = {"classes": 100_000, "channels": 1024, "width": 512}
 
@@ -37,7 +43,7 @@ def zoo_model(spec: str, weights: Weights | None) -> Model:
         raise NncovError(f"The zoo has no '{name}'. {suggest(name, ZOO)}")
     build, depth = ZOO[name]
     known = [key for key in inspect.signature(build).parameters if key in _LIMITS]
-    params = _shown_by(weights or {}, known)
+    params = _shown_by(build, weights or {}, known)
     for key, text in texts.items():
         if key not in known:
             raise UsageError(f"zoo:{name} has no parameter '{key}'. {suggest(key, known)}")
@@ -48,14 +54,17 @@ def zoo_model(spec: str, weights: Weights | None) -> Model:
     # The public weights are for one size, on which a network with average pooling would not insist.
     side = 32 if name.startswith("cifar") and params.get("channels", 3) == 3 else 8 if name == "digits-cnn" else None
     warnings = () if weights else (f"zoo:{name} is untrained: give its weights with --weights.",)
-    return Model(module, f"zoo:{spec}", image_size=(side, side) if side else None, warnings=warnings)
+    model = Model(module, f"zoo:{spec}", image_size=(side, side) if side else None, warnings=warnings)
+    return replace(model, encoder=HashedWords()) if name == "lstm" else model
 
 
-def _shown_by(weights: Weights, known: list[str]) -> dict[str, int]:
+def _shown_by(build: Any, weights: Weights, known: list[str]) -> dict[str, int]:
     first = weight_of(weights, "conv1")
     found = {"classes": head_size(weights, "linear")}
     if first is not None and first.ndim == 4:
         found |= {"width": first.shape[0], "channels": first.shape[1]}
+    if hasattr(build, "shown_by"):
+        found = build.shown_by({key: value.shape for key, value in weights.items() if hasattr(value, "shape")})
     return {key: value for key, value in found.items() if value and key in known and value <= _LIMITS[key]}
 
 

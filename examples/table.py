@@ -1,0 +1,28 @@
+"""Train, measure and fuzz a model of a table, with its own encoding of rows: python examples/table.py adult.csv"""
+
+import sys
+
+import pandas
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from torch import nn
+
+import nncov
+
+table = pandas.read_csv(sys.argv[1])
+train, test = table[:6000], table[6000:]
+encoder = make_column_transformer(
+    (StandardScaler(), make_column_selector(dtype_include="number")), remainder=OneHotEncoder(handle_unknown="ignore")
+).fit(train.drop(columns="income"))
+network = nn.Sequential(nn.Linear(len(encoder.get_feature_names_out()), 32), nn.ReLU(), nn.Linear(32, 2))
+model = nncov.load_model(network, encode=encoder.transform)
+
+nncov.train(model, train, label="income", epochs=3)
+run = nncov.measure(model, test, train=train, label="income")
+nncov.report(run, html="income.html")
+print(f"accuracy {run.accuracy:.1%}, region coverage {run['region'].value:.1%}")
+
+# Does the prediction change with these columns alone?
+job = {"free": ["race", "sex"], "mutators": "category", "budget": 4000}
+campaign = nncov.fuzz(model, test, label="income", out="income-findings", **job)
+print(f"race or sex changes the prediction for {campaign.seeds_broken} of {campaign.seeds} people")

@@ -1,0 +1,68 @@
+"""From a column of text to numbers, where that is what it holds."""
+
+import re
+from typing import Any
+
+from nncov.data.sheets import Sheet
+from nncov.errors import NncovError
+
+_MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+_PLAIN = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_COMMA = re.compile(r"[-+]?\d{0,18},\d+([eE][-+]?\d{1,2})?")
+# Groups of thousands: with a comma or a point only where the other, or a second group, shows what they are.
+_SPACED = re.compile(r"[-+]?\d{1,3}([ \u00a0\u202f'\u2019]\d{3})+([.,]\d+)?")
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d+)?") for mark, other in (",.", ".,")}
+
+
+def typed_column(sheet: Sheet, title: str) -> list[Any]:
+    """Whole numbers stay whole. A column is either all numbers or all text."""
+    cells = sheet.columns[title]
+    if sheet.separator is None:
+        return cells
+    distinct = {cell: _bare(cell) for cell in set(cells) if cell is not None and cell.lower() not in _MISSING}
+    odd = {
+        cell
+        for cell, text in distinct.items()
+        if not any(p.fullmatch(text) for p in (_PLAIN, _COMMA, *_GROUPED.values()))
+    }
+    strays = [row for row, cell in enumerate(cells) if cell in odd]
+    if not distinct or len(strays) > len(cells) // 10:
+        return cells
+    if strays:
+        raise NncovError(
+            f"{sheet.where(strays[0])}: '{cells[strays[0]]}' is not a number like the rest of {title}. Correct it."
+        )
+    point = _decimal_mark(sheet, title, distinct)
+    values = {cell: text.replace("." if point == "," else ",", "").replace(",", ".") for cell, text in distinct.items()}
+    numbers = {cell: int(text) if text.lstrip("+-").isdecimal() else float(text) for cell, text in values.items()}
+    if all(number == int(number) for number in numbers.values()):
+        numbers = {cell: int(number) for cell, number in numbers.items()}
+    return [numbers.get(cell) for cell in cells]
+
+
+def _bare(cell: str) -> str:
+    text = cell.replace("\u2212", "-").removeprefix("'")
+    return re.sub(r"[ \u00a0\u202f'\u2019]", "", text) if _SPACED.fullmatch(text) else text
+
+
+def _decimal_mark(sheet: Sheet, title: str, distinct: dict[str, str]) -> str:
+    def fits(point: str, text: str) -> bool:
+        simple = _PLAIN.fullmatch(text) and (point == "." or "." not in text)
+        return bool(
+            simple
+            or _GROUPED["," if point == "." else "."].fullmatch(text)
+            or (point == "," and _COMMA.fullmatch(text))
+        )
+
+    marks = [point for point in ".," if all(fits(point, text) for text in distinct.values())]
+    with_comma = [cell for cell, text in distinct.items() if "," in text]
+    with_point = [cell for cell, text in distinct.items() if "." in text]
+    # 1.234 is a fraction, except among semicolons, where it may be a thousand.
+    doubtful = with_comma or (with_point if sheet.separator == ";" else [])
+    if len(marks) == 1 or (marks and not doubtful):
+        return marks[0]
+    row = next(row for row, cell in enumerate(sheet.columns[title]) if cell in set(doubtful or with_point))
+    raise NncovError(
+        f"{sheet.where(row)}: cannot tell whether '{sheet.columns[title][row]}' in {title} has a decimal mark or a "
+        "thousands separator. Save the numbers without separators, and with one kind of decimal mark."
+    )
