@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from benchmarks import acting, attacks, fuzzing, mcdc, memory, overhead, surprise
+from benchmarks import acting, attacks, deployed, fuzzing, mcdc, memory, overhead, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
@@ -28,6 +28,9 @@ BENCHMARKS = {
     "clever": attacks.clever,
     "mcdc": mcdc.resnet20,
     "mcdc-growth": mcdc.growth,
+    "distilbert": deployed.distilbert,
+    "distilgpt2": deployed.distilgpt2,
+    "onnx": deployed.onnx,
 }
 
 

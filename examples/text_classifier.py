@@ -14,6 +14,6 @@ nncov.report(run, html="sentiment.html")
 print(f"accuracy {run.accuracy:.1%}, region coverage {run['region'].value:.1%}")
 
 campaign = nncov.fuzz(model, folder / "dev.tsv", limit=50, budget=200, out="sentiment-findings")
-print(f"{campaign.distinct_failures} failures")
+print(f"found {campaign.distinct_failures} failures")
 for finding, text in zip(campaign.findings, campaign.inputs.x, strict=True):
     print(f"  {finding.name}\n  {json.loads(text)[0]}\n")

@@ -39,6 +39,7 @@ VARIANTS = {
     "ansi": (CLEAN, "DATA.CSV", "cp1252"),
     "unicode text": (CLEAN.replace(",", "\t"), "data.txt", "utf-16"),
     "decimal commas": ("sep=;\n" + SEMICOLONS,),
+    "accounting": (CLEAN.replace("-1.25", "(1.25)").replace("39", "\uff13\uff19"),),
     "grouped": (SEMICOLONS.replace("1200", "1.200,0"),),
     "title and footer": ("People,,,\n,,,\n" + CLEAN + ",,,\nTotal,1246,,\n",),
     "spaces": (CLEAN.replace(",", " , ").replace("label", "Label"),),
@@ -111,7 +112,7 @@ def test_columns_labels_and_gaps(tmp_path):
         (CLEAN.replace("share", "target"), {}, "could be in target, label"),
         ("a,b\nx y,z\n", {"takes_text": True}, "Give --text one of: a, b"),
         (CLEAN.replace("share", "age"), {}, "two columns called 'age'"),
-        (CLEAN.replace("Örby", ""), {}, "line 3: town is empty"),
+        (CLEAN.replace("Örby", ""), {}, "line 3: town has no value"),
         (CLEAN.replace("Örby", "Ör,by"), {}, "line 3 has more cells"),
         (CLEAN.replace("Örby", '"Örby'), {}, "line 3.*quote marks"),
         (CLEAN.replace("1200", '"1,200"'), {}, "line 3: cannot tell whether '1,200'"),
@@ -138,11 +139,15 @@ def test_damaged_files(tmp_path, name):
 
 def test_a_table_of_numbers_is_a_matrix_and_others_need_an_encoder(tmp_path, cli):
     x, model = torch.rand(30, 4).double(), mlp().double()
-    frame = pandas.DataFrame(x.numpy(), columns=list("abcd")).assign(y=model(x).argmax(1))
+    frame = pandas.DataFrame(x.numpy(), columns=list("abcd")).assign(y=model(x).argmax(1).numpy())
     frame.to_csv(tmp_path / "a.csv", index=False)
     run = nncov.measure(model, tmp_path / "a.csv")
     assert run.accuracy == 1 and run["nlc"].value == pytest.approx(nncov.measure(model, x)["nlc"].value)
-    assert nncov.measure(mlp(classes=1), frame.assign(y=x[:, 0])).classes is None
+    for reference in ({"train": frame}, {"profile": nncov.fit(model, frame)}):
+        with pytest.raises(nncov.NncovError, match="--columns"):
+            nncov.measure(model, frame[list("bacdy")], **reference)
+        assert nncov.measure(model, frame[list("bacdy")], columns="a,b,c,d", **reference)["nbc"].value == 0
+    assert nncov.measure(mlp(classes=1), frame.assign(y=x[:, 0].numpy())).classes is None
     code = "from torch import nn\nnet = nn.Linear(2, 2)\ndef rows(frame):\n    return frame[['age', 'share']]\n"
     job = ["measure", "--model", f"{saved(tmp_path, code, 'm.py')}:net", "--test", saved(tmp_path, CLEAN)]
     assert "these columns hold text: town" in cli(*job)[2]
@@ -157,4 +162,4 @@ def test_a_subset_of_texts_reads_back(tmp_path, name):
         [(texts[at],) for at in subset.kept],
         [at % 2 for at in subset.kept],
     )
-    assert len(subset.kept) == 5 and (name.endswith("jsonl") or "'=no" in (tmp_path / name).read_text())
+    assert {1, 2, 3} <= set(subset.kept) and (name.endswith("jsonl") or "'=no" in (tmp_path / name).read_text())

@@ -32,7 +32,7 @@ def exported(module, x, path, batch=None, **options):
 
 @pytest.fixture(scope="module")
 def lenet():
-    return nncov.load_model("zoo:lenet5").module
+    return nncov.train("zoo:lenet5", (PIXELS, np.arange(70) % 3), epochs=30).model.module
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,12 @@ class Classifier(nn.Module):
             expected = subject.answer(sample).outputs
         self.subject, self.device, self.classes = subject, instrument.device, subject.classes
         self.colour_axis = instrument.feeder.colour_axis(sample)
-        size = instrument.options.get("batch_size") or instrument.capture.batch_size() or len(sample)
+        size = (
+            instrument.model.fixed_batch
+            or instrument.options.get("batch_size")
+            or instrument.capture.batch_size()
+            or len(sample)
+        )
         self.batch_size = 1 if subject.one_by_one else size
         self.ending: str | None = None
         """The function, such as a softmax, that the model ends in, and whose input is taken instead."""
@@ -60,7 +65,9 @@ class Classifier(nn.Module):
             yield
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._logits_from(lambda: self._call(colours_back(x, self.colour_axis)), len(x))
+        count, size = len(x), self.subject.instrument.model.fixed_batch or 0
+        filled = x if count >= size else x[torch.arange(size) % count]
+        return self._logits_from(lambda: self._call(colours_back(filled, self.colour_axis)), len(filled))[:count]
 
     def answer(self, batch: Batch) -> Tensor:
         """The logits for any batch, such as one of texts."""
@@ -104,12 +111,16 @@ class Classifier(nn.Module):
 
     def _find_ending(self, prepare: Callable[[Batch], Any], sample: Batch, expected: Tensor) -> None:
         """Probabilities saturate, and their gradients vanish. The logits before them do not."""
-        some = sample.take(slice(self.batch_size))
+        rows = [
+            row % len(sample)
+            for row in range(self.subject.instrument.model.fixed_batch or min(len(sample), self.batch_size))
+        ]
+        some, expected = sample.take(rows), expected[rows]
         with _LastEnding() as last:
             self.subject.instrument.feeder.call(prepare(some), some)
-        if last.name and last.source.numel() in (len(some), expected[: len(some)].numel()):
+        if last.name and last.source.numel() in (len(some), expected.numel()):
             before = as_logits(_widened(last.source).reshape(len(some), -1), False).cpu()
-            wanted = expected[: len(some)].softmax(1)
+            wanted = expected.softmax(1)
             same = before.shape == wanted.shape and before.softmax(1).allclose(wanted, atol=5e-3, equal_nan=True)
             self.ending = last.name if same else None
 

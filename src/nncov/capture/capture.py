@@ -96,8 +96,8 @@ class Capture:
         batch = self.feeder.encoded(batch)
         self.prepare(batch)
         if (filled := self._filled(batch)) is not batch:
-            ((_, activations),) = self.run(filled)
-            return [(batch, activations.take(slice(len(batch))))]
+            ((_, whole),) = self.run(filled)
+            return [(batch, whole.take(slice(len(batch))))]
         if len(batch) == 1 or not self._known_to_mix():
             reading = self.start_reading(batch)
             try:

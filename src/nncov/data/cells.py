@@ -1,6 +1,7 @@
 """From a column of text to numbers, where that is what it holds."""
 
 import re
+import unicodedata
 from typing import Any
 
 from nncov.data.sheets import Sheet
@@ -14,8 +15,8 @@ _SPACED = re.compile(r"[-+]?\d{1,3}([ \u00a0\u202f'\u2019]\d{3})+([.,]\d+)?")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{other}\d+)?") for mark, other in (",.", ".,")}
 
 
-def typed_column(sheet: Sheet, title: str) -> list[Any]:
-    """Whole numbers stay whole. A column is either all numbers or all text."""
+def typed_column(sheet: Sheet, title: str, may_mix: bool = False) -> list[Any]:
+    """Whole numbers stay whole. A few words among numbers are an error, or with `may_mix` make all of it text."""
     cells = sheet.columns[title]
     if sheet.separator is None:
         return cells
@@ -26,7 +27,12 @@ def typed_column(sheet: Sheet, title: str) -> list[Any]:
         if not any(p.fullmatch(text) for p in (_PLAIN, _COMMA, *_GROUPED.values()))
     }
     strays = [row for row, cell in enumerate(cells) if cell in odd]
-    if not distinct or len(strays) > len(cells) // 10:
+    if not distinct or len(strays) > len(cells) // 4:
+        return cells
+    if strays and may_mix:
+        sheet.warnings.append(
+            f"{sheet.where(strays[0])}: '{cells[strays[0]]}' is no number, so {title} is read as text."
+        )
         return cells
     if strays:
         raise NncovError(
@@ -35,13 +41,14 @@ def typed_column(sheet: Sheet, title: str) -> list[Any]:
     point = _decimal_mark(sheet, title, distinct)
     values = {cell: text.replace("." if point == "," else ",", "").replace(",", ".") for cell, text in distinct.items()}
     numbers = {cell: int(text) if text.lstrip("+-").isdecimal() else float(text) for cell, text in values.items()}
-    if all(number == int(number) for number in numbers.values()):
-        numbers = {cell: int(number) for cell, number in numbers.items()}
+    kind = int if all(number == int(number) for number in numbers.values()) else float
+    numbers = {cell: kind(number) for cell, number in numbers.items()}
     return [numbers.get(cell) for cell in cells]
 
 
 def _bare(cell: str) -> str:
-    text = cell.replace("\u2212", "-").removeprefix("'")
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").removeprefix("'")
+    text = re.sub(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", text)  # As accountants write negatives.
     return re.sub(r"[ \u00a0\u202f'\u2019]", "", text) if _SPACED.fullmatch(text) else text
 
 

@@ -45,6 +45,8 @@ class Source(ABC):
         self.estimate = length
         """The likely length, for progress bars."""
         self.warnings: list[str] = []
+        self.columns: list[str] | None = None
+        """The input columns, for a table."""
         self.shuffled = False
         """The order changes from one reading to the next."""
         self.guessed_classes: list[str] | None = None

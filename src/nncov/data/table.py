@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nncov.errors import NncovError, cause
 from nncov.files import read_text
@@ -64,7 +65,7 @@ def whole_number(cell: str) -> int | None:
 def _regularity(text: str, separator: str) -> int:
     """How many rows share the commonest number of cells, when that is more than one."""
     try:
-        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
         rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting)
         widths = Counter(len(row) for row in rows if len(row) > 1)
     except csv.Error:

@@ -27,7 +27,6 @@ class SheetSource(Source):
         super().__init__(sheet.name, len(sheet.lines))
         if not sheet.lines:
             raise NncovError(f"{sheet.name} has no rows of data. Give at least one input.")
-        self.warnings += sheet.warnings
         titles = [title for title in sheet.columns if not title.startswith("nncov_")]
         label = _label_column(sheet, titles, options)
         others = [title for title in titles if title != label]
@@ -39,7 +38,9 @@ class SheetSource(Source):
         )
         if label in chosen or not chosen:
             raise UsageError(f"{sheet.name} needs inputs in other columns than the label's. It has: {_shown(sheet)}.")
-        columns = [_texts(sheet, title) if is_text else typed_column(sheet, title) for title in chosen]
+        columns = [
+            _texts(sheet, title) if is_text else typed_column(sheet, title, options.takes_gaps) for title in chosen
+        ]
         self._records = Records(tuple(chosen), list(zip(*columns, strict=True)), is_text, label or "label")
         self._skipped = self._empty_rows(sheet, options)
         self._labels = Labels(None) if label is None else _labels(sheet, label, options)
@@ -47,7 +48,10 @@ class SheetSource(Source):
             self._labels = labels_from_array(
                 labels, len(sheet.lines), sheet.name, options.classes, options.model_classes
             )
-        self.guessed_classes = self._labels.guessed
+        self.guessed_classes, self.columns = self._labels.guessed, None if is_text else chosen
+        self.warnings += sheet.warnings
+        if self._labels.values is not None and (bare := int((self._labels.values < 0).sum())):
+            self.warnings.append(f"{counted(bare, 'row')} of {sheet.name} without a label.")
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         labels, targets = self._labels.values, self._labels.targets
@@ -75,7 +79,7 @@ class SheetSource(Source):
                 f", as in {len(empty) - 1:,} more" * (len(empty) > 1),
             )
             raise NncovError(
-                f"{sheet.where(empty[0])}: {column} is empty{more}. Fill it in, or pass --skip-unreadable."
+                f"{sheet.where(empty[0])}: {column} has no value{more}. Fill it in, or pass --skip-unreadable."
             )
         if empty:
             lines = listed((sheet.lines[row] for row in empty), 20)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ from nncov.data.batch import Batch, content_hashes
 from nncov.data.classes import read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import Shard, Suite, open_suite
-from nncov.errors import NncovError, counted
+from nncov.data.table import heading
+from nncov.errors import NncovError, counted, listed
 from nncov.models.borrowing import borrowed, choose_device
 from nncov.models.calling import arity
+from nncov.models.encoding import Numbers
 from nncov.models.feeding import Feeder
 from nncov.models.loading import ModelLike, load_model
 from nncov.models.outputs import Head
@@ -56,8 +59,10 @@ class Instrument:
         )
         head.task = self.model.task if head.task == "auto" else head.task
         self._truncated: set[int] = set()
+        self._columns: list[str] | None = None
         self.device = choose_device(self.model, options.get("device"))
         self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
+        self.arity = arity(self.feeder.module)
         self.capture = Capture(self.feeder, head, settings, options.get("mask"))
         self.classes = None if (classes := options.get("classes")) is None else read_classes(classes)
         known = self.classes or self.model.classes
@@ -77,18 +82,31 @@ class Instrument:
             "layers": sorted(self.capture.settings.layers),
             **{key: (value := getattr(self.model, key)) and list(value) for key in ("mean", "std", "image_size")},
             "task": self.capture.head.task,
+            **({"columns": self._columns} if self._columns else {}),
         }
         return Origin(self.model.name, fingerprint(self.model.module), settings)
 
     def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
         options, reading = self.options, self.reading(role)
         if role == "train":
-            return open_suite(data, reading, options.get("train_labels"), options.get("train_limit"))
-        return open_suite(data, reading, options.get("labels"), options.get("limit"), shard)
+            return self._checked(open_suite(data, reading, options.get("train_labels"), options.get("train_limit")))
+        return self._checked(open_suite(data, reading, options.get("labels"), options.get("limit"), shard))
 
     def open_other(self, data: Any, limit: int | None = None, shard: str | Shard | None = None) -> Suite:
         """Data that the options for the suite and the reference do not apply to."""
-        return open_suite(data, self.reading("test"), None, limit, shard)
+        return self._checked(open_suite(data, self.reading("test"), None, limit, shard))
+
+    def _checked(self, suite: Suite) -> Suite:
+        """Without an encoder a table's columns go to the model in their order, so all tables need the same."""
+        for source in suite.sources if isinstance(self.model.encoder, Numbers) else ():
+            columns = source.columns and [heading(title) or title for title in source.columns]
+            self._columns = self._columns or columns
+            if columns and self._columns and columns != self._columns:
+                raise NncovError(
+                    f"{source.name} has the input columns {listed(columns, 20)}, and the other data "
+                    f"{listed(self._columns, 20)}. Give the model's order with --columns."
+                )
+        return suite
 
     def reading(self, role: str) -> ReadOptions:
         return ReadOptions(
@@ -98,7 +116,7 @@ class Instrument:
             skip_unreadable=self.options.get("skip_unreadable", False),
             resize=self.model.resize,
             colours=self.feeder.channels if self.feeder.channels in (1, 3, 4) else None,
-            arity=arity(self.feeder.module),
+            arity=self.arity,
             batch_axis=self.options.get("batch_axis"),
             label=self.options.get("label"),
             text=titles(self.options.get("text")),
@@ -123,11 +141,13 @@ class Instrument:
 
     def blocks(self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None) -> Iterator[Block]:
         gatherer, done = Gatherer(), 0
-        self.report(stage, 0, suite.estimate)
+
+        def advance(start: int, count: int) -> None:
+            self.report(stage, start + count, suite.estimate)
+
+        advance(0, 0)
         for chunk in batches or self.start(suite):
-            for part, activations in self.run(
-                chunk, lambda count, start=done: self.report(stage, start + count, suite.estimate)
-            ):
+            for part, activations in self.run(chunk, partial(advance, done)):
                 if not self.labels_hold(suite):
                     activations = replace(activations, labels=None)
                 yield from gatherer.add(self.block(part, activations))

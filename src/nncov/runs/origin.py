@@ -34,8 +34,9 @@ class Origin:
             found.append(f"the weights ({self.weights[:8]} and {other.weights[:8]})")
         for key in {**self.settings, **other.settings}:
             mine, theirs = self.settings.get(key), other.settings.get(key)
-            # The task stays "auto" until the model has run, as in an empty shard.
-            if mine != theirs and not (key == "task" and "auto" in (mine, theirs)):
+            # The task stays "auto" until the model has run, as in an empty shard. Arrays have no columns.
+            unknown = (key == "task" and "auto" in (mine, theirs)) or (key == "columns" and not (mine and theirs))
+            if mine != theirs and not unknown:
                 found.append(f"--{key.replace('_', '-')} ({shown(mine)} and {shown(theirs)})")
         mine, theirs = self.reference or {}, other.reference or {}
         if reference and mine.get("fingerprint") != theirs.get("fingerprint"):

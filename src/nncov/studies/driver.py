@@ -120,8 +120,8 @@ def own_plan(
         {
             "name": f"{model} ({Path(own).name})" if models.count(model) > 1 and own else model,
             "model": model,
-            "weights": own,
+            "weights": own or None,
         }
-        for model, own in zip(models, weights or [None] * len(models), strict=True)
+        for model, own in zip(models, weights or [""] * len(models), strict=True)
     ]
     return {"data": {"yours": data}, "models": entries, **({} if seed is None else {"seed": seed})}

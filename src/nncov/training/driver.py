@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nncov.adversarial.attacks import AttackLike, create_attacks
 from nncov.adversarial.attacks.base import Attack
+from nncov.data.items import Arity
 from nncov.data.suite import open_suite
 from nncov.errors import NncovError, UsageError, suggest
 from nncov.files import PathLike
@@ -77,6 +78,7 @@ def train(
     checkpoint = _checkpoint(out, resume, options.get("weights"))
     instrument = Instrument(_sized_for_data(model, train, options), options, pictures=False, initial_seed=True)
     subject, module, began = Subject(instrument), instrument.feeder.module, time.perf_counter()
+    instrument.arity = Arity()  # A generator takes classes too, but learns from (pictures, labels).
     suites = [instrument.open(train, "train"), *([] if extra is None else [instrument.open_other(extra)])]
     lesson = lesson_for(subject, suites, None if test is None else instrument.open(test), kinds, attack)
     schedule = Schedule(len(lesson.examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, instrument.seed)
@@ -135,10 +137,10 @@ def _sized_for_data(model: ModelLike, data: Any, options: Options) -> ModelLike:
         return model
     bare = Instrument(model, options)
     # Only colours and labels are wanted, so pictures of any size will do.
-    reading = replace(bare.reading("train"), colours=None, resize=lambda image: image.resize((8, 8)))
+    reading = replace(bare.reading("train"), arity=Arity(), colours=None, resize=lambda image: image.resize((8, 8)))
     found = {"classes": 2, "channels": 0}
     for batch in open_suite(data, reading, options.get("train_labels")).batches(None):
-        shape = getattr(batch.inputs, "shape", ())
+        shape: tuple[int, ...] = getattr(batch.inputs, "shape", ())
         found["channels"] = min(shape[1], shape[3]) if len(shape) == 4 else 1
         found["classes"] = max(found["classes"], 0 if batch.labels is None else int(batch.labels.max()) + 1)
     params = ",".join(f"{key}={found[key]}" for key in sorted(wanted) if found[key])

@@ -67,7 +67,9 @@ def lesson_for(
     def accuracy() -> float:
         with classifier.ready():
             parts = scored.split(min(classifier.batch_size, 256 if scored.records is None else 32))
-            return sum(int((logits(part).argmax(1).cpu() == part.labels).sum()) for part in parts) / len(scored)
+            return sum(int(logits(part).argmax(1).cpu().eq(_labels(part, slice(None))).sum()) for part in parts) / len(
+                scored
+            )
 
     harden = _hardening(classifier, examples, attack) if attack else None
 
@@ -116,6 +118,6 @@ def _generating(subject: Subject, generator: Generator, suites: list[Suite], kin
     return Lesson(learner, examples, loss_of, lambda: None)
 
 
-def _labels(examples: Batch, rows: Tensor) -> Tensor:
+def _labels(examples: Batch, rows: Tensor | slice) -> Tensor:
     assert examples.labels is not None
     return examples.labels[rows]

@@ -46,7 +46,7 @@ def _keys(packed: np.ndarray) -> np.ndarray:
 
 def _by_lookup(patterns: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """A pattern's hash is the sum of a key for each positive sign, so a neighbour's is one subtraction away."""
-    keys = np.random.default_rng(0).integers(0, 2**64, patterns.shape[1], dtype=np.uint64)
+    keys = np.asarray(np.random.default_rng(0).integers(0, 2**64, patterns.shape[1], dtype=np.uint64))
     hashes = np.zeros(len(patterns), np.uint64)
     for column, key in zip(patterns.T, keys, strict=True):
         hashes += column * key

@@ -30,7 +30,7 @@ class Rule:
         if of_sign:
             return np.asarray(flipped)
         a, b = np.abs(a), np.abs(b)
-        return ~flipped & self.grows(np.minimum(a, b), np.maximum(a, b))
+        return np.asarray(~flipped & self.grows(np.minimum(a, b), np.maximum(a, b)))
 
     def grows(self, small: np.ndarray, large: np.ndarray) -> np.ndarray:
         return np.asarray((large >= np.multiply(small, self.ratio, dtype=np.float64)) & (large > 0))
