@@ -1,7 +1,7 @@
 """Runs batches through a model and gives their activations."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from nncov.capture.tap import Listener, Tap
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, listed, suggest
 from nncov.models.feeding import Feeder
+from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import Head
 from nncov.models.unwrapping import named_modules
 
@@ -173,9 +174,11 @@ class Capture:
         }
 
     def _forward(self, batch: Batch, listener: Listener) -> Any:
-        inputs = self.feeder.prepare(batch)
-        with self.tap.listening(listener):
-            return self.feeder.call(inputs, batch)
+        module = self.feeder.module
+        with module.having_the_cores() if isinstance(module, OnnxModule) else nullcontext():
+            inputs = self.feeder.prepare(batch)
+            with self.tap.listening(listener):
+                return self.feeder.call(inputs, batch)
 
     def _select(self, found: Survey) -> Selection:
         modules = named_modules(self.feeder.module)

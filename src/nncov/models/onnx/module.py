@@ -1,6 +1,8 @@
 """An ONNX file as a module, which takes pictures with their colours first like any other."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,6 @@ from torch import Tensor, nn
 from nncov.errors import NncovError, cause, listed
 from nncov.models.onnx.graph import Graph, GraphLayer
 from nncov.usercode import require
-
-# A convolution's output is about this many times its input picture.
-GROWTH = 6
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,8 @@ class OnnxModule(nn.Module):
         first = ports[0]
         self.input_channels = first.shape[3 if first.colours_last else 1] if len(first.shape) == 4 else None
         self.largest = 1
-        """A guess at the most values that a layer holds for one input."""
+        """The values of one input. Layers leave the graph reduced, so they do not show what a batch costs."""
+        self._threads = torch.get_num_threads()
         self._model, self._path = model, path
         self._outputs = [output.name for output in model.graph.output]
         self._sessions: dict[tuple[str, bool] | None, tuple[Any, list[GraphLayer]]] = {}
@@ -46,6 +46,16 @@ class OnnxModule(nn.Module):
     def watch(self, reduce: str, activations: bool) -> None:
         """The next call also gives its layers, to `seen`."""
         self._watched = reduce, activations
+
+    @contextmanager
+    def having_the_cores(self) -> Iterator[None]:
+        """torch's threads spin for a while after each operation, which halves onnxruntime's speed."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def seen(self) -> list[tuple[GraphLayer, Tensor, Tensor | None]]:
         """Each layer with its output and, for the last weighted one, its input."""
@@ -63,7 +73,14 @@ class OnnxModule(nn.Module):
         for layer in layers:
             values = _tensor(found[layer.value])
             values = values.flatten(2) if layer.kind.endswith(("LSTM", "GRU", "RNN")) else values
-            self._seen.append((layer, values, _tensor(found[layer.source]) if layer.source else None))
+            pair = values, _tensor(found[layer.source]) if layer.source else None
+            if (
+                layer.axis == 1
+                and values.shape[2:].numel() == 1
+                and (pair[1] is None or pair[1].shape[2:].numel() == 1)
+            ):
+                pair = values.flatten(1), None if pair[1] is None else pair[1].flatten(1)
+            self._seen.append((layer, *pair))
         outputs = {name: _tensor(found[name]) for name in self._outputs if np.asarray(found[name]).dtype.kind in "buif"}
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
@@ -78,7 +95,7 @@ class OnnxModule(nn.Module):
         for port in self.ports:
             x = given[port.name]
             if isinstance(x, Tensor):
-                self.largest = GROWTH * x[0].numel()
+                self.largest = x[0].numel()
                 x = x.movedim(1, -1) if port.colours_last and x.ndim == 4 else x
                 x = (x * 255).round().clamp(0, 255) if port.dtype == np.uint8 and x.is_floating_point() else x
                 x = x.detach().cpu().numpy()
@@ -102,7 +119,7 @@ class OnnxModule(nn.Module):
             runtime, model = require("onnxruntime", "onnx"), copy.deepcopy(self._model) if watched else self._model
             layers = Graph(model).show_layers(*watched) if watched else []
             options = runtime.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+            options.intra_op_num_threads, options.log_severity_level = self._threads, 4
             # Waiting threads would otherwise take the cores from the criteria.
             options.add_session_config_entry("session.force_spinning_stop", "1")
             options.add_session_config_entry(
