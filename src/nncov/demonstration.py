@@ -4,8 +4,8 @@ from pathlib import Path
 
 from nncov.data.digits import write_digits
 from nncov.data.findings import FINDINGS, MANIFEST, ORIGINALS
-from nncov.files import PathLike
-from nncov.findings.folder import CHECKPOINT, REPORT
+from nncov.files import PathLike, write_text
+from nncov.findings.folder import CHECKPOINT, REPORT, check_unused
 from nncov.fuzzing.driver import fuzz
 from nncov.models.loading import load_model
 from nncov.reports.report import report
@@ -16,6 +16,7 @@ from nncov.training.driver import train
 
 EPOCHS = 20
 BUDGET = 3000
+MARK = ".nncov-demo"
 
 
 def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | None = None) -> Run:
@@ -24,6 +25,9 @@ def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | No
     The suite, test.npz, has no sevens, so that there is a gap to find. full.npz has them.
     """
     folder = Path(out)
+    if not (folder / MARK).exists():
+        check_unused(folder)
+        write_text(folder / MARK, "nncov demo replaces its own files here.\n")
     write_digits(folder, seed)
     weights = folder / "weights.safetensors"
     weights.unlink(missing_ok=True)

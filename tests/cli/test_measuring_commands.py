@@ -127,3 +127,8 @@ def test_progress_shows_on_a_terminal(demo, model_flags):
 )
 def test_no_false_0_or_100(share, text):
     assert percent(share) == text
+
+
+def test_the_demo_keeps_a_folder_that_is_not_its_own(cli, tmp_path):
+    (tmp_path / "train.npz").write_text("mine")
+    assert cli("demo", "--out", ".")[0] == 1 and (tmp_path / "train.npz").read_text() == "mine"

@@ -75,7 +75,7 @@ def open_suite(
         raise UsageError(f"A limit must be at least 1, not {limit}.")
     part = parse_shard(shard)
     several = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
-    several = several and any(map(_names_data, data))
+    several = several and all(map(_names_data, data))
     parts = list(data) if several else [data]
     sheets = list(labels) if isinstance(labels, list | tuple) else [labels] * (len(parts) if labels is None else 1)
     if not all(sheet is None or isinstance(sheet, str | os.PathLike) for sheet in sheets):
@@ -90,7 +90,7 @@ def open_suite(
 
 
 def _names_data(item: str | Path) -> bool:
-    """A list of text is a list of sentences, unless some of it looks like a path or a factory."""
+    """A list of text is a list of sentences, unless all of it looks like paths or factories."""
     return isinstance(item, Path) or bool(re.fullmatch(r"\S*(\w\.\w+|/\S*|\w:\w[\w.]*)", item)) or os.path.exists(item)  # noqa: PTH110
 
 

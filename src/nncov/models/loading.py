@@ -120,7 +120,7 @@ def _checked(module: object, what: str) -> nn.Module:
         raise NncovError(f"{what} is TorchScript, which {SCRIPT_ROUTE}")
     if not isinstance(module, nn.Module):
         keras = type(module).__module__.startswith(("keras", "tensorflow", "tf_keras"))
-        remedy = "Set KERAS_BACKEND=torch before importing Keras." if keras else "Pass or return the module itself."
+        remedy = "Export it to ONNX, and pass that file." if keras else "Pass or return the module itself."
         raise NncovError(f"{what} is a {type(module).__name__}, not a torch.nn.Module. {remedy}")
     return module
 
