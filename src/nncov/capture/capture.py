@@ -25,7 +25,7 @@ from nncov.models.unwrapping import named_modules
 MaskFunction = Callable[[Any], Tensor]
 
 # Values in a batch's largest layer. A CPU is fastest when they stay in its cache.
-CPU_BATCH_VALUES = 2**20
+CPU_BATCH_VALUES = 2**21
 DEVICE_BATCH_VALUES = 2**26
 MAX_BATCH = 256
 

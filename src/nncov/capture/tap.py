@@ -56,6 +56,7 @@ class Tap(TorchFunctionMode):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        self._parameters = list(named_parameters(self._root))
         with ExitStack() as hooks:
             for module in self._modules:
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -70,7 +71,7 @@ class Tap(TorchFunctionMode):
         """One forward pass."""
         self._weights = {
             weight.data_ptr(): name
-            for name, weight in named_parameters(self._root)
+            for name, weight in self._parameters
             if type(weight) is nn.Parameter and weight.numel()
         }
         self._stack: list[nn.Module] = []
