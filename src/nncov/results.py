@@ -51,7 +51,7 @@ class Result:
             for name, layer in self.layers.items()
         ]
         share = {"covered": self.covered, "total": self.total} if self.kind == "share" else {}
-        plain: dict[str, Any] = strict(
+        return strict_dict(
             {
                 **{key: getattr(self, key) for key in ("name", "label", "params", "kind", "value")},
                 **share,
@@ -59,7 +59,6 @@ class Result:
                 **{key: getattr(self, key) for key in ("details", "notes", "warnings", "reason")},
             }
         )
-        return plain
 
     def to_tree(self) -> dict[str, Any]:
         return {**vars(self), "layers": {name: vars(layer) for name, layer in self.layers.items()}}
@@ -76,10 +75,14 @@ def strict(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return strict(value.tolist())
     if isinstance(value, Mapping):
-        return {str(key): strict(item) for key, item in value.items()}
+        return strict_dict(value)
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def strict_dict(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key): strict(item) for key, item in values.items()}
 
 
 def _present(source: object, *names: str) -> dict[str, Any]:

@@ -10,8 +10,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from nncov.data.findings import MANIFEST
 from nncov.errors import NncovError, UsageError
 from nncov.files import PathLike, check_document, check_writable, write_text
+from nncov.findings.folder import CHECKPOINT
 from nncov.reports.outline import Outline
 from nncov.reports.terminal import LOG_WIDTH, plain, renderable
 from nncov.reports.wording import json_text
@@ -41,7 +43,7 @@ class Output:
         The files of a findings `folder` count as taken.
         """
         self._json, self._remark = json, ""
-        reads = [*reads, *(folder / name for name in ("findings.json", "checkpoint") if folder)]
+        reads = [*reads, *(folder / name for name in (MANIFEST, CHECKPOINT) if folder)]
         named = [path for path in (json, *writes) if path is not None]
         if named.count(STANDARD_OUTPUT) > 1:
             raise UsageError("Only one output can go to standard output. Give the others file names.")

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nncov.findings.folder import Inputs, write_folder
-from nncov.results import strict
+from nncov.results import strict_dict
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    plain: dict[str, Any] = strict({"format": 1, **values})
-    return plain
+    return strict_dict({"format": 1, **values})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 from nncov.errors import NncovError
 from nncov.files import PathLike
 from nncov.findings.folder import Inputs, read_folder, write_folder
-from nncov.results import strict
+from nncov.results import strict_dict
 from nncov.storage import damaged
 
 
@@ -112,8 +112,7 @@ class Campaign:
         derived = ("distinct_failures", "seeds_broken", "failure_rate", "class_entropy", "by_mutator", "by_class")
         own = [f.name for f in fields(self) if f.name not in ("findings", "inputs", "mutators", "class_names")]
         values = {key: getattr(self, key) for key in (*derived, *own)}
-        plain: dict[str, Any] = strict({"format": 1, **values, "classes_reached": len(self.wrong_classes)})
-        return plain
+        return strict_dict({"format": 1, **values, "classes_reached": len(self.wrong_classes)})
 
     def __repr__(self) -> str:
         return f"<Campaign of {self.evaluations:,} evaluations: {self.distinct_failures:,} distinct failures>"

@@ -18,7 +18,7 @@ from nncov.findings.folder import Inputs, read_folder
 from nncov.findings.oracles import BUILT_IN, PASSED, Oracle, OracleLike, Trial, check_oracles, choose_oracles, verdicts
 from nncov.findings.subject import Subject
 from nncov.models.loading import ModelLike, load_model
-from nncov.results import strict
+from nncov.results import strict_dict
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options, check_options
 from nncov.storage import damaged
@@ -49,10 +49,7 @@ class Replay:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
-        plain: dict[str, Any] = strict(
-            {"format": 1, "still_failing": self.still_failing, "passed": self.passed, **vars(self)}
-        )
-        return plain
+        return strict_dict({"format": 1, "still_failing": self.still_failing, "passed": self.passed, **vars(self)})
 
 
 def replay(

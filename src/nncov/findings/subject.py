@@ -1,7 +1,6 @@
 """A model under test, which answers batches."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,10 +66,8 @@ class Subject:
     def classes(self) -> int | None:
         return self.instrument.capture.head.classes
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self.instrument.running():
-            yield
+    def running(self) -> AbstractContextManager[None]:
+        return self.instrument.running()
 
     def answer(self, chunk: Batch) -> Answers:
         if not self._probed:

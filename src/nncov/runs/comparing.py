@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nncov.errors import NncovError, UsageError, listed
-from nncov.results import Kind, Result, strict
+from nncov.results import Kind, Result, strict_dict
 from nncov.runs.classwise import by_class
 from nncov.runs.gates import ACCURACY, Gate, Limits, floors, parse_limits, resolve
 from nncov.runs.run import Run
@@ -85,7 +85,7 @@ class Diff:
 
     def to_dict(self) -> dict[str, Any]:
         lists = ("newly_failing", "newly_passing", "lost_anchors", "gained_anchors", "classes", "warnings")
-        plain: dict[str, Any] = strict(
+        return strict_dict(
             {
                 "format": 1,
                 "compares": self.compares,
@@ -97,7 +97,6 @@ class Diff:
                 "passed": self.passed,
             }
         )
-        return plain
 
 
 def compare(a: Run, b: Run, names: str) -> Diff:

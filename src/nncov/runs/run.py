@@ -7,7 +7,7 @@ from typing import Any
 from nncov.files import PathLike
 from nncov.layerlist import SkippedLayer
 from nncov.lookup import find
-from nncov.results import Result, strict
+from nncov.results import Result, strict_dict
 from nncov.runs.activity import LayerActivity
 from nncov.runs.checks import run_warnings
 from nncov.runs.origin import Origin
@@ -89,7 +89,7 @@ class Run:
             {key: getattr(layer, key) for key in ("name", "type", "neurons", "inputs", "never_active", "missed")}
             for layer in self.layers
         ]
-        plain: dict[str, Any] = strict(
+        return strict_dict(
             {
                 "format": 1,
                 "version": __version__,
@@ -111,7 +111,6 @@ class Run:
                 "notes": self.notes,
             }
         )
-        return plain
 
     def save(self, path: PathLike) -> None:
         """Write the run file, atomically."""

@@ -12,7 +12,7 @@ from nncov.data.tabular import SheetSource
 from nncov.errors import NncovError, UsageError, counted, suggest
 from nncov.files import PathLike
 from nncov.models.loading import ModelLike
-from nncov.results import strict
+from nncov.results import strict_dict
 from nncov.runs.fitting import CriteriaLike, choose_criteria
 from nncov.runs.instrument import Instrument
 from nncov.runs.measuring import suite_pass
@@ -52,10 +52,9 @@ class Ranking:
         """The ranking as plain values, as `--json` writes it."""
         keys = ("by", "order", "scores", "apfd", "failures", "diversity", "warnings")
         random = {"apfd_random": 0.5 if self.apfd_random else None, "apfd_random_range": self.apfd_random}
-        plain: dict[str, Any] = strict(
+        return strict_dict(
             {"format": 1, "inputs": len(self.order), **{key: getattr(self, key) for key in keys}, **random}
         )
-        return plain
 
     def rows(self) -> list[dict[str, Any]]:
         """One dict per input, in order, with the columns of the CSV file. None marks what does not apply."""

@@ -13,7 +13,7 @@ from nncov.reports.notebook import framed
 from nncov.reports.outline import Outline, Section
 from nncov.reports.pages import figure_svg, study_page, write_page
 from nncov.reports.wording import json_text
-from nncov.results import strict
+from nncov.results import strict_dict
 from nncov.runs.options import Progress
 from nncov.spreadsheet import as_csv
 from nncov.studies import depth, depth_figures
@@ -37,8 +37,7 @@ class Study:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
-        plain: dict[str, Any] = strict({"format": 1, **vars(self)})
-        return plain
+        return strict_dict({"format": 1, **vars(self)})
 
     def _outline(self) -> Outline:
         title, _, table, _ = STUDIES[self.name]

@@ -20,7 +20,7 @@ from nncov.models.model import Model
 from nncov.models.unwrapping import fingerprint
 from nncov.models.weights import write_weights
 from nncov.models.zoo import open_parameters
-from nncov.results import strict
+from nncov.results import strict, strict_dict
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.storage import check_replaceable
@@ -48,8 +48,7 @@ class Training:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
-        plain: dict[str, Any] = strict({"format": 1, **vars(self), "model": self.model.name})
-        return plain
+        return strict_dict({"format": 1, **vars(self), "model": self.model.name})
 
 
 def train(
