@@ -14,7 +14,7 @@ from nncov.errors import NncovError, cause
 from nncov.files import PathLike, check_writable, first_bytes, replacing
 from nncov.version import __version__
 
-FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1, "training": 1, "study": 1}
+FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1, "training": 1, "study": 1, "measuring": 1}
 _ARRAY = "$array"
 
 

@@ -1,6 +1,6 @@
 """Runs batches through a model and gives their activations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -18,6 +18,7 @@ from nncov.capture.tap import Listener, Tap
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, listed, suggest
 from nncov.models.feeding import Feeder
+from nncov.models.memory import Halving, OutOfMemory
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import Head
 from nncov.models.unwrapping import named_modules
@@ -48,7 +49,7 @@ class Capture:
         """Set it before the first batch to keep to a profile's trace."""
         self.on_output: Callable[[Batch, Any], None] | None = None
         """Is given what the model returned for each batch that `run` gives back."""
-        self._mask = mask
+        self._mask, self._halving = mask, Halving()
         self._plan: Plan | None = None
         self._surveyed = 0
         self._trace_width: int | None = None
@@ -93,25 +94,32 @@ class Capture:
         return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
 
     def run(self, batch: Batch) -> list[tuple[Batch, Activations]]:
-        """The batch with its activations; or each input apart, where rows cannot be told apart."""
+        """The batch with its activations; in parts where memory is short, or rows cannot be told apart."""
         batch = self.feeder.encoded(batch)
         self.prepare(batch)
+        if self.feeder.model.fixed_batch:
+            return self._run(batch)
+        whole = slice(0, len(batch))
+        parts = self._halving(lambda rows: self._run(batch if rows == whole else batch.take(rows)), len(batch))
+        return [pair for part in parts for pair in part]
+
+    def _run(self, batch: Batch) -> list[tuple[Batch, Activations]]:
         if (filled := self._filled(batch)) is not batch:
-            ((_, whole),) = self.run(filled)
+            ((_, whole),) = self._run(filled)
             return [(batch, whole.take(slice(len(batch))))]
         if len(batch) == 1 or not self._known_to_mix():
             reading = self.start_reading(batch)
             try:
                 output = self._forward(batch, reading)
-            except NncovError:
-                if self.feeder.slow_down(batch):
-                    return self.run(batch)
+            except NncovError as error:
+                if not isinstance(error, OutOfMemory) and self.feeder.slow_down(batch):
+                    return self._run(batch)
                 raise
             if (activations := self.finish_reading(batch, reading, output)) is not None:
                 return [(batch, activations)]
             if not reading.mixed:
-                return self.run(batch)
-        return [pair for row in range(len(batch)) for pair in self.run(batch.take([row]))]
+                return self._run(batch)
+        return [pair for row in range(len(batch)) for pair in self._run(batch.take([row]))]
 
     def start_reading(self, batch: Batch) -> Reading:
         real = None
@@ -158,7 +166,29 @@ class Capture:
     def notes(self) -> list[str]:
         names = self.plan.mixed or self._known_to_mix()
         note = f"Inputs were run one at a time, because the model routes or reorders rows in {listed(sorted(names))}."
-        return [note] if names else []
+        most = self._halving.most
+        return [note] * bool(names) + [f"Memory ran out, so batches were cut to {most}."] * bool(most)
+
+    def state(self) -> dict[str, Any]:
+        """What the passes so far have shown, as JSON values."""
+        state: dict[str, Any] = {"widths": dict(self.widths), "task": self.head.task, "classes": self.head.classes}
+        if self.ready:
+            state |= {"kinds": dict(self.plan.kinds), "used_weights": dict(self.tap.used_weights)}
+            state |= {key: sorted(names) for key, names in self._names().items()}
+        return state
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Call it after `prepare`."""
+        self.widths |= state["widths"]
+        self.head.task, self.head.classes = state["task"], state["classes"]
+        self.plan.kinds |= state.get("kinds", {})
+        self.tap.used_weights |= state.get("used_weights", {})
+        for key, names in self._names().items():
+            names.update(state.get(key, ()))
+
+    def _names(self) -> dict[str, set[str]]:
+        found = {key: getattr(self.plan, key) for key in ("mixed", "unmasked", "unclear")}
+        return found | {"called": self.tap.called, "multiplied": self.tap.multiplied}
 
     def _filled(self, batch: Batch) -> Batch:
         """A model with a fixed batch gets a short one's inputs again."""

@@ -11,6 +11,7 @@ from nncov.capture.sites import Key, Site, View
 from nncov.capture.tap import Listener
 from nncov.data.batch import Batch
 from nncov.errors import NncovError
+from nncov.models.memory import OutOfMemory
 
 Forward = Callable[[Batch, Listener], Any]
 Layouts = dict[Key, Layout | Unplaced]
@@ -59,10 +60,14 @@ def survey(forward: Forward, batch: Batch, may_compare: bool = True) -> Survey:
 
     if not may_compare:
         return uncompared()
+    recorded = []
     try:
-        three, four = record([0, 1, 2]), record(REORDER)
-    except NncovError:
+        recorded = [record([0, 1, 2]), record(REORDER)]
+    except NncovError as error:
+        batch = batch.take([0]) if isinstance(error, OutOfMemory) else batch
+    if not recorded:
         return uncompared()
+    three, four = recorded
     layouts = {key: by_comparison(view, four.views[key]) for key, view in three.views.items() if key in four.views}
     constant = [key for key, layout in layouts.items() if layout is Unplaced.CONSTANT]
     if constant:

@@ -18,6 +18,7 @@ def command(
         list[str] | None, flags.flag("What each input came from, for MC/DC with pairs=given.", flags.DATA, "DATA")
     ] = None,
     out: flags.RunFile = None,
+    resume: flags.Resume = False,
     fail_under: flags.FailUnder = None,
     html: flags.HtmlFile = None,
     markdown: flags.MarkdownFile = None,
@@ -29,14 +30,11 @@ def command(
     from nncov.cli.output import Output
     from nncov.runs.fitting import choose_criteria
     from nncov.runs.gates import check_floors
-    from nncov.storage import check_replaceable
 
     written, read = ([profile], []) if train else ([], [profile])
     output = Output(
         json, quiet, [out, html, markdown, junit, *written], [model, test, train, originals, options, plugins, *read]
     )
-    if out:
-        check_replaceable(out, "run")
     with output.working(plugins) as progress:
         check_floors(fail_under, choose_criteria(criteria or None, bool(train or profile)))
         run = nncov.measure(
@@ -47,9 +45,9 @@ def command(
             criteria=criteria or None,
             shard=shard,
             originals=originals or None,
+            out=out,
+            resume=resume,
             progress=progress,
             **options,
         )
-    if out:
-        run.save(out)
     output.documents(nncov.report(run, fail_under=fail_under), html=html, markdown=markdown, junit=junit)

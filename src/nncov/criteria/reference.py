@@ -99,6 +99,22 @@ class ReferenceBuilder:
             self._traces.add(priority, batch.trace, batch.predicted, indices.to(batch.device))
             self._traced += len(batch)
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "count": self.count,
+            "layers": {name: vars(layer) for name, layer in self._layers.items()},
+            "sample": {name: kept.state() for name, kept in self._sample.items()},
+            "traces": self._traces and self._traces.state(),
+            "traced": self._traced,
+            "has_classes": self._has_classes,
+        }
+
+    def load_state(self, state: Mapping[str, Any], device: torch.device) -> None:
+        self.count, self._traced, self._has_classes = state["count"], state["traced"], state["has_classes"]
+        self._layers = {name: layer.to(device) for name, layer in statistics_from(state["layers"]).items()}
+        self._sample = {name: Reservoir.from_state(kept, device) for name, kept in state["sample"].items()}
+        self._traces = state["traces"] and Reservoir.from_state(state["traces"], device)
+
     def finish(self, trace_layer: str = "trace", tolerance: float = FLOAT32_TOLERANCE) -> Reference:
         nothing = torch.zeros(0, dtype=torch.long, device="cpu")
         traces, classes, indices = self._traces.columns() if self._traces else (None, nothing, nothing)

@@ -1,5 +1,8 @@
 """Seeded samples of a stream that do not depend on how the stream is cut into batches."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -38,6 +41,17 @@ class Reservoir:
         self._held += len(part[0])
         if self._held > 1.5 * self.capacity:
             self.columns()
+
+    def state(self) -> dict[str, Any]:
+        return {"capacity": self.capacity, "parts": self._parts}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], device: torch.device) -> "Reservoir":
+        """Priorities stay on the CPU, and the columns go to `device`."""
+        reservoir = cls(state["capacity"])
+        for priority, *columns in state["parts"]:
+            reservoir.add(priority, *(column.to(device) for column in columns))
+        return reservoir
 
     def columns(self) -> list[Tensor]:
         """The kept rows of each column, lowest priority first."""

@@ -14,6 +14,7 @@ from nncov.data.batch import Arguments, Batch
 from nncov.errors import NncovError, UsageError, cause
 from nncov.models.arrangement import MAX_COLOURS, Arrangement, ColourAxis, candidates, input_channels, rearranged
 from nncov.models.calling import Call, arity, conventions
+from nncov.models.memory import OutOfMemory, is_out_of_memory
 from nncov.models.model import Model
 from nncov.models.unwrapping import unwrap
 from nncov.tensors import copied, leaves, map_leaves, tensors_in
@@ -127,13 +128,16 @@ class Feeder:
         if form not in self._routes:
             size = self.model.fixed_batch or 2
             try:
-                route = self._find_route(batch.take(([0, len(batch) - 1] * size)[:size]))
+                route: Route | None = self._find_route(batch.take(([0, len(batch) - 1] * size)[:size]))
             except _Ambiguous:
                 raise
-            except NncovError:
+            except NncovError as error:
                 if self.model.fixed_batch:
                     raise
-                route = self._find_route(batch)  # Some models take one batch size only.
+                # Some models take one batch size only.
+                sample = batch.take([0]) if isinstance(error, OutOfMemory) else batch
+                route = None
+            route = route or self._find_route(sample)
             self._routes[form] = route
             self._check_range(batch)
         return self._routes[form]
@@ -156,6 +160,8 @@ class Feeder:
                         route = Route(arrangement, call)
                         working.append((route, self._call(route, self._convert(batch, route), batch)))
                         break
+                    except OutOfMemory:
+                        raise
                     except NncovError as error:
                         errors.append(error)
             if len(working) > 1:
@@ -190,8 +196,8 @@ class Feeder:
         except NncovError:
             raise
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError):
-                raise NncovError(f"Out of memory at {len(batch)} inputs. Lower --batch-size.") from error
+            if is_out_of_memory(error):
+                raise OutOfMemory(len(batch)) from error
             takes = f" Its first convolution takes {self.channels} channel(s)." if self.channels else ""
             raise NncovError(
                 f"The model fails on inputs of shape {_shapes(batch)}: {cause(error)}.{takes} "

@@ -1,6 +1,7 @@
 """Holds the thumbnails of the inputs that are, so far, worth keeping."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,12 @@ class Album:
                     # A copy, or one thumbnail would hold on to its whole batch.
                     kept[index] = labels[row], block.names[row], None if picture is None else picture.copy()
         self._kept = kept
+
+    def state(self) -> list[list[Any]]:
+        return [[index, *kept] for index, kept in self._kept.items()]
+
+    def load_state(self, state: Iterable[list[Any]]) -> None:
+        self._kept = {index: (label, name, picture) for index, label, name, picture in state}
 
     def samples(self) -> Samples:
         kept = sorted(self._kept.items())

@@ -1,14 +1,15 @@
 """Feeds blocks to the criteria, and makes a run of what they hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from nncov.capture.inventory import skipped_layers
 from nncov.criteria.base import Criterion
-from nncov.criteria.statistics import NeuronStatistics, add_statistics
+from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
 from nncov.data.suite import Shard
 from nncov.runs.activity import LayerActivity
 from nncov.runs.album import Album
@@ -20,7 +21,7 @@ from nncov.runs.run import Run
 from nncov.runs.samples import worth_keeping
 from nncov.runs.table import InputTable
 from nncov.runs.uncertainty import uncertainty
-from nncov.tensors import to_arrays
+from nncov.tensors import to_arrays, to_tensors
 
 
 class RunBuilder:
@@ -35,8 +36,17 @@ class RunBuilder:
         self._tables: list[InputTable] = []
         self._pictured = InputTable.join([])
         self._album = Album()
+        self.without_originals = 0
+        """Inputs, less the originals that were given for them."""
+
+    def add_originals(self, block: Block) -> None:
+        self.without_originals -= len(block)
+        for criterion in self.defined:
+            if criterion.needs_originals:
+                criterion.add_originals(block.activations)
 
     def add(self, block: Block) -> None:
+        self.without_originals += len(block)
         batch = block.activations.only_finite()
         finite = block.activations.finite.cpu().numpy()
         scores: dict[str, torch.Tensor] = {}
@@ -57,6 +67,25 @@ class RunBuilder:
         candidates = InputTable.join([self._pictured, table])
         self._pictured = candidates.take(worth_keeping(candidates))
         self._album.keep(self._pictured.index.tolist(), block)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "criteria": [to_arrays(criterion.state()) for criterion in self.defined],
+            "statistics": {name: to_arrays(vars(layer)) for name, layer in self._statistics.items()},
+            "table": vars(InputTable.join(self._tables)),
+            "pictured": vars(self._pictured),
+            "album": self._album.state(),
+            "without_originals": self.without_originals,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        for criterion, own in zip(self.defined, state["criteria"], strict=True):
+            criterion.load_state(to_tensors(own))
+        statistics = statistics_from(to_tensors(state["statistics"]))
+        self._statistics = {name: layer.to(self._instrument.device) for name, layer in statistics.items()}
+        self._tables, self._pictured = [InputTable(**state["table"])], InputTable(**state["pictured"])
+        self._album.load_state(state["album"])
+        self.without_originals = state["without_originals"]
 
     def finish(self, sources: Sequence[str], shard: Shard | None = None) -> Run:
         instrument, profile, capture = self._instrument, self._profile, self._instrument.capture

@@ -2,34 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
 from nncov.criteria.base import Criterion
-from nncov.criteria.reference import Reference, ReferenceBuilder
-from nncov.criteria.registry import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE, CriterionLike, create, create_all
-from nncov.criteria.sampling import Reservoir, priorities
+from nncov.criteria.reference import Reference
+from nncov.criteria.registry import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE, CriterionLike, create_all
 from nncov.data.suite import Suite
-from nncov.errors import CannotFit, NncovError, UsageError, counted, listed
+from nncov.errors import CannotFit, NncovError, UsageError, listed
 from nncov.files import PathLike
 from nncov.models.loading import ModelLike
-from nncov.runs.album import Album
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
-from nncov.runs.samples import REFERENCE_SAMPLES
+from nncov.runs.profiling import ProfileBuilder
+from nncov.runs.resuming import Checkpoint
 from nncov.storage import check_replaceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 CriteriaLike = CriterionLike | Iterable[CriterionLike]
-
-# Up to so many covariance entries, a profile holds NLC's prior even if nobody has asked for it yet.
-CHEAP_PRIOR = 2**21
 
 
 def fit(model: ModelLike, train: Any, *, criteria: CriteriaLike | None = None, **options: "Unpack[Options]") -> Profile:
@@ -55,7 +48,11 @@ def choose_criteria(criteria: CriteriaLike | None, has_reference: bool) -> list[
 
 @contextmanager
 def reference_for(
-    instrument: Instrument, train: Any, profile: Profile | PathLike | None, criteria: Sequence[Criterion]
+    instrument: Instrument,
+    train: Any,
+    profile: Profile | PathLike | None,
+    criteria: Sequence[Criterion],
+    checkpoint: Checkpoint | None = None,
 ) -> Iterator[Callable[[], Profile | None]]:
     """Checks what was given at once, and gives a function to call while the instrument is running.
 
@@ -70,53 +67,19 @@ def reference_for(
     suite = instrument.open(train, "train")
     if profile is not None:
         check_replaceable(profile, "profile")
-    fit = cache(lambda: build_profile(instrument, suite, criteria))
+    fit = cache(lambda: build_profile(instrument, suite, criteria, checkpoint))
     yield fit
     if profile is not None:
         fit().save(profile)
 
 
-def build_profile(instrument: Instrument, suite: Suite, criteria: Sequence[Criterion]) -> Profile:
-    builder, album, shown = ReferenceBuilder(instrument.seed), Album(), Reservoir(REFERENCE_SAMPLES)
-    priors = {prior.label: prior for c in criteria if c.needs_prior for prior in [c.new_prior()]}
-    digest, seen, left_out = xxhash.xxh3_128(), 0, []
-    for block in instrument.blocks(suite, "Reference"):
-        activations = block.activations
-        if not seen and sum(width**2 for width in activations.widths.values()) <= CHEAP_PRIOR:
-            priors.setdefault("nlc", create("nlc"))
-        seen += len(block)
-        digest.update(block.hashes.astype("<u8").tobytes())
-        builder.add(activations, block.indices)
-        for prior in priors.values():
-            prior.update(activations)
-        finite = activations.finite.cpu()
-        left_out += [block.names[row] or f"#{block.indices[row]}" for row in (~finite).nonzero()[:, 0].tolist()]
-        # The same priorities choose the anchors of region coverage, so every picture is of an anchor.
-        shown.add(priorities(block.indices[finite], instrument.seed), block.indices[finite])
-        album.keep(shown.columns()[0].tolist(), block)
-    if not builder.count:
-        problem = "gives NaN or infinity for every input" if seen else "is empty"
-        raise NncovError(f"The reference data ({listed(suite.names)}) {problem}. Check it, and the model.")
-    warnings = instrument.warnings()
-    if left_out:
-        warnings.append(f"{counted(len(left_out), 'reference input')} gave NaN or infinity: {listed(left_out, 10)}.")
-    capture = instrument.capture
-    identity = {
-        "fingerprint": digest.hexdigest(),
-        "inputs": seen,
-        "sources": suite.names,
-        "seed": instrument.seed,
-    }
-    return Profile(
-        replace(instrument.origin(), reference=identity),
-        tuple(warnings),
-        builder.finish(str(capture.trace), instrument.tolerance),
-        {label: prior.state() for label, prior in priors.items()},
-        dict(capture.plan.kinds),
-        capture.trace,
-        album.samples(),
-        instrument.class_names,
-    )
+def build_profile(
+    instrument: Instrument, suite: Suite, criteria: Sequence[Criterion], checkpoint: Checkpoint | None = None
+) -> Profile:
+    builder = ProfileBuilder(instrument, criteria)
+    for block in (checkpoint or Checkpoint()).blocks(instrument, suite, "Reference", builder):
+        builder.add(block)
+    return builder.finish(suite.names)
 
 
 def adopt_profile(instrument: Instrument, source: Profile | PathLike) -> Profile:

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -139,13 +139,16 @@ class Instrument:
         self.feeder.prepare(first.take(slice(2)) if first.inputs is None else first)
         return itertools.chain([first], batches)
 
-    def blocks(self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None) -> Iterator[Block]:
-        gatherer, done = Gatherer(), 0
+    def blocks(
+        self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None, done: int = 0
+    ) -> Iterator[Block]:
+        """`done` inputs of the suite came before `batches`."""
+        gatherer = Gatherer()
 
         def advance(start: int, count: int) -> None:
             self.report(stage, start + count, suite.estimate)
 
-        advance(0, 0)
+        advance(done, 0)
         for chunk in batches or self.start(suite):
             for part, activations in self.run(chunk, partial(advance, done)):
                 if not self.labels_hold(suite):
@@ -156,6 +159,19 @@ class Instrument:
         self.note_warnings(suite)
         if done:
             self.check_layers()
+
+    def state(self) -> dict[str, Any]:
+        """What the inputs so far have shown, as JSON values."""
+        return {
+            "capture": self.capture.state(),
+            "truncated": sorted(self._truncated),
+            "warnings": [list(self._warnings), list(self.feeder.warnings)],
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.capture.load_state(state["capture"])
+        self._truncated.update(state["truncated"])
+        self._warnings, self.feeder.warnings = map(list, state["warnings"])
 
     def report(self, stage: str, done: int, total: int | None) -> None:
         if progress := self.options.get("progress"):

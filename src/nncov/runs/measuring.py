@@ -19,7 +19,9 @@ from nncov.runs.fitting import CriteriaLike, choose_criteria, reference_for
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
+from nncov.runs.resuming import Checkpoint
 from nncov.runs.run import Run
+from nncov.storage import check_replaceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,6 +38,8 @@ def measure(
     criteria: CriteriaLike | None = None,
     shard: str | Shard | None = None,
     originals: Any = None,
+    out: PathLike | None = None,
+    resume: bool = False,
     **options: "Unpack[Options]",
 ) -> Run:
     """Measure what `test` exercises in `model`, every criterion in one pass.
@@ -43,27 +47,31 @@ def measure(
     `test` and `train` are paths, arrays, `(x, y)`, Datasets or iterables of batches. A `profile` path is
     written when `train` is given and read otherwise. The model is handed back as it was. `originals` holds, row
     for row, what the inputs of `test` were derived from, for MC/DC with `pairs=given`.
+    The run is saved to `out`, with a checkpoint beside it meanwhile, from which `resume` goes on.
 
         run = nncov.measure(model, test_loader, train=train_loader, criteria=["nlc", "kmnc:k=100"])
         run["kmnc"].value
     """
     chosen = choose_criteria(criteria, train is not None or profile is not None)
+    checkpoint = Checkpoint(out, resume)
+    if out is not None:
+        check_replaceable(out, "run")
     instrument = Instrument(model, options)
     paired = [criterion for criterion in chosen if criterion.needs_originals]
     before = _open_originals(instrument, test, originals, paired, shard)
-    with suite_pass(instrument, test, train, profile, chosen, strict=criteria is not None, shard=shard) as job:
-        balance = 0
+    with suite_pass(instrument, test, train, profile, chosen, criteria is not None, shard, checkpoint) as job:
         for block in job.blocks:
             job.builder.add(block)
-            balance += len(block)
-        for block in instrument.blocks(before, "Originals") if before else ():
-            balance -= len(block)
-            for criterion in paired:
-                criterion.add_originals(block.activations)
-        if before and balance:
+        for block in checkpoint.blocks(instrument, before, "Originals", job.builder) if before else ():
+            job.builder.add_originals(block)
+        if before and (balance := job.builder.without_originals):
             more = "fewer" if balance > 0 else "more"
             raise NncovError(f"There are {abs(balance):,} {more} originals than inputs. Give one for each, in order.")
-        return job.finish()
+        run = job.finish()
+    if out is not None:
+        run.save(out)
+        checkpoint.remove()
+    return run
 
 
 def _open_originals(
@@ -112,10 +120,18 @@ def suite_pass(
     criteria: Sequence[Criterion],
     strict: bool = True,
     shard: str | Shard | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Iterator[SuitePass]:
     """Fits the criteria and opens the suite."""
-    suite = instrument.open(test, shard=shard)
-    with reference_for(instrument, train, profile, criteria) as fit, instrument.running():
+    suite, checkpoint = instrument.open(test, shard=shard), checkpoint or Checkpoint()
+    with reference_for(instrument, train, profile, criteria, checkpoint) as fit, instrument.running():
+        settings = {
+            "criterion": [criterion.label for criterion in criteria],
+            "shard": suite.shard and "{}/{}".format(*suite.shard),
+            "train": train is not None,
+        }
+        given = fit() if train is None else None
+        checkpoint.adopt(instrument, settings, given.origin.reference if given else None)
         batches = instrument.start(suite)
         builder = RunBuilder(instrument, criteria, fit(), strict)
-        yield SuitePass(suite, builder, instrument.blocks(suite, "Suite", batches))
+        yield SuitePass(suite, builder, checkpoint.blocks(instrument, suite, "Suite", builder, batches))
