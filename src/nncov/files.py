@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import xxhash
 
 from nncov.errors import NncovError, cause
+from nncov.scratch import scratch_beside
 
 PathLike = str | os.PathLike[str]
 
@@ -19,6 +19,9 @@ MAX_TEXT_BYTES = 2**28
 def first_bytes(path: Path, count: int = 16) -> bytes:
     """The start of a file that must exist, be readable and hold something."""
     try:
+        # A pipe would lose these bytes to the check, and a device may never end.
+        if _is_stream(path):
+            raise NncovError(f"{path} is a pipe or a device. Save its content to a file first.")
         with path.open("rb") as file:
             start = file.read(count)
     except FileNotFoundError:
@@ -77,23 +80,49 @@ def check_document(path: PathLike) -> None:
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path that takes the place of `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
-    scratch = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path), scratch_beside(target) as scratch:
         scratch.touch()
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        _flush(scratch)
         scratch.chmod(mode)
         if _is_stream(Path(path)):
             raise NncovError(f"{path} is not a regular file. Give a file name.")
         scratch.replace(target)
+
+
+@contextmanager
+def new_folder(path: Path, of: Path | None = None) -> Iterator[Path]:
+    """A scratch folder that becomes `path`, which is absent or empty, if the block ends without an error.
+
+    Messages name `of`, if `path` is only a step on the way there.
+    """
+    target = Path(os.path.realpath(path))
+    with writing(of or path), scratch_beside(target) as scratch:
+        scratch.mkdir()
+        try:
+            yield scratch
+        except NncovError as error:
+            raise type(error)(str(error).replace(str(scratch), str(of or path))) from error
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            _flush(file)
+        if target.exists():
+            target.rmdir()
+        scratch.rename(target)
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise NncovError(f"Cannot write {path}: {cause(error)}. Any earlier file is unchanged.") from error
-    finally:
-        if scratch.exists():
-            scratch.unlink()
+        raise NncovError(f"Cannot write {what}: {cause(error)}. Any earlier file is unchanged.") from error
+
+
+def _flush(path: Path) -> None:
+    """Some file systems report a full disk only now."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -102,7 +131,8 @@ def write_text(path: PathLike, text: str) -> None:
 
 def write_bytes(path: PathLike, data: bytes) -> None:
     if _is_stream(Path(path)):
-        Path(path).write_bytes(data)
+        with writing(path):
+            Path(path).write_bytes(data)
         return
     with replacing(path) as scratch:
         scratch.write_bytes(data)

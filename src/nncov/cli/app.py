@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -39,7 +40,10 @@ def _program(
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        app([word for word in given if word != "--debug"], prog_name="nncov")
+        with warnings.catch_warnings():
+            # Pillow remarks on odd metadata and on large photos. Filters are global, so the library sets none.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            app([word for word in given if word != "--debug"], prog_name="nncov")
     except SystemExit as exit:
         return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except Exception as error:

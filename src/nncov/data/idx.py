@@ -9,12 +9,12 @@ from typing import IO, cast
 
 import numpy as np
 
+from nncov.data.archives import MAX_DEFLATE_RATIO, check_expansion
 from nncov.data.stored import StoredArray, reading
 from nncov.errors import NncovError
 from nncov.files import first_bytes
 
 GZIP = b"\x1f\x8b"
-MAX_DEFLATE_RATIO = 1032
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -36,6 +36,7 @@ def idx_array(path: Path) -> StoredArray:
     array = StoredArray(str(path), shape, np.dtype(_TYPES[start[2]]), opener, 4 + len(sizes))
     # A gzip file does not reliably say how much it holds, but there is a most that it can.
     array.check_size(path.stat().st_size * (MAX_DEFLATE_RATIO if packed else 1))
+    check_expansion(path, array.bytes)
     return array
 
 

@@ -1,7 +1,7 @@
-"""Decodes image files."""
+"""Decodes image files. Safe to call from several threads."""
 
-import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,12 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nncov.errors import NncovError, cause
 
-_SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif .heic .heif"
+_SUFFIXES = ".jpg .jpeg .jpe .jfif .mpo .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif .heic .heif .hif"
 EXTENSIONS = frozenset(_SUFFIXES.split())
 MAX_PIXELS = 2**27
 # Pillow picks a decoder by content. Some of the others start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
+_HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 
 
 class UnreadableImage(NncovError):
@@ -24,17 +25,32 @@ def open_image(path: Path) -> Image.Image:
     """Decoded, and turned upright as its EXIF data says."""
     Image.init()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-                return ImageOps.exif_transpose(image)
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.load()
+            # After turning the pixels Pillow rewrites the EXIF data, and fails on the odd tags of some cameras.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
+            return image
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
-        reason = "not a known image format" if isinstance(error, UnidentifiedImageError) else cause(error)
         raise UnreadableImage(
-            f"Cannot read the image {path}: {reason}. Replace it, or pass --skip-unreadable."
+            f"Cannot read the image {path}: {_advice(path, error)}, or pass --skip-unreadable."
         ) from error
+
+
+def _advice(path: Path, error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it is over the limit of {MAX_PIXELS:,} pixels. Scale it down"
+    if not isinstance(error, UnidentifiedImageError):
+        return f"{cause(error)}. Replace it"
+    with path.open("rb") as file:
+        brand = file.read(12)[4:]
+    if brand.startswith(_HEIC_BRANDS):
+        return "it is HEIC, which Pillow does not decode. Export it as JPEG"
+    if brand.startswith(b"ftypavi") and "AVIF" not in Image.OPEN:
+        return "it is AVIF, which this Pillow does not decode. Upgrade Pillow"
+    return "not a known image format. Replace it"
 
 
 def is_grey(image: Image.Image) -> bool:
@@ -45,10 +61,11 @@ def to_pixels(image: Image.Image, colours: int, resize: Callable[[Image.Image], 
     """8-bit (height, width, colours). Transparency is dropped, as training pipelines drop it."""
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit values at 255, where they have to be scaled.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+        image = Image.fromarray(((np.asarray(image, np.int32).clip(0, 65535) + 128) // 257).astype(np.uint8))
     elif image.mode == "F":
         image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")
-    image = image.convert({1: "L", 4: "RGBA"}.get(colours, "RGB"))
+    if image.mode != (mode := {1: "L", 4: "RGBA"}.get(colours, "RGB")):
+        image = image.convert(mode)
     return np.atleast_3d(np.asarray(image if resize is None else resize(image)))

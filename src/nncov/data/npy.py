@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files."""
 
+import io
 import re
 import tokenize
 import zipfile
@@ -11,9 +12,11 @@ from typing import IO
 
 import numpy as np
 
+from nncov.data.archives import zip_sizes
 from nncov.data.stored import Opener, StoredArray, reading
 from nncov.errors import NncovError, listed
 
+MAX_HEADER_BYTES = 10_000
 _INPUT_KEYS = ("x", "images", "image", "imgs", "inputs", "input", "data", "features", "samples", "arr0")
 _LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr1")
 _SPLITS = {"test": ("test",), "train": ("train", "training")}
@@ -70,8 +73,7 @@ def whole_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def _sizes(path: Path) -> dict[str, int]:
-    with reading(path), zipfile.ZipFile(path) as archive:
-        return {info.filename: info.file_size for info in archive.infolist() if info.filename.endswith(".npy")}
+    return {name: size for name, size in zip_sizes(path).items() if name.endswith(".npy")}
 
 
 def _member(path: Path, name: str, size: int) -> StoredArray:
@@ -86,13 +88,15 @@ def _open_member(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 def _array(name: str, opener: Opener, available: int, mappable: Path | None) -> StoredArray:
     with reading(name), opener() as file:
-        major, _ = np.lib.format.read_magic(file)
+        # NumPy would read a header of any stated length before it objects to that length.
+        start = io.BytesIO(file.read(MAX_HEADER_BYTES))
+        major, _ = np.lib.format.read_magic(start)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         try:
-            shape, fortran, dtype = read_header(file)
+            shape, fortran, dtype = read_header(start)
         except (tokenize.TokenError, SyntaxError, TypeError) as error:
             raise ValueError("its header cannot be read") from error
-        array = StoredArray(name, shape, dtype, opener, file.tell(), fortran, mappable)
+        array = StoredArray(name, shape, dtype, opener, start.tell(), fortran, mappable)
     if dtype.hasobject:
         raise NncovError(
             f"{name} holds pickled Python objects, and loading those could run code. "

@@ -68,7 +68,7 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         raise NncovError(f"{path} is damaged, or in a format that nncov does not read. Use {_FORMATS}.")
     if labels is not None:
         return ArraySource(str(path), x, _label_array(labels), options, str(labels))
-    source = ArraySource(str(path), x, y.whole() if y else None, options, y.name if y else "")
+    source = ArraySource(str(path), x, y.as_labels() if y else None, options, y.name if y else "")
     if y is None and options.role == "test" and (unused := [name for name in unused if name not in _FROM_NNCOV]):
         source.warnings.append(f"{path} is read without labels. If one of {listed(unused)} holds them, call it 'y'.")
     return source
@@ -77,9 +77,9 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
 def _label_array(path: Path) -> np.ndarray:
     start = first_bytes(path)
     if start.startswith(_NPY):
-        return npy_array(path).whole()
+        return npy_array(path).as_labels()
     if start.startswith(GZIP) or looks_like_idx(start):
-        return idx_array(path).whole()
+        return idx_array(path).as_labels()
     rows = read_rows(path)
     titles = ("label", "labels", "class", "target", "y")
     found = [(at, c) for at, row in enumerate(rows[:20]) for c, cell in enumerate(row.cells) if heading(cell) in titles]

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import Row, heading, stated_separator
+from nncov.data.table import MAX_CELLS, Row, heading, stated_separator
 from nncov.errors import NncovError, cause
 from nncov.files import MAX_TEXT_BYTES, read_text
 from nncov.usercode import require
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".txt")
 TEXT_TITLES = ("text", "sentence", "prompt", "review", "comment", "content", "input", "question", "message")
-MAX_COLUMNS, MAX_CELLS = 100_000, 2**26
+MAX_COLUMNS, MAX_PARQUET_BYTES = 100_000, 2**30
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?")
 _TOTALS = ("total", "totals", "sum", "grandtotal", "subtotal")
@@ -78,12 +78,23 @@ def _parquet(path: Path) -> Sheet:
         with parquet.ParquetFile(path) as file:
             about = file.metadata
             size = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
-            if about.num_rows * about.num_columns > MAX_CELLS or size > 4 * MAX_TEXT_BYTES:
-                raise NncovError(f"{path} is over the limit of {MAX_CELLS:,} cells or 1 GiB. Split it.")
-            columns = file.read().to_pydict()
+            _check_parquet(path, about.num_rows * about.num_columns, size)
+            # A value that repeats is stored once, so the true size shows only as the rows are unpacked.
+            parts, size = [], 0
+            for part in file.iter_batches(batch_size=256):
+                _check_parquet(path, 0, size := size + part.nbytes)
+                parts.append(part)
+            columns = arrow.Table.from_batches(parts, file.schema_arrow).to_pydict()
     except (arrow.ArrowException, OSError) as error:
         raise NncovError(f"{path} is truncated or damaged ({cause(error)}). Save or download it again.") from error
     return _typed(str(path), {k: v for k, v in columns.items() if not k.startswith("__index_level_")}, about.num_rows)
+
+
+def _check_parquet(path: Path, cells: int, size: int) -> None:
+    if cells > MAX_CELLS or size > MAX_PARQUET_BYTES:
+        raise NncovError(
+            f"{path} is over the limit of {MAX_CELLS:,} cells or {MAX_PARQUET_BYTES // 2**30} GiB. Split it."
+        )
 
 
 def _json(path: Path, text: str) -> Sheet:

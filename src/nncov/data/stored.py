@@ -15,6 +15,7 @@ from nncov.errors import NncovError, cause
 
 MAX_INPUT_BYTES = 2**28
 MAX_WHOLE_BYTES = 2**31
+MAX_LABELS = 2**27
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -64,13 +65,19 @@ class StoredArray:
     def whole(self) -> np.ndarray:
         if self.bytes > MAX_WHOLE_BYTES:
             raise NncovError(
-                f"{self.name} would have to be loaded whole, and is over {MAX_WHOLE_BYTES // 2**30} GiB. "
+                f"{self.name} would have to be loaded whole, and is over the limit of {MAX_WHOLE_BYTES // 2**30} GiB. "
                 "Save it in C order, or in parts."
             )
         with reading(self.name), self.open() as file:
             file.seek(self.offset)
             values = np.frombuffer(_exactly(file, self.bytes), self.dtype)
         return values.reshape(self.shape, order="F" if self.fortran else "C")
+
+    def as_labels(self) -> np.ndarray:
+        # Each becomes eight bytes, however few it is stored in.
+        if max(self.shape, default=0) > MAX_LABELS:
+            raise NncovError(f"{self.name} has shape {self.shape}, over the limit of {MAX_LABELS:,} labels. Split it.")
+        return self.whole()
 
     def rows(self, wanted: Iterable[range]) -> Iterator[np.ndarray]:
         """One array for each range. The ranges must ascend."""

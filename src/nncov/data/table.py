@@ -11,6 +11,7 @@ from typing import Any
 from nncov.errors import NncovError, cause
 from nncov.files import read_text
 
+MAX_CELLS = 2**26
 _SEPARATORS = "\t;,|"
 
 
@@ -41,6 +42,8 @@ def read_rows(path: Path, text: str | None = None) -> list[Row]:
     if not rows:
         raise NncovError(f"{path} has no rows. Check the path.")
     used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
+    if len(used) * len(rows) > MAX_CELLS:
+        raise NncovError(f"{path} is over the limit of {MAX_CELLS:,} cells. Remove the columns that are not needed.")
     return [Row(row.line, [row[column] for column in used]) for row in rows]
 
 

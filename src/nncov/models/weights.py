@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from nncov.data.archives import zip_sizes
 from nncov.errors import NncovError, cause, listed
 from nncov.files import PathLike, first_bytes, write_bytes
 from nncov.models.unwrapping import unwrap
@@ -20,6 +21,7 @@ from nncov.storage import stored_kind
 
 Weights = dict[str, Any]
 
+MAX_HEAD_SIZE = 1_000_000
 _WRAPPING_KEYS = (
     "state_dict",
     "model_state_dict",
@@ -41,10 +43,9 @@ def foreign_format(path: Path) -> str | None:
             f"{path} is a Keras or TensorFlow model; export it to ONNX (in Keras, "
             "model.export('model.onnx', format='onnx'); otherwise with tf2onnx), and pass that file."
         )
-    if path.is_file() and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                return f"{path} is TorchScript, which {SCRIPT_ROUTE}"
+    # Listing the members also refuses an archive that would expand enormously.
+    if path.is_file() and zipfile.is_zipfile(path) and any(n.endswith("/constants.pkl") for n in zip_sizes(path)):
+        return f"{path} is TorchScript, which {SCRIPT_ROUTE}"
     return None
 
 
@@ -96,7 +97,15 @@ def weight_of(weights: Weights, layer: str) -> Tensor | None:
 
 def head_size(weights: Weights, layer: str) -> int | None:
     """The number of classes that the weights of this output layer are for."""
-    return None if (weight := weight_of(weights, layer)) is None else len(weight)
+    if (weight := weight_of(weights, layer)) is None or not weight.ndim:
+        return None
+    # A model is built to this size, which a tensor can claim without holding a single value.
+    if len(weight) > MAX_HEAD_SIZE:
+        raise NncovError(
+            f"The weights of {layer} are for {len(weight):,} classes, over the limit of {MAX_HEAD_SIZE:,}. "
+            "Check --weights, or build the model in a factory."
+        )
+    return len(weight)
 
 
 def load_weights(module: nn.Module, weights: Weights, origin: str) -> None:
