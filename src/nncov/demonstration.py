@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from nncov.data.digits import write_digits
-from nncov.data.findings import FINDINGS, MANIFEST, ORIGINALS
+from nncov.data.findings import replacing_files
 from nncov.files import PathLike, write_text
-from nncov.findings.folder import CHECKPOINT, REPORT, check_unused
+from nncov.findings.folder import check_unused
 from nncov.fuzzing.driver import fuzz
 from nncov.models.loading import load_model
+from nncov.models.weights import write_weights
 from nncov.reports.report import report
 from nncov.runs.measuring import measure
 from nncov.runs.options import Progress
@@ -27,11 +28,11 @@ def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | No
     folder = Path(out)
     if not (folder / MARK).exists():
         check_unused(folder)
-        write_text(folder / MARK, "nncov demo replaces its own files here.\n")
+    write_text(folder / MARK, "nncov demo replaces its own files here.\n")
     write_digits(folder, seed)
     weights = folder / "weights.safetensors"
-    weights.unlink(missing_ok=True)
-    train("zoo:digits-cnn", folder / "train.npz", epochs=EPOCHS, out=weights, resume=True, seed=seed, progress=progress)
+    trained = train("zoo:digits-cnn", folder / "train.npz", epochs=EPOCHS, seed=seed, progress=progress)
+    write_weights(trained.model.module, weights)
     run = measure(
         "zoo:digits-cnn",
         folder / "test.npz",
@@ -43,9 +44,8 @@ def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | No
     )
     run.save(folder / "run.nncov")
     report(run, html=folder / "report.html")
-    # The demo's own folder is the one place where earlier findings are replaced.
-    for name in (CHECKPOINT, MANIFEST, FINDINGS, ORIGINALS, REPORT):
-        (folder / "findings" / name).unlink(missing_ok=True)
     model = load_model("zoo:digits-cnn", weights=weights)
-    fuzz(model, folder / "test.npz", budget=BUDGET, control=True, out=folder / "findings", seed=seed, progress=progress)
+    # The demo's own folder is the one place where earlier findings are replaced.
+    with replacing_files(folder / "findings") as scratch:
+        fuzz(model, folder / "test.npz", budget=BUDGET, control=True, out=scratch, seed=seed, progress=progress)
     return run

@@ -1,5 +1,6 @@
 """Where a command's words go: results to standard output, progress and warnings to standard error."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -11,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from nncov.data.findings import MANIFEST
-from nncov.errors import NncovError, UsageError
+from nncov.errors import NncovError, UsageError, cause
 from nncov.files import PathLike, check_document, check_writable, write_text
 from nncov.findings.folder import CHECKPOINT
 from nncov.reports.outline import Outline
@@ -94,7 +95,8 @@ class Output:
 
     def text(self, destination: PathLike, text: str) -> None:
         if str(destination) == STANDARD_OUTPUT:
-            sys.stdout.write(text)
+            with _printing():
+                sys.stdout.write(text)
         else:
             write_text(destination, text)
 
@@ -123,7 +125,24 @@ class Output:
     def say(self, what: Outline | str) -> None:
         if not (self._quiet or self._piped):
             console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH, highlight=False)
-            console.print(plain(what) if isinstance(what, str) else renderable(what), soft_wrap=isinstance(what, str))
+            with _printing():
+                console.print(
+                    plain(what) if isinstance(what, str) else renderable(what), soft_wrap=isinstance(what, str)
+                )
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """Standard output may be a file on a full disk."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # What is still in the buffer would fail once more as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise NncovError(f"Cannot write to standard output: {cause(error)}. What it holds is incomplete.") from error
 
 
 def complain(word: str, message: str, colour: str) -> None:

@@ -1,17 +1,20 @@
 """A folder that `fuzz` or `attack` wrote, as data."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nncov.data.npy import whole_npz
-from nncov.errors import NncovError
-from nncov.files import first_bytes
+from nncov.errors import NncovError, cause
+from nncov.files import first_bytes, new_folder
 
 MANIFEST, FINDINGS, ORIGINALS = "findings.json", "findings.npz", "originals.npz"
 # Sentences and rows are also written as tables, with a row for each finding in both.
 FINDINGS_TABLE, ORIGINALS_TABLE = "findings.jsonl", "originals.jsonl"
+_INCOMING = ".nncov-incoming"
 
 
 def findings_folder(data: Any) -> Path | None:
@@ -20,7 +23,39 @@ def findings_folder(data: Any) -> Path | None:
     if not isinstance(named, str | Path):
         return None
     folder = Path(named).parent if Path(named).name in (MANIFEST, FINDINGS) else Path(named)
+    settle(folder)
     return folder if (folder / MANIFEST).is_file() else None
+
+
+@contextmanager
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files replace those in `folder`: all of them, or after an error or a kill none.
+
+    No system renames several files in one step. So they arrive together as a hidden folder, and if the
+    process dies while it moves them out of that, the next reader does the rest.
+    """
+    settle(folder)
+    with new_folder(folder / _INCOMING, of=folder) as scratch:
+        yield scratch
+    settle(folder)
+
+
+def settle(folder: Path) -> None:
+    """Move files that have arrived into their places, the manifest last."""
+    incoming = folder / _INCOMING
+    if not incoming.is_dir() or incoming.is_symlink():
+        return
+    try:
+        # A reader may be doing the same at the same time.
+        with suppress(FileNotFoundError):
+            for file in sorted(incoming.iterdir(), key=lambda file: file.name == MANIFEST):
+                with suppress(FileNotFoundError):
+                    file.replace(folder / file.name)
+            incoming.rmdir()
+    except OSError as error:
+        raise NncovError(
+            f"Cannot finish the interrupted writing of {folder}: {cause(error)}. Make it writable."
+        ) from error
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -3,7 +3,6 @@
 import csv
 import io
 import shutil
-import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ from nncov.data.batch import content_hashes
 from nncov.data.folder import FolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, UsageError, cause
-from nncov.files import check_writable, replacing, write_text
+from nncov.errors import NncovError, UsageError
+from nncov.files import check_writable, new_folder, replacing, write_text
 from nncov.spreadsheet import as_csv
 
 _TABLES = (".csv", ".tsv", ".jsonl")
@@ -124,18 +123,10 @@ def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(["file", "label", "source"])
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-            copy = Path(scratch, "copy")
-            for index, label in zip(indices.tolist(), labels.tolist(), strict=True):
-                original, name = files[index]
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(original, copy / name)
-                writer.writerow([f"./{name}", "" if label < 0 else label, index])  # "./" is never a formula.
-            (copy / "labels.csv").write_bytes(table.getvalue().encode("utf-8", "replace"))
-            if path.exists():
-                path.rmdir()
-            copy.rename(path)
-    except OSError as error:
-        raise NncovError(f"Cannot write {path}: {cause(error)}. Nothing was changed.") from error
+    with new_folder(path) as copy:
+        for index, label in zip(indices.tolist(), labels.tolist(), strict=True):
+            original, name = files[index]
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, copy / name)
+            writer.writerow([f"./{name}", "" if label < 0 else label, index])  # "./" is never a formula.
+        (copy / "labels.csv").write_bytes(table.getvalue().encode("utf-8", "replace"))

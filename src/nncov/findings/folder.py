@@ -16,10 +16,12 @@ from nncov.data.findings import (
     ORIGINALS_TABLE,
     findings_folder,
     read_arrays,
+    replacing_files,
+    settle,
 )
 from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, listed
-from nncov.files import PathLike, check_writable, read_text, replacing, write_text
+from nncov.files import PathLike, check_writable, read_text, write_text
 from nncov.results import strict
 from nncov.storage import FORMATS, check_format, checksum, damaged
 from nncov.version import __version__
@@ -57,15 +59,21 @@ def check_unused(folder: Path, remedy: str = "Choose another --out.") -> None:
     if folder.exists() and not folder.is_dir():
         raise NncovError(f"{folder} is a file, and is kept. Give --out a folder.")
     check_writable(folder / MANIFEST)
+    settle(folder)
     if held := sorted(path.name for path in folder.glob("[!.]*")):
         raise NncovError(f"{folder} already holds {listed(held, 3)}, and is kept as it is. {remedy}")
 
 
 def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: Inputs | None) -> None:
-    """The manifest comes last, and names the arrays that go with it."""
+    """The manifest names the arrays that go with it."""
+    with replacing_files(folder) as scratch:
+        _write_files(scratch, made_by, manifest, inputs)
+
+
+def _write_files(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: Inputs | None) -> None:
     files = inputs.files() if inputs else {}
     for name, arrays in files.items():
-        with replacing(folder / name) as scratch, scratch.open("wb") as file:
+        with (folder / name).open("wb") as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
     if inputs and (form := manifest["settings"].get("records")):
         y = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y

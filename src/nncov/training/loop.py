@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nncov.errors import NncovError
+from nncov.scratch import remove_abandoned
 from nncov.storage import damaged, read_tree, write_tree
 from nncov.tensors import to_arrays, to_tensors
 
@@ -54,6 +55,8 @@ def optimise(
     if not learning:
         raise NncovError("The model has no parameter that requires gradients, so there is nothing to train.")
     optimiser = torch.optim.AdamW(learning, weight_decay=WEIGHT_DECAY, foreach=True)
+    if checkpoint:
+        remove_abandoned(checkpoint)  # What is left of the training may be too short to write another.
     start, losses = 0, [0.0] * schedule.epochs
     if checkpoint and checkpoint.exists():
         start, losses = _restore(checkpoint, settings, module, optimiser)

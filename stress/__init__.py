@@ -1,0 +1,1 @@
+"""Long checks that CI does not run: faults, fuzzed parsers and packaging."""
