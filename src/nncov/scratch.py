@@ -1,7 +1,7 @@
 """Hidden folders in which outputs are made. One that a killed process left goes when that output is next written."""
 
 import glob
-import secrets
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 def _claim(target: Path) -> tuple[Path, IO[bytes]]:
     """Until it is locked a new folder looks abandoned, so another writer may remove it."""
     while True:
-        folder = target.parent / f"{_stem(target)}{secrets.token_hex(4)}.partial"
+        folder = target.parent / f"{_stem(target)}{os.urandom(4).hex()}.partial"
         folder.mkdir()
         try:
             lock = (folder / _LOCK).open("ab")

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import typer
 
-from nncov.cli.app import app
+from nncov.cli.app import program
 from nncov.settings import KINDS, SECTIONS
 
 BASE = 'model = "zoo:digits-cnn"\nweights = "demo/weights.safetensors"\ntest = ["demo/full.npz"]\n'
@@ -71,7 +71,7 @@ def test_bad_settings(cli, project, text, code, message):
 
 
 def test_every_flag_is_a_setting_and_every_setting_a_flag():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(program(["any"])).commands
     flags = {p.name for name in commands.keys() - {"demo"} for p in commands[name].params if p.opts[0].startswith("-")}
     assert flags - {"config"} == set(KINDS)
     assert commands.keys() - {"demo"} == set(SECTIONS) - {"pytest"}

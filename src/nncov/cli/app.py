@@ -8,15 +8,31 @@ from typing import Annotated
 
 import typer
 
-from nncov.cli import config, demo
+from nncov.cli import config
 from nncov.errors import NncovError, UsageError, cause
 from nncov.settings import COMMANDS
 from nncov.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("demo")(demo.command)
-for name in COMMANDS:
-    app.command(name)(config.configurable(importlib.import_module(f"nncov.cli.{name}").command))
+NAMES = ("demo", *COMMANDS)
+
+
+def program(words: Sequence[str]) -> typer.Typer:
+    """As much of the program as these words need. Declaring every flag and loading rich would double the start-up."""
+    overview = list(words) in ([], ["--help"], ["--version"])
+    app = typer.Typer(
+        callback=_program,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None if overview else "rich",
+    )
+    for name in [name for name in NAMES if name in words[:1]] or NAMES:
+        command = importlib.import_module(f"nncov.cli.{name}").command
+        if overview:
+            app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(lambda: None)
+        else:
+            app.command(name)(config.configurable(command) if name in COMMANDS else command)
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -25,7 +41,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _program(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
@@ -39,11 +54,12 @@ def _program(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
+    words = [word for word in given if word != "--debug"]
     try:
         with warnings.catch_warnings():
             # Pillow remarks on odd metadata and on large photos. Filters are global, so the library sets none.
             warnings.filterwarnings("ignore", module=r"PIL\.")
-            app([word for word in given if word != "--debug"], prog_name="nncov")
+            program(words)(words, prog_name="nncov")
     except SystemExit as exit:
         return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except Exception as error:
