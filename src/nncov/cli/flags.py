@@ -54,6 +54,9 @@ FindingsFolder = Annotated[
     Path, flag("A new folder for findings and report. nncov-findings by default.", OUTPUT, "DIR")
 ]
 Resume = Annotated[bool, flag("Go on with the interrupted work in --out.", RUNNING)]
+Workers = Annotated[int | None, flag("Work in this many processes, on a Dask cluster started here.", RUNNING, "N")]
+Scheduler = Annotated[str | None, flag("Work on the Dask cluster at this address.", RUNNING, "ADDRESS")]
+Method = Annotated[str, flag("Of correlation: kendall (default), spearman or pearson.", None, "NAME")]
 Oracles = Annotated[
     list[str] | None,
     flag("label, finite, or file.py:function, which is run. Repeatable.", FAILURES, "NAME", "--oracle"),

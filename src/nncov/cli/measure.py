@@ -19,6 +19,8 @@ def command(
     ] = None,
     out: flags.RunFile = None,
     resume: flags.Resume = False,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
     fail_under: flags.FailUnder = None,
     html: flags.HtmlFile = None,
     markdown: flags.MarkdownFile = None,
@@ -47,6 +49,8 @@ def command(
             originals=originals or None,
             out=out,
             resume=resume,
+            workers=workers,
+            scheduler=scheduler,
             progress=progress,
             **options,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nncov.capture.inventory import skipped_layers
+from nncov.cluster import Where
 from nncov.criteria.base import Criterion
 from nncov.data.findings import findings_folder, originals_of
 from nncov.data.suite import Shard, Suite
@@ -21,6 +22,7 @@ from nncov.runs.options import Options
 from nncov.runs.profile import Profile
 from nncov.runs.resuming import Checkpoint
 from nncov.runs.run import Run
+from nncov.runs.sharding import measure_sharded
 from nncov.storage import check_replaceable
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ def measure(
     originals: Any = None,
     out: PathLike | None = None,
     resume: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
     **options: "Unpack[Options]",
 ) -> Run:
     """Measure what `test` exercises in `model`, every criterion in one pass.
@@ -47,27 +51,33 @@ def measure(
     `test` and `train` are paths, arrays, `(x, y)`, Datasets or iterables of batches. A `profile` path is
     written when `train` is given and read otherwise. The model is handed back as it was. `originals` holds, row
     for row, what the inputs of `test` were derived from, for MC/DC with `pairs=given`.
-    The run is saved to `out`, with a checkpoint beside it meanwhile, from which `resume` goes on.
+    The run is saved to `out`, with a checkpoint beside it meanwhile, from which `resume` goes on. With `workers` or
+    `scheduler` the suite is measured in shards, on Dask.
 
         run = nncov.measure(model, test_loader, train=train_loader, criteria=["nlc", "kmnc:k=100"])
         run["kmnc"].value
     """
     chosen = choose_criteria(criteria, train is not None or profile is not None)
-    checkpoint = Checkpoint(out, resume)
+    checkpoint, where = Checkpoint(out, resume), Where(workers, scheduler)
     if out is not None:
         check_replaceable(out, "run")
-    instrument = Instrument(model, options)
-    paired = [criterion for criterion in chosen if criterion.needs_originals]
-    before = _open_originals(instrument, test, originals, paired, shard)
-    with suite_pass(instrument, test, train, profile, chosen, criteria is not None, shard, checkpoint) as job:
-        for block in job.blocks:
-            job.builder.add(block)
-        for block in checkpoint.blocks(instrument, before, "Originals", job.builder) if before else ():
-            job.builder.add_originals(block)
-        if before and (balance := job.builder.without_originals):
-            more = "fewer" if balance > 0 else "more"
-            raise NncovError(f"There are {abs(balance):,} {more} originals than inputs. Give one for each, in order.")
-        run = job.finish()
+    if where and resume:
+        raise UsageError("--resume is for one process. On Dask, a lost shard is measured again. Drop one of them.")
+    if where:
+        data, named = {"test": test, "train": train, "originals": originals}, None if criteria is None else chosen
+        run = measure_sharded(measure, where, model, data, profile, named, shard, options)
+    else:
+        instrument = Instrument(model, options)
+        before = _open_originals(instrument, test, originals, [c for c in chosen if c.needs_originals], shard)
+        with suite_pass(instrument, test, train, profile, chosen, criteria is not None, shard, checkpoint) as job:
+            for block in job.blocks:
+                job.builder.add(block)
+            for block in checkpoint.blocks(instrument, before, "Originals", job.builder) if before else ():
+                job.builder.add_originals(block)
+            if before and (extra := job.builder.without_originals):
+                more = "fewer" if extra > 0 else "more"
+                raise NncovError(f"There are {abs(extra):,} {more} originals than inputs. Give one for each, in order.")
+            run = job.finish()
     if out is not None:
         run.save(out)
         checkpoint.remove()
