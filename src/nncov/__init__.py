@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from nncov.runs.witnessing import witness
     from nncov.selection.minimizing import minimize
     from nncov.selection.ranking import diversity, rank
+    from nncov.studies.auditing.driver import audit
+    from nncov.studies.correlating import correlate
     from nncov.studies.driver import study
     from nncov.training.driver import train
 
@@ -55,7 +57,9 @@ _HOMES = {
     "ShareCriterion": "criteria.share",
     "TextMutator": "fuzzing.mutators.text",
     "attack": "adversarial.attacking",
+    "audit": "studies.auditing.driver",
     "combine": "runs.combining",
+    "correlate": "studies.correlating",
     "defence": "adversarial.defending",
     "demo": "demonstration",
     "diff": "reports.report",
@@ -96,7 +100,9 @@ __all__ = [
     "UsageError",
     "__version__",
     "attack",
+    "audit",
     "combine",
+    "correlate",
     "defence",
     "demo",
     "diff",

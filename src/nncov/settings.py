@@ -17,7 +17,7 @@ else:
 
 COMMANDS = (
     *("layers", "fit", "measure", "combine", "report", "diff", "witness", "rank", "minimize"),
-    *("fuzz", "replay", "attack", "robustness", "defence", "train", "study"),
+    *("fuzz", "replay", "attack", "robustness", "defence", "train", "study", "audit", "correlate"),
 )
 SECTIONS = (*COMMANDS, "pytest")
 
@@ -27,13 +27,17 @@ KINDS = {
     **dict.fromkeys(["labels", "train_labels", "model_weights"], "paths"),
     **dict.fromkeys(["test", "train", "originals", "extra", "models"], "locations"),
     "plugins": "modules",
+    **dict.fromkeys(["metrics", "extra_criteria"], "names"),
+    **dict.fromkeys(["scheduler", "method", "correction", "cluster"], "text"),
+    **dict.fromkeys(["workers", "suites", "size", "resamples"], "integer"),
+    **dict.fromkeys(["only", "rows"], "texts"),
     "adversarial": "name",
     **dict.fromkeys(["model", "against", "judge", "defended", "encode"], "location"),
     **dict.fromkeys(["against_weights", "judge_weights", "defended_weights", "data", "plan"], "path"),
     **dict.fromkeys(["mutators", "oracles", "attacks"], "names"),
     **dict.fromkeys(["guide", "preset", "validity", "label"], "text"),
     **dict.fromkeys(["time", "tolerance", "norm", "radius", "learning_rate"], "limit"),
-    **dict.fromkeys(["control", "shrink", "resume", "round"], "switch"),
+    **dict.fromkeys(["control", "shrink", "resume", "round", "redraw"], "switch"),
     **dict.fromkeys(["budget", "batches", "samples_per_batch", "rivals", "target", "epochs"], "integer"),
     **dict.fromkeys(["task", "channels", "reduce", "trace", "device", "shard", "by"], "text"),
     **dict.fromkeys(["criteria", "layers", "augment", "text", "columns", "free", "freeze"], "texts"),
@@ -48,6 +52,7 @@ _SPELLINGS = {
     "mutator": "mutators",
     "oracle": "oracles",
     "attack": "attacks",
+    "metric": "metrics",
 }
 _EXPECTED = {"limit": "a number", "vector": "a list of numbers", "integer": "a whole number", "switch": "true or false"}
 
@@ -68,7 +73,8 @@ class Settings:
     def for_command(self, name: str) -> dict[str, Any]:
         shared = {key: value for key, value in self.shared.items() if name in _REACH.get(key, SECTIONS)}
         # The model at the top level is one to be tested: not a study's, and its weights are not to be trained on.
-        ignored = {"study": shared.keys() - {"device", "quiet"}, "train": {"weights"}}.get(name, ())
+        taken = {"study": {"device", "quiet", "workers", "scheduler"}, "correlate": {"quiet"}}.get(name, shared.keys())
+        ignored = (shared.keys() - taken) | ({"weights"} if name == "train" else set())
         shared = {key: value for key, value in shared.items() if key not in ignored}
         return {**shared, **self.sections.get(name, {})}
 

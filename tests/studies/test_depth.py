@@ -15,6 +15,7 @@ from tests.fixtures import stored
 from tests.support import outside
 from tests.support.awkward import mlp
 from tests.support.hostile import HOSTILE
+from tests.support.studying import file_of, tasks_run
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +24,9 @@ def smoke(tmp_path_factory):
     return folder, nncov.study("depth", folder, preset="smoke")
 
 
-def tasks_run(*arguments, **more):
-    totals = [0]
-    result = nncov.study(*arguments, progress=lambda stage, _, n: stage == "Tasks" and totals.append(n), **more)
-    return totals[-1], result
-
-
 def test_the_rows_are_what_measuring_gives(smoke, tmp_path):
     folder, result = smoke
-    records = {json.loads(file.read_text())["name"]: file.stem for file in (folder / "tasks").iterdir()}
-    weights, data = folder / "files" / f"{records['train LeNet-5']}.safetensors", write_digits(tmp_path, enlarge=4)
+    weights, data = file_of(folder, "train LeNet-5", ".safetensors"), write_digits(tmp_path, enlarge=4)
     specs = ["vv", "nlc", "nc:threshold=0.5", "kmnc:k=10", "nbc:sigma=1", "tknc:k=3"]
     job = {"weights": weights, "train": data / "train.npz", "limit": 150, "train_limit": 400, "criteria": specs}
     run = nncov.measure("zoo:lenet5", data / "full.npz", **job)
@@ -52,10 +46,12 @@ def test_only_what_is_missing_is_run(smoke, tmp_path):
     folder = shutil.copytree(smoke[0], tmp_path / "moved")
     files = {json.loads(file.read_text())["name"]: file for file in (folder / "tasks").iterdir()}
     files["measure LeNet-1"].write_text('{"name": "meas')
+    (folder / "results.csv").unlink()
     assert tasks_run("depth", folder, preset="smoke")[0] == 1
     shutil.rmtree(folder / "files")
     assert tasks_run("depth", folder, preset="smoke")[0] == 0
     files["measure LeNet-1"].unlink()
+    (folder / "results.csv").unlink()
     count, result = tasks_run("depth", folder, preset="smoke")
     assert count == 2 and result.rows == smoke[1].rows
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nncov.reports.plates import Plate
+
 LEFT, RIGHT, TOP, BOTTOM = 46, 306, 10, 150
 MAX_DOTS = 16
 
@@ -45,7 +47,8 @@ class Figure:
     name: str
     title: str
     caption: str
-    charts: list[Chart]
+    charts: Sequence[Chart] = ()
+    plates: Sequence[Plate] = ()
 
 
 def short(number: float) -> str:
@@ -75,8 +78,8 @@ def line_chart(
     }
     everything = [point for points in (*known.values(), *outlines.values()) for point in points]
     xs, ys = ([point[axis] for point in everything] or [1.0] for axis in (0, 1))
-    x_ticks = _log_ticks(min(xs), max(xs)) if log_x else _ticks(min(0, *xs), max(xs))
-    y_ticks, along = _ticks(min([*ys, 0] if from_zero else ys), max(ys)), math.log if log_x else float
+    x_ticks = _log_ticks(min(xs), max(xs)) if log_x else ticks(min(0, *xs), max(xs))
+    y_ticks, along = ticks(min([*ys, 0] if from_zero else ys), max(ys)), math.log if log_x else float
 
     def at(x: float, y: float) -> tuple[float, float]:
         across = (along(x) - along(x_ticks[0])) / (along(x_ticks[-1]) - along(x_ticks[0]))
@@ -101,7 +104,7 @@ def _log_ticks(low: float, high: float) -> list[float]:
     return [10.0**power for power in range(first, max(first + 1, math.ceil(math.log10(high))) + 1)]
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def ticks(low: float, high: float) -> list[float]:
     """Round numbers that enclose the range in at most five steps."""
     high = high if high > low else low + (abs(low) or 1)
     power = 10.0 ** math.floor(math.log10((high - low) / 4))

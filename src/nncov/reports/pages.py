@@ -20,6 +20,7 @@ from nncov.reports.charts import Chart, Figure
 from nncov.reports.curves import growth_curve
 from nncov.reports.heatmap import Cell, heat_map
 from nncov.reports.outline import Outline, Section
+from nncov.reports.plates import side_by_side
 from nncov.reports.summaries import diff_summary, run_title
 from nncov.runs.classwise import by_class
 from nncov.runs.comparing import Diff
@@ -90,11 +91,13 @@ def outline_page(command: str, outline: Outline, charts: Sequence[Chart] = (), m
     return page("outline.html", command=command, title=outline.title, outline=outline, charts=charts, more=more)
 
 
-def study_page(outline: Outline, figures: Sequence[Figure]) -> str:
-    return page("study.html", title=outline.title, outline=outline, figures=figures)
+def study_page(command: str, outline: Outline, figures: Sequence[Figure], more: Sequence[Section] = ()) -> str:
+    return page("study.html", command=command, title=outline.title, outline=outline, figures=figures, more=more)
 
 
 def figure_svg(figure: Figure) -> str:
+    if figure.plates:
+        return _templates().get_template("plate.svg").render(plate=side_by_side(figure.title, figure.plates))
     return _templates().get_template("figure.svg").render(figure=figure)
 
 

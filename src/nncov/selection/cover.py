@@ -31,6 +31,10 @@ class Cover:
         self._cells = self._hits = 0
         self._rows: list[np.ndarray] = []
 
+    @property
+    def cells(self) -> int:
+        return self._cells
+
     def add(self, block: Block) -> None:
         batch, usable = block.activations.only_finite(), block.activations.finite.cpu().nonzero()[:, 0]
         nothing = torch.zeros(0, dtype=torch.int32, device="cpu")

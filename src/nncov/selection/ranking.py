@@ -125,7 +125,7 @@ def rank(
         tuple(run.table.index[rows].tolist()),
         tuple(scores[rows].tolist()),
         apfd(failed),
-        _random_range(len(failed), int(failed.sum())),
+        random_range(len(failed), int(failed.sum())),
         int(failed.sum()),
         spread.value(),
         tuple(warnings),
@@ -145,7 +145,7 @@ def apfd(failed: np.ndarray) -> float | None:
     return 1 - float(ranks.mean()) / n + 1 / (2 * n) if len(ranks) else None
 
 
-def _random_range(n: int, failures: int) -> tuple[float, float] | None:
+def random_range(n: int, failures: int) -> tuple[float, float] | None:
     if not failures:
         return None
     # The mean of ranks drawn without replacement is close to normal, and cannot pass the best order's.

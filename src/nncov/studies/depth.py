@@ -8,7 +8,6 @@ import numpy as np
 from nncov.criteria.mcdc.criteria import ConditionDecision
 from nncov.criteria.mcdc.solving import met_by_all
 from nncov.criteria.registry import create_all
-from nncov.errors import UsageError
 from nncov.runs.combining import restored
 from nncov.runs.measuring import measure
 from nncov.runs.run import Run
@@ -30,28 +29,22 @@ SWEEPS = {
 
 def tasks(plan: Plan) -> list[Task]:
     """One forward pass for each model serves all its sweeps."""
+    return [_task(model, plan.of(model)) for model in plan.models]
+
+
+def _task(model: Mapping[str, Any], plan: Plan) -> Task:
     create_all([*CRITERIA, *_swept(plan.parameters)])  # A wrong value should not wait for the training.
-    if not all(
-        type(n) is int and n >= 1
-        for n in (*plan.parameters["sizes"], plan.parameters["repeats"], plan.parameters["reference"])
-    ):
-        raise UsageError("sizes, repeats and reference are whole numbers from 1.")
-    return [
-        Task(
-            f"measure {model['name']}",
-            swept,
-            {
-                **{key: model[key] for key in ("name", "model", "family")},
-                "layers": model.get("layers"),
-                "sweeps": model.get("sweeps", ["depth"]),
-                "weights": weights_of(model, plan),
-                "data_name": model["data"],
-                "data": plan.data[model["data"]],
-                "parameters": plan.parameters,
-            },
-        )
-        for model in plan.models
-    ]
+    plan.counts(sizes=1, repeats=1, reference=1)
+    arguments = {
+        **{key: model[key] for key in ("name", "model", "family")},
+        "layers": model.get("layers"),
+        "sweeps": model.get("sweeps", ["depth"]),
+        "weights": weights_of(model, plan),
+        "data_name": model["data"],
+        "data": plan.data[model["data"]],
+        "parameters": plan.parameters,
+    }
+    return Task(f"measure {model['name']}", swept, arguments)
 
 
 def swept(

@@ -1,6 +1,6 @@
 """The table and the charts of the depth study, from its rows alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,18 @@ from nncov.reports.charts import Chart, Figure
 from nncov.reports.outline import Section
 from nncov.reports.wording import number, share_text
 from nncov.studies.depth import CRITERIA, STRUCTURAL, SWEEPS
-
-Row = Mapping[str, Any]
+from nncov.studies.presentation import Presentation
+from nncov.studies.table import Row
 
 _COUNTED = ("tknp", "nlc")
 POSITIONS = 5
 
 
-def table(rows: Sequence[Row]) -> Section:
+def present(rows: Sequence[Row]) -> Presentation:
+    return Presentation([_table(rows)], _figures(rows))
+
+
+def _table(rows: Sequence[Row]) -> Section:
     models: dict[str, dict[str, Row]] = {}
     for row in rows:
         if row["sweep"] in ("depth", "width"):
@@ -31,7 +35,7 @@ def table(rows: Sequence[Row]) -> Section:
     )
 
 
-def figures(rows: Sequence[Row]) -> list[Figure]:
+def _figures(rows: Sequence[Row]) -> list[Figure]:
     def of(
         sweep: str, names: Sequence[str], x: Callable[[Row], float], axis: str, line: str, **how: Any
     ) -> list[Chart]:

@@ -1,0 +1,1 @@
+"""`audit`: which criterion means something for one model."""

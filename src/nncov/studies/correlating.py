@@ -1,0 +1,212 @@
+"""`correlate`."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nncov.data.sheets import Sheet, frame_sheet, read_sheet
+from nncov.errors import NncovError, UsageError, counted, listed
+from nncov.files import PathLike, check_document
+from nncov.reports.charts import Figure
+from nncov.reports.notebook import framed
+from nncov.reports.outline import Outline, Section
+from nncov.reports.pages import study_page, write_page
+from nncov.results import strict_dict
+from nncov.runs.options import Progress
+from nncov.specs import titles
+from nncov.studies.columns import numbers_in, titled
+from nncov.studies.matrices import MARKED, Recipe, heat_map
+from nncov.studies.presentation import Presentation, check_folder, grouped, with_interval
+from nncov.studies.statistics import RESAMPLES, check_choices
+
+MAX_PAIRS = 100_000
+# Rows times pairs times resamples: about ten minutes of Kendall's tau.
+MAX_WORK = 5 * 10**9
+MAX_RESAMPLES = 100_000
+MAX_DRAWN = 10_000
+SHOWN = 15
+
+
+@dataclass(frozen=True, eq=False)
+class Correlations:
+    table: str
+    method: str
+    correction: str
+    resamples: int
+    pairs: tuple[dict[str, Any], ...] = field(repr=False)
+    skipped: tuple[str, ...]
+    """The columns of text."""
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain values, as `--json` writes it."""
+        return strict_dict({"format": 1, **vars(self)})
+
+    def _outline(self) -> Outline:
+        sections = []
+        for (group,), own in list(grouped(self.pairs, "group").items())[:SHOWN]:
+            known = sorted((p for p in own if p["statistic"] is not None), key=lambda p: -abs(p["statistic"]))
+            lines = [
+                [
+                    *(pair["a"], pair["b"], with_interval(pair["statistic"], pair["low"], pair["high"])),
+                    *(f"{pair['p']:.2g}", f"{pair['p_adjusted']:.2g}", f"{pair['n']:,}", "yes" * pair["significant"]),
+                ]
+                for pair in known[:SHOWN]
+            ]
+            said = f"{sum(pair['significant'] for pair in own):,} of {counted(len(own), 'pair')} hold"
+            said += f", and {len(own) - len(known):,} are undefined" * (len(known) < len(own))
+            said += f". The {SHOWN} strongest:" if len(known) > SHOWN else "."
+            columns = ["a", "b", f"{self.method} [95%]", "p", "corrected", "n", "holds"]
+            sections.append(Section("" if group is None else str(group), [said], columns, lines, range(2, 6)))
+        notes = [f"Columns of text, left out: {listed(self.skipped, 12)}."] * bool(self.skipped)
+        subtitle = f"{counted(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
+        return Outline(f"Correlations in {self.table}", subtitle, [*sections, Section("Notes", notes)], self.warnings)
+
+    def _shown(self) -> Presentation:
+        figures, caption = list[Figure](), f"{self.method.capitalize()}'s correlation. {MARKED}"
+        for at, ((group,), own) in enumerate(grouped(self.pairs, "group").items() if self._drawn else (), 1):
+            title = "All rows" if group is None else str(group)
+            figures.append(Figure(f"matrix-{at}", title, caption, plates=[heat_map(title, own)]))
+        return Presentation(figures=figures, tables={"pairs": self.pairs})
+
+    @property
+    def _drawn(self) -> bool:
+        return len(self.pairs) <= MAX_DRAWN
+
+    def _page(self) -> str:
+        outline = self._outline()
+        head = Outline(outline.title, outline.subtitle, (), outline.warnings)
+        return study_page("correlate", head, self._shown().figures, outline.filled)
+
+    def _repr_html_(self) -> str:
+        return framed(self._page())
+
+
+def correlate(
+    table: Any,
+    *,
+    by: str | None = None,
+    method: str = "kendall",
+    columns: str | Sequence[str] | None = None,
+    rows: str | Sequence[str] | None = None,
+    cluster: str | None = None,
+    correction: str = "holm",
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    out: PathLike | None = None,
+    html: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Correlations:
+    """Correlate the columns of numbers in a file, a DataFrame or a list of dicts, within each value of `by`.
+
+    With `rows`, only those columns are set against the others, or against `columns`. Where lines of the table are
+    not independent, name the column that they share as `cluster`: intervals then resample whole clusters.
+
+        result = nncov.correlate("models.csv", by="dataset", cluster="arch")
+        result.pairs[0]["statistic"]
+    """
+    check_choices(method := method.lower(), correction := correction.lower())
+    if not (0 <= resamples <= MAX_RESAMPLES and seed >= 0):
+        raise UsageError(f"--resamples must be from 0 to {MAX_RESAMPLES:,}, and --seed at least 0.")
+    if html is not None:
+        check_document(html)
+    if out is not None:
+        check_folder(Path(out), "correlate")
+    sheet = _sheet(table, [*filter(None, (by, cluster)), *titles(rows), *titles(columns)])
+    keys = {role: titled(sheet, [name])[0] for role, name in (("by", by), ("cluster", cluster)) if name}
+    first, second = titled(sheet, titles(rows)), titled(sheet, titles(columns))
+    candidates = [*first, *(second or (title for title in sheet.columns if title not in keys.values()))]
+    read = {title: numbers_in(sheet, title) for title in dict.fromkeys(candidates)}
+    if wordy := [title for title in (*first, *second) if read[title] is None]:
+        raise NncovError(f"The column {wordy[0]} of {sheet.name} holds text, not numbers. Choose another.")
+    numbers = {title: values for title, values in read.items() if values is not None}
+    others = [title for title in second or numbers if second or title not in first]
+    groups = _groups(sheet, keys.get("by"))
+    count = len(first) * len(others) if first else len(others) * (len(others) - 1) // 2
+    _check_size(sheet, count, len(groups), resamples)
+    wanted = _wanted(first, others)
+    if not wanted:
+        raise NncovError(f"{sheet.name} needs two columns of numbers, and has {len(numbers)}. Check its separator.")
+    clusters = np.array(_names(sheet, keys["cluster"])) if "cluster" in keys else None
+    recipe, pairs = Recipe(method, correction, resamples, seed), list[dict[str, Any]]()
+    for done, (group, at) in enumerate(groups.items()):
+        if progress:
+            progress("Groups", done, len(groups))
+        own = {title: values[at] for title, values in numbers.items()}
+        pairs += [{"group": group, **p} for p in recipe.pairs(own, wanted, None if clusters is None else clusters[at])]
+    warnings = [*sheet.warnings, *_remarks(numbers, groups)]
+    warnings += [f"There are over {MAX_DRAWN:,} pairs, so no heat map is drawn."] * (len(pairs) > MAX_DRAWN)
+    skipped = tuple(title for title, values in read.items() if values is None)
+    result = Correlations(sheet.name, method, correction, resamples, tuple(pairs), skipped, tuple(warnings))
+    if out is not None:
+        result._shown().write(Path(out), "correlate")
+    write_page(result._page, html, out)
+    return result
+
+
+def _sheet(table: Any, wanted: list[str]) -> Sheet:
+    if isinstance(table, str | Path):
+        sheet = read_sheet(Path(table), wanted)
+        if sheet.is_plain:
+            raise NncovError(f"{table} has no columns. Save it as CSV or TSV, with a row of titles.")
+        return sheet
+    import pandas
+
+    if not isinstance(table, pandas.DataFrame | Mapping | list | tuple):
+        raise UsageError(f"Cannot correlate a {type(table).__name__}. Give a path, a DataFrame or a list of dicts.")
+    return frame_sheet(pandas.DataFrame(table), "the table")
+
+
+def _names(sheet: Sheet, title: str) -> list[str]:
+    cells = sheet.columns[title]
+    if empty := [row for row, cell in enumerate(cells) if cell is None]:
+        raise NncovError(f"{sheet.where(empty[0])} has no {title}. Fill it in, or remove the row.")
+    names = [str(cell) for cell in cells]
+    spellings = grouped([{"name": name, "folded": name.lower()} for name in dict.fromkeys(names)], "folded")
+    if alike := next((own for own in spellings.values() if len(own) > 1), None):
+        sheet.warnings.append(f"{title} has both '{alike[0]['name']}' and '{alike[1]['name']}', which count apart.")
+    return names
+
+
+def _groups(sheet: Sheet, title: str | None) -> dict[str | None, list[int]]:
+    if not sheet.lines:
+        raise NncovError(f"{sheet.name} has titles, but no rows. Check the file.")
+    groups: dict[str | None, list[int]] = {}
+    for row, name in enumerate(_names(sheet, title) if title else [None] * len(sheet.lines)):
+        groups.setdefault(name, []).append(row)
+    return groups
+
+
+def _wanted(first: Sequence[str], others: Sequence[str]) -> list[tuple[str, str]]:
+    pairs = itertools.product(first, others) if first else itertools.combinations(others, 2)
+    # A pair that both lists give, in either order, is one test.
+    return list({frozenset(pair): pair for pair in reversed(list(pairs)) if pair[0] != pair[1]}.values())[::-1]
+
+
+def _check_size(sheet: Sheet, pairs: int, groups: int, resamples: int) -> None:
+    if pairs * groups > MAX_PAIRS:
+        raise NncovError(
+            f"That is {pairs * groups:,} correlations, and the limit is {MAX_PAIRS:,}. Choose some with --columns."
+        )
+    if pairs * len(sheet.lines) * resamples > MAX_WORK:
+        most = MAX_WORK // (pairs * len(sheet.lines))
+        raise NncovError(
+            f"Intervals for {counted(pairs, 'pair')} of {len(sheet.lines):,} rows would take too long. "
+            f"Use --resamples {most if most >= 100 else 0}, or choose some --columns."
+        )
+
+
+def _remarks(numbers: Mapping[str, np.ndarray], groups: Mapping[str | None, list[int]]) -> list[str]:
+    gaps = [f"{title} ({count:,})" for title, values in numbers.items() if (count := int(np.isnan(values).sum()))]
+    constant = [
+        title if group is None else f"{title} in {group}"
+        for group, at in groups.items()
+        for title, values in numbers.items()
+        if len(np.unique(values[at][~np.isnan(values[at])])) == 1 < len(at)
+    ]
+    remarks = {"Each pair leaves out the rows with a gap in": gaps, "Constant, and so undefined": constant}
+    return [f"{text}: {listed(names, 8)}." for text, names in remarks.items() if names]

@@ -1,0 +1,1 @@
+"""The study of Dong et al.: coverage against robustness."""

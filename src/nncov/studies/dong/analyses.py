@@ -1,0 +1,158 @@
+"""The three analyses of Dong et al., from the study's rows alone."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nncov.reports.charts import Figure
+from nncov.reports.outline import Section
+from nncov.reports.wording import number, share_text
+from nncov.studies.dong.grid import BASE
+from nncov.studies.matrices import MARKED, Recipe, heat_map
+from nncov.studies.presentation import Presentation, grouped
+from nncov.studies.table import Row
+
+ALL, FIT = "all", "above the floor"
+# Each analysis: its table, and the kinds of column on the two sides of each of its matrices.
+ANALYSES = {
+    "coverage": ("models", [("coverage", "robustness")]),
+    "gains": (
+        "retrainings",
+        [("coverage_gain", "robustness_gain"), ("coverage_gain", "attack"), ("robustness_gain", "attack")],
+    ),
+    "defence": ("retrainings", [("coverage_gain", "defence"), ("robustness_gain", "defence")]),
+}
+_LEAD = (
+    "Coverage against robustness, with a row for each model. A pair holds if its corrected p is under 0.05 and its "
+    "interval, from resampling whole architectures, leaves out 0. The Lipschitz bound is a log10, and lower is more "
+    "robust; for the other metrics higher is."
+)
+
+
+def present(rows: Sequence[Row], method: str) -> Presentation:
+    tables = _wide(rows)
+    pairs = [pair for name in ANALYSES for pair in _analysis(name, tables, Recipe(method))]
+    flagged = [
+        [row["model"], row["variant"], share_text(row["model.accuracy"]), share_text(row["model.floor"])]
+        for row in tables["models"]
+        if row["below_floor"]
+    ]
+    floor = Section("Below the floor", (), ["model", "variant", "accuracy", "floor"], flagged, [2, 3])
+    return Presentation(
+        [_overview(pairs), floor],
+        list(_figures(pairs, method)),
+        {**tables, "pairs": pairs},
+        [_models(tables["models"])],
+    )
+
+
+def _wide(rows: Sequence[Row]) -> dict[str, list[dict[str, Any]]]:
+    """A row for each model, and one for each base model and attack. Columns are named kind.metric."""
+    values: dict[tuple[str, str], dict[tuple[str, str], Any]] = {}
+    heads: dict[tuple[str, str], dict[str, Any]] = {}
+    for row in sorted(rows, key=lambda row: row["variant"] != BASE):
+        key = row["model"], row["variant"]
+        heads[key] = {name: row[name] for name in ("model", "family", "data", "variant")}
+        values.setdefault(key, {})[row["kind"], row["metric"]] = row["value"]
+    order = {name: at for at, name in enumerate(dict.fromkeys(row["model"] for row in rows))}
+
+    def columns(own: dict[tuple[str, str], Any], *kinds: str) -> dict[str, Any]:
+        return {f"{kind}.{metric}": value for (kind, metric), value in own.items() if kind in kinds}
+
+    def below(own: dict[tuple[str, str], Any]) -> bool:
+        accuracy, floor = own.get(("model", "accuracy")), own.get(("model", "floor"))
+        return accuracy is not None and floor is not None and accuracy < floor
+
+    models, retrainings = [], []
+    for key in sorted(values, key=lambda key: order[key[0]]):
+        own, base = values[key], values.get((key[0], BASE), {})
+        if measured := columns(own, "model", "coverage", "robustness"):
+            models.append({**heads[key], "below_floor": below(own), **measured})
+        if key[1] != BASE:
+            after = {"coverage": (base, f"coverage with {key[1]}"), "robustness": (own, "robustness")}
+            gains = {
+                f"{kind}_gain.{metric}": None if None in (before, later) else later - before
+                for (kind, metric), before in base.items()
+                if kind in after
+                for later in [after[kind][0].get((after[kind][1], metric))]
+            }
+            rest = columns(own, "attack", "defence")
+            retrainings.append({**heads[key], "below_floor": below(own) or below(base), **gains, **rest})
+    return {"models": _filled(models), "retrainings": _filled(retrainings)}
+
+
+def _filled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    return [{key: row.get(key) for key in columns} for row in rows]
+
+
+def _analysis(name: str, tables: dict[str, list[dict[str, Any]]], recipe: Recipe) -> Iterator[dict[str, Any]]:
+    rows, sides = tables[ANALYSES[name][0]], ANALYSES[name][1]
+    for (data,), of_data in grouped(rows, "data").items():
+        families = grouped(of_data, "family")
+        for (family,), own in {(None,): of_data, **(families if len(families) > 1 else {})}.items():
+            fit = [row for row in own if not row["below_floor"]]
+            for subset, some in {ALL: own, **({FIT: fit} if 0 < len(fit) < len(own) else {})}.items():
+                columns = {key: np.array([row[key] for row in some], float) for key in some[0] if "." in key}
+                for kinds in sides:
+                    first, second = ([key for key in columns if key.partition(".")[0] == kind] for kind in kinds)
+                    wanted = [(a, b) for a in first for b in second]
+                    about = {"analysis": name, "data": data, "family": family, "models": subset}
+                    yield from ({**about, **p} for p in recipe.pairs(columns, wanted, [row["model"] for row in some]))
+
+
+def _overview(pairs: Sequence[Row]) -> Section:
+    lines = []
+    main = [pair for pair in pairs if pair["analysis"] == "coverage" and pair["family"] is None]
+    for (data, subset), own in grouped(main, "data", "models").items():
+        known = [pair for pair in own if pair["statistic"] is not None]
+        top = max(known, key=lambda pair: abs(pair["statistic"]), default=None)
+        middle = float(np.median([abs(pair["statistic"]) for pair in known])) if known else None
+        strongest = f"{_short(top['a'])} and {_short(top['b'])}, {top['statistic']:+.2f}" if top else ""
+        holding = f"{sum(pair['significant'] for pair in own)} of {len(known)}"
+        lines.append([data, subset, str(max(p["n"] for p in own)), holding, number(middle), strongest])
+    return Section(
+        "", [_LEAD], ["data", "models", "n", "pairs that hold", "median size", "strongest"], lines, [2, 3, 4]
+    )
+
+
+def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
+    caption = f"{method.capitalize()}'s correlation. {MARKED}"
+    titles = {
+        "coverage": "Coverage against robustness",
+        "gains": "Coverage gained by adversarial inputs, robustness gained by retraining, and the attack metrics",
+        "defence": "Both gains against the defence metrics",
+    }
+    used: set[str] = set()
+    for (name, data, subset), own in grouped(pairs, "analysis", "data", "models").items():
+        for by_family in (False, True):
+            drawn = [
+                heat_map(" ".join(filter(None, [family, *_sides(some[0])])), some, _short)
+                for (family,), of_family in grouped(own, "family").items()
+                if (family is not None) == by_family
+                for some in grouped([{**pair, "sides": _sides(pair)} for pair in of_family], "sides").values()
+            ]
+            stem = re.sub(r"[^a-z0-9]+", "-", f"{name} {data}".lower())[:60] + "-families" * by_family
+            stem += "-above-floor" * (subset == FIT)
+            stem += f"-{len(used)}" * (stem in used)
+            if drawn and not (by_family and name != "coverage"):
+                used.add(stem)
+                where = f"{data}{', by family' * by_family}{f', {FIT}' * (subset == FIT)}"
+                yield Figure(stem, f"{titles[name]}: {where}", caption, plates=drawn)
+
+
+def _sides(pair: Row) -> tuple[str, str, str]:
+    first, second = (pair[side].partition(".")[0].replace("_", " ") for side in "ab")
+    return first, "and", second
+
+
+def _short(column: str) -> str:
+    return column.partition(".")[2]
+
+
+def _models(models: Sequence[Row]) -> Section:
+    keys = [key for key in models[0] if "." in key and key != "model.floor"] if models else []
+    lines = [[row["model"], row["variant"], *(number(row[key], "") for key in keys)] for row in models]
+    return Section("The models", (), ["model", "variant", *map(_short, keys)], lines, range(2, len(keys) + 2))

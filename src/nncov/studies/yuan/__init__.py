@@ -1,0 +1,1 @@
+"""The experiments of Yuan et al.: diversity, faults and fuzzing."""

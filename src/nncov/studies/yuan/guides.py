@@ -1,0 +1,146 @@
+"""`study fuzzing`: each criterion as the guide of the paper's fuzzer, beside no guide at all."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nncov.errors import NncovError
+from nncov.fuzzing.driver import fuzz
+from nncov.reports import charts, plates
+from nncov.reports.charts import Figure
+from nncov.reports.outline import Section
+from nncov.runs.fitting import build_profile
+from nncov.studies.plan import Plan
+from nncov.studies.presentation import Presentation, grouped, with_interval
+from nncov.studies.statistics import mean_interval
+from nncov.studies.steps import about, criteria_of, opened, options_of, pool_of, subject_of
+from nncov.studies.table import Row
+from nncov.studies.tasks import Task, Workplace
+from nncov.studies.yuan.panel import specs_of
+
+CONTROL = "none"
+PLAIN = (CONTROL, "margin", "auto")
+# What is compared with the control, and its name in a report.
+COMPARED = {
+    "failures": "failing mutants",
+    "distinct_failures": "distinct failures",
+    "seeds_broken": "seeds broken",
+    "class_entropy": "entropy of the wrong classes",
+}
+
+
+def tasks(plan: Plan) -> list[Task]:
+    return [task for model in plan.models for task in _tasks(model, plan.of(model))]
+
+
+def _tasks(model: Mapping[str, Any], plan: Plan) -> list[Task]:
+    plan.counts(seeds=1, budget=1, repeats=1, reference=2)
+    subject, specs, name = subject_of(model, plan), specs_of(plan), model["name"]
+    profile = Task(f"fit {name}", fitted, {**subject, "reference": plan.parameters["reference"]}, ".profile")
+    sizes = {key: plan.parameters[key] for key in ("seeds", "budget")}
+    labels = [CONTROL, *(criterion.label for criterion in criteria_of(specs)), "margin"]
+    return [
+        Task(
+            f"fuzz {name} by {label}, repeat {repeat}",
+            fuzzed,
+            {**subject, **sizes, "profile": profile, "guide": guide, "repeat": repeat},
+            about={**about(model), "guide": label, "repeat": repeat},
+        )
+        for repeat in range(plan.parameters["repeats"])
+        for label, guide in zip(labels, [CONTROL, *specs, "margin"], strict=True)
+    ]
+
+
+def fitted(place: Workplace, reference: int, **subject: Any) -> dict[str, Any]:
+    instrument, suite, _ = opened(place, subject, reference)
+    with instrument.running():
+        profile = build_profile(instrument, suite, criteria_of(["nlc:prior=true", "nlc:greedy=true,prior=true"]))
+    profile.save(place.file)
+    return profile.to_dict()
+
+
+def fuzzed(
+    place: Workplace, profile: Any, guide: str, repeat: int, seeds: int, budget: int, **subject: Any
+) -> dict[str, Any]:
+    """Within a repeat every guide gets the same seeds, so that guides are compared in pairs."""
+    instrument, _, suite = opened(place, subject, 1)
+    with instrument.running():
+        pool = pool_of(instrument, suite)
+        instrument.capture.prepare(pool)
+    if pool.inputs is None:
+        raise NncovError("The paper's fuzzer is for pictures, and these are texts or a table. Try 'nncov fuzz'.")
+    rng = np.random.default_rng([subject["seed"], repeat])
+    pool = pool.take(rng.permutation(len(pool))[:seeds].tolist())
+    labelled = pool.labels is not None and instrument.labels_hold(suite)
+    options = {key: value for key, value in options_of(subject).items() if key in ("layers", "bounds")}
+    campaign = fuzz(
+        instrument.model,
+        (pool.inputs, pool.labels) if labelled else pool.inputs,
+        guide=guide if guide in PLAIN else criteria_of([guide])[0],
+        budget=budget,
+        preset="nlc-paper",
+        profile=profile,
+        shrink=False,
+        channels=pool.channels or subject.get("channels"),
+        samples=False,
+        seed=int(rng.integers(2**31)),
+        device=place.device,
+        progress=place.progress,
+        **options,
+    )
+    summary = {**campaign.to_dict(), "ssim": campaign.naturalness["ssim"]}
+    keys = (*COMPARED, "classes_reached", "ssim", "evaluations", "seeds")
+    return {"rows": [{"metric": key, "value": summary[key]} for key in keys], "warnings": campaign.warnings}
+
+
+def present(rows: Sequence[Row]) -> Presentation:
+    found = grouped(rows, "model", "guide", "metric")
+    summary: list[dict[str, Any]] = []
+    for (model, guide, metric), own in found.items():
+        control = {row["repeat"]: row["value"] for row in found.get((model, CONTROL, metric), ())}
+        ratios = [r["value"] / control[r["repeat"]] for r in own if control.get(r["repeat"]) and r["value"] is not None]
+        numbers = (*mean_interval([row["value"] for row in own]), *mean_interval(ratios))
+        columns = dict(zip(("mean", "low", "high", "ratio", "ratio_low", "ratio_high"), numbers, strict=True))
+        summary.append({"model": model, "guide": guide, "metric": metric, "repeats": len(own), **columns})
+    lead = (
+        "Distinct failures at one budget: the mean for no guide, and for each guide its ratio to that, with a 95% "
+        "interval over the repeats. The margin is no coverage criterion, and shows what a guide can do."
+    )
+    figures = [_figure(metric, summary) for metric in COMPARED]
+    return Presentation([_table(summary, "distinct_failures", "", lead)], figures, {"summary": summary}, _rest(summary))
+
+
+def _rest(summary: Sequence[Row]) -> list[Section]:
+    return [_table(summary, key, name.capitalize(), "") for key, name in COMPARED.items() if key != "distinct_failures"]
+
+
+def _table(summary: Sequence[Row], metric: str, heading: str, lead: str) -> Section:
+    own = {(row["guide"], row["model"]): row for row in summary if row["metric"] == metric}
+    guides, models = (list(dict.fromkeys(key[at] for key in own)) for at in (0, 1))
+
+    def cell(guide: str, model: str) -> str:
+        if (row := own.get((guide, model))) is None:
+            return ""
+        if guide == CONTROL:
+            return with_interval(row["mean"], row["low"], row["high"], ".2f" if metric == "class_entropy" else ",.0f")
+        return with_interval(row["ratio"], row["ratio_low"], row["ratio_high"])
+
+    lines = [[guide, *(cell(guide, model) for model in models)] for guide in guides]
+    return Section(heading, [lead] * bool(lead), ["guide", *models], lines, range(1, len(models) + 1))
+
+
+def _figure(metric: str, summary: Sequence[Row]) -> Figure:
+    drawn = []
+    for (model,), own in grouped(
+        [r for r in summary if r["metric"] == metric and r["guide"] != CONTROL], "model"
+    ).items():
+        changes = {
+            row["guide"]: tuple(None if row[k] is None else row[k] - 1 for k in ("ratio", "ratio_low", "ratio_high"))
+            for row in own
+        }
+        ends = [value for change in changes.values() for value in change if value is not None]
+        ticks = charts.ticks(max(-1, min([*ends, 0])), max([*ends, 0.1]))
+        drawn.append(plates.intervals(model, list(changes), {"change": changes}, ticks, "{:+.0%}".format))
+    caption = "The change against no guide, with a 95% interval over the repeats."
+    return Figure(metric.replace("_", "-"), COMPARED[metric].capitalize(), caption, plates=drawn)
