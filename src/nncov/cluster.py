@@ -152,8 +152,8 @@ def _local(distributed: Any, dask: Any, workers: int) -> Any:
                 silence_logs=logging.CRITICAL,
             )
     finally:
-        for key in [*settings, "PYTHONHASHSEED"]:  # Dask sets them in this process too.
-            os.environ.pop(key, None)
+        for key in os.environ.keys() - before.keys():  # Dask sets them in this process too.
+            del os.environ[key]
         os.environ.update(before)
 
 

@@ -95,6 +95,11 @@ def test_what_a_csv_writer_quotes_comes_back(tmp_path, texts, separator, quoting
     assert read(tmp_path / "a.csv", takes_text=True)[0] == [(text,) for text in texts]
 
 
+def test_a_column_of_words_with_many_gaps_stays_words(tmp_path):
+    text = "age,note,label\n" + "30,,yes\n" * 9 + "40,late,no\n"
+    assert read(saved(tmp_path, text))[0][-1] == (40, "late")
+
+
 def test_columns_labels_and_gaps(tmp_path):
     path = saved(tmp_path, CLEAN.replace("7,3", ",3").replace("no", ""))
     assert read(path, label="town", columns=["Share", "age"], takes_gaps=True) == (

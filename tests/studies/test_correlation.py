@@ -1,5 +1,6 @@
 import errno
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -139,7 +140,9 @@ def test_tables_from_two_machines_can_be_joined(smoke, table_alone):
     head, *lines = table_alone.read_text().splitlines(keepends=True)
     table_alone.write_text("".join([head, *lines, head, *(line for line in lines if "LeNet-5" in line)]))
     count, result = tasks_run("correlation", table_alone.parent, preset="smoke", only="lenet-1")
-    assert count == 0 and sorted(map(str, result.rows)) == sorted(map(str, smoke[1].rows))
+    assert count == 0 and Counter(tuple(r.items()) for r in result.rows) == Counter(
+        tuple(r.items()) for r in smoke[1].rows
+    )
 
 
 def test_redrawing_needs_only_the_table(smoke, table_alone, cli, visit):

@@ -129,7 +129,8 @@ def test_your_own_model_and_what_is_refused(cli, demo, model_flags, tmp_path):
     code, _, err = cli(*job, "--test", demo / "full.npz", "--limit", 20, "--out", "b")
     assert code == 1 and "needs 40" in err
     plan = {"models": [{"model": "zoo:lstm:width=4", "data": "reviews"}]}
-    plan["data"] = {"reviews": {"train": ["a good film", "a bad film"] * 9, "test": ["so so", "not so"] * 9}}
+    (reviews := tmp_path / "reviews.txt").write_text("a good film\na bad film\n" * 9)
+    plan["data"] = {"reviews": {"train": reviews, "test": reviews}}
     for name in ("faults", "fuzzing"):
         assert "these are texts" in str(nncov.study(name, tmp_path / name, preset="smoke", plan=plan).failures)
 

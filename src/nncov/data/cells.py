@@ -27,7 +27,7 @@ def typed_column(sheet: Sheet, title: str, may_mix: bool = False) -> list[Any]:
         if not any(p.fullmatch(text) for p in (_PLAIN, _COMMA, *_GROUPED.values()))
     }
     strays = [row for row, cell in enumerate(cells) if cell in odd]
-    if not distinct or len(strays) > len(cells) // 4:
+    if not distinct or len(strays) > sum(cell in distinct for cell in cells) // 4:
         return cells
     if strays and may_mix:
         sheet.warnings.append(

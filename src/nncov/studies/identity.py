@@ -28,7 +28,7 @@ def identity(value: Any) -> Any:
         return [identity(Path(file)), name]
     if isinstance(value, Path):
         if value.is_dir():
-            return digest({f.relative_to(value).as_posix(): identity(f) for f in value.rglob("[!.]*") if f.is_file()})
+            return folder_hash(value.resolve())
         if not value.exists():
             raise NncovError(f"{value} does not exist. Check the path.")
         return _file_hash(value.resolve(), value.stat().st_mtime_ns, value.stat().st_size)
@@ -45,6 +45,12 @@ def identity(value: Any) -> Any:
 
 def digest(plain: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(plain, sort_keys=True).encode())
+
+
+@lru_cache(maxsize=64)
+def folder_hash(path: Path) -> str:
+    """Hundreds of tasks may name one folder of photos. The cache is cleared for each new plan."""
+    return digest({f.relative_to(path).as_posix(): identity(f) for f in path.rglob("[!.]*") if f.is_file()})
 
 
 @lru_cache(maxsize=2**16)

@@ -10,7 +10,7 @@ from typing import Any
 from nncov.errors import UsageError, listed, suggest
 from nncov.files import PathLike
 from nncov.settings import located, read_toml
-from nncov.studies.identity import identity
+from nncov.studies.identity import folder_hash, identity
 
 _FILES = ("labels", "train_labels", "classes", "weights")
 DATA_KEYS = (
@@ -81,6 +81,7 @@ def presets(study: str) -> dict[str, Path]:
 
 def make_plan(study: str, preset: str, base: Path | None, plan: PathLike | Mapping[str, Any] | None) -> Plan:
     """Paths in the preset start from `base`, and those in a file from its folder."""
+    folder_hash.cache_clear()
     known = presets(study)
     if preset not in known:
         raise UsageError(f"The {study} study has no preset '{preset}'. {suggest(preset, known)}")
