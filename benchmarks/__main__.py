@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from benchmarks import acting, attacks, deployed, fuzzing, mcdc, memory, overhead, surprise
+from benchmarks import acting, attacks, audit, deployed, fuzzing, mcdc, memory, overhead, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
@@ -31,6 +31,7 @@ BENCHMARKS = {
     "distilbert": deployed.distilbert,
     "distilgpt2": deployed.distilgpt2,
     "onnx": deployed.onnx,
+    "audit": audit.resnet20,
 }
 
 
