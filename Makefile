@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench faults fuzz-parsers installs
 
 demo: .venv/.core
 	$(BIN)/nncov demo
@@ -17,6 +17,15 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ONLY)
 
+faults: .venv/.dev
+	$(BIN)/python -m stress.faults $(ONLY)
+
+fuzz-parsers: .venv/.stress
+	$(BIN)/python -m stress.parsers $(ONLY)
+
+installs: .venv/.stress
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m stress.installs $(ONLY)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -27,3 +36,7 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.core
+
+.venv/.stress: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable ".[stress]"
+	touch $@
