@@ -1,7 +1,9 @@
 """The container of runs and profiles: a tree of JSON values and arrays in one safetensors file."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +65,26 @@ def read_tree(path: PathLike, kind: str) -> dict[str, Any]:
             arrays["tree"].tobytes(),
             object_hook=lambda node: arrays[node[_ARRAY]] if node.keys() == {_ARRAY} else node,
         )
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, kind, error) from error
     return tree
 
 
 def damaged(path: PathLike, kind: str, error: Exception) -> NncovError:
     return NncovError(f"{path} is damaged or is not an nncov {kind} ({cause(error)}). Copy or make it again.")
+
+
+@contextmanager
+def interpreting(kind: str, *sources: object) -> Iterator[None]:
+    """Blames the files among `sources` for errors in making sense of what they hold."""
+    try:
+        yield
+    except (NncovError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        if paths := dict.fromkeys(str(source) for source in sources if isinstance(source, str | os.PathLike)):
+            raise damaged(" or ".join(paths), kind, error) from error
+        raise
 
 
 def stored_kind(path: PathLike) -> str | None:

@@ -38,6 +38,8 @@ def as_tensor(array: np.ndarray) -> Tensor:
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int64)
+    elif dtype.type is np.longdouble:
+        dtype = np.dtype(np.float64)
     return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 

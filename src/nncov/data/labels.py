@@ -1,5 +1,6 @@
 """From targets as users store them to class indices."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,9 @@ def labels_from_array(
     if y.size == inputs:
         y = y.reshape(inputs)
     if y.dtype.kind in "US" and y.ndim == 1:
+        # NumPy would make broken strings of these, or fail inside Python.
+        if y.dtype.kind == "U" and np.frombuffer(y.tobytes(), f"{y.dtype.byteorder}u4").max(initial=0) > sys.maxunicode:
+            raise NncovError(f"{origin} is damaged: its labels are not text. Save it again.")
         names = [name.decode(errors="replace") if isinstance(name, bytes) else name for name in y.tolist()]
         return labels_from_names(names, origin, classes, model_classes)
     if y.dtype.kind not in "buif":

@@ -1,6 +1,7 @@
 """`report` and `diff`: gates on stored results, and the documents that show them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from nncov.runs.classwise import by_class
 from nncov.runs.comparing import Diff, compare, drop_gates
 from nncov.runs.gates import ACCURACY, Gate, Limits, floors
 from nncov.runs.run import Run, as_run
+from nncov.storage import interpreting
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The run with its classes and gates, as `--json` writes it."""
-        classes, gates = ([item.to_dict() for item in items] for items in (by_class(self.run), self.gates))
-        return {**self.run.to_dict(), "classes": classes, "gates": gates, "passed": self.passed}
+        with _interpreting(self):
+            classes, gates = ([item.to_dict() for item in items] for items in (by_class(self.run), self.gates))
+            return {**self.run.to_dict(), "classes": classes, "gates": gates, "passed": self.passed}
 
     def _repr_html_(self) -> str:
         return framed(run_page(self.run, self.gates))
@@ -76,7 +79,9 @@ def diff(
     `fail_under` applies to `b`. `max_drop` is how far a value may fall; a bare number applies to every share.
     """
     names = " and ".join(name if isinstance(run, Run) else str(run) for name, run in (("A", a), ("B", b)))
-    found = compare(_shown(as_run(a), samples), _shown(as_run(b), samples), names)
+    first, second = _shown(as_run(a), samples), _shown(as_run(b), samples)
+    with interpreting("run", first._file, second._file):
+        found = compare(first, second, names)
     drop = str(max_drop) if isinstance(max_drop, int | float) else max_drop
     result = replace(found, gates=drop_gates(found, fail_under, drop, max_new_failures))
     _write(result, {"html": html, "markdown": markdown, "junit": junit, "json": json})
@@ -84,19 +89,28 @@ def diff(
 
 
 def outline(result: Report | Diff) -> Outline:
-    return diff_summary(result) if isinstance(result, Diff) else run_summary(result.run, result.gates)
+    with _interpreting(result):
+        return diff_summary(result) if isinstance(result, Diff) else run_summary(result.run, result.gates)
 
 
 def documents(result: Report | Diff, forms: Iterable[str]) -> dict[str, str]:
     run = result.b if isinstance(result, Diff) else result.run
     values = {ACCURACY: run.accuracy, **{criterion.label: criterion.value for criterion in run.criteria}}
-    makers = {
+    makers: dict[str, Callable[[], str]] = {
         "html": lambda: diff_page(result) if isinstance(result, Diff) else run_page(run, result.gates),
         "markdown": lambda: as_markdown(outline(result)),
         "junit": lambda: as_junit(outline(result), values, result.gates),
         "json": lambda: json_text(result.to_dict()),
     }
-    return {form: makers[form]() for form in forms}
+    wanted = {form: makers[form] for form in forms}
+    with _interpreting(result):
+        return {form: make() for form, make in wanted.items()}
+
+
+def _interpreting(result: Report | Diff) -> AbstractContextManager[None]:
+    """A criterion's details and state have no fixed form, so they cannot be checked as a run is loaded."""
+    runs = (result.a, result.b) if isinstance(result, Diff) else (result.run,)
+    return interpreting("run", *(run._file for run in runs))
 
 
 def _write(result: Report | Diff, paths: dict[str, PathLike | None]) -> None:

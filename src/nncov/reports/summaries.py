@@ -140,12 +140,13 @@ def _anchors(diff: Diff, shown: int) -> Section:
     anchors = (diff.a._state(region.label) or {})["anchors"] if region else {}
     if "classes" not in anchors or not (diff.lost_anchors or diff.gained_anchors):
         return Section()
+    classes, which = np.unique(anchors["classes"], return_inverse=True)
     lost, gained = (
-        np.bincount(anchors["classes"][np.isin(anchors["indices"], indices)], minlength=anchors["classes"].max() + 1)
+        np.bincount(which[np.isin(anchors["indices"], indices)], minlength=len(classes))
         for indices in (diff.lost_anchors, diff.gained_anchors)
     )
     order = [c for c in np.argsort(-(lost + gained), kind="stable")[:shown].tolist() if lost[c] + gained[c]]
-    rows = [(wording.class_label(diff.a, c), f"{lost[c]:,}", f"{gained[c]:,}") for c in order]
+    rows = [(wording.class_label(diff.a, int(classes[c])), f"{lost[c]:,}", f"{gained[c]:,}") for c in order]
     return Section("Training inputs with a test near them", (), ["class", "only in A", "only in B"], rows, [1, 2])
 
 

@@ -11,7 +11,9 @@ from nncov.criteria.reference import Reference
 from nncov.files import PathLike
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
-from nncov.storage import damaged, read_tree, write_tree
+from nncov.runs.soundness import MAX_CLASSES, check_origin, expect
+from nncov.schema import check_fields
+from nncov.storage import interpreting, read_tree, write_tree
 from nncov.tensors import to_arrays, to_tensors
 
 
@@ -65,9 +67,9 @@ class Profile:
     def load(cls, path: PathLike) -> "Profile":
         """Read a profile file. No code is run."""
         tree = read_tree(path, "profile")
-        try:
+        with interpreting("profile", path):
             trace = tree["trace"]
-            return cls(
+            profile = cls(
                 Origin(**tree["origin"]),
                 tuple(tree["warnings"]),
                 Reference.from_tree(to_tensors(tree["reference"]), torch.device("cpu")),
@@ -77,5 +79,17 @@ class Profile:
                 samples_from_tree(tree["samples"]),
                 dict(tree["class_names"]),
             )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise damaged(path, "profile", error) from error
+            check_fields(profile)
+            check_origin(profile.origin)
+            _check_reference(profile._reference)
+        return profile
+
+
+def _check_reference(reference: Reference) -> None:
+    for name, layer in reference.layers.items():
+        shapes = {layer.lo.shape, layer.hi.shape, layer.mean.shape, layer.squares.shape}
+        shapes |= {reference.sample[name].shape[1:]} if name in reference.sample else set()
+        expect(shapes == {(layer.lo.numel(),)} and layer.count > 0, "layers")
+    if (traces := reference.traces) is not None:
+        expect(traces.ndim == 2 and reference.classes.shape == reference.indices.shape == traces.shape[:1], "traces")
+        expect((reference.classes < MAX_CLASSES).all(), f"classes, up to {MAX_CLASSES:,},")

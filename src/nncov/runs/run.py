@@ -12,8 +12,9 @@ from nncov.runs.activity import LayerActivity
 from nncov.runs.checks import run_warnings
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
+from nncov.runs.soundness import check_run
 from nncov.runs.table import InputTable
-from nncov.storage import damaged, read_tree, write_tree
+from nncov.storage import interpreting, read_tree, write_tree
 from nncov.version import __version__
 
 
@@ -38,6 +39,8 @@ class Run:
     _reference_samples: Samples
     _states: tuple[Mapping[str, Any] | None, ...] = field(repr=False)
     """For each criterion that is defined, the `params` it was asked with and its `state`."""
+    _file: str | None = None
+    """Where it was loaded from."""
 
     @property
     def inputs(self) -> int:
@@ -133,8 +136,8 @@ class Run:
     def load(cls, path: PathLike) -> "Run":
         """Read a run file. No code is run, and no model is needed."""
         tree = read_tree(path, "run")
-        try:
-            return cls(
+        with interpreting("run", path):
+            run = cls(
                 criteria=tuple(map(Result.from_tree, tree["criteria"])),
                 layers=tuple(LayerActivity(**layer) for layer in tree["layers"]),
                 skipped=tuple(SkippedLayer(**layer) for layer in tree["skipped"]),
@@ -150,9 +153,10 @@ class Run:
                 _samples=samples_from_tree(tree["samples"]),
                 _reference_samples=samples_from_tree(tree["reference_samples"]),
                 _states=tuple(tree["states"]),
+                _file=str(path),
             )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise damaged(path, "run", error) from error
+            check_run(run)
+        return run
 
 
 def as_run(run: Run | PathLike) -> Run:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-_COLUMNS = {
+COLUMNS = {
     "index": np.int64,
     "label": np.int64,
     "predicted": np.int64,
@@ -56,13 +56,13 @@ class InputTable:
     def take(self, rows: np.ndarray) -> "InputTable":
         names = self.names and [self.names[row] for row in rows]
         scores = {key: values[rows] for key, values in self.scores.items()}
-        return InputTable(**{key: getattr(self, key)[rows] for key in _COLUMNS}, scores=scores, names=names)
+        return InputTable(**{key: getattr(self, key)[rows] for key in COLUMNS}, scores=scores, names=names)
 
     @staticmethod
     def join(parts: Sequence["InputTable"]) -> "InputTable":
         columns: dict[str, Any] = {
             key: np.concatenate([np.zeros(0, dtype), *(getattr(part, key) for part in parts)])
-            for key, dtype in _COLUMNS.items()
+            for key, dtype in COLUMNS.items()
         }
         scores = {
             key: np.concatenate([part.scores.get(key, np.full(len(part), np.nan)) for part in parts])
