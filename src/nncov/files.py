@@ -54,6 +54,9 @@ def read_text(path: Path) -> str:
             continue
         if "\0" not in text:
             return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+        if encoding == "utf-8-sig":
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise NncovError(f"{path} is not text: line {line} holds a NUL byte. Remove it, or check the path.")
     raise NncovError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 
 

@@ -1,5 +1,6 @@
 """Settings in nncov.toml, or under [tool.nncov] in pyproject.toml."""
 
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -95,7 +96,7 @@ def find_settings(folder: Path) -> Settings:
 def read_toml(path: Path, remedy: str = "Fix it.") -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path) if not path.is_file() or path.stat().st_size else "")
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise NncovError(f"{path} is not valid TOML: {cause(error)}. {remedy}") from error
 
 
@@ -153,4 +154,5 @@ def located(text: str, folder: Path, kind: str = "location") -> str:
     named = (
         re.match(r"[\w.]{2,}(?<!\.py):", text) if kind == "location" else kind == "module" and not text.endswith(".py")
     )
-    return text if named or text == "-" else str(folder / Path(text).expanduser())
+    # Path.expanduser would raise for an unknown user. A shell leaves such a name as it is.
+    return text if named or text == "-" else str(folder / os.path.expanduser(text))  # noqa: PTH111

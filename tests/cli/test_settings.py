@@ -61,13 +61,19 @@ def test_sections_and_the_reach_of_top_level_keys(cli, project):
         ("batch-size = 1\nbatch_size = 2", 2, "twice"),
         ("limit = = 3", 1, "not valid TOML"),
         ("a = " + "[" * 5000, 1, "not valid TOML"),
+        ("limit = " + "9" * 5000, 1, "not valid TOML"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_settings(cli, project, text, code, message):
     (project / "nncov.toml").write_text(BASE + text)
     found, _, err = cli("measure")
     assert found == code and message in err and "nncov.toml" in err
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, project):
+    (project / "nncov.toml").write_text(BASE + 'limit = 5\nout = "~no such user.nncov"')
+    assert cli("measure")[0] == 0 and (project / "~no such user.nncov").is_file()
 
 
 def test_every_flag_is_a_setting_and_every_setting_a_flag():

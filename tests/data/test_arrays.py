@@ -154,3 +154,14 @@ def test_bad_files_are_named_with_their_cause(tmp_path, case):
 def test_bad_shards(shard):
     with pytest.raises(UsageError, match="I/N"):
         open_suite(X, ReadOptions(), shard=shard)
+
+
+def test_floats_wider_than_any_of_torch(tmp_path):
+    np.save(tmp_path / "a.npy", X.astype(np.longdouble))
+    assert np.array_equal(read(tmp_path / "a.npy")[0], X)
+
+
+def test_labels_past_the_last_character_of_unicode(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=np.full(len(X), 0x110000, np.uint32).view("U1"))
+    with pytest.raises(NncovError, match="its labels are not text"):
+        read(tmp_path / "a.npz")

@@ -168,3 +168,21 @@ def test_a_subset_of_texts_reads_back(tmp_path, name):
         [at % 2 for at in subset.kept],
     )
     assert {1, 2, 3} <= set(subset.kept) and (name.endswith("jsonl") or "'=no" in (tmp_path / name).read_text())
+
+
+def test_json_numbers_may_be_quoted_among_numbers(tmp_path):
+    rows = [{"a": 1, "code": "01"}, {"a": " 2.5", "code": "2"}, {"a": "n/a", "code": "3"}]
+    path = saved(tmp_path, json.dumps(rows), "a.json")
+    assert read(path, takes_gaps=True)[0] == [(1, "01"), (2.5, "2"), (None, "3")]
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "message"),
+    [
+        ('{"a": 1, "label": 0}\n{"a": 1, "label": 1e999}', "a.jsonl", "row 2: label is infinite"),
+        ("a,label\n1,0\n2,\x001\n", "a.csv", "line 3 holds a NUL byte"),
+    ],
+)
+def test_a_stray_value_is_named_by_its_place(tmp_path, text, name, message):
+    with pytest.raises(nncov.NncovError, match=message):
+        read(saved(tmp_path, text, name))

@@ -19,7 +19,7 @@ def typed_column(sheet: Sheet, title: str, may_mix: bool = False) -> list[Any]:
     """Whole numbers stay whole. A few words among numbers are an error, or with `may_mix` make all of it text."""
     cells = sheet.columns[title]
     if sheet.separator is None:
-        return cells
+        return _among_numbers(cells)
     distinct = {cell: _bare(cell) for cell in set(cells) if cell is not None and cell.lower() not in _MISSING}
     odd = {
         cell
@@ -44,6 +44,20 @@ def typed_column(sheet: Sheet, title: str, may_mix: bool = False) -> list[Any]:
     kind = int if all(number == int(number) for number in numbers.values()) else float
     numbers = {cell: kind(number) for cell, number in numbers.items()}
     return [numbers.get(cell) for cell in cells]
+
+
+def _among_numbers(cells: list[Any]) -> list[Any]:
+    """JSON has types, so a column of text stays text. Among numbers, though, "2" is one and "n/a" is a gap."""
+    texts = {cell: cell.strip().lower() for cell in cells if isinstance(cell, str)}
+    plain = all(_PLAIN.fullmatch(text) or text in ("", *_MISSING) for text in texts.values())
+    if not (texts and plain and {int, float} & set(map(type, cells))):
+        return cells
+    numbers = {
+        cell: int(text) if text.lstrip("+-").isdecimal() else float(text)
+        for cell, text in texts.items()
+        if _PLAIN.fullmatch(text)
+    }
+    return [numbers.get(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 def _bare(cell: str) -> str:

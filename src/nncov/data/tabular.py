@@ -1,5 +1,6 @@
 """A sheet as a source: which columns are the inputs, and which the label."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -140,6 +141,8 @@ def _labels(sheet: Sheet, title: str, options: ReadOptions) -> Labels:
         return Labels(None)
     if any(isinstance(cell, list | dict) for cell in cells):
         return Labels(None, other_targets=True)
+    if endless := [row for row, cell in enumerate(cells) if cell in (math.inf, -math.inf)]:
+        raise NncovError(f"{sheet.where(endless[0])}: {title} is infinite. Correct it, or leave it empty.")
     names = ["" if cell is None else str(int(cell) if isinstance(cell, bool) else cell) for cell in cells]
     if {name.lower() for name in names} <= {"true", "false", ""}:
         names = [{"true": "1", "false": "0"}.get(name.lower(), "") for name in names]
