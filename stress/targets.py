@@ -30,6 +30,7 @@ from nncov.runs.profile import Profile
 from nncov.settings import COMMANDS, KINDS, read_settings
 from nncov.specs import NUMERIC_OPTIONS, join_spec, parse_numbers
 from nncov.storage import read_tree, write_tree
+from tests.fixtures import stored
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 RUN, PROFILE = FIXTURES / "format-1.nncov", FIXTURES / "format-1.profile"
@@ -156,6 +157,7 @@ def run(data: bytes, folder: Path) -> None:
     for use in (
         lambda: nncov.report(file, fail_under="nc=0.5", **documents),
         lambda: nncov.diff(file, RUN, **documents),
+        lambda: nncov.report(nncov.combine(file, _other_shard())),
     ):
         with suppress(nncov.NncovError):
             renderable(outline(use()))
@@ -205,6 +207,11 @@ def _commands() -> Any:
 @cache
 def _stored_run() -> nncov.Run:
     return nncov.Run.load(RUN)
+
+
+@cache
+def _other_shard() -> nncov.Run:
+    return nncov.measure(stored.model(), stored.suite(), profile=PROFILE, criteria=stored.CRITERIA, shard="1/2")
 
 
 _stored_tree = cache(read_tree)

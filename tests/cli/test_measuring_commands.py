@@ -101,6 +101,10 @@ def test_errors_are_one_line_and_damage_nothing(cli, demo, model_flags, tmp_path
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+def test_the_demo_checks_its_seed_before_it_writes(cli, tmp_path):
+    assert cli("demo", "--seed", -1)[0] == 2 and not list(tmp_path.iterdir())
+
+
 def test_usage_and_debug(cli, model_flags):
     assert cli("measure", *model_flags)[0] == 2
     with pytest.raises(nncov.NncovError):

@@ -52,6 +52,15 @@ def test_an_empty_shard_adds_nothing():
     assert_same_run(nncov.combine(*shards), nncov.measure(model, x))
 
 
+def test_combining_can_leave_the_samples_out(cli, tmp_path):
+    for name in ("first", "second"):
+        nncov.measure("zoo:lstm", ([f"the {name} secret"], [0]), criteria="nc").save(tmp_path / name)
+    nncov.combine("first", "second", out="whole")
+    assert cli("combine", "first", "second", "--out", "private", "--no-samples")[0] == 0
+    assert (tmp_path / "whole").read_bytes().count(b"secret") >= 2
+    assert b"secret" not in (tmp_path / "private").read_bytes() and nncov.Run.load("private").inputs == 2
+
+
 def test_what_differs_is_named():
     model, x, reference = mlp(), torch.randn(20, 4), torch.randn(30, 4)
     usual = {"model": model, "test": x, "train": reference, "criteria": ["nc", "kmnc"], "shard": "1/2"}

@@ -16,17 +16,13 @@ def command(
     markdown: flags.MarkdownFile = None,
     junit: flags.JunitFile = None,
     json: flags.JsonFile = None,
+    samples: flags.Samples = None,
     quiet: flags.Quiet = False,
 ) -> None:
     """Merge shards, or runs on different suites, into one run."""
     from nncov.cli.output import Output
-    from nncov.storage import check_replaceable
 
     output = Output(json, quiet, [out, html, markdown, junit], [runs, plugins])
-    if out:
-        check_replaceable(out, "run")
     with output.working(plugins):
-        run = nncov.combine(*runs)
-    if out:
-        run.save(out)
+        run = nncov.combine(*runs, out=out, samples=samples is not False)
     output.documents(nncov.report(run, fail_under=fail_under), html=html, markdown=markdown, junit=junit)

@@ -38,7 +38,7 @@ Criteria = Annotated[
 ]
 Plugins = Annotated[
     list[str] | None,
-    flag("A .py file or module that registers criteria. It is run.", None, "FILE", "--plugin"),
+    flag("A .py file or module that registers criteria. It is run. Repeatable.", None, "FILE", "--plugin"),
 ]
 RunFile = Annotated[Path | None, flag("Write the run file.", OUTPUT, "FILE")]
 JsonFile = Annotated[str | None, flag("Write the result as JSON; - is standard output.", OUTPUT, "FILE", "--json")]
@@ -54,6 +54,7 @@ FindingsFolder = Annotated[
     Path, flag("A new folder for findings and report. nncov-findings by default.", OUTPUT, "DIR")
 ]
 Resume = Annotated[bool, flag("Go on with the interrupted work in --out.", RUNNING)]
+Seed = Annotated[int | None, flag("For everything random. 0 by default.", RUNNING, "N")]
 Workers = Annotated[int | None, flag("Work in this many processes, on a Dask cluster started here.", RUNNING, "N")]
 Scheduler = Annotated[str | None, flag("Work on the Dask cluster at this address.", RUNNING, "ADDRESS")]
 Method = Annotated[str, flag("Of correlation: kendall (default), spearman or pearson.", None, "NAME")]
@@ -112,7 +113,7 @@ _OPTIONS: dict[str, Any] = {
     "trace": Annotated[str | None, flag("The layer whose output surprise and region compare.", LAYERS, "NAME")],
     "batch_size": Annotated[int | None, flag("By default, chosen from the size of the layers.", RUNNING, "N")],
     "device": Annotated[str | None, flag("cpu, cuda, cuda:N or mps. By default the best present.", RUNNING, "NAME")],
-    "seed": Annotated[int | None, flag("For everything random. 0 by default.", RUNNING, "N")],
+    "seed": Seed,
 }
 
 

@@ -15,7 +15,9 @@ def command(
     norm: Annotated[str, flags.flag("2 by default.", CLEVER, "1|2|inf")] = "2",
     radius: Annotated[str | None, flags.flag(_RADIUS, CLEVER, "R")] = None,
     batches: Annotated[int, flags.flag("Sets of points for each input. 20 by default.", CLEVER, "N")] = 20,
-    samples_per_batch: Annotated[int, flags.flag("Points in a set. 16 by default.", CLEVER, "N", "--samples")] = 16,
+    samples_per_batch: Annotated[
+        int, flags.flag("Points in a set. 16 by default.", CLEVER, "N", "--samples", "--samples-per-batch")
+    ] = 16,
     rivals: Annotated[int, flags.flag("The other classes to look at. The top 9 by default.", CLEVER, "N")] = 9,
     target: Annotated[int | None, flags.flag("Look at this class only.", CLEVER, "CLASS")] = None,
     html: flags.HtmlFile = None,

@@ -55,7 +55,7 @@ def report(
 
     A failed gate raises nothing: `assert nncov.report(run, fail_under={"region": 0.8}).passed`.
     """
-    loaded = _shown(as_run(run), samples)
+    loaded = as_run(run, samples)
     result = Report(loaded, floors(loaded, fail_under))
     _write(result, {"html": html, "markdown": markdown, "junit": junit, "json": json})
     return result
@@ -79,7 +79,7 @@ def diff(
     `fail_under` applies to `b`. `max_drop` is how far a value may fall; a bare number applies to every share.
     """
     names = " and ".join(name if isinstance(run, Run) else str(run) for name, run in (("A", a), ("B", b)))
-    first, second = _shown(as_run(a), samples), _shown(as_run(b), samples)
+    first, second = as_run(a, samples), as_run(b, samples)
     with interpreting("run", first._file, second._file):
         found = compare(first, second, names)
     drop = str(max_drop) if isinstance(max_drop, int | float) else max_drop
@@ -119,7 +119,3 @@ def _write(result: Report | Diff, paths: dict[str, PathLike | None]) -> None:
         check_document(path)
     for form, text in documents(result, wanted).items():
         write_text(wanted[form], text)
-
-
-def _shown(run: Run, samples: bool) -> Run:
-    return run if samples else replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={})

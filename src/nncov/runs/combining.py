@@ -16,22 +16,27 @@ from nncov.runs.activity import LayerActivity
 from nncov.runs.run import Run, as_run
 from nncov.runs.samples import worth_keeping
 from nncov.runs.table import InputTable
+from nncov.storage import check_replaceable, interpreting
 from nncov.tensors import to_arrays, to_tensors
 
 
-def combine(*runs: Run | PathLike | list[Run | PathLike]) -> Run:
-    """The run that measuring all their inputs together would have given.
+def combine(*runs: Run | PathLike | list[Run | PathLike], out: PathLike | None = None, samples: bool = True) -> Run:
+    """The run that measuring all their inputs together would have given. It is saved to `out`.
 
     Shards of one suite keep their input indices. Other runs follow one another in the order given.
     """
     given = [run for item in runs for run in (item if isinstance(item, list) else [item])]
     if not given:
         raise UsageError("There is nothing to combine. Give at least one run.")
-    parts = [as_run(run) for run in given]
-    names = [
-        f"run {at + 1}" if run is part else str(run) for at, (run, part) in enumerate(zip(given, parts, strict=True))
-    ]
-    return _combined(parts, names, repeats=False)
+    if out is not None:
+        check_replaceable(out, "run")
+    parts = [as_run(run, samples) for run in given]
+    names = [f"run {at + 1}" if isinstance(run, Run) else str(run) for at, run in enumerate(given)]
+    with interpreting("run", *(part._file for part in parts)):
+        whole = _combined(parts, names, repeats=False)
+    if out is not None:
+        whole.save(out)
+    return whole
 
 
 def combine_repeats(parts: Sequence[Run]) -> Run:
@@ -64,6 +69,7 @@ def _combined(parts: Sequence[Run], names: Sequence[str], repeats: bool) -> Run:
         _warnings=_united(part._warnings for part in parts),
         _samples={i: samples[i] for i in table.index[worth_keeping(table)].tolist() if i in samples},
         _states=tuple(state for _, state in merged),
+        _file=" or ".join(part._file for part in parts if part._file) or None,
     )
 
 

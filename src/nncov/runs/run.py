@@ -1,7 +1,7 @@
 """The result of a measurement, and its file."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from nncov.files import PathLike
@@ -159,5 +159,7 @@ class Run:
         return run
 
 
-def as_run(run: Run | PathLike) -> Run:
-    return run if isinstance(run, Run) else Run.load(run)
+def as_run(given: Run | PathLike, samples: bool = True) -> Run:
+    """Without `samples` it has no pixels, text or file names."""
+    run = given if isinstance(given, Run) else Run.load(given)
+    return run if samples else replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={})
