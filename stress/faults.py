@@ -25,7 +25,7 @@ from nncov import demonstration
 from nncov.cli.app import main as run_nncov
 from nncov.fuzzing import checkpoints
 from nncov.training import loop
-from tests.support.writers import WRITERS, Writer, harmed, leftovers, make_inputs, outputs
+from tests.support.writers import BY_FILE, WRITERS, Writer, harmed, leftovers, make_inputs, outputs
 
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
 DISK_BYTES, PAGE = 2**25, 4096
@@ -145,7 +145,7 @@ def small_disk(path: Path) -> Iterator[bool]:
 
 
 def main() -> int:
-    writers = {**WRITERS, "demo": Writer("demo --out d", "")}
+    writers = {**WRITERS, **BY_FILE, "demo": Writer("demo --out d", "")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="COMMAND", help=", ".join(writers))
     parser.add_argument("--rounds", type=int, default=20)

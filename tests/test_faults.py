@@ -14,7 +14,7 @@ import nncov
 from nncov import demonstration
 from nncov.files import new_folder, replacing, write_text
 from nncov.training import loop
-from tests.support.writers import WRITERS, harmed, leftovers, make_inputs, outputs
+from tests.support.writers import BY_FILE, WRITERS, harmed, leftovers, make_inputs, outputs
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs locks and limits that Windows lacks")
 
@@ -63,11 +63,11 @@ def test_a_kill_at_any_step_harms_nothing(name, data, cli, tmp_path, tmp_path_fa
 
 
 @posix
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", [*WRITERS, *BY_FILE])
 def test_a_full_disk_is_named_and_changes_nothing(name, data, cli, tmp_path):
     import resource
 
-    writer, usual = WRITERS[name], resource.getrlimit(resource.RLIMIT_FSIZE)
+    writer, usual = (WRITERS | BY_FILE)[name], resource.getrlimit(resource.RLIMIT_FSIZE)
     assert writer.earlier is None or cli(*writer.words(data, earlier=True))[0] == 0
     earlier = outputs(tmp_path)
     resource.setrlimit(resource.RLIMIT_FSIZE, (64, usual[1]))

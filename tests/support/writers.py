@@ -1,5 +1,6 @@
 """Every command that writes, each run over an earlier output, and what may be found after a fault."""
 
+import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from nncov.storage import checksum, read_tree, stored_kind
 
 WEIGHTS = "--model zoo:digits-cnn --weights {data}/weights.safetensors"
 DOCUMENTS = "--html r.html --json r.json --markdown r.md --junit r.xml"
+MARKS = (".nncov-audit", ".nncov-correlate")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,21 @@ WRITERS = {
     "attack": Writer(f"attack {WEIGHTS} --test {{data}}/x.npz -a fgsm:eps=0.2 --out found", None),
     "train": Writer("train --model zoo:digits-cnn --train {data}/x.npz --out w --resume", "--epochs 1", "--epochs 2"),
 }
+# These fill a folder one file at a time.
+BY_FILE = {
+    "study": Writer("study depth --preset smoke --plan {data}/plan.toml --out s", "--only given"),
+    "audit": Writer(f"audit {WEIGHTS} --test {{data}}/more.npz -c nc -c nlc --suites 20 --out a", "--seed 1"),
+    "correlate": Writer("correlate {data}/table.csv --resamples 0 --out c --json r.json", "--method pearson"),
+}
+PLAN = """
+sizes = [10]
+repeats = 1
+data.digits = { train = "x.npz", test = "x.npz" }
+models = [
+  { name = "given", family = "digits", model = "zoo:digits-cnn", weights = "weights.safetensors" },
+  { name = "trained", family = "digits", model = "zoo:digits-cnn", epochs = 1 },
+]
+"""
 
 
 def make_inputs(demo, data):
@@ -54,6 +71,10 @@ def make_inputs(demo, data):
     (weights := data / "weights.safetensors").write_bytes((demo / "weights.safetensors").read_bytes())
     with np.load(demo / "full.npz") as arrays:
         x, y = arrays["x"][:40], arrays["y"][:40]
+        # An audit needs failures.
+        np.savez(data / "more.npz", x=arrays["x"][:200], y=(arrays["y"][:200] + (np.arange(200) % 5 == 0)) % 10)
+    (data / "plan.toml").write_text(PLAN)
+    (data / "table.csv").write_text("a,b,c\n" + "".join(f"{n},{n * n % 7},{n**3}\n" for n in range(9)))
     np.savez(data / "x.npz", x=x, y=y)
     for number in range(4):
         Image.fromarray(x[number].squeeze()).save(data / "pictures" / f"{number}.png")
@@ -69,6 +90,9 @@ def outputs(folder):
     for path in sorted(folder.glob("[!.]*")):
         if not path.is_dir():
             found[path.name] = _file(path)
+        elif any((path / mark).exists() for mark in ("study.json", *MARKS)):
+            files = [file for file in path.rglob("*") if file.is_file() and "/." not in f"/{file.relative_to(path)}"]
+            found |= {str(file.relative_to(folder)): _file(file) for file in files}
         elif findings_folder(path):
             found[path.name] = read_folder(path)[0]["checksums"]
             # These hold times, so they can only be checked to be whole.
@@ -87,10 +111,12 @@ def harmed(found, earlier, later):
 
 
 def leftovers(folder):
-    return [path for path in folder.rglob(".*") if path.name != ".nncov-demo"]
+    return [path for path in folder.rglob(".*") if path.name not in (".nncov-demo", *MARKS)]
 
 
 def _file(path: Path):
+    if path.parent.name == "tasks":
+        return json.loads(path.read_bytes())["result"]  # Without the time that it took.
     if (kind := stored_kind(path)) is None:
         return xxhash.xxh3_64_hexdigest(path.read_bytes())
     # The order of a safetensors header changes from one writing to the next.
