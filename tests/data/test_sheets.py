@@ -97,7 +97,7 @@ def test_what_a_csv_writer_quotes_comes_back(tmp_path, texts, separator, quoting
 
 def test_a_column_of_words_with_many_gaps_stays_words(tmp_path):
     text = "age,note,label\n" + "30,,yes\n" * 9 + "40,late,no\n"
-    assert read(saved(tmp_path, text))[0][-1] == (40, "late")
+    assert read(saved(tmp_path, text), takes_gaps=True)[0][-1] == (40, "late")
 
 
 def test_columns_labels_and_gaps(tmp_path):
