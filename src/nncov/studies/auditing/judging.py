@@ -114,8 +114,13 @@ def recommendation(criteria: Sequence[Entry], controls: Sequence[Entry], apfd: M
     else:
         yield "None of them: no criterion both follows this model's failures, beyond counting inputs, and resists junk."
     if soft := [entry for entry in criteria if entry["verdict"] == "inflatable"]:
-        names = listed((entry["label"] for entry in soft), 6)
+        names = listed((entry["label"] for entry in soft), 20)
         yield f"Following failures, but inflated by junk, and so no gate for generated tests: {names}."
+        worst = {e["label"]: [j["ratio"] for j in e["inflation"].values() if j["inflates"]] for e in soft}
+        earned = {label: max(ratios) for label, ratios in worst.items() if None not in ratios}
+        if len(earned) > 1 and not useful:
+            least = min(earned, key=earned.__getitem__)
+            yield f"Junk moves {least} least: it earns at most {earned[least]:.0%} of what fresh inputs earn."
     if top["reason"] is None:
         lead = top["lead"]
         how = "worse than" if (lead["low"] or 0) > 0 else "better than" if (lead["high"] or 0) < 0 else "as well as"

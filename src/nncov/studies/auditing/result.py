@@ -59,7 +59,8 @@ class Audit:
             f"{counted(len(self.suites), 'suite')} of {self.size:,}, drawn from {counted(self.inputs, 'input')} "
             f"with {counted(self.failures, 'failure')}"
         )
-        sections = [Section("", [_LEAD], titles, lines, [1, 2, 3]), Section("Recommendation", self.recommendation)]
+        table = Section("The criteria", [_LEAD], titles, lines, [1, 2, 3])
+        sections = [table, Section("Recommendation", self.recommendation)]
         return Outline(f"Audit of {self.model}", subtitle, sections, self.warnings)
 
     def _shown(self) -> Presentation:
