@@ -100,7 +100,9 @@ class Trial:
         code, said, _ = Child(self.words, self.place).wait()
         assert code == finished, f"the rerun gave {code}: {said}"
         assert self.found() == self.later, "the rerun's output differs"
-        assert finished or not leftovers(self.place), f"the rerun left {leftovers(self.place)}"
+        # A finished task of a study is never written again, so its emptied scratch folder may stay.
+        left = [path for path in leftovers(self.place) if "tasks" not in path.parts or (path / "new").exists()]
+        assert finished or not left, f"the rerun left {left}"
 
     def kills(self, draw: random.Random) -> int:
         """Up to three in a row. Most of a command's time is not spent writing, so most kills aim at that part."""

@@ -116,7 +116,7 @@ def leftovers(folder):
 
 def _file(path: Path):
     if path.parent.name == "tasks":
-        return json.loads(path.read_bytes())["result"]  # Without the time that it took.
+        return json.loads(path.read_bytes())["result"].get("rows", "done")  # The rest holds times.
     if (kind := stored_kind(path)) is None:
         return xxhash.xxh3_64_hexdigest(path.read_bytes())
     # The order of a safetensors header changes from one writing to the next.
