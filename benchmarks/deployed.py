@@ -11,37 +11,7 @@ import nncov
 from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
 from benchmarks.memory import peak_megabytes
-from benchmarks.overhead import DEVICE, normalised
-
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTENCES = 872
-
-
-def distilbert() -> Iterator[Figure]:
-    from transformers import AutoTokenizer
-
-    model, tokenizer = nncov.load_model(f"hf:{DISTILBERT}"), AutoTokenizer.from_pretrained(DISTILBERT)
-    train, test = (material.data_path(f"sst2/{name}.tsv") for name in ("train", "dev"))
-    sets = [
-        [line.split("\t")[0] for line in path.read_text("utf-8").splitlines()[1 : SENTENCES + 1]]
-        for path in (train, test)
-    ]
-    batches = [
-        tokenizer(own[at : at + 32], padding=True, return_tensors="pt")
-        for own in sets
-        for at in range(0, SENTENCES, 32)
-    ]
-    module = model.module.eval().to(DEVICE)
-
-    def loop():
-        with torch.inference_mode():
-            return [module(**batch.to(DEVICE)).logits.argmax(1).cpu() for batch in batches]
-
-    plain, ours = median_seconds(
-        loop, lambda: nncov.measure(model, test, train=train, train_limit=SENTENCES, device=DEVICE)
-    )
-    detail = f"{ours:.1f} s against {plain:.1f} s at batch 32 on {DEVICE}"
-    yield Figure("DistilBERT, default set against a plain loop", ours / plain, detail, at_most=1.3)
+from benchmarks.overhead import SENTENCES, normalised
 
 
 def distilgpt2() -> Iterator[Figure]:

@@ -85,8 +85,15 @@ def close(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or not first.numel():
         return False
     tolerance = max(1e-3, 16 * torch.finfo(first.dtype).eps)
-    first, second = (x.float().nan_to_num(0, 0, 0) for x in (first, second))
-    return bool((first - second).abs().max() <= tolerance * first.abs().max())
+    if not (difference := largest(first.float() - second.float())).isfinite():
+        first, second = (x.float().nan_to_num(0, 0, 0) for x in (first, second))
+        difference = largest(first - second)
+    return bool(difference <= tolerance * largest(first.float()))
+
+
+def largest(x: Tensor) -> Tensor:
+    """The largest magnitude, found without a copy."""
+    return torch.maximum(x.amax(), -x.amin())
 
 
 def _position_axes(view: View) -> list[int]:

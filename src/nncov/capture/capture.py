@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nncov.activations import Activations
-from nncov.capture import kinds
+from nncov.capture import kernels, kinds
 from nncov.capture.axes import Layout, Unplaced
+from nncov.capture.fusing import Fuser
 from nncov.capture.reading import Plan, Reading, TraceSite
 from nncov.capture.selection import CaptureSettings, Selection, matches
 from nncov.capture.sites import Key
@@ -18,10 +20,11 @@ from nncov.capture.tap import Listener, Tap
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, listed, suggest
 from nncov.models.feeding import Feeder
-from nncov.models.memory import Halving, OutOfMemory
+from nncov.models.memory import Halving, OutOfMemory, is_out_of_memory
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import Head
 from nncov.models.unwrapping import named_modules
+from nncov.tensors import tensors_in
 
 MaskFunction = Callable[[Any], Tensor]
 
@@ -52,6 +55,7 @@ class Capture:
         self._mask, self._halving = mask, Halving()
         self._plan: Plan | None = None
         self._surveyed = 0
+        self._fuser = Fuser()
         self._trace_width: int | None = None
 
     @property
@@ -66,8 +70,11 @@ class Capture:
 
     @contextmanager
     def installed(self) -> Iterator["Capture"]:
-        with self.tap.installed():
-            yield self
+        try:
+            with self.tap.installed():
+                yield self
+        finally:
+            self._fuser = Fuser()  # Lets go of its copies of the weights.
 
     def would_survey(self, batch: Batch) -> bool:
         return min(3, len(batch)) > self._surveyed
@@ -79,7 +86,10 @@ class Capture:
         size = self.feeder.model.fixed_batch
         # Long texts are encoded a few at a time.
         some = batch.take(slice(size or 3)) if size or batch.inputs is None else batch
-        found = survey(self._forward, self._filled(self.feeder.encoded(some)), may_compare=not size)
+        fused = partial(self._forward, fuser=self._fuser) if self._may_fuse() else None
+        found = survey(self._forward, self._filled(self.feeder.encoded(some)), not size, fused)
+        if self._fuser.in_doubt() or not found.fuses:
+            found.fuses, self._fuser = False, Fuser()
         if self._plan is None:
             self.trace = self.trace or self._find_trace(found)
             self._plan = Plan(found, self._select(found), self.settings.reduce, self.trace)
@@ -90,6 +100,7 @@ class Capture:
         if not self.plan.survey.compared:
             return self.feeder.model.fixed_batch
         budget = CPU_BATCH_VALUES if self.feeder.device.type == "cpu" else DEVICE_BATCH_VALUES
+        budget *= 2 if self.plan.survey.fuses else 1  # A fused pass writes half as much.
         fitting = max(4, budget // max(self.plan.survey.largest, vars(self.feeder.module).get("largest", 1)))
         return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
 
@@ -108,18 +119,35 @@ class Capture:
             ((_, whole),) = self._run(filled)
             return [(batch, whole.take(slice(len(batch))))]
         if len(batch) == 1 or not self._known_to_mix():
-            reading = self.start_reading(batch)
-            try:
-                output = self._forward(batch, reading)
-            except NncovError as error:
-                if not isinstance(error, OutOfMemory) and self.feeder.slow_down(batch):
-                    return self._run(batch)
-                raise
+            reading, output = self._read(batch)
             if (activations := self.finish_reading(batch, reading, output)) is not None:
                 return [(batch, activations)]
             if not reading.mixed:
                 return self._run(batch)
         return [pair for row in range(len(batch)) for pair in self._run(batch.take([row]))]
+
+    def _read(self, batch: Batch) -> tuple[Reading, Any]:
+        """One pass. A branch that the survey did not take may not stand fusing, or the faster memory format."""
+        if self.plan.survey.fuses and self.feeder.device.type == "cpu":
+            try:
+                output = self._forward(batch, reading := self.start_reading(batch), self._fuser)
+                if not self._fuser.in_doubt() and not _has_nan([*reading.values(), *tensors_in(output)]):
+                    return reading, output
+            except (NncovError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+            self.plan.survey.fuses, self._fuser = False, Fuser()
+        reading = self.start_reading(batch)
+        try:
+            return reading, self._forward(batch, reading)
+        except NncovError as error:
+            if isinstance(error, OutOfMemory) or not self.feeder.slow_down(batch):
+                raise
+        return self._read(batch)
+
+    def _may_fuse(self) -> bool:
+        means_only = self.settings.reduce == "mean" and not self.settings.activations
+        return means_only and self.feeder.convolves_on_cpu and kernels.available()
 
     def start_reading(self, batch: Batch) -> Reading:
         real = None
@@ -203,11 +231,11 @@ class Capture:
             if layout is Unplaced.MIXED and (key in plan.selection or (plan.trace and plan.trace.key == key))
         }
 
-    def _forward(self, batch: Batch, listener: Listener) -> Any:
+    def _forward(self, batch: Batch, listener: Listener, fuser: Fuser | None = None) -> Any:
         module = self.feeder.module
         with module.having_the_cores() if isinstance(module, OnnxModule) else nullcontext():
             inputs = self.feeder.prepare(batch)
-            with self.tap.listening(listener):
+            with self.tap.listening(listener, fuser):
                 return self.feeder.call(inputs, batch)
 
     def _select(self, found: Survey) -> Selection:
@@ -247,3 +275,8 @@ class Capture:
                     f"{name} had {before:,} neurons and now has {now:,}. Use inputs of one size, "
                     "a --reduce other than none, or leave the layer out with --layers."
                 )
+
+
+def _has_nan(tensors: list[Tensor]) -> bool:
+    sums = [tensor.sum(dtype=torch.float32) for tensor in tensors if tensor.is_floating_point()]
+    return bool(sums) and bool(torch.stack(sums).sum().isnan())

@@ -19,6 +19,7 @@ ADDITIONS = frozenset(["add", "add_", "__add__", "__radd__", "__iadd__"])
 NON_LINEARITIES = frozenset(name + in_place for name in _NON_LINEARITIES.split() for in_place in ("", "_"))
 
 _PLAIN = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd)
+_INERT = (nn.BatchNorm1d, nn.BatchNorm2d, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ReLU, nn.MaxPool2d)
 _ACTIVATION_NAME = re.compile(r"(Activation|GELU|GELUTanh|ReLU|SiLU|Swish|Mish|Sigmoid)$")
 _CHANNELS_SECOND = re.compile(r"BatchNorm|InstanceNorm|GroupNorm|Pool\dd|Norm2d|Conv|Upsample|Dropout\dd")
 _CHANNELS_LAST = re.compile(r"LayerNorm$|RMSNorm$|Embedding")
@@ -27,6 +28,11 @@ _CHANNELS_LAST = re.compile(r"LayerNorm$|RMSNorm$|Embedding")
 def is_plain(module: nn.Module) -> bool:
     """A linear map or convolution. Its function call is measured, which is right for subclasses too."""
     return isinstance(module, _PLAIN)
+
+
+def is_inert(module: nn.Module) -> bool:
+    """A common module that holds no layer and takes no mask, so that a pass need not know of it."""
+    return type(module) in _INERT and "forward" not in vars(module)
 
 
 def is_opaque(module: nn.Module) -> bool:

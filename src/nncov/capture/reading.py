@@ -45,7 +45,7 @@ class Reading:
 
     def __init__(self, plan: Plan, inputs: int, real: Tensor | None) -> None:
         self.padding = Padding(inputs)
-        self.mixed = False
+        self.mixed = self._entered = False
         self._plan, self._inputs = plan, inputs
         self._values: dict[str | None, Tensor] = {}  # The trace is under None.
         self._waiting: dict[str | None, tuple[Tensor, bool]] = {}
@@ -55,7 +55,9 @@ class Reading:
             self.padding.declare(real, Evidence.USER)
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = argument_names(module)
+        if self._entered and len(args) == 1 and not kwargs:
+            return  # Masks and memories come as further arguments.
+        names, self._entered = argument_names(module), True
         if {"tgt", "memory"} <= set(names):
             self._reduce_waiting()
             self.padding.start_decoder()
@@ -100,6 +102,9 @@ class Reading:
             # A weighted layer's input has the batch where its output has it.
             self._take(None, site.source if trace.source and site.source else output, layout)
 
+    def values(self) -> list[Tensor]:
+        return list(self._values.values())
+
     def finish(self) -> tuple[dict[str, Tensor], Tensor | None]:
         """The layers' values and the trace."""
         self._reduce_waiting()
@@ -119,6 +124,9 @@ class Reading:
         return layout if layout and layout.fits(view.tensor, self._inputs) else None
 
     def _take(self, name: str | None, view: View, layout: Layout | None) -> None:
+        if view.averaged and len(view.tensor) == self._inputs:
+            self._values[name] = view.tensor.flatten(1)
+            return
         values = arrange(replace(view, tensor=view.tensor.detach()), layout, self._inputs)
         channels_first = view.feature_axis not in (-1, view.tensor.ndim - 1)
         if not _is_sequence(view):
@@ -158,4 +166,4 @@ class Reading:
 def _is_sequence(view: View) -> bool:
     """False for a feature map, whose height may equal some text's length by chance."""
     after = view.tensor.shape[view.feature_axis % view.tensor.ndim + 1 :]
-    return all(size == 1 for size in after[1:])
+    return not view.averaged and all(size == 1 for size in after[1:])

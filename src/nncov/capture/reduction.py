@@ -35,4 +35,9 @@ def reduce(values: Tensor, how: str, real: Tensor | None, channels_first: bool) 
     # Padding is replaced, not multiplied by zero: a model may leave NaN there.
     if how == "max":
         return torch.where(real[..., None], values, -torch.inf).amax(positions).to(dtype)
+    if values.ndim == 3 and values.dtype == dtype and values.is_cpu:
+        # A product reads the values once and writes no copy. It serves unless something is not finite.
+        sums = torch.bmm(real[:, None].to(dtype), values)[:, 0]
+        if sums.dtype == dtype and sums.sum().isfinite():
+            return sums.div_(real.sum(1, keepdim=True))
     return torch.where(real[..., None], values, 0).sum(positions, dtype=dtype) / real.sum(positions)[:, None]

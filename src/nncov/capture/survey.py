@@ -1,17 +1,24 @@
 """Trial passes that show what a model's sites are and how they are laid out."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from nncov.capture.axes import REORDER, Layout, Unplaced, by_comparison, close
+from nncov.capture.axes import REORDER, Layout, Unplaced, by_comparison, close, largest
+from nncov.capture.fusing import SMALLEST
 from nncov.capture.sites import Key, Site, View
 from nncov.capture.tap import Listener
 from nncov.data.batch import Batch
 from nncov.errors import NncovError
 from nncov.models.memory import OutOfMemory
+from nncov.tensors import copied, tensors_in
+
+# How far a fused pass may be from a plain one, relative to a layer's largest value.
+FUSED_ROUNDING = 2e-5
 
 Forward = Callable[[Batch, Listener], Any]
 Layouts = dict[Key, Layout | Unplaced]
@@ -26,6 +33,8 @@ class Survey:
     layouts: Layouts = field(default_factory=dict)
     compared: bool = True
     """False for a model that refuses other batch sizes."""
+    fuses: bool = False
+    """A fused pass gave the same values as a plain one."""
 
 
 class _Recording:
@@ -33,6 +42,7 @@ class _Recording:
         self.views: dict[Key, View] = {}
         self.keys: dict[Key, None] = {}
         self.largest = 1
+        self.outputs: list[Tensor] = []
         self._values = values
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -44,13 +54,25 @@ class _Recording:
         if self._values:
             self.views[site.key] = replace(site.output, tensor=site.output.tensor.detach().clone())
 
+    def agrees_with(self, fused: "_Recording", layouts: Layouts) -> bool:
+        if list(self.keys) != list(fused.keys) or len(self.outputs) != len(fused.outputs):
+            return False
+        for key, view in fused.views.items():
+            own, layout = self.views[key].tensor, layouts.get(key)
+            if view.averaged and isinstance(layout, Layout) and layout.axis != 0:
+                return False
+            if not _same(own.mean((2, 3), keepdim=True) if view.averaged else own, view.tensor):
+                return False
+        return all(map(_same, self.outputs, fused.outputs))
 
-def survey(forward: Forward, batch: Batch, may_compare: bool = True) -> Survey:
+
+def survey(forward: Forward, batch: Batch, may_compare: bool = True, fused: Forward | None = None) -> Survey:
     rows = [0, len(batch) // 2, len(batch) - 1]
 
-    def record(picks: list[int]) -> _Recording:
+    def record(picks: list[int], run: Forward = forward) -> _Recording:
         recording = _Recording(values=True)
-        forward(batch.take([rows[pick] for pick in picks]), recording)
+        output = run(batch.take([rows[pick] for pick in picks]), recording)
+        recording.outputs = copied(tensors_in(output)) if fused else []
         return recording
 
     def uncompared() -> Survey:
@@ -78,7 +100,19 @@ def survey(forward: Forward, batch: Batch, may_compare: bool = True) -> Survey:
                 layouts[key] = Unplaced.MIXED
     for key, layout in layouts.items():
         _check_declared_axis(key[1], three.views[key], layout)
-    return Survey(list(three.keys), max(1, three.largest // 3), layouts)
+    found = Survey(list(three.keys), max(1, three.largest // 3), layouts)
+    if fused and found.largest >= SMALLEST:
+        with suppress(NncovError, RuntimeError):
+            found.fuses = three.agrees_with(record([0, 1, 2], fused), layouts)
+    return found
+
+
+def _same(plain: Tensor, fused: Tensor) -> bool:
+    if (plain.shape, plain.dtype) != (fused.shape, fused.dtype):
+        return False
+    if not plain.is_floating_point() or not plain.numel():
+        return torch.equal(plain, fused)
+    return bool(largest(plain - fused) <= FUSED_ROUNDING * largest(plain))
 
 
 def _check_declared_axis(name: str, view: View, layout: Layout | Unplaced) -> None:

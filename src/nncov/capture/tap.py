@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from nncov.capture import kinds
+from nncov.capture.fusing import Fuser
 from nncov.capture.sites import Key, Role, Site, View
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.unwrapping import named_modules, named_parameters
@@ -48,18 +49,24 @@ class Tap(TorchFunctionMode):
         self._opaque = {id(m) for m in self._modules if kinds.is_opaque(m)}
         self._activations = {id(m) for m in self._modules if activations and kinds.is_activation(m)}
         self._wanted = {id(m) for m in self._modules if wanted(self.names[id(m)])}
+        self._emitting = self._opaque | self._activations | self._wanted
+        self._emitting |= {id(m) for m in self._modules if isinstance(m, nn.Embedding)}
         self._sealing = self._opaque | {
             id(m) for m in self._modules if isinstance(m, nn.utils.parametrize.ParametrizationList)
         }
         self._report_activations, self._reduce = activations, reduce
         self._listener: Listener | None = None
+        self._fuser: Fuser | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         self._parameters = list(named_parameters(self._root))
+        needed = {id(self._root), *self._activations, *self._wanted}
         with ExitStack() as hooks:
             for module in self._modules:
-                if not isinstance(module, torch.jit.ScriptModule):
+                if not isinstance(module, torch.jit.ScriptModule) and (
+                    id(module) in needed or not kinds.is_inert(module)
+                ):
                     hooks.enter_context(module.register_forward_pre_hook(self._here(self._before), with_kwargs=True))
                     hooks.enter_context(
                         module.register_forward_hook(self._here(self._after), with_kwargs=True, always_call=True)
@@ -67,7 +74,7 @@ class Tap(TorchFunctionMode):
             yield
 
     @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
+    def listening(self, listener: Listener, fuser: Fuser | None = None) -> Iterator[None]:
         """One forward pass."""
         self._weights = {
             weight.data_ptr(): name
@@ -83,12 +90,14 @@ class Tap(TorchFunctionMode):
             # A compiled graph would hide its calls. Nothing is compiled unless dynamo was imported.
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if fuser:
+                stack.callback(fuser.settle)
             stack.enter_context(self)
-            self._listener = listener
+            self._listener, self._fuser = listener, fuser
             try:
                 yield
             finally:
-                self._listener = self._product = None
+                self._listener = self._product = self._fuser = None
 
     def watch(self, listener: Listener, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """A pass that enters at the root's `forward`, where the root's own hooks do not see it."""
@@ -99,12 +108,13 @@ class Tap(TorchFunctionMode):
         return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        output = self._fuser.call(func, args, kwargs) if self._fuser else func(*args, **kwargs)
         if self._listener is None or self._sealed or not isinstance(output, Tensor):
             return output
         name = getattr(func, "__name__", "").partition(".")[0]
         if name in kinds.WEIGHTED_FUNCTIONS:
-            self._weighted_call(name, args, kwargs or {}, output)
+            self._weighted_call(name, args, kwargs, output)
         elif name in kinds.PRODUCTS:
             self._product_call(name, args[kinds.PRODUCTS[name] :], output)
         elif name in kinds.OTHER_PRODUCTS:
@@ -145,6 +155,8 @@ class Tap(TorchFunctionMode):
             return
         if isinstance(module, OnnxModule):
             self._graph_sites(module)
+        if id(module) not in self._emitting:
+            return
         name, kind = self._path(module), type(module).__name__
         first = next(iter((*args, *kwargs.values())), None)
         if id(module) in self._opaque and (view := _module_view(module, output)):
@@ -174,14 +186,16 @@ class Tap(TorchFunctionMode):
         given |= kwargs
         source, weight = given["input1" if operation == "bilinear" else "input"], given["weight"]
         axis = 1 - weight.ndim if operation.startswith("conv") else -1
-        window = None
-        if operation in ("conv1d", "conv2d"):
+        view, window = View(output, axis), None
+        if self._fuser and self._fuser.means is not None:
+            view = View(self._fuser.means[:, :, None, None], axis, averaged=True)
+        elif operation in ("conv1d", "conv2d"):
             stride, padding, dilation = (_first(given.get(k, d)) for k, d in zip(keys[3:], (1, 0, 1), strict=True))
             reach = dilation * (weight.shape[2] - 1) + 1
             window = stride, (-1 if padding == "same" else 2 * (0 if padding == "valid" else padding) - reach)
         owner = self._stack[-1] if self._stack and kinds.is_plain(self._stack[-1]) else None
         name, kind = self._name_call(operation, weight, owner)
-        self._emit(Site("weighted", name, kind, View(output, axis), View(source, axis), window))
+        self._emit(Site("weighted", name, kind, view, View(source, axis), window))
 
     def _product_call(self, operation: str, factors: Any, output: Tensor) -> None:
         if len(factors) != 2 or not all(isinstance(factor, Tensor) for factor in factors):

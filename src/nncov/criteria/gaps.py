@@ -37,23 +37,26 @@ def group_tree(traces: Tensor, classes: Tensor) -> dict[str, Tensor]:
     for rows in roots:
         nodes.append((start, start + len(rows), -1))
         start += len(rows)
+    # Most groups are small, and NumPy's calls cost less than torch's.
+    array, places = points.numpy(), order.numpy()
     for number, (start, stop, _) in enumerate(nodes):  # The list grows as it is walked.
         if stop - start >= 2 * SMALLEST_GROUP:
-            within, cut = _bisect(points[order[start:stop]])
-            order[start:stop] = order[start:stop][within]
+            within, cut = _bisect(array[places[start:stop]])
+            places[start:stop] = places[start:stop][within]
             nodes += [(start, start + cut, number), (start + cut, stop, number)]
     return {"order": order, "nodes": torch.tensor(nodes, device="cpu")}
 
 
-def _bisect(points: Tensor) -> tuple[Tensor, int]:
+def _bisect(points: np.ndarray) -> tuple[np.ndarray, int]:
     """An order of the points along the line between two means, and where to cut it."""
     centred = points - points.mean(0)
-    along = centred @ centred[centred.square().sum(1).argmax()]
+    # einsum starts no threads, which would go on spinning beside torch's.
+    along = np.einsum("ij,j", centred, centred[np.einsum("ij,ij->i", centred, centred).argmax()])
     for _ in range(3):
-        along = centred @ torch.nn.functional.normalize(centred.T @ along, dim=0)
-    ordered, order = along.sort(stable=True)
-    sizes = torch.arange(1, len(points), device="cpu")
-    between = ordered.cumsum(0)[:-1] ** 2 / (sizes * (len(points) - sizes))
+        direction = np.einsum("ij,i", centred, along)
+        along = np.einsum("ij,j", centred, direction / max(np.abs(direction).max(), 1e-30))
+    order, sizes = along.argsort(kind="stable"), np.arange(1, len(points))
+    between = along[order].cumsum(dtype=np.float64)[:-1] ** 2 / (sizes * (len(points) - sizes))
     margin = max(SMALLEST_GROUP, len(points) // 10)  # Also keeps the tree shallow.
     return order, margin + int(between[margin - 1 : len(points) - margin].argmax())
 

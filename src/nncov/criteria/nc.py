@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from nncov.activations import Activations
 from nncov.criteria.registry import register
 from nncov.criteria.share import Hits, ShareCriterion
+from nncov.criteria.statistics import exact_values
 from nncov.errors import UsageError
-from nncov.tensors import precise
 
 
 @register
@@ -30,9 +30,9 @@ class NeuronCoverage(ShareCriterion):
             raise UsageError(f"nc: scaled values lie in [0, 1], so threshold={threshold} needs scaled=false.")
 
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
-        for name, values in batch.layers.items():
-            v = precise(values)
+        for name in batch.layers:
+            v = exact_values(batch, name)
             if self.scaled:
                 low, high = v.amin(1, keepdim=True), v.amax(1, keepdim=True)
-                v = (v - low) / (high - low)  # A constant layer gives NaN, which exceeds nothing.
+                v = (v - low).div_(high - low)  # A constant layer gives NaN, which exceeds nothing.
             yield name, Hits.where(v > self.threshold)

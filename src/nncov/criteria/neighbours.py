@@ -8,12 +8,15 @@ import math
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.tensors import full_precision, precise
+from nncov.tensors import full_precision, precise, true_in_rows
 
-CHUNK_VALUES = 2**21
-GROUP = 32
+CHUNK_VALUES, DEVICE_CHUNK_VALUES = 2**21, 2**25
+# With fewer queries at once, the product spends its time reading the points.
+MIN_CHUNK = 64
+GROUP = 16
 SPARE = 3
 
 
@@ -26,20 +29,25 @@ class Neighbours:
         self._centre = points.mean(0)
         moved = points - self._centre
         self._scale = float(moved.abs().max()) or 1.0
-        self._rough = (moved / self._scale).float()
-        self._squares = self._rough.square().sum(1)
+        rough = (moved / self._scale).float()
+        self._squares = rough.square().sum(1)
+        # A last row adds each point's own term within the product, which saves a pass over the result.
+        self._columns = torch.cat([-2 * rough.T, self._squares[None]])
         self._error = (16 + 4 * math.sqrt(points.shape[1])) * torch.finfo(torch.float32).eps
 
     def nearest(self, queries: Tensor, k: int = 1, apart: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Distances and indices of each query's k nearest points, nearest first.
 
-        `apart` gives a group for each query and each point: a query ignores the points of its group.
+        `apart` gives each query a start and a stop: it ignores the points from the one up to the other.
         """
         found = []
         for start, lower, own in self._lower_bounds(queries, torch.zeros_like(self._squares)):
             chunk = queries[start : start + len(lower)]
             if apart is not None:
-                lower.masked_fill_(apart[0][start : start + len(lower), None] == apart[1], torch.inf)
+                starts, stops = (ends[start : start + len(lower), None] for ends in apart)
+                first, last = int(starts.min()), int(stops.max())
+                span = torch.arange(first, last, device=lower.device)
+                lower[:, first:last].masked_fill_((span >= starts) & (span < stops), torch.inf)
             bounds, shortlist = _smallest(lower, min(k + SPARE, len(self.points)))
             distances, indices = self._best(chunk, shortlist, bounds, k)
             if shortlist.shape[1] < len(self.points):
@@ -66,14 +74,14 @@ class Neighbours:
 
     def _lower_bounds(self, queries: Tensor, less: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Per chunk, `lower[q, p] + own[q]` is at most the scaled squared distance minus `less[p]`."""
-        offset = self._squares * (1 - self._error) - less
-        step = max(16, CHUNK_VALUES // len(self.points))
-        scratch = self._rough.new_empty(min(step, len(queries)), len(self.points))
+        self._columns[-1] = self._squares * (1 - self._error) - less
+        step = max(MIN_CHUNK, (CHUNK_VALUES if self.points.is_cpu else DEVICE_CHUNK_VALUES) // len(self.points))
+        scratch = self._columns.new_empty(min(step, len(queries)), len(self.points))
         for start in range(0, len(queries), step):
             rough = ((queries[start : start + step] - self._centre) / self._scale).float()
             own = rough.square().sum(1) * (1 - self._error)
             with full_precision():
-                lower = torch.addmm(offset, rough, self._rough.T, alpha=-2, out=scratch[: len(rough)])
+                lower = torch.mm(F.pad(rough, (0, 1), value=1), self._columns, out=scratch[: len(rough)])
             # A query too far out for float32 gets no bound, so that it is measured directly.
             wild = ~own.isfinite()
             if wild.any():
@@ -119,8 +127,8 @@ def _smallest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     """Where a value is at most its row's limit. Such places are few, so most groups are never opened."""
     minima, count = _group_minima(values)
-    rows, groups = (minima <= limits[:, None]).nonzero(as_tuple=True)
+    rows, groups = true_in_rows(minima <= limits[:, None])
     members = groups[:, None] + torch.arange(GROUP, device=values.device) * count
-    pair, member = (values[rows[:, None], members] <= limits[rows, None]).nonzero(as_tuple=True)
+    pair, member = true_in_rows(values.take(members + rows[:, None] * values.shape[1]) <= limits[rows, None])
     more_rows, more = (values[:, count * GROUP :] <= limits[:, None]).nonzero(as_tuple=True)
     return torch.cat([rows[pair], more_rows]), torch.cat([members[pair, member], more + count * GROUP])

@@ -12,10 +12,10 @@ from nncov.activations import Activations
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.share import Hits, ShareCriterion
-from nncov.criteria.statistics import NeuronStatistics
+from nncov.criteria.statistics import NeuronStatistics, exact_values
 from nncov.errors import listed
 from nncov.results import Result
-from nncov.tensors import precise
+from nncov.tensors import true_in_rows
 
 
 class RangeCriterion(ShareCriterion):
@@ -36,9 +36,9 @@ class RangeCriterion(ShareCriterion):
             self._ranges[name] = layer, reference.tolerance * torch.maximum(layer.lo.abs(), layer.hi.abs())
 
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
-        for name, values in batch.layers.items():
+        for name in batch.layers:
             if name in self._ranges:
-                yield name, self.layer_hits(precise(values), *self._ranges[name])
+                yield name, self.layer_hits(exact_values(batch, name), *self._ranges[name])
 
     def _update(self, batch: Activations) -> None:
         super()._update(batch)
@@ -78,20 +78,28 @@ class KMultisectionCoverage(RangeCriterion):
         span = neurons.hi - neurons.lo
         # A range no wider than rounding error is one point: everything in it is in section 1.
         span = torch.where(span > slack, span, torch.inf)
-        section = ((v - neurons.lo) * self.k / span).ceil_().clamp_(1, self.k).long()
-        section += torch.arange(v.shape[1], device=v.device) * self.k - 1
-        outside = (v < neurons.lo - slack) | (v > neurons.hi + slack)
-        return Hits.at(section.masked_fill_(outside, -1), v.shape[1] * self.k)
+        cells = (v - neurons.lo).mul_(self.k).div_(span).ceil_().clamp_(1, self.k)
+        cells += torch.arange(v.shape[1], dtype=v.dtype, device=v.device) * self.k
+        # Arithmetic is faster than masks: the factor is 1 inside the range, and 0 outside.
+        cells *= v.clamp(neurons.lo - slack, neurons.hi + slack).eq_(v)
+        return Hits.at(cells.sub_(1).long(), v.shape[1] * self.k)
 
 
 class CornerCriterion(RangeCriterion):
+    """With one cell a neuron, that is its upper end. With two, the lower comes first."""
+
     def __init__(self, sigma: float = 0.0) -> None:
         super().__init__()
         self.sigma = sigma
         self._check("sigma", 0)
 
-    def above(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Tensor:
-        return v > neurons.hi + self.sigma * neurons.sd + slack
+    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        room = self.sigma * neurons.sd
+        top, bottom = neurons.hi + room + slack, neurons.lo - room - slack
+        if self.cells_per_neuron == 1:
+            return Hits.where(v > top)
+        rows, columns = true_in_rows(v.clamp(bottom, top) != v)
+        return Hits(rows, 2 * columns + (v[rows, columns] > top[columns]), 2 * v.shape[1])
 
 
 @register
@@ -104,10 +112,6 @@ class BoundaryCoverage(CornerCriterion):
     caveat = "Higher is not always better: noise and invalid inputs raise it too."
     cells_per_neuron = 2
 
-    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
-        below = v < neurons.lo - self.sigma * neurons.sd - slack
-        return Hits.where(torch.stack([below, self.above(v, neurons, slack)], dim=2))
-
 
 @register
 class StrongActivationCoverage(CornerCriterion):
@@ -118,6 +122,3 @@ class StrongActivationCoverage(CornerCriterion):
     means = "Neurons that some input drove above their training maximum."
     caveat = "It is the upper side of nbc, and noise and invalid inputs raise it likewise."
     cells_per_neuron = 1
-
-    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
-        return Hits.where(self.above(v, neurons, slack))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from nncov.criteria.growth import growth
 from nncov.criteria.reference import Reference
 from nncov.errors import NncovError
 from nncov.results import Kind, LayerResult, Result
+from nncov.tensors import true_at, true_in_rows
 
 MAX_CELLS = 2**28
 MAX_CLASS_CELLS = 2**25
@@ -31,14 +33,13 @@ class Hits:
     def where(cls, mask: Tensor) -> "Hits":
         """From booleans of shape (inputs, neurons), or (inputs, neurons, cells of a neuron)."""
         flat = mask.flatten(1)
-        rows, cells = flat.nonzero(as_tuple=True)
-        return cls(rows, cells, flat.shape[1])
+        return cls(*true_in_rows(flat.detach()), flat.shape[1])
 
     @classmethod
     def at(cls, cells: Tensor, total: int) -> "Hits":
         """From cell numbers of shape (inputs, any), with -1 for no cell."""
         flat = cells.flatten()
-        found = (flat >= 0).nonzero()[:, 0]
+        found = true_at(flat >= 0)
         rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
         return cls(rows.index_select(0, found), flat.index_select(0, found), total)
 
@@ -74,7 +75,7 @@ class ShareCriterion(Criterion):
         found, self._found = self._found or list(self.hits(batch)), None
         for name, hits in found:
             counts = self._counter(name, hits.total, hits.cells.device)
-            counts.index_add_(0, hits.cells, torch.ones_like(hits.cells, dtype=counts.dtype))
+            counts.scatter_add_(0, hits.cells.long(), counts.new_ones(1).expand(len(hits.cells)))
         self._update_classes(batch, found)
 
     def _admit(self, batch: Activations) -> Tensor:
@@ -82,7 +83,7 @@ class ShareCriterion(Criterion):
         found, new = list(self.hits(batch)), torch.zeros(len(batch), dtype=torch.long, device="cpu")
         for name, hits in found:
             seen = self._counter(name, hits.total, hits.cells.device).index_select(0, hits.cells)
-            if len(unseen := (seen == 0).nonzero()[:, 0]):
+            if len(unseen := true_at(seen == 0)):
                 rows, (cells, which) = hits.rows[unseen].cpu(), hits.cells[unseen].cpu().unique(return_inverse=True)
                 first = torch.full_like(cells, len(batch)).scatter_reduce_(0, which, rows, "amin")
                 new += first.bincount(minlength=len(batch))
@@ -125,7 +126,7 @@ class ShareCriterion(Criterion):
             histogram = torch.cat([counts[counts > 0].cpu() for counts in self.counts.values()]).bincount()
             details["growth"] = growth(histogram.numpy(), self.inputs, total)
         if self._by_class:
-            per_class = torch.stack([hit.sum(1).cpu() for hit in self._by_class.values()]).sum(0)
+            per_class = torch.stack([_row_counts(hit) for hit in self._by_class.values()]).sum(0)
             details["by_class"] = (per_class.double() / total).tolist()
         return self._result(covered / max(1, total), covered=covered, total=total, layers=layers, details=details)
 
@@ -167,7 +168,8 @@ class ShareCriterion(Criterion):
             if name not in self._by_class:
                 self._by_class[name] = torch.zeros(classes, hits.total, dtype=torch.bool, device=device)
             hit = self._by_class[name] = self._by_class[name].to(device)
-            hit.view(-1).index_fill_(0, (group.to(device) * hits.total)[hits.rows] + hits.cells, True)
+            starts = group.to(device) * hits.total
+            hit.view(-1).index_fill_(0, starts.index_select(0, hits.rows.to(device)).add_(hits.cells), True)
 
     def _layer_result(self, counts: Tensor) -> LayerResult:
         hit = counts > 0
@@ -175,3 +177,8 @@ class ShareCriterion(Criterion):
         each = self.cells_per_neuron
         neurons = hit.view(-1, each).float().mean(1).cpu().numpy() if each else None
         return LayerResult(covered / len(hit), covered, len(hit), neurons=neurons)
+
+
+def _row_counts(mask: Tensor) -> Tensor:
+    """torch's sum would first copy the mask at eight bytes a cell."""
+    return torch.from_numpy(np.count_nonzero(mask.cpu().numpy(), axis=1))

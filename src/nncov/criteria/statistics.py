@@ -10,6 +10,8 @@ from torch import Tensor
 from nncov.activations import Activations
 from nncov.tensors import placed, precise
 
+KEPT_VALUES = 2**18
+
 
 @dataclass(frozen=True, eq=False)
 class NeuronStatistics:
@@ -48,9 +50,15 @@ class NeuronStatistics:
         return NeuronStatistics(self.count, *(placed(x, device) for x in (self.lo, self.hi, self.mean, self.squares)))
 
 
+def exact_values(batch: Activations, name: str) -> Tensor:
+    """A layer's values in float64, converted once for all criteria. Do not change them."""
+    values = batch.layers[name]
+    return batch.memo(("exact", name), lambda: precise(values)) if values.numel() <= KEPT_VALUES else precise(values)
+
+
 def add_statistics(layers: dict[str, NeuronStatistics], batch: Activations) -> None:
-    for name, values in batch.layers.items():
-        new = NeuronStatistics.of(values)
+    for name in batch.layers:
+        new = NeuronStatistics.of(exact_values(batch, name))
         layers[name] = layers[name].merged(new) if name in layers else new
 
 

@@ -16,13 +16,20 @@ from nncov.criteria.sampling import scramble
 from nncov.criteria.share import Hits, ShareCriterion
 from nncov.results import LayerResult, Result
 
+# Up to so many, taking the maximum again and again is faster than torch's topk.
+FEW = 3
+
 
 def largest(values: Tensor, k: int) -> Tensor:
     """The indices of each row's k largest values, in any order. Ties go to the lower index."""
-    if k == 1:
-        return values.argmax(1, keepdim=True)
     if k >= values.shape[1]:
         return torch.arange(values.shape[1], device=values.device).expand(len(values), -1)
+    if k <= FEW:
+        found = [values.max(1, keepdim=True).indices]
+        while len(found) < k:
+            values = values.scatter(1, found[-1], -torch.inf)
+            found.append(values.max(1, keepdim=True).indices)
+        return torch.cat(found, dim=1)
     top, indices = values.topk(k + 1)
     tied = top[:, k - 1] == top[:, k]
     indices[tied] = values[tied].argsort(dim=1, descending=True, stable=True)[:, : k + 1]

@@ -50,6 +50,10 @@ class Feeder:
         self._conditional = arity(self.module).least == 2
         self._routes: dict[object, Route] = {}
 
+    @property
+    def convolves_on_cpu(self) -> bool:
+        return self.device.type == "cpu" and any(isinstance(module, nn.Conv2d) for module in self.module.modules())
+
     def encoded(self, batch: Batch) -> Batch:
         """With tensors for its sentences or rows, or with its classes as the second input of a generator."""
         if batch.inputs is None and batch.records is not None:
@@ -175,8 +179,7 @@ class Feeder:
 
     def _faster(self, batch: Batch, route: Route, expected: Any) -> Route:
         """CPU convolutions are faster on channels-last memory. Only the input changes, never the weights."""
-        convolves = any(isinstance(module, nn.Conv2d) for module in self.module.modules())
-        if self.device.type != "cpu" or not convolves or not isinstance(batch.inputs, Tensor):
+        if not self.convolves_on_cpu or not isinstance(batch.inputs, Tensor):
             return route
         fast = replace(route, channels_last=True)
         try:
@@ -260,7 +263,11 @@ class Feeder:
                     f"--{name} has {len(values)} values, but inputs of shape {tuple(x.shape[1:])} do not have "
                     f"{len(values)} channels. Give one value per channel, or check the data."
                 )
-            apply(x.new_tensor(values).view([-1 if axis == axes[0] else 1 for axis in range(x.ndim)]))
+            each = x.new_tensor(values).view([-1 if axis == axes[0] else 1 for axis in range(x.ndim)])
+            if x.ndim == 4 and not x.is_contiguous():
+                # With colours innermost, torch would work three values at a time. It gets a whole row instead.
+                each = each.expand(1, x.shape[1], 1, x.shape[3]).contiguous(memory_format=torch.channels_last)
+            apply(each)
         return x
 
     def _check_range(self, batch: Batch) -> None:

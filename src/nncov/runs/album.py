@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from nncov.runs.blocks import Block
-from nncov.runs.samples import Sample, Samples, encoded
+from nncov.runs.samples import Sample, Samples
+from nncov.runs.thumbnails import jpegs
 
 
 class Album:
@@ -35,4 +36,5 @@ class Album:
 
     def samples(self) -> Samples:
         kept = sorted(self._kept.items())
-        return {index: Sample(label, name, encoded(picture)) for index, (label, name, picture) in kept}
+        files = jpegs([picture for _, (_, _, picture) in kept])
+        return {index: Sample(label, name, file) for (index, (label, name, _)), file in zip(kept, files, strict=True)}

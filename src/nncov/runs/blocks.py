@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nncov.activations import Activations
@@ -13,7 +12,6 @@ from nncov.data.batch import Batch, content_hashes
 
 BLOCK_INPUTS = 1024
 BLOCK_VALUES = 2**22
-THUMBNAIL_SIDE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,20 +61,3 @@ class Gatherer:
                 [name for part in parts for name in part.names],
                 [picture for part in parts for picture in part.thumbnails],
             )
-
-
-def thumbnails_of(pictures: Tensor, bounds: tuple[float, float] | None) -> Tensor:
-    """8-bit (inputs, height, width, colours), at most 64 pixels a side."""
-    shrink = THUMBNAIL_SIDE / max(pictures.shape[2:])
-    pixels = pictures.dtype == torch.uint8
-    small = pictures.detach().cpu() if pixels else pictures.detach().float().cpu().nan_to_num(0, 0, 0)
-    if shrink < 1:
-        size = [max(1, round(side * shrink)) for side in pictures.shape[2:]]
-        small = F.interpolate(small, size, mode="bilinear", antialias=True)
-    if not pixels:
-        # A picture outside the declared range was normalised, and is stretched back to be seen at all.
-        low, high = bounds or (0.0, 1.0)
-        least = small.amin((1, 2, 3), keepdim=True).clamp(max=low)
-        most = small.amax((1, 2, 3), keepdim=True).clamp(min=high)
-        small = ((small - least) * (255 / (most - least))).round().to(torch.uint8)
-    return small.movedim(1, -1).clone(memory_format=torch.contiguous_format)

@@ -27,10 +27,11 @@ from nncov.models.feeding import Feeder
 from nncov.models.loading import ModelLike, load_model
 from nncov.models.outputs import Head
 from nncov.models.unwrapping import fingerprint
-from nncov.runs.blocks import BLOCK_VALUES, Block, Gatherer, thumbnails_of
+from nncov.runs.blocks import BLOCK_VALUES, Block, Gatherer
 from nncov.runs.grouping import Part, by_length, in_order
 from nncov.runs.options import Options, check_options
 from nncov.runs.origin import Origin
+from nncov.runs.thumbnails import thumbnails_of
 from nncov.specs import titles
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from nncov.runs.table import InputTable
 
@@ -41,14 +40,6 @@ def highest(values: np.ndarray, count: int) -> np.ndarray:
     """Positions, highest value first. Ties go to the earlier, and NaN is left out."""
     order = np.argsort(-values, kind="stable")[:count]
     return np.asarray(order[~np.isnan(values[order])])
-
-
-def encoded(pixels: np.ndarray | None) -> bytes | None:
-    if pixels is None:
-        return None
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "JPEG", quality=90, subsampling=0)
-    return file.getvalue()
 
 
 def samples_to_tree(samples: Samples) -> dict[str, Any]:
