@@ -30,6 +30,8 @@ MaskFunction = Callable[[Any], Tensor]
 
 # Values in a batch's largest layer. A CPU is fastest when they stay in its cache.
 CPU_BATCH_VALUES = 2**21
+# A fused pass moves less memory. At 32 MiB, glibc would map each tensor afresh.
+FUSED_BATCH_VALUES = 7 * 2**20
 DEVICE_BATCH_VALUES = 2**26
 MAX_BATCH = 256
 
@@ -100,7 +102,7 @@ class Capture:
         if not self.plan.survey.compared:
             return self.feeder.model.fixed_batch
         budget = CPU_BATCH_VALUES if self.feeder.device.type == "cpu" else DEVICE_BATCH_VALUES
-        budget *= 2 if self.plan.survey.fuses else 1  # A fused pass writes half as much.
+        budget = FUSED_BATCH_VALUES if self.plan.survey.fuses else budget
         fitting = max(4, budget // max(self.plan.survey.largest, vars(self.feeder.module).get("largest", 1)))
         return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
 

@@ -23,6 +23,8 @@ from nncov.tensors import tensors_in
 
 # With fewer values for each input, putting a convolution off costs more than it saves.
 SMALLEST = 2**11
+# The mean window is a saving only if it is well smaller than the map.
+POSITIONS_A_TAP = 4
 # Folded weights are copies.
 MAX_WEIGHTS = 2**27
 FOLDS_EACH = 4
@@ -43,7 +45,7 @@ class _Chain:
     steps: list[Step] = field(default_factory=list)
 
     def alive(self) -> list[Tensor | None]:
-        return [reference and reference() for reference in self.stand_ins]
+        return [None if reference is None else reference() for reference in self.stand_ins]
 
 
 class Fuser:
@@ -104,12 +106,14 @@ class Fuser:
         # An axis of length one leaves the memory format open, and a map of one column counts as a sequence.
         if channels * height * width < SMALLEST or min(channels, height, width) <= 1:
             return None
+        if height * width < POSITIONS_A_TAP * weight.shape[2] * weight.shape[3]:
+            return None
         if key not in self._convolutions:
             if weight.numel() > self._room:
                 return None
             self._convolutions[key], self._room = convolution, self._room - weight.numel()
             self._note_copies(weight, bias)
-        self.means = convolution.means(x, height * width)
+        self.means = convolution.means(x)
         self._sums.append(self.means)
         self._summed[id(x), _version(x)] = x
         stand_in = self._stand_in(shape)

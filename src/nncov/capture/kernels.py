@@ -1,15 +1,16 @@
 """CPU kernels that do less than torch's usual ones for the same values."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# A filter can cancel nearly all of a sum. So means use float64 where it is cheap: for the sums of so few input
-# channels, and for the weights of maps with so many positions.
-FEW_CHANNELS, MANY_POSITIONS = 4, 256
+# A first layer's filter can cancel nearly all of a sum. So few input channels are cheap to add up in float64.
+FEW_CHANNELS = 4
+# In float32 the last bits of a mean change with the batch size. Beyond so many weights, float64 costs too much.
+FEW_WEIGHTS = 2**18
 # A dead channel's weights, once scaled, can be denormal, and those are very slow.
 NEGLIGIBLE = 2.0**-100
 
@@ -68,7 +69,6 @@ class Convolution:
     def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
         self.weight, self.bias, self._geometry = weight, bias, geometry
         self._axes = list(zip(weight.shape[2:], *geometry[:3], strict=True))
-        self._linear: dict[torch.dtype, tuple[Tensor, Tensor | None]] = {}
 
     def output_shape(self, x: Tensor) -> tuple[int, int, int, int]:
         height, width = (
@@ -77,19 +77,15 @@ class Convolution:
         )
         return len(x), len(self.weight), height, width
 
-    def means(self, x: Tensor, positions: int) -> Tensor:
+    def means(self, x: Tensor) -> Tensor:
         """Each output channel's mean, without the output: a convolution is linear, so it is that of the mean window."""
         (inputs, channels, height, width), groups = x.shape, self._geometry.groups
         summing = torch.float64 if channels <= FEW_CHANNELS else torch.float32
         down, across = _shares(height, *self._axes[0], summing), _shares(width, *self._axes[1], summing)
         rows = torch.bmm(down.expand(inputs, -1, -1), x.permute(0, 2, 3, 1).reshape(inputs, height, -1).to(summing))
         windows = torch.bmm(across.expand(inputs * len(down), -1, -1), rows.view(-1, width, channels))
-        weighing = torch.float64 if positions >= MANY_POSITIONS else torch.float32
-        windows = windows.view(inputs, -1, channels).mT.to(weighing, memory_format=torch.contiguous_format)
-        if weighing not in self._linear:
-            bias = None if self.bias is None else self.bias.detach().to(weighing)
-            self._linear[weighing] = self.weight.detach().to(weighing).flatten(1), bias
-        matrix, bias = self._linear[weighing]
+        matrix, bias = self._linear
+        windows = windows.view(inputs, -1, channels).mT.to(matrix.dtype, memory_format=torch.contiguous_format)
         if groups == 1:
             return F.linear(windows.flatten(1), matrix, bias).float()
         by_group = torch.bmm(windows.reshape(inputs, groups, -1).transpose(0, 1), matrix.unflatten(0, (groups, -1)).mT)
@@ -109,6 +105,11 @@ class Convolution:
             F.hardshrink(weight, NEGLIGIBLE), *self._geometry, x.shape
         )
         return Folded(weight, bias, self._geometry, finite)
+
+    @cached_property
+    def _linear(self) -> tuple[Tensor, Tensor | None]:
+        dtype = torch.float64 if self.weight.numel() <= FEW_WEIGHTS else torch.float32
+        return self.weight.detach().to(dtype).flatten(1), None if self.bias is None else self.bias.detach().to(dtype)
 
 
 @lru_cache(maxsize=256)

@@ -16,6 +16,8 @@ BROKEN = 1.5
 EXPLORATION = 0.5
 TRANSFER = 0.9
 DONORS = 256
+# The same mutant, made twice, must not count as progress because its batch rounded otherwise.
+ROUNDING = 1e-4
 
 
 class MarginCorpus(Corpus):
@@ -63,7 +65,7 @@ class MarginCorpus(Corpus):
             held_aims, held_gaps = self._aims[seed].tolist(), self._gaps[seed].tolist()
             for aim, gap in zip(own_aims, own_gaps, strict=True):
                 slot = held_aims.index(aim) if aim in held_aims else held_gaps.index(max(held_gaps))
-                if gap < held_gaps[slot]:
+                if gap < held_gaps[slot] - ROUNDING:
                     held_aims[slot], held_gaps[slot], self._chains[seed][slot] = aim, gap, chain
                     self._tries[seed, slot] = 0
             self._aims[seed], self._gaps[seed] = held_aims, held_gaps
