@@ -73,7 +73,7 @@ def _sheet(name: str, campaign) -> Path:
 def speed() -> Iterator[Figure]:
     x, y = material.cifar("test")
     for guide in ("auto", "nlc", "kmnc"):
-        yield _speed("ResNet-20", material.resnet20(), (x[:SEEDS], y[:SEEDS]), guide, 4000, 100, 0.7)
+        yield _speed("ResNet-20", material.resnet20(), (x[:SEEDS], y[:SEEDS]), guide, 4000, 100, 0.85)
     model, x, y = material.photos("timm:resnet50.a1_in1k")
     yield _speed("ResNet-50", model, (x[:64], y[:64]), "nlc", 256, 32, 0.6)
 

@@ -97,12 +97,15 @@ class Capture:
             self._plan = Plan(found, self._select(found), self.settings.reduce, self.trace)
         self._plan.survey, self._surveyed = found, min(3, len(batch))
 
-    def batch_size(self) -> int | None:
-        """A size that runs fast, or None if the model insists on the size that it was given."""
+    def batch_size(self, own_passes: bool = False) -> int | None:
+        """A size that runs fast, or None if the model insists on the size that it was given.
+
+        Those of `run` may be fused, and then take more than passes with gradients.
+        """
         if not self.plan.survey.compared:
             return self.feeder.model.fixed_batch
         budget = CPU_BATCH_VALUES if self.feeder.device.type == "cpu" else DEVICE_BATCH_VALUES
-        budget = FUSED_BATCH_VALUES if self.plan.survey.fuses else budget
+        budget = FUSED_BATCH_VALUES if own_passes and self.plan.survey.fuses else budget
         fitting = max(4, budget // max(self.plan.survey.largest, vars(self.feeder.module).get("largest", 1)))
         return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
 

@@ -186,7 +186,7 @@ class Instrument:
         size = self.model.fixed_batch or size or self.options.get("batch_size")
         if chunk.records is None or not chunk.records.is_text or chunk.inputs is not None:
             done = 0
-            for batch in self.feeder.encoded(chunk).split(size or self.capture.batch_size()):
+            for batch in self.feeder.encoded(chunk).split(size or self.capture.batch_size(own_passes=True)):
                 yield from self.capture.run(batch)
                 advance(done := done + len(batch))
             return
