@@ -3,10 +3,11 @@
 import os
 import platform
 import sys
+from functools import partial
 
 import torch
 
-from benchmarks import acting, attacks, audit, deployed, fuzzing, mcdc, memory, overhead, surprise
+from benchmarks import acting, attacks, audit, deployed, fuzzing, mcdc, memory, overhead, scale, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
@@ -14,6 +15,7 @@ BENCHMARKS = {
     "lenet5": overhead.lenet5,
     "surprise": surprise.against_dnn_tip,
     "memory": memory.suite_growth,
+    **{f"scale-{name}": partial(scale.growth, name) for name in scale.CASES},
     "minimize": acting.minimizing,
     "report": acting.report,
     "gaps": acting.gaps,

@@ -9,31 +9,23 @@ import torch
 from torch import Tensor
 
 from nncov.activations import Activations
-from nncov.capture import kernels, kinds
-from nncov.capture.axes import Layout, Unplaced
+from nncov.capture import kernels
+from nncov.capture.axes import Layout
 from nncov.capture.fusing import Fuser
-from nncov.capture.reading import Plan, Reading, TraceSite
-from nncov.capture.selection import CaptureSettings, Selection, matches
-from nncov.capture.sites import Key
-from nncov.capture.survey import Survey, survey
+from nncov.capture.planning import Plan, TraceSite, find_trace, select
+from nncov.capture.reading import Reading
+from nncov.capture.selection import CaptureSettings
+from nncov.capture.survey import survey
 from nncov.capture.tap import Listener, Tap
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, listed, suggest
+from nncov.errors import NncovError, listed
 from nncov.models.feeding import Feeder
 from nncov.models.memory import Halving, OutOfMemory, is_out_of_memory
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import Head
-from nncov.models.unwrapping import named_modules
 from nncov.tensors import tensors_in
 
 MaskFunction = Callable[[Any], Tensor]
-
-# Values in a batch's largest layer. A CPU is fastest when they stay in its cache.
-CPU_BATCH_VALUES = 2**21
-# A fused pass moves less memory. At 32 MiB, glibc would map each tensor afresh.
-FUSED_BATCH_VALUES = 7 * 2**20
-DEVICE_BATCH_VALUES = 2**26
-MAX_BATCH = 256
 
 
 class Capture:
@@ -54,6 +46,8 @@ class Capture:
         """Set it before the first batch to keep to a profile's trace."""
         self.on_output: Callable[[Batch, Any], None] | None = None
         """Is given what the model returned for each batch that `run` gives back."""
+        self.on_plan: Callable[[dict[str, int]], None] | None = None
+        """Is given the layers' widths once the trial passes have shown them, before any batch is run."""
         self._mask, self._halving = mask, Halving()
         self._plan: Plan | None = None
         self._surveyed = 0
@@ -93,8 +87,12 @@ class Capture:
         if self._fuser.in_doubt() or not found.fuses:
             found.fuses, self._fuser = False, Fuser()
         if self._plan is None:
-            self.trace = self.trace or self._find_trace(found)
-            self._plan = Plan(found, self._select(found), self.settings.reduce, self.trace)
+            module = self.feeder.module
+            self.trace = self.trace or find_trace(module, self.settings, found)
+            plan = Plan(found, select(module, self.settings, found), self.settings.reduce, self.trace)
+            if self.on_plan:
+                self.on_plan(plan.widths())
+            self._plan = plan
         self._plan.survey, self._surveyed = found, min(3, len(batch))
 
     def batch_size(self, own_passes: bool = False) -> int | None:
@@ -104,10 +102,7 @@ class Capture:
         """
         if not self.plan.survey.compared:
             return self.feeder.model.fixed_batch
-        budget = CPU_BATCH_VALUES if self.feeder.device.type == "cpu" else DEVICE_BATCH_VALUES
-        budget = FUSED_BATCH_VALUES if own_passes and self.plan.survey.fuses else budget
-        fitting = max(4, budget // max(self.plan.survey.largest, vars(self.feeder.module).get("largest", 1)))
-        return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
+        return self.plan.batch_size(self.feeder.device, vars(self.feeder.module).get("largest", 1), own_passes)
 
     def run(self, batch: Batch) -> list[tuple[Batch, Activations]]:
         """The batch with its activations; in parts where memory is short, or rows cannot be told apart."""
@@ -123,7 +118,7 @@ class Capture:
         if (filled := self._filled(batch)) is not batch:
             ((_, whole),) = self._run(filled)
             return [(batch, whole.take(slice(len(batch))))]
-        if len(batch) == 1 or not self._known_to_mix():
+        if len(batch) == 1 or not self.plan.known_to_mix():
             reading, output = self._read(batch)
             if (activations := self.finish_reading(batch, reading, output)) is not None:
                 return [(batch, activations)]
@@ -167,7 +162,7 @@ class Capture:
         if reading.padding.late and not self.plan.wait_for_masks:
             self.plan.wait_for_masks = True
             return None
-        if reading.mixed or (len(batch) > 1 and self._known_to_mix()):
+        if reading.mixed or (len(batch) > 1 and self.plan.known_to_mix()):
             reading.mixed = True
             return None
         layers, trace = reading.finish()
@@ -197,7 +192,7 @@ class Capture:
         return [text.format(listed(names)) for text, names in found.items() if names]
 
     def notes(self) -> list[str]:
-        names = self.plan.mixed or self._known_to_mix()
+        names = self.plan.mixed or self.plan.known_to_mix()
         note = f"Inputs were run one at a time, because the model routes or reorders rows in {listed(sorted(names))}."
         most = self._halving.most
         return [note] * bool(names) + [f"Memory ran out, so batches were cut to {most}."] * bool(most)
@@ -228,46 +223,12 @@ class Capture:
         size = self.feeder.model.fixed_batch or 0
         return batch if len(batch) >= size else batch.take([row % len(batch) for row in range(size)])
 
-    def _known_to_mix(self) -> set[str]:
-        plan = self.plan
-        return {
-            key[1]
-            for key, layout in plan.survey.layouts.items()
-            if layout is Unplaced.MIXED and (key in plan.selection or (plan.trace and plan.trace.key == key))
-        }
-
     def _forward(self, batch: Batch, listener: Listener, fuser: Fuser | None = None) -> Any:
         module = self.feeder.module
         with module.having_the_cores() if isinstance(module, OnnxModule) else nullcontext():
             inputs = self.feeder.prepare(batch)
             with self.tap.listening(listener, fuser):
                 return self.feeder.call(inputs, batch)
-
-    def _select(self, found: Survey) -> Selection:
-        modules = named_modules(self.feeder.module)
-        tests = [kinds.is_activation] if self.settings.activations else [kinds.is_plain, kinds.is_opaque]
-        usual = [name for role, name in found.keys if role == self.settings.role]
-        usual += [name for name, module in modules if name and name not in usual and any(t(module) for t in tests)]
-        selection = Selection(self.settings, usual)
-        others = [name for name, _ in modules if name and name not in usual]
-        for pattern in selection.module_patterns:
-            if not any(matches(name, pattern.partition("#")[0]) for name in others + usual):
-                raise NncovError(
-                    f"--layers '{pattern}' matches nothing. Layers: {listed(usual, 12) or 'none'}. "
-                    f"Other modules: {listed(others, 8) or 'none'}. 'nncov layers' lists them all."
-                )
-        return selection
-
-    def _find_trace(self, found: Survey) -> TraceSite | None:
-        usable: list[Key] = [key for key in found.keys if found.layouts.get(key) is not Unplaced.CONSTANT]
-        if (name := self.settings.trace) is None:
-            weighted = [key for key in usable if key[0] == "weighted"]
-            return TraceSite(weighted[-1], source=True) if weighted else None
-        for key in usable:
-            if key[1] == name and key[0] != "tokens":
-                return TraceSite(key, source=False)
-        known = dict.fromkeys([key[1] for key in usable] + [path for path, _ in named_modules(self.feeder.module)])
-        raise NncovError(f"--trace '{name}' is not a layer or module that runs. {suggest(name, filter(None, known))}")
 
     def _check_widths(self, layers: dict[str, Tensor], trace: Tensor | None) -> None:
         found = [(name, self.widths.setdefault(name, v.shape[1]), v.shape[1]) for name, v in layers.items()]

@@ -1,6 +1,6 @@
 """Reduces the sites of one forward pass as they are produced."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,36 +8,9 @@ from torch import Tensor, nn
 
 from nncov.capture.axes import Layout, Unplaced, arrange, by_shape
 from nncov.capture.padding import Evidence, Mask, Padding, argument_names
+from nncov.capture.planning import Plan
 from nncov.capture.reduction import reduce
-from nncov.capture.selection import Selection
-from nncov.capture.sites import Key, Site, View
-from nncov.capture.survey import Survey
-
-
-@dataclass(frozen=True)
-class TraceSite:
-    key: Key
-    source: bool
-    """The layer's input is meant, not its output."""
-
-    def __str__(self) -> str:
-        return f"{self.key[1]} (input)" if self.source else self.key[1]
-
-
-@dataclass
-class Plan:
-    """What every pass needs to know, and what passes find out for later ones."""
-
-    survey: Survey
-    selection: Selection
-    reduce: str
-    trace: TraceSite | None
-    wait_for_masks: bool = False
-    kinds: dict[str, str] = field(default_factory=dict)
-    """The type of each layer that was measured."""
-    mixed: set[str] = field(default_factory=set)
-    unmasked: set[str] = field(default_factory=set)
-    unclear: set[str] = field(default_factory=set)
+from nncov.capture.sites import Site, View
 
 
 class Reading:

@@ -26,36 +26,42 @@ Layouts = dict[Key, Layout | Unplaced]
 
 @dataclass
 class Survey:
-    keys: list[Key]
-    """The sites, in running order."""
-    largest: int
-    """The most values that any site holds for one input."""
+    sizes: dict[Key, tuple[int, int]]
+    """In running order, each site's channels or units, and all its values for one input."""
     layouts: Layouts = field(default_factory=dict)
     compared: bool = True
     """False for a model that refuses other batch sizes."""
     fuses: bool = False
     """A fused pass gave the same values as a plain one."""
 
+    @property
+    def keys(self) -> list[Key]:
+        return list(self.sizes)
+
+    @property
+    def largest(self) -> int:
+        """The most values that any site holds for one input."""
+        return max([1, *(values for _, values in self.sizes.values())])
+
 
 class _Recording:
-    def __init__(self, values: bool) -> None:
+    def __init__(self, inputs: int, values: bool) -> None:
         self.views: dict[Key, View] = {}
-        self.keys: dict[Key, None] = {}
-        self.largest = 1
+        self.sizes: dict[Key, tuple[int, int]] = {}
         self.outputs: list[Tensor] = []
-        self._values = values
+        self._inputs, self._values = inputs, values
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         pass
 
     def site(self, site: Site) -> None:
-        self.keys[site.key] = None
-        self.largest = max(self.largest, site.output.tensor.numel())
+        tensor = site.output.tensor
+        self.sizes[site.key] = tensor.shape[site.output.feature_axis], tensor.numel() // self._inputs
         if self._values:
-            self.views[site.key] = replace(site.output, tensor=site.output.tensor.detach().clone())
+            self.views[site.key] = replace(site.output, tensor=tensor.detach().clone())
 
     def agrees_with(self, fused: "_Recording", layouts: Layouts) -> bool:
-        if list(self.keys) != list(fused.keys) or len(self.outputs) != len(fused.outputs):
+        if list(self.sizes) != list(fused.sizes) or len(self.outputs) != len(fused.outputs):
             return False
         for key, view in fused.views.items():
             own, layout = self.views[key].tensor, layouts.get(key)
@@ -70,15 +76,15 @@ def survey(forward: Forward, batch: Batch, may_compare: bool = True, fused: Forw
     rows = [0, len(batch) // 2, len(batch) - 1]
 
     def record(picks: list[int], run: Forward = forward) -> _Recording:
-        recording = _Recording(values=True)
+        recording = _Recording(len(picks), values=True)
         output = run(batch.take([rows[pick] for pick in picks]), recording)
         recording.outputs = copied(tensors_in(output)) if fused else []
         return recording
 
     def uncompared() -> Survey:
-        whole = _Recording(values=False)
+        whole = _Recording(len(batch), values=False)
         forward(batch, whole)
-        return Survey(list(whole.keys), max(1, whole.largest // len(batch)), compared=False)
+        return Survey(whole.sizes, compared=False)
 
     if not may_compare:
         return uncompared()
@@ -100,7 +106,7 @@ def survey(forward: Forward, batch: Batch, may_compare: bool = True, fused: Forw
                 layouts[key] = Unplaced.MIXED
     for key, layout in layouts.items():
         _check_declared_axis(key[1], three.views[key], layout)
-    found = Survey(list(three.keys), max(1, three.largest // 3), layouts)
+    found = Survey(three.sizes, layouts)
     if fused and found.largest >= SMALLEST:
         with suppress(NncovError, RuntimeError):
             found.fuses = three.agrees_with(record([0, 1, 2], fused), layouts)

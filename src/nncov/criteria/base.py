@@ -41,6 +41,9 @@ class Criterion(Parameterised, ABC):
         """The same criterion with an empty, unfitted state."""
         return type(self)(**self.params)
 
+    def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
+        """Raise `NncovError` if layers this wide, or a suite this long, are too much. It comes before any long work."""
+
     def fit(self, reference: Reference) -> None:
         """Take what is needed from the reference. Raise `CannotFit` if it does not serve."""
 

@@ -12,11 +12,12 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.neighbours import Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.errors import CannotFit, listed
+from nncov.errors import CannotFit, NncovError, listed
 from nncov.results import LayerResult, Result
 from nncov.tensors import precise
 
 STEP = 512
+MAX_VALUES = 2**28
 
 
 @register
@@ -72,6 +73,11 @@ class ClusterCoverage(Criterion):
             for chunk in values.split(STEP):
                 new = _leaders(chunk[self._far(name, chunk, radius)], radius)
                 self._centres[name] = torch.cat([self._centres.get(name, new[:0]), new])
+        if sum(centres.numel() for centres in self._centres.values()) > MAX_VALUES:
+            raise NncovError(
+                f"The centres of {self.label} pass the limit of {MAX_VALUES:,} values. "
+                "Raise its radius, or measure fewer neurons with --layers or --reduce."
+            )
 
     def _gain(self, batch: Activations) -> Tensor:
         gains = torch.zeros(len(batch), device=batch.device)

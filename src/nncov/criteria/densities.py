@@ -1,7 +1,7 @@
 """Per-class Gaussian models of the reference traces, which give LSA and MDSA."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -89,17 +89,7 @@ class Densities:
     """One density for each class of the reference."""
 
     def __init__(self, traces: Tensor, classes: Tensor) -> None:
-        members = dict(rows_by_class(classes))
-        pooled = None
-        self.classes: dict[int, ClassDensity] = {}
-        for label, rows in members.items():
-            own = precise(traces[rows])
-            mean, small = own.mean(0), len(rows) < MIN_CLASS_SIZE
-            if small:
-                whitening = pooled = pooled or _pooled(traces, members)
-            else:
-                whitening = Whitening.of(own - mean, len(rows) - 1)
-            self.classes[label] = ClassDensity(mean, whitening, whitening(own - mean), small)
+        self.classes = dict(_fitted(traces, classes))
 
     def lsa(self, traces: Tensor, classes: Tensor) -> Tensor:
         return self._score(ClassDensity.negative_log_density, traces, classes)
@@ -128,6 +118,32 @@ class Densities:
             if label in self.classes:
                 values[rows] = method(self.classes[label], exact[rows])
         return values
+
+
+def held_out_scores(traces: Tensor, classes: Tensor, held: Tensor) -> dict[str, Tensor]:
+    """LSA and MDSA of the rows `held` against the others, by class. Only one class's density exists at a time."""
+    rest = torch.ones_like(classes, dtype=torch.bool).index_fill_(0, held, False)
+    wanted = {label: held[rows] for label, rows in rows_by_class(classes[held])}
+    lsa, mdsa = [], []
+    for label, density in _fitted(traces[rest], classes[rest], wanted):
+        own = precise(traces[wanted[label]])
+        lsa.append(density.negative_log_density(own))
+        mdsa.append(density.mahalanobis(own))
+    return {"lsa": torch.cat(lsa), "mdsa": torch.cat(mdsa)}
+
+
+def _fitted(traces: Tensor, classes: Tensor, only: Container[int] | None = None) -> Iterator[tuple[int, ClassDensity]]:
+    members, pooled = dict(rows_by_class(classes)), None
+    for label, rows in members.items():
+        if only is not None and label not in only:
+            continue
+        own = precise(traces[rows])
+        mean, small = own.mean(0), len(rows) < MIN_CLASS_SIZE
+        if small:
+            whitening = pooled = pooled or _pooled(traces, members)
+        else:
+            whitening = Whitening.of(own - mean, len(rows) - 1)
+        yield label, ClassDensity(mean, whitening, whitening(own - mean), small)
 
 
 def _width(density: ClassDensity) -> int:

@@ -1,5 +1,7 @@
 """NeuraL Coverage (Yuan et al.)."""
 
+import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ from nncov.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.covariance import Covariance
 from nncov.criteria.registry import register
-from nncov.errors import listed
+from nncov.errors import NncovError, listed
 from nncov.results import LayerResult, Result
 
 
@@ -40,6 +42,24 @@ class NeuralCoverage(Criterion):
         self._waiting: dict[str, Tensor] = {}  # The greedy form's unfinished group.
         self._priors: dict[str, Covariance] = {}
         self._too_wide: dict[str, int] = {}
+
+    def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
+        needed = sum(map(Covariance.bytes_for, _fitting(widths, self.memory * 2**20).values()))
+        if needed > (present := _machine_bytes()):
+            raise NncovError(
+                f"{self.label} would take {needed // 2**20:,} MB, and this machine has {present // 2**20:,}. "
+                "Lower memory=, or measure fewer neurons with --layers or --reduce."
+            )
+
+    def require_room_for_each(self, widths: Mapping[str, int]) -> None:
+        """Refuse a layer that is over the budget by itself, rather than leave it out."""
+        for name, width in widths.items():
+            if (needed := Covariance.bytes_for(width)) > self.memory * 2**20:
+                raise NncovError(
+                    f"With --reduce none, {name} has {width:,} neurons, and {self.label} would take "
+                    f"{needed // 2**20 + 1:,} MB for it alone, over its limit of memory={self.memory}. "
+                    "Use another --reduce, or leave the layer out with --layers."
+                )
 
     def new_prior(self) -> "NeuralCoverage":
         if self.greedy:
@@ -140,16 +160,30 @@ class NeuralCoverage(Criterion):
         """Start the layers not seen before, leaving out the widest until the rest fit the budget."""
         new = {name: w for name, w in widths.items() if name not in self._layers and name not in self._too_wide}
         room = self.memory * 2**20 - sum(Covariance.bytes_for(len(c.mean)) for c in self._layers.values())
-        while new and sum(map(Covariance.bytes_for, new.values())) > room:
-            widest = max(new, key=lambda name: new[name])
-            self._too_wide[widest] = new.pop(widest)
-        self._layers |= {name: Covariance.empty(width, device) for name, width in new.items()}
+        kept = _fitting(new, room)
+        self._too_wide |= {name: new[name] for name in sorted(new, key=lambda name: -new[name]) if name not in kept}
+        self._layers |= {name: Covariance.empty(width, device) for name, width in kept.items()}
 
     def _width_warning(self) -> str:
         widths = [*self._too_wide.values(), *(len(layer.mean) for layer in self._layers.values())]
         needed = sum(map(Covariance.bytes_for, widths)) // 2**20 + 1
         names = listed(f"{name} ({width:,} neurons)" for name, width in self._too_wide.items())
         return f"Left out to stay within {self.memory:,} MB: {names}. nlc:memory={needed} would fit them."
+
+
+def _fitting(widths: Mapping[str, int], room: int) -> dict[str, int]:
+    kept, needed = dict(widths), sum(map(Covariance.bytes_for, widths.values()))
+    for name in sorted(widths, key=lambda name: -widths[name]):
+        if needed > room:
+            needed -= Covariance.bytes_for(kept.pop(name))
+    return kept
+
+
+def _machine_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows refuses an allocation that it cannot back.
+        return sys.maxsize
 
 
 def _better(layer: Covariance, group: Tensor) -> Covariance:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nncov.activations import Activations
 from nncov.criteria.gaps import find_gaps, group_tree
-from nncov.criteria.neighbours import Neighbours
+from nncov.criteria.neighbours import CHUNK_VALUES, Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.share import Hits, ShareCriterion
@@ -48,7 +48,8 @@ class RegionCoverage(ShareCriterion):
         self._search = Neighbours(traces)
         # An anchor is its own nearest point. The k-th other one lies on the boundary, and must stay
         # inside when its last bits differ.
-        radii = self._search.nearest(traces, self.k + 1)[0][:, -1]
+        parts = traces.split(max(1, CHUNK_VALUES // self.k))
+        radii = torch.cat([self._search.nearest(part, self.k + 1)[0][:, -1].clone() for part in parts])
         self._radii = radii + 8 * torch.finfo(traces.dtype).eps * precise(traces).norm(dim=1)
         self._anchors = {"indices": reference.indices[: len(traces)].cpu()}
         self._anchors |= group_tree(traces, reference.classes[: len(traces)])

@@ -64,7 +64,11 @@ class ShareCriterion(Criterion):
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
         """Yield each layer's name and the cells that the batch hits there."""
 
+    def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
+        self._check_cells((self.cells_per_neuron or 0) * sum(widths.values()))
+
     def fit(self, reference: Reference) -> None:
+        self.check_size(reference.widths, None)
         # A layer that only the reference reaches is still there to be covered.
         if self.cells_per_neuron:
             for name, width in reference.widths.items():
@@ -141,17 +145,19 @@ class ShareCriterion(Criterion):
 
     def _counter(self, name: str, total: int, device: torch.device) -> Tensor:
         if name not in self.counts:
-            needed = total + sum(len(counts) for counts in self.counts.values())
-            if needed > MAX_CELLS:
-                raise NncovError(
-                    f"{self.label} would need more than {MAX_CELLS:,} cells. "
-                    "Lower its parameters, or select fewer layers with --layers."
-                )
+            self._check_cells(total + sum(len(counts) for counts in self.counts.values()))
             self.counts[name] = torch.zeros(total, dtype=torch.int32, device=device)
         if len(self.counts[name]) != total:
             raise NncovError(f"{self.label}: layer {name} changed its width. Measure one model at a time.")
         self.counts[name] = self.counts[name].to(device)
         return self.counts[name]
+
+    def _check_cells(self, needed: int) -> None:
+        if needed > MAX_CELLS:
+            raise NncovError(
+                f"{self.label} would need {needed:,} cells, over the limit of {MAX_CELLS:,}. "
+                "Lower its parameters, or measure fewer neurons with --layers or --reduce."
+            )
 
     def _update_classes(self, batch: Activations, found: list[tuple[str, Hits]]) -> None:
         if batch.outputs is None or self._by_class is None:

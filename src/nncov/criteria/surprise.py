@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nncov.activations import Activations
-from nncov.criteria.densities import Densities, rows_by_class
+from nncov.criteria.densities import Densities, held_out_scores, rows_by_class
 from nncov.criteria.dsa import DistanceSurprise
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
@@ -152,10 +152,7 @@ class DensityCoverage(SurpriseCoverage):
         held = held[:MAX_HELD_OUT]
         if not len(held):
             raise CannotFit("no class has two reference inputs to derive bounds from; give lower and upper")
-        rest = torch.ones_like(classes, dtype=torch.bool).index_fill_(0, held, False)
-        densities = reference.cached("held-out densities", lambda: Densities(traces[rest], classes[rest]))
-        values: Tensor = getattr(densities, self.score_name)(traces[held], classes[held])
-        return values
+        return reference.cached("held-out scores", lambda: held_out_scores(traces, classes, held))[self.score_name]
 
 
 @register

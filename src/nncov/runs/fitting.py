@@ -1,11 +1,12 @@
 """Makes a profile from reference data, and fits criteria on a profile."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from nncov.criteria.base import Criterion
+from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE, CriterionLike, create_all
 from nncov.data.suite import Suite
@@ -33,6 +34,7 @@ def fit(model: ModelLike, train: Any, *, criteria: CriteriaLike | None = None, *
     wanted = [] if criteria is None else create_all(criteria)
     instrument = Instrument(model, options)
     suite = instrument.open(train, "train")
+    guard_limits(instrument, wanted)
     with instrument.running():
         return build_profile(instrument, suite, wanted)
 
@@ -44,6 +46,21 @@ def choose_criteria(criteria: CriteriaLike | None, has_reference: bool) -> list[
     if not has_reference and (needy := [criterion.label for criterion in chosen if criterion.needs_reference]):
         raise NncovError(f"Reference data is needed for {listed(needy, 12)}. Give it with --train, or a --profile.")
     return chosen
+
+
+def guard_limits(
+    instrument: Instrument, criteria: Sequence[Criterion], named: bool = True, inputs: int | None = None
+) -> None:
+    """Has what is too large refused after the trial passes. `named` is false for the default set."""
+
+    def check(widths: Mapping[str, int]) -> None:
+        for criterion in criteria:
+            # Where each position is a neuron, leaving out the wide layers would leave little of what was asked for.
+            if named and isinstance(criterion, NeuralCoverage) and instrument.capture.settings.reduce == "none":
+                criterion.require_room_for_each(widths)
+            criterion.check_size(widths, inputs)
+
+    instrument.capture.on_plan = check
 
 
 @contextmanager
@@ -58,6 +75,8 @@ def reference_for(
 
     A new profile is saved only once all has gone well.
     """
+    if instrument.capture.on_plan is None:
+        guard_limits(instrument, criteria)
     if train is None:
         adopted = None if profile is None else adopt_profile(instrument, profile)
         yield lambda: adopted

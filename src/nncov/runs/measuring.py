@@ -16,7 +16,7 @@ from nncov.layerlist import LayerList, MeasuredLayer
 from nncov.models.loading import ModelLike
 from nncov.runs.blocks import Block
 from nncov.runs.building import RunBuilder
-from nncov.runs.fitting import CriteriaLike, choose_criteria, reference_for
+from nncov.runs.fitting import CriteriaLike, choose_criteria, guard_limits, reference_for
 from nncov.runs.instrument import Instrument
 from nncov.runs.options import Options
 from nncov.runs.profile import Profile
@@ -134,6 +134,8 @@ def suite_pass(
 ) -> Iterator[SuitePass]:
     """Fits the criteria and opens the suite."""
     suite, checkpoint = instrument.open(test, shard=shard), checkpoint or Checkpoint()
+    known = all(source.length is not None for source in suite.sources)
+    guard_limits(instrument, criteria, strict, suite.estimate if known else None)
     with reference_for(instrument, train, profile, criteria, checkpoint) as fit, instrument.running():
         settings = {
             "criterion": [criterion.label for criterion in criteria],

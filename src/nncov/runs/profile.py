@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nncov.capture.reading import TraceSite
+from nncov.capture.planning import TraceSite
 from nncov.criteria.reference import Reference
 from nncov.files import PathLike
 from nncov.runs.origin import Origin

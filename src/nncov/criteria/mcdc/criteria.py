@@ -1,5 +1,6 @@
 """The criteria ss, sv, vs and vv."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -41,6 +42,10 @@ class ConditionDecision(Criterion):
         self.rule = Rule(self.name[0] == "s", self.name[1] == "s", flips, ratio)
         self.store, self._originals = Store(), Store()
         self._known: dict[LayerPair, np.ndarray] | None = None
+
+    def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
+        obligations = sum(m * n for m, n in itertools.pairwise(widths.values()))
+        self._check_limits(obligations, inputs or 0, (inputs or 0) * sum(widths.values()))
 
     def add_originals(self, batch: Activations) -> None:
         if len(batch := batch.only_finite()):
@@ -112,13 +117,16 @@ class ConditionDecision(Criterion):
         if store.chunks and not obligations:
             names = listed(store.chunks[0]["layers"]) or "none"
             raise NncovError(f"{self.label} relates each layer to the next, so it needs two. Measured: {names}.")
+        self._check_limits(obligations, store.inputs, store.values)
+
+    def _check_limits(self, obligations: int, inputs: int, values: int) -> None:
         if obligations > MAX_OBLIGATIONS:
             raise NncovError(
                 f"{self.label} has {obligations:,} obligations here, and {MAX_OBLIGATIONS:,} fit. {_FEWER}"
             )
-        if store.values > MAX_VALUES:
+        if values > MAX_VALUES:
             raise NncovError(
-                f"{self.label} keeps every neuron's value, and {store.inputs:,} inputs pass the limit of "
+                f"{self.label} keeps every neuron's value, and {inputs:,} inputs pass the limit of "
                 f"{MAX_VALUES:,} values. Use fewer, with --limit. {_FEWER}"
             )
 
