@@ -40,7 +40,7 @@ def test_a_parameter_of_a_billion_is_refused_before_the_model_runs(spec):
     ("criteria", "message"),
     [
         ("kmnc:k=10000", "would need 1,966,110,000 cells, over the limit of 268,435,456"),  # 12 * 128² + 3 neurons.
-        ("nlc", r"With --reduce none, 0 has 131,072 neurons, and nlc would take 65,665 MB for it alone"),
+        ("nlc", r"With --reduce none, 0 has 131,072 neurons, and nlc.* would take 65,665 MB for it alone"),
         ("nlc:prior=true", "131,072 neurons"),
         ("ss", "has 8,590,131,200 obligations"),  # 2^17 * 2^16 + 2^16 * 3.
     ],

@@ -201,7 +201,7 @@ class Capture:
         """What the passes so far have shown, as JSON values."""
         state: dict[str, Any] = {"widths": dict(self.widths), "task": self.head.task, "classes": self.head.classes}
         if self.ready:
-            state |= {"kinds": dict(self.plan.kinds), "used_weights": dict(self.tap.used_weights)}
+            state |= {"kinds": dict(self.plan.kinds), "used_weights": dict(self.tap.names.used_weights)}
             state |= {key: sorted(names) for key, names in self._names().items()}
         return state
 
@@ -210,13 +210,13 @@ class Capture:
         self.widths |= state["widths"]
         self.head.task, self.head.classes = state["task"], state["classes"]
         self.plan.kinds |= state.get("kinds", {})
-        self.tap.used_weights |= state.get("used_weights", {})
+        self.tap.names.used_weights |= state.get("used_weights", {})
         for key, names in self._names().items():
             names.update(state.get(key, ()))
 
     def _names(self) -> dict[str, set[str]]:
         found = {key: getattr(self.plan, key) for key in ("mixed", "unmasked", "unclear")}
-        return found | {"called": self.tap.called, "multiplied": self.tap.multiplied}
+        return found | {"called": self.tap.names.called, "multiplied": self.tap.names.multiplied}
 
     def _filled(self, batch: Batch) -> Batch:
         """A model with a fixed batch gets a short one's inputs again."""

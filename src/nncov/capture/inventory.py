@@ -48,7 +48,7 @@ def _reason(capture: Capture, path: str, name: str, module: nn.Module) -> str | 
     if isinstance(module, torch.jit.ScriptModule):
         return SCRIPTED if next(module.parameters(), None) is not None else "no weights"
     weights = [f"{path}.{own}".lstrip(".") for own, p in module.named_parameters(recurse=False) if _is_matrix(p)]
-    users = [tap.used_weights[weight] for weight in weights if weight in tap.used_weights]
+    users = [tap.names.used_weights[weight] for weight in weights if weight in tap.names.used_weights]
     weighted = kinds.is_plain(module) or kinds.is_opaque(module) or name in users
     chosen = any((role, name) in plan.selection for role in (capture.settings.role, "module"))
     usual = kinds.is_activation(module) if capture.settings.activations else weighted
@@ -59,13 +59,13 @@ def _reason(capture: Capture, path: str, name: str, module: nn.Module) -> str | 
             return f"its weights are measured as {users[0]}"
         if not chosen:
             return "not selected"
-        return NEVER_RAN if path not in tap.called else "gave no floating-point output"
+        return NEVER_RAN if path not in tap.names.called else "gave no floating-point output"
     if weighted:
         return "not selected"
     plain = next((reason for word, reason in _UNWEIGHTED.items() if word in kind), None)
     if next(module.children(), None) is not None:
         # Its own matrices may be mere tables, such as position embeddings.
-        unseen = any(weight in tap.multiplied and weight not in tap.used_weights for weight in weights)
+        unseen = any(weight in tap.names.multiplied and weight not in tap.names.used_weights for weight in weights)
         return UNRECOGNISED if unseen and not capture.settings.layers else None
     if weights and not users and plain is None and not capture.settings.layers:
         return UNRECOGNISED

@@ -7,7 +7,6 @@ torch's transformer modules leave their fused path, inside which nothing can be 
 
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,15 +14,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from nncov.capture import kinds
 from nncov.capture.fusing import Fuser
-from nncov.capture.sites import Key, Role, Site, View
+from nncov.capture.naming import Names
+from nncov.capture.sites import Role, Site, View
+from nncov.capture.viewing import guess_axes, module_view, window_of
 from nncov.models.onnx.module import OnnxModule
-from nncov.models.unwrapping import named_modules, named_parameters
-from nncov.tensors import leaves
+from nncov.models.unwrapping import named_modules
 
 
 class Listener(Protocol):
@@ -37,18 +36,13 @@ class Tap(TorchFunctionMode):
 
     def __init__(self, root: nn.Module, wanted: Callable[[str], bool], activations: bool, reduce: str) -> None:
         super().__init__()
-        self.names = {id(module): name for name, module in named_modules(root)}
-        self.used_weights: dict[str, str] = {}
-        """For each parameter that a layer used, that layer's name."""
-        self.multiplied: set[str] = set()
-        """Parameters that were a factor of a product that is no layer."""
-        self.called: set[str] = set()
+        self.names = Names(root)
         self.ended_in_sigmoid = False
         self._root = root
         self._modules = [module for _, module in named_modules(root)]
         self._opaque = {id(m) for m in self._modules if kinds.is_opaque(m)}
         self._activations = {id(m) for m in self._modules if activations and kinds.is_activation(m)}
-        self._wanted = {id(m) for m in self._modules if wanted(self.names[id(m)])}
+        self._wanted = {id(m) for m in self._modules if wanted(self.names.paths[id(m)])}
         self._emitting = self._opaque | self._activations | self._wanted
         self._emitting |= {id(m) for m in self._modules if isinstance(m, nn.Embedding)}
         self._sealing = self._opaque | {
@@ -60,7 +54,7 @@ class Tap(TorchFunctionMode):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        self._parameters = list(named_parameters(self._root))
+        self.names.find_parameters()
         needed = {id(self._root), *self._activations, *self._wanted}
         with ExitStack() as hooks:
             for module in self._modules:
@@ -76,13 +70,7 @@ class Tap(TorchFunctionMode):
     @contextmanager
     def listening(self, listener: Listener, fuser: Fuser | None = None) -> Iterator[None]:
         """One forward pass."""
-        self._weights = {
-            weight.data_ptr(): name
-            for name, weight in self._parameters
-            if type(weight) is nn.Parameter and weight.numel()
-        }
-        self._stack: list[nn.Module] = []
-        self._calls: Counter[Key] = Counter()
+        self.names.start_pass()
         self._sealed = 0
         self._last = (-1, -1, 0)  # The rank, feature axis and width of the latest weighted layer.
         self._product: Site | None = None
@@ -118,15 +106,15 @@ class Tap(TorchFunctionMode):
         elif name in kinds.PRODUCTS:
             self._product_call(name, args[kinds.PRODUCTS[name] :], output)
         elif name in kinds.OTHER_PRODUCTS:
-            self._note_factors(args)
+            self.names.note_factors(args)
         elif name in kinds.ADDITIONS and self._product is not None:
             self._add_bias(self._product, args, output)
         elif name in kinds.NON_LINEARITIES:
             self.ended_in_sigmoid = name.startswith("sigmoid")
-            if self._report_activations and not (self._stack and id(self._stack[-1]) in self._activations):
+            if self._report_activations and not (self.names.stack and id(self.names.stack[-1]) in self._activations):
                 operation = name.strip("_")
-                label = self._number("activation", self._inside(operation), always=True)
-                self._emit(Site("activation", label, f"{operation}()", self._guess_axes(output, None)))
+                label = self.names.number("activation", self.names.inside(operation), always=True)
+                self._emit(Site("activation", label, f"{operation}()", guess_axes(output, None, self._last)))
         return output
 
     @staticmethod
@@ -139,17 +127,17 @@ class Tap(TorchFunctionMode):
         if self._listener is None:
             return
         if not self._sealed:
-            self.called.add(self.names[id(module)])
+            self.names.called.add(self.names.paths[id(module)])
             self._listener.enter(module, args, kwargs)
             if isinstance(module, OnnxModule):
                 module.watch(self._reduce, self._report_activations)
-        self._stack.append(module)
+        self.names.stack.append(module)
         self._sealed += id(module) in self._sealing
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if self._listener is None or not self._stack or self._stack[-1] is not module:
+        if self._listener is None or not self.names.stack or self.names.stack[-1] is not module:
             return
-        self._stack.pop()
+        self.names.stack.pop()
         self._sealed -= id(module) in self._sealing
         if self._sealed or output is None:
             return
@@ -157,24 +145,24 @@ class Tap(TorchFunctionMode):
             self._graph_sites(module)
         if id(module) not in self._emitting:
             return
-        name, kind = self._path(module), type(module).__name__
+        name, kind = self.names.path(module), type(module).__name__
         first = next(iter((*args, *kwargs.values())), None)
-        if id(module) in self._opaque and (view := _module_view(module, output)):
-            self._emit(Site("weighted", self._number("weighted", name), kind, view, _module_view(module, first)))
+        if id(module) in self._opaque and (view := module_view(module, output)):
+            self._emit(Site("weighted", self.names.number("weighted", name), kind, view, module_view(module, first)))
         elif isinstance(module, nn.Embedding) and module.padding_idx is not None and isinstance(first, Tensor):
             real = View((first != module.padding_idx)[..., None].float(), -1)
-            self._emit(Site("tokens", self._number("tokens", name), kind, real))
+            self._emit(Site("tokens", self.names.number("tokens", name), kind, real))
         roles: dict[Role, set[int]] = {"activation": self._activations, "module": self._wanted}
         for role, members in roles.items():
-            if id(module) in members and (view := _module_view(module, output)):
+            if id(module) in members and (view := module_view(module, output)):
                 if view.lengths is None and id(module) not in self._opaque:
-                    view = self._guess_axes(view.tensor, kinds.usual_feature_axis(module))
-                self._emit(Site(role, self._number(role, name), kind, view))
+                    view = guess_axes(view.tensor, kinds.usual_feature_axis(module), self._last)
+                self._emit(Site(role, self.names.number(role, name), kind, view))
 
     def _graph_sites(self, module: OnnxModule) -> None:
         for layer, output, source in module.seen():
             if layer.role == "activation":
-                self._emit(Site("activation", layer.name, layer.kind, self._guess_axes(output, None)))
+                self._emit(Site("activation", layer.name, layer.kind, guess_axes(output, None, self._last)))
             else:
                 before = None if source is None else View(source, layer.axis)
                 self._emit(Site("weighted", layer.name, layer.kind, View(output, layer.axis), before))
@@ -190,66 +178,28 @@ class Tap(TorchFunctionMode):
         if self._fuser and self._fuser.means is not None:
             view = View(self._fuser.means[:, :, None, None], axis, averaged=True)
         elif operation in ("conv1d", "conv2d"):
-            stride, padding, dilation = (_first(given.get(k, d)) for k, d in zip(keys[3:], (1, 0, 1), strict=True))
-            reach = dilation * (weight.shape[2] - 1) + 1
-            window = stride, (-1 if padding == "same" else 2 * (0 if padding == "valid" else padding) - reach)
-        owner = self._stack[-1] if self._stack and kinds.is_plain(self._stack[-1]) else None
-        name, kind = self._name_call(operation, weight, owner)
+            window = window_of(given)
+        owner = self.names.stack[-1] if self.names.stack and kinds.is_plain(self.names.stack[-1]) else None
+        name, kind = self.names.name_call(operation, weight, owner)
         self._emit(Site("weighted", name, kind, view, View(source, axis), window))
 
     def _product_call(self, operation: str, factors: Any, output: Tensor) -> None:
         if len(factors) != 2 or not all(isinstance(factor, Tensor) for factor in factors):
             return
         source, weight = factors
-        if weight.ndim == 2 and self._parameter(weight) and not self._parameter(source):
-            name, kind = self._name_call(operation.strip("_"), weight, None)
+        if weight.ndim == 2 and self.names.parameter(weight) and not self.names.parameter(source):
+            name, kind = self.names.name_call(operation.strip("_"), weight, None)
             site = Site("weighted", name, kind, View(output, -1), View(source, -1))
             self._emit(site)
             self._product = None if operation == "addmm" else site
         else:
-            self._note_factors(factors)
-
-    def _note_factors(self, factors: Any) -> None:
-        self.multiplied.update(filter(None, map(self._parameter, leaves(factors))))
+            self.names.note_factors(factors)
 
     def _add_bias(self, product: Site, terms: Any, output: Tensor) -> None:
         """In `x @ W + b` the layer is the sum, which replaces the product that was just reported."""
         others = [term for term in terms if term is not product.output.tensor]
-        if len(terms) == 2 and len(others) == 1 and self._parameter(others[0]) and others[0].squeeze().ndim <= 1:
+        if len(terms) == 2 and len(others) == 1 and self.names.parameter(others[0]) and others[0].squeeze().ndim <= 1:
             self._emit(replace(product, output=View(output, -1)))
-
-    def _name_call(self, operation: str, weight: Tensor, owner: nn.Module | None) -> tuple[str, str]:
-        module = self._stack[-1] if self._stack else self._root
-        parameter = self._parameter(weight)
-        prefix = self.names[id(module)] + "." if self.names[id(module)] else ""
-        if owner is not None or (prefix and parameter == prefix + "weight" and not any(module.children())):
-            name, kind = self._number("weighted", self._path(module)), type(module).__name__
-        elif isinstance(module, torch.fx.GraphModule) and parameter and parameter.endswith(".weight"):
-            name, kind = self._number("weighted", parameter.removesuffix(".weight")), f"{operation}()"
-        else:
-            # Numbers alone would give one name to the calls in two arms of an `if`.
-            using = f"({parameter.removeprefix(prefix)})" if parameter else ""
-            name, kind = (
-                self._number("weighted", self._inside(operation + using), always=True),
-                f"{operation}()",
-            )
-        if parameter:
-            self.used_weights.setdefault(parameter, name)
-        return name, kind
-
-    def _parameter(self, value: Any) -> str | None:
-        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
-        return self._weights.get(value.data_ptr()) if plain else None
-
-    def _guess_axes(self, tensor: Tensor, usual: int | None) -> View:
-        """An unweighted step keeps its neurons where the weighted layer before it had them."""
-        rank, axis, width = self._last
-        if tensor.ndim < 2:
-            return View(tensor if tensor.numel() == width else tensor.reshape(-1, 1), -1)
-        if usual is None:
-            order = [axis] * (tensor.ndim == rank) + ([1, -1] if tensor.ndim > 3 else [-1, 1])
-            usual = next((option for option in order if tensor.shape[option] == width), order[0])
-        return View(tensor, usual)
 
     def _emit(self, site: Site) -> None:
         assert self._listener is not None
@@ -262,34 +212,3 @@ class Tap(TorchFunctionMode):
             self._listener.site(site)
         finally:
             self._sealed -= 1
-
-    def _path(self, module: nn.Module) -> str:
-        return self.names[id(module)] or type(module).__name__.lower()
-
-    def _inside(self, operation: str) -> str:
-        path = self.names[id(self._stack[-1])] if self._stack else ""
-        return f"{path}.{operation}" if path else operation
-
-    def _number(self, role: Role, name: str, always: bool = False) -> str:
-        self._calls[role, name] += 1
-        count = self._calls[role, name]
-        return f"{name}#{count}" if always or count > 1 else name
-
-
-def _first(value: Any) -> Any:
-    return value[0] if isinstance(value, tuple | list) else value
-
-
-def _module_view(module: nn.Module, value: Any) -> View | None:
-    """The first floating-point tensor or sequence in what a module took or gave."""
-    for leaf in leaves(value):
-        if isinstance(leaf, PackedSequence):
-            padded, lengths = pad_packed_sequence(leaf, batch_first=True)
-            return View(padded, -1, 0, lengths)
-        if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_quantized):
-            tensor = leaf.dequantize() if leaf.is_quantized else leaf
-            if hasattr(module, "kernel_size") and kinds.is_opaque(module):
-                return View(tensor, 1)
-            batch_first = getattr(module, "batch_first", None) if tensor.ndim == 3 else None
-            return View(tensor, -1, None if batch_first is None else int(not batch_first))
-    return None

@@ -1,25 +1,20 @@
-"""Turns a batch into what the model takes: layout, type, normalisation, device and call."""
+"""Finds the layout in which the model takes a batch and the way to call it, and calls it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
-from nncov.data.batch import Arguments, Batch
+from nncov.data.batch import Batch
 from nncov.errors import NncovError, UsageError, cause
-from nncov.models.arrangement import MAX_COLOURS, Arrangement, ColourAxis, candidates, input_channels, rearranged
+from nncov.models.arrangement import MAX_COLOURS, Arrangement, ColourAxis, candidates, rearranged
 from nncov.models.calling import Call, arity, conventions
+from nncov.models.converting import Converter
 from nncov.models.memory import OutOfMemory, is_out_of_memory
 from nncov.models.model import Model
-from nncov.models.unwrapping import unwrap
-from nncov.tensors import copied, leaves, map_leaves, tensors_in
-
-ROUNDING = 1e-4
+from nncov.tensors import leaves, tensors_in
 
 
 @dataclass(frozen=True)
@@ -31,7 +26,7 @@ class Route:
     channels_last: bool = False
 
 
-class Feeder:
+class Feeder(Converter):
     """Layout and calling convention are found by trying two inputs, once for each form of batch."""
 
     def __init__(
@@ -39,14 +34,8 @@ class Feeder:
     ) -> None:
         if channels not in (None, "first", "last"):
             raise UsageError(f"--channels is 'first' or 'last', not '{channels}'.")
-        self.model, self.device, self.module = model, device, unwrap(model.module)
-        self.dtype = next((p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32)
-        self.channels = input_channels(self.module)
-        self.warnings: list[str] = []
-        self._stated, self._bounds = channels, bounds
-        self._takes_ids = any("Embedding" in type(m).__name__ for m in self.module.modules()) or (
-            isinstance(self.module, torch.fx.GraphModule) and "aten.embedding" in self.module.code
-        )
+        super().__init__(model, device, bounds)
+        self._stated = channels
         self._conditional = arity(self.module).least == 2
         self._routes: dict[object, Route] = {}
 
@@ -84,13 +73,10 @@ class Feeder:
             return batch
         arrangement = self._route(batch).arrangement
         x = rearranged(batch.inputs, arrangement)
-        if (resized := self._resized(x)) is x:
+        if (resized := self.resized(x)) is x:
             return batch
         back = {"channels to front": resized.movedim(1, -1), "add channel": resized[:, 0]}.get(arrangement, resized)
         return replace(batch, inputs=back.contiguous())
-
-    def takes_tokens(self, x: Tensor) -> bool:
-        return not x.is_floating_point() and self._takes_ids and x.ndim < 4
 
     def slow_down(self, batch: Batch) -> bool:
         """Give up the faster memory format, which a branch of the model may not take. False if not in use."""
@@ -127,6 +113,9 @@ class Feeder:
             x = x.movedim(-1, 1)
         return x if x.ndim == 4 and x.shape[1] in (1, 3) and len(x) == len(batch) else None
 
+    def _convert(self, batch: Batch, route: Route) -> Any:
+        return self.converted(batch, route.arrangement, route.channels_last)
+
     def _route(self, batch: Batch) -> Route:
         form = _form(batch)
         if form not in self._routes:
@@ -143,7 +132,7 @@ class Feeder:
                 route = None
             route = route or self._find_route(sample)
             self._routes[form] = route
-            self._check_range(batch)
+            self.check_range(batch)
         return self._routes[form]
 
     def _find_route(self, batch: Batch) -> Route:
@@ -206,85 +195,6 @@ class Feeder:
                 f"The model fails on inputs of shape {_shapes(batch)}: {cause(error)}.{takes} "
                 "Check the data's size and channels (--channels, --image-size)."
             ) from error
-
-    def _convert(self, batch: Batch, route: Route) -> Any:
-        if isinstance(batch.inputs, Arguments):
-            return copied(batch.original_inputs())
-        if not isinstance(batch.inputs, Tensor) or batch.time_first:
-            return map_leaves(self._convert_leaf, batch.original_inputs())
-        x = self._resized(rearranged(batch.inputs, route.arrangement))
-        layout = torch.channels_last if route.channels_last and x.ndim == 4 else torch.contiguous_format
-        if self.takes_tokens(x):
-            return x.to(self.device, torch.long, copy=True)
-        # Always a copy: the model may change its input in place.
-        working = torch.float64 if self.dtype == torch.float64 else torch.float32
-        scaled = x.to(self.device, working, copy=True, memory_format=layout)
-        if x.dtype == torch.uint8:
-            scaled /= 255
-        return self._normalised(scaled).to(self.dtype)
-
-    def _convert_leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, PackedSequence):
-            packed: Any = leaf.to(self.dtype) if leaf.data.is_floating_point() else leaf
-            return packed.to(self.device)
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if leaf.ndim == 4 and leaf.dtype == torch.uint8:
-            leaf = (leaf if leaf.shape[1] in (1, 3) else leaf.movedim(-1, 1).contiguous()) / 255
-        if not leaf.is_floating_point():
-            # pack_padded_sequence wants its lengths on the CPU.
-            lengths = leaf.ndim == 1 and any(isinstance(m, nn.RNNBase) for m in self.module.modules())
-            return leaf.clone() if lengths and self.device.type != "cpu" else leaf.to(self.device, copy=True)
-        copy = leaf.to(self.device, self.dtype, copy=True)
-        return self._normalised(copy) if leaf.ndim == 4 else copy
-
-    def _resized(self, x: Tensor) -> Tensor:
-        size, resize = self.model.image_size, self.model.resize
-        if size is None or x.ndim != 4 or tuple(x.shape[2:]) == size or x.shape[1] != self.channels:
-            return x
-        if resize is None or x.dtype != torch.uint8 or x.shape[1] not in (1, 3):
-            remedy = "Resize them" if resize else "Add --image-size to resize 8-bit images"
-            raise NncovError(
-                f"{self.model.name} takes {size[0]}x{size[1]} images, and these are {x.shape[2]}x{x.shape[3]}. "
-                f"{remedy}, or check the data."
-            )
-        pictures = (Image.fromarray(picture.squeeze(-1).numpy()) for picture in x.cpu().movedim(1, -1).contiguous())
-        return torch.from_numpy(np.stack([np.atleast_3d(np.asarray(resize(picture))) for picture in pictures])).movedim(
-            -1, 1
-        )
-
-    def _normalised(self, x: Tensor) -> Tensor:
-        for name, values, apply in (("mean", self.model.mean, x.sub_), ("std", self.model.std, x.div_)):
-            if values is None:
-                continue
-            axes = [axis for axis in (1, x.ndim - 1) if 0 < axis < x.ndim and len(values) in (1, x.shape[axis])]
-            if not axes or (axes[0] != 1 and x.ndim == 4 and x.shape[1] <= 4):
-                raise NncovError(
-                    f"--{name} has {len(values)} values, but inputs of shape {tuple(x.shape[1:])} do not have "
-                    f"{len(values)} channels. Give one value per channel, or check the data."
-                )
-            each = x.new_tensor(values).view([-1 if axis == axes[0] else 1 for axis in range(x.ndim)])
-            if x.ndim == 4 and not x.is_contiguous():
-                # With colours innermost, torch would work three values at a time. It gets a whole row instead.
-                each = each.expand(1, x.shape[1], 1, x.shape[3]).contiguous(memory_format=torch.channels_last)
-            apply(each)
-        return x
-
-    def _check_range(self, batch: Batch) -> None:
-        x = batch.inputs
-        if not isinstance(x, Tensor) or x.dtype == torch.uint8 or (self._takes_ids and not x.is_floating_point()):
-            return
-        finite = x[x.isfinite()].double()
-        if not finite.numel():
-            return
-        (low, high), least, most = self._bounds or (0, 1), float(finite.min()), float(finite.max())
-        unscaled = x.ndim > 2 and least >= 0 and most > 100 and (most <= 255 or not x.is_floating_point())
-        expected = self._bounds is not None or (self.model.mean is not None and x.ndim > 2) or unscaled
-        if expected and (least < low - ROUNDING or most > high + ROUNDING):
-            self.warnings.append(
-                f"Inputs range from {least:.3g} to {most:.3g}, outside {low:g} to {high:g}. Only 8-bit arrays are "
-                "scaled; check that these are not unscaled or normalised twice, or declare the range with --bounds."
-            )
 
 
 class _Ambiguous(NncovError):

@@ -15,31 +15,26 @@ from nncov.capture.capture import Capture
 from nncov.capture.selection import CaptureSettings
 from nncov.criteria.reference import FLOAT32_TOLERANCE
 from nncov.data.batch import Batch, content_hashes
-from nncov.data.classes import read_classes
-from nncov.data.source import ReadOptions
-from nncov.data.suite import Shard, Suite, open_suite
-from nncov.data.table import heading
-from nncov.errors import NncovError, counted, listed
+from nncov.data.suite import Suite
+from nncov.errors import NncovError, counted
 from nncov.models.borrowing import borrowed, choose_device
-from nncov.models.calling import arity
-from nncov.models.encoding import Numbers
 from nncov.models.feeding import Feeder
 from nncov.models.loading import ModelLike, load_model
 from nncov.models.outputs import Head
 from nncov.models.unwrapping import fingerprint
 from nncov.runs.blocks import BLOCK_VALUES, Block, Gatherer
 from nncov.runs.grouping import Part, by_length, in_order
+from nncov.runs.intake import Intake
 from nncov.runs.options import Options, check_options
 from nncov.runs.origin import Origin
 from nncov.runs.thumbnails import thumbnails_of
-from nncov.specs import titles
 
 
-class Instrument:
+class Instrument(Intake):
     def __init__(self, model: ModelLike, options: Options, pictures: bool = True, initial_seed: bool = False) -> None:
         """With `initial_seed`, the seed also decides the weights of a model that has none saved."""
         check_options(options)
-        self.options, self.seed = options, options.get("seed", 0)
+        self.seed = options.get("seed", 0)
         self._pictures = pictures
         patterns = options.get("layers") or ()
         settings = CaptureSettings(
@@ -60,15 +55,10 @@ class Instrument:
         )
         head.task = self.model.task if head.task == "auto" else head.task
         self._truncated: set[int] = set()
-        self._columns: list[str] | None = None
         self.device = choose_device(self.model, options.get("device"))
         self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
-        self.arity = arity(self.feeder.module)
         self.capture = Capture(self.feeder, head, settings, options.get("mask"))
-        self.classes = None if (classes := options.get("classes")) is None else read_classes(classes)
-        known = self.classes or self.model.classes
-        self.class_names: dict[int, str] = dict(known.names) if known else {}
-        self._warnings = list(self.model.warnings)
+        super().__init__(options, self.feeder, head)
 
     @property
     def tolerance(self) -> float:
@@ -86,45 +76,6 @@ class Instrument:
             **({"columns": self._columns} if self._columns else {}),
         }
         return Origin(self.model.name, fingerprint(self.model.module), settings)
-
-    def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
-        options, reading = self.options, self.reading(role)
-        if role == "train":
-            return self._checked(open_suite(data, reading, options.get("train_labels"), options.get("train_limit")))
-        return self._checked(open_suite(data, reading, options.get("labels"), options.get("limit"), shard))
-
-    def open_other(self, data: Any, limit: int | None = None, shard: str | Shard | None = None) -> Suite:
-        """Data that the options for the suite and the reference do not apply to."""
-        return self._checked(open_suite(data, self.reading("test"), None, limit, shard))
-
-    def _checked(self, suite: Suite) -> Suite:
-        """Without an encoder a table's columns go to the model in their order, so all tables need the same."""
-        for source in suite.sources if isinstance(self.model.encoder, Numbers) else ():
-            columns = source.columns and [heading(title) or title for title in source.columns]
-            self._columns = self._columns or columns
-            if columns and self._columns and columns != self._columns:
-                raise NncovError(
-                    f"{source.name} has the input columns {listed(columns, 20)}, and the other data "
-                    f"{listed(self._columns, 20)}. Give the model's order with --columns."
-                )
-        return suite
-
-    def reading(self, role: str) -> ReadOptions:
-        return ReadOptions(
-            role=role,
-            classes=self.classes,
-            model_classes=self.model.classes,
-            skip_unreadable=self.options.get("skip_unreadable", False),
-            resize=self.model.resize,
-            colours=self.feeder.channels if self.feeder.channels in (1, 3, 4) else None,
-            arity=self.arity,
-            batch_axis=self.options.get("batch_axis"),
-            label=self.options.get("label"),
-            text=titles(self.options.get("text")),
-            columns=titles(self.options.get("columns")),
-            takes_text=self.model.encoder.takes_text,
-            takes_gaps=self.model.encoder.takes_gaps,
-        )
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -199,9 +150,6 @@ class Instrument:
             advance(len(order))
         yield from in_order(chunk, order, parts, BLOCK_VALUES)
 
-    def note_warnings(self, suite: Suite) -> None:
-        self._warnings += [warning for source in suite.sources for warning in source.warnings]
-
     def block(self, batch: Batch, activations: Activations) -> Block:
         samples = self.options.get("samples", True)
         pictures = self.feeder.pictures(batch) if samples and self._pictures else None
@@ -231,21 +179,3 @@ class Instrument:
                 "If its first line is a title, remove it: every index is off by one."
             )
         return list(dict.fromkeys(found))
-
-    def labels_hold(self, suite: Suite) -> bool:
-        """Numbering names alphabetically can only be right if every class is there."""
-        classes = self.capture.head.classes
-        for source in suite.sources:
-            names = source.guessed_classes
-            if names is None or classes is None:
-                continue
-            if len(names) == classes:
-                self.class_names = self.class_names or dict(enumerate(names))
-                continue
-            warning = (
-                f"Labels are ignored: {source.name} names {counted(len(names), 'class', 'classes')} and the model "
-                f"has {classes:,}, so the label order is unknown. Map the names to indices with --classes FILE."
-            )
-            self._warnings += [warning] * (warning not in self._warnings)
-            return False
-        return True
