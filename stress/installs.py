@@ -15,12 +15,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = "cluster,onnx,parquet,text,vision"
-# These need no tool of the dev extra but pytest and Hypothesis.
+TOOLS = ("pytest>=8", "hypothesis>=6.100", "playwright>=1.45", "onnxscript>=0.2", "skl2onnx>=1.18")
+# These need no more of the dev extra than those tools.
 SAMPLE = [
     *("tests/data", "tests/cli", "tests/capture", "tests/selection", "tests/training", "tests/test_faults.py"),
     *("tests/runs/test_files.py", "tests/runs/test_combine.py", "tests/criteria/test_contract.py"),
     *("tests/fuzzing/test_campaigns.py", "tests/models/test_loading.py", "tests/models/test_text.py"),
+    *("tests/test_cluster.py", "tests/studies/test_correlate.py", "tests/studies/test_statistics.py"),
+    "tests/models/test_deployed.py",
 ]
+# With torch 2.6 the dynamo exporter names its layers otherwise, and other rounding changes the course of a campaign.
+PICKED = "not dynamo and not same_findings_at_any_batch_size"
 
 
 def run(*words: str | Path, cwd: Path = ROOT) -> str:
@@ -70,9 +75,10 @@ def lowest(place: Path, wheel: Path, python: str) -> None:
     run(*bounds)
     run(*install, "--no-deps", wheel)
     check_demo(place, f"the lower bounds, on {run(interpreter, '--version').strip()}")
-    run(*bounds, *(f"--extra={extra}" for extra in EXTRAS.split(",")), "pytest>=8", "hypothesis>=6.100")
+    run(*bounds, *(f"--extra={extra}" for extra in EXTRAS.split(",")), *TOOLS)
     print(*run("uv", "pip", "freeze", "--quiet", "--python", interpreter).split(), flush=True)
-    print(run(interpreter, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *SAMPLE).splitlines()[-1])
+    tested = run(interpreter, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-k", PICKED, *SAMPLE)
+    print(tested.splitlines()[-1])
 
 
 def main() -> None:
