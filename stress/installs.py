@@ -24,8 +24,8 @@ SAMPLE = [
     *("tests/test_cluster.py", "tests/studies/test_correlate.py", "tests/studies/test_statistics.py"),
     "tests/models/test_deployed.py",
 ]
-# With torch 2.6 the dynamo exporter names its layers otherwise, and other rounding changes the course of a campaign.
-PICKED = "not dynamo and not same_findings_at_any_batch_size"
+# The dynamo exporter of torch 2.6 gives layers other names, and that of onnxscript 0.2 fails with protobuf 7.
+PICKED = "not dynamo"
 
 
 def run(*words: str | Path, cwd: Path = ROOT) -> str:
