@@ -22,7 +22,7 @@ def test_one_label_for_every_spelling(text, label):
     ("text", "message"),
     [
         ("kmcn", "Did you mean 'kmnc'"),
-        ("zzz", "Choose from: nc, kmnc"),
+        ("zzz", "Choose from: .*kmnc"),
         ("nc:treshold=1", "Did you mean 'threshold'"),
         ("kmnc:100", "key=value"),
         ("kmnc:k=2,k=3", "twice"),

@@ -76,6 +76,12 @@ def test_gaps_words_and_constants(saved):
     )
 
 
+def test_spellings_of_a_group_count_as_one(saved):
+    result = nncov.correlate(saved("set,a,b\nMnist,1,1\nMNIST,2,\uff12\uff0e\uff15\n\uff4dnist,3,3\n"), by="set")
+    assert [(p["group"], p["n"], p["statistic"]) for p in result.pairs] == [("Mnist", 3, 1)]
+    assert result.warnings == ("set has both 'Mnist' and 'MNIST'. Such spellings count as one.",)
+
+
 def test_choosing_columns_and_methods(saved):
     table = saved(CLEAN)
     assert list(taus(table, rows="C")) == [("c", "a"), ("c", "b")] and list(taus(table, columns="b,a")) == [("b", "a")]

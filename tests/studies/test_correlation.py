@@ -145,6 +145,24 @@ def test_tables_from_two_machines_can_be_joined(smoke, table_alone):
     )
 
 
+def test_a_table_that_was_edited(table_alone, cli):
+    head, rest = table_alone.read_text().split("\n", 1)
+    for titles, code, message in [
+        (head.upper(), 0, ""),
+        (head.replace("model", "net"), 1, "no column 'model'"),
+        (head.replace("kind", "sort"), 1, "is damaged"),
+    ]:
+        table_alone.write_text(f"{titles}\n{rest}")
+        found = cli("study", "correlation", "--redraw", "--out", table_alone.parent)
+        assert found[0] == code and message in found[2]
+
+
+def test_an_empty_plan_is_refused(cli, tmp_path):
+    (tmp_path / "plan.toml").write_text("# nothing yet")
+    code, _, err = cli("study", "correlation", "--preset", "smoke", "--plan", "plan.toml", "--out", "out")
+    assert code == 2 and "sets nothing" in err
+
+
 def test_redrawing_needs_only_the_table(smoke, table_alone, cli, visit):
     assert cli("study", "correlation", "--redraw", "--out", table_alone.parent)[0] == 0
     for name in ("pairs.csv", "figures/coverage-digits.svg", "figures/gains-digits.svg", "figures/defence-digits.svg"):

@@ -7,7 +7,7 @@ from typing import Any
 from nncov.data.sheets import Sheet
 from nncov.errors import NncovError
 
-_MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _PLAIN = re.compile(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 _COMMA = re.compile(r"[-+]?\d{0,18},\d+([eE][-+]?\d{1,2})?")
 # Groups of thousands: with a comma or a point only where the other, or a second group, shows what they are.
@@ -20,7 +20,7 @@ def typed_column(sheet: Sheet, title: str, may_mix: bool = False) -> list[Any]:
     cells = sheet.columns[title]
     if sheet.separator is None:
         return _among_numbers(cells)
-    distinct = {cell: _bare(cell) for cell in set(cells) if cell is not None and cell.lower() not in _MISSING}
+    distinct = {cell: _bare(cell) for cell in set(cells) if cell is not None and cell.lower() not in MISSING}
     odd = {
         cell
         for cell, text in distinct.items()
@@ -49,7 +49,7 @@ def typed_column(sheet: Sheet, title: str, may_mix: bool = False) -> list[Any]:
 def _among_numbers(cells: list[Any]) -> list[Any]:
     """JSON has types, so a column of text stays text. Among numbers, though, "2" is one and "n/a" is a gap."""
     texts = {cell: cell.strip().lower() for cell in cells if isinstance(cell, str)}
-    plain = all(_PLAIN.fullmatch(text) or text in ("", *_MISSING) for text in texts.values())
+    plain = all(_PLAIN.fullmatch(text) or text in ("", *MISSING) for text in texts.values())
     if not (texts and plain and {int, float} & set(map(type, cells))):
         return cells
     numbers = {

@@ -1,17 +1,18 @@
 """The columns of numbers in a table that a person or a script saved."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from nncov.data.cells import typed_column
+from nncov.data.cells import MISSING, typed_column
 from nncov.data.sheets import Sheet
 from nncov.data.table import heading
 from nncov.errors import NncovError, UsageError, counted, listed, suggest
 
-_GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "undefined", "?", "-")
+_GAPS = (*MISSING, "", "undefined")
 _NUMERAL = re.compile(r"'?[-+\u2212(]?([\d.,\s'\u2019]*\d[.,]?([eE][-+]?\d+)?|inf(inity)?)[-)]?\s?%?", re.IGNORECASE)
 
 
@@ -28,7 +29,8 @@ def titled(sheet: Sheet, wanted: Iterable[str]) -> list[str]:
 
 def numbers_in(sheet: Sheet, title: str) -> np.ndarray | None:
     """NaN for gaps, and for the odd word among numbers, with a warning. None for a column of text."""
-    cells = [None if str(cell).strip().lower() in _GAPS else cell for cell in sheet.columns[title]]
+    cells = [unicodedata.normalize("NFKC", c) if isinstance(c, str) else c for c in sheet.columns[title]]
+    cells = [None if str(cell).strip().lower() in _GAPS else cell for cell in cells]
     words = [row for row, cell in enumerate(cells) if cell is not None and not _is_number(cell)]
     if 2 * len(words) > sum(cell is not None for cell in cells):
         return None

@@ -1,6 +1,7 @@
 """`correlate`."""
 
 import itertools
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -165,10 +166,10 @@ def _names(sheet: Sheet, title: str) -> list[str]:
     cells = sheet.columns[title]
     if empty := [row for row, cell in enumerate(cells) if cell is None]:
         raise NncovError(f"{sheet.where(empty[0])} has no {title}. Fill it in, or remove the row.")
-    names = [str(cell) for cell in cells]
-    spellings = grouped([{"name": name, "folded": name.lower()} for name in dict.fromkeys(names)], "folded")
-    if alike := next((own for own in spellings.values() if len(own) > 1), None):
-        sheet.warnings.append(f"{title} has both '{alike[0]['name']}' and '{alike[1]['name']}', which count apart.")
+    first: dict[str, str] = {}
+    names = [first.setdefault(unicodedata.normalize("NFKC", str(cell)).casefold(), str(cell)) for cell in cells]
+    if other := next(((name, cell) for name, cell in zip(names, cells, strict=True) if name != str(cell)), None):
+        sheet.warnings.append(f"{title} has both '{other[0]}' and '{other[1]}'. Such spellings count as one.")
     return names
 
 

@@ -17,6 +17,7 @@ from nncov.reports.pages import study_page, write_page
 from nncov.reports.wording import json_text
 from nncov.results import strict_dict
 from nncov.runs.options import Progress
+from nncov.storage import interpreting
 from nncov.studies import depth, depth_figures
 from nncov.studies.dong import analyses, grid
 from nncov.studies.folder import TABLE, StudyFolder
@@ -119,6 +120,8 @@ def study(
         check_document(html)
     if redraw:
         result = Study(name, _stored_rows(name, Path(out) / TABLE), {}, "", (), method)
+        with interpreting("study table", Path(out) / TABLE):
+            result._outline()
     else:
         folder = StudyFolder(Path(out))
         # Workers on other machines have to see the smoke preset's digits too.

@@ -9,6 +9,7 @@ from nncov.errors import NncovError, listed
 from nncov.files import read_text, write_text
 from nncov.findings.folder import check_unused
 from nncov.results import strict
+from nncov.scratch import remove_abandoned
 from nncov.storage import FORMATS, check_format, damaged
 from nncov.studies.table import KEY_LENGTH, read_table
 from nncov.version import __version__
@@ -52,6 +53,9 @@ class StudyFolder:
             )
         self._settings = {**self._settings, **settings}
         self._write(self.path / MANIFEST, {"settings": self._settings})
+        # A finished task's file is not written again, which would remove what a kill left beside it.
+        for left in (self.path / "tasks").glob(".*.json.*.partial"):
+            remove_abandoned(left.with_name(left.name[1:].rsplit(".", 2)[0]))
         # The table is about to be rewritten, perhaps for fewer models.
         known = {file.name[:KEY_LENGTH] for file in (self.path / "tasks").glob("*.json") if "result" in _read(file)}
         for key in self.table.keys() - known:

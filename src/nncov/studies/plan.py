@@ -88,6 +88,8 @@ def make_plan(study: str, preset: str, base: Path | None, plan: PathLike | Mappi
     usual = _spelt(read_toml(known[preset]))
     own = _spelt(plan if isinstance(plan, Mapping) else {} if plan is None else read_toml(Path(plan)))
     origin = "The plan" if plan is None or isinstance(plan, Mapping) else str(plan)
+    if not own and plan is not None and not isinstance(plan, Mapping):
+        raise UsageError(f"{plan} sets nothing. Fill it in, or drop --plan to run the preset as it is.")
     _check_keys(own, [*usual, "extra_models"], origin)
     if "data" not in own and base is None:
         raise UsageError(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,11 @@ def read_table(path: Path) -> dict[str, list[Row]]:
     if not path.is_file() or not path.stat().st_size:
         return {}
     sheet = read_sheet(path, ["task"])
+    sheet = replace(sheet, columns={title.lower(): cells for title, cells in sheet.columns.items()})
     if "task" not in sheet.columns:
         return {}
+    if missing := [title for title in ("model", "value") if title not in sheet.columns]:
+        raise NncovError(f"{path} has no column '{missing[0]}', and is kept. Restore it, or use another --out.")
     columns = {
         title: cells if title in _NAMES else typed_column(sheet, title) for title, cells in sheet.columns.items()
     }
