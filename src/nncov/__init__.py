@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from nncov.adversarial.defending import defence
     from nncov.adversarial.estimating import robustness
     from nncov.criteria.base import Criterion
+    from nncov.criteria.hits import Hits
     from nncov.criteria.reference import Reference
     from nncov.criteria.registry import register
-    from nncov.criteria.share import Hits, ShareCriterion
+    from nncov.criteria.share import ShareCriterion
     from nncov.demonstration import demo
     from nncov.findings.campaign import Campaign
     from nncov.findings.replaying import replay
@@ -46,7 +47,7 @@ _HOMES = {
     "Activations": "activations",
     "Campaign": "findings.campaign",
     "Criterion": "criteria.base",
-    "Hits": "criteria.share",
+    "Hits": "criteria.hits",
     "LayerResult": "results",
     "Mutator": "fuzzing.mutators.base",
     "Profile": "runs.profile",

@@ -93,6 +93,9 @@ class Activations:
         return [x for x in (*self.layers.values(), self.trace, self.outputs) if x is not None]
 
     def _find_finite(self) -> Tensor:
+        # A sum that is finite has no term that is not, and that is the usual case.
+        if self._floats() and torch.stack([values.sum().float() for values in self._floats()]).isfinite().all():
+            return torch.ones(len(self), dtype=torch.bool, device=self.device)
         # Zero times a finite number is zero, and times anything else NaN. Faster than isfinite.
         total = torch.zeros(len(self), device=self.device)
         for values in self._floats():

@@ -114,3 +114,18 @@ def test_coverage_by_class_follows_labels_where_there_are_any():
     values = torch.eye(4)[:3]
     suite = Activations({"a": values}, outputs=torch.tensor([[1.0, 0]] * 3), labels=torch.tensor([1, 1, -1]))
     assert result_of("tknc:k=1", suite).details["by_class"] == [0.25, 0.5]
+
+
+def test_a_value_outside_the_range_hits_no_section_for_any_class():
+    # Class 0 hits section 1 of neuron 0. Class 1 hits nothing. Class 2 hits section 4 of both neurons.
+    values = torch.tensor([[0.5, 9], [-1, 5], [4, 3.5]])
+    criterion = fitted("kmnc:k=4", layer([[0, 0], [4, 4]]))
+    criterion.update(Activations({"a": values[1:2]}, outputs=torch.eye(3)[1:2]))
+    criterion.update(Activations({"a": values}, outputs=torch.eye(3)))
+    assert criterion.result().details["by_class"] == [1 / 8, 0, 2 / 8]
+    assert criterion.counts["a"].tolist() == [1, 0, 0, 1, 0, 0, 0, 1]
+
+
+def test_kmnc_takes_values_whose_product_overflows():
+    suite, reference = (layer(rows, torch.float64) for rows in ([[1e308], [-1e308], [2]], [[2], [2]]))
+    assert result_of("kmnc", suite, reference).covered == 1

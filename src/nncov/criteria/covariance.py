@@ -51,7 +51,9 @@ class Covariance:
         rows = precise(values)
         mean = rows.mean(0)
         # The step between the two means enters the scatter as one more row.
-        deviations = torch.cat([rows - mean, self._shift_to(mean, len(rows))[None]])
+        deviations = rows.new_empty(len(rows) + 1, len(mean))
+        torch.sub(rows.detach(), mean.detach(), out=deviations[:-1])
+        deviations[-1] = self._shift_to(mean, len(rows))
         for start, panel in self._panels():
             panel.addmm_(deviations[:, start : start + len(panel)].T, deviations[:, start:])
         return self

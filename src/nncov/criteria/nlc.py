@@ -13,6 +13,7 @@ from nncov.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.covariance import Covariance
 from nncov.criteria.registry import register
+from nncov.criteria.statistics import exact_values
 from nncov.errors import NncovError, listed
 from nncov.results import LayerResult, Result
 
@@ -84,7 +85,7 @@ class NeuralCoverage(Criterion):
                 continue
             layer = self._layers[name].move(values.device)
             if not self.greedy:
-                layer.add(values)
+                layer.add(exact_values(batch, name))
                 continue
             rows = torch.cat([self._waiting.get(name, values[:0]).to(values.device), values])
             whole = len(rows) - len(rows) % self.step

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from nncov.activations import Activations
+from nncov.criteria.hits import DenseHits, Hits
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.criteria.share import Hits, ShareCriterion
+from nncov.criteria.share import ShareCriterion
 from nncov.criteria.statistics import NeuronStatistics, exact_values
 from nncov.errors import listed
 from nncov.results import Result
-from nncov.tensors import true_in_rows
+from nncov.tensors import true_at, true_in_rows
 
 
 class RangeCriterion(ShareCriterion):
@@ -27,7 +28,7 @@ class RangeCriterion(ShareCriterion):
         self._rangeless: set[str] = set()
 
     @abstractmethod
-    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+    def layer_hits(self, batch: Activations, name: str, neurons: NeuronStatistics, slack: Tensor) -> Hits:
         """`slack` is each neuron's rounding error: a value that close to a bound is on it."""
 
     def fit(self, reference: Reference) -> None:
@@ -38,7 +39,7 @@ class RangeCriterion(ShareCriterion):
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
         for name in batch.layers:
             if name in self._ranges:
-                yield name, self.layer_hits(exact_values(batch, name), *self._ranges[name])
+                yield name, self.layer_hits(batch, name, *self._ranges[name])
 
     def _update(self, batch: Activations) -> None:
         super()._update(batch)
@@ -74,15 +75,16 @@ class KMultisectionCoverage(RangeCriterion):
         self.k = self.cells_per_neuron = k
         self._check("k", 1, 1_000_000)
 
-    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
-        span = neurons.hi - neurons.lo
+    def layer_hits(self, batch: Activations, name: str, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        v, span = exact_values(batch, name), neurons.hi - neurons.lo
         # A range no wider than rounding error is one point: everything in it is in section 1.
         span = torch.where(span > slack, span, torch.inf)
         cells = (v - neurons.lo).mul_(self.k).div_(span).ceil_().clamp_(1, self.k)
-        cells += torch.arange(v.shape[1], dtype=v.dtype, device=v.device) * self.k
-        # Arithmetic is faster than masks: the factor is 1 inside the range, and 0 outside.
-        cells *= v.clamp(neurons.lo - slack, neurons.hi + slack).eq_(v)
-        return Hits.at(cells.sub_(1).long(), v.shape[1] * self.k)
+        if batch.layers[name].dtype == torch.float64:
+            cells.nan_to_num_(1)  # Where the product overflowed.
+        cells += torch.arange(v.shape[1], dtype=v.dtype, device=v.device) * self.k - 1
+        outside = _past_the_ends(batch, name, neurons, 0.0, slack)
+        return DenseHits(cells.long(), outside.rows * v.shape[1] + outside.cells // 2, v.shape[1] * self.k)
 
 
 class CornerCriterion(RangeCriterion):
@@ -93,13 +95,12 @@ class CornerCriterion(RangeCriterion):
         self.sigma = sigma
         self._check("sigma", 0)
 
-    def layer_hits(self, v: Tensor, neurons: NeuronStatistics, slack: Tensor) -> Hits:
-        room = self.sigma * neurons.sd
-        top, bottom = neurons.hi + room + slack, neurons.lo - room - slack
-        if self.cells_per_neuron == 1:
-            return Hits.where(v > top)
-        rows, columns = true_in_rows(v.clamp(bottom, top) != v)
-        return Hits(rows, 2 * columns + (v[rows, columns] > top[columns]), 2 * v.shape[1])
+    def layer_hits(self, batch: Activations, name: str, neurons: NeuronStatistics, slack: Tensor) -> Hits:
+        hits = _past_the_ends(batch, name, neurons, self.sigma, slack)
+        if self.cells_per_neuron == 2:
+            return hits
+        upper = true_at(hits.cells % 2 == 1)
+        return Hits(hits.rows[upper], hits.cells[upper] // 2, hits.total // 2)
 
 
 @register
@@ -122,3 +123,15 @@ class StrongActivationCoverage(CornerCriterion):
     means = "Neurons that some input drove above their training maximum."
     caveat = "It is the upper side of nbc, and noise and invalid inputs raise it likewise."
     cells_per_neuron = 1
+
+
+def _past_the_ends(batch: Activations, name: str, neurons: NeuronStatistics, sigma: float, slack: Tensor) -> Hits:
+    """Values below and above the range widened by `sigma`, which all the criteria here share."""
+
+    def find() -> Hits:
+        v, room = exact_values(batch, name), sigma * neurons.sd
+        top, bottom = neurons.hi + room + slack, neurons.lo - room - slack
+        rows, columns = true_in_rows(v.clamp(bottom, top).ne_(v).bool())
+        return Hits(rows, 2 * columns + (v[rows, columns] > top[columns]), 2 * v.shape[1])
+
+    return batch.memo(("past the ends", neurons, sigma), find)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from nncov.activations import Activations
 from nncov.criteria.gaps import find_gaps, group_tree
+from nncov.criteria.hits import Hits
 from nncov.criteria.neighbours import CHUNK_VALUES, Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.criteria.share import Hits, ShareCriterion
+from nncov.criteria.share import ShareCriterion
 from nncov.errors import CannotFit
 from nncov.results import Result
 from nncov.tensors import precise, to_arrays

@@ -2,46 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from nncov.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.growth import growth
+from nncov.criteria.hits import Hits
 from nncov.criteria.reference import Reference
 from nncov.errors import NncovError
 from nncov.results import Kind, LayerResult, Result
-from nncov.tensors import true_at, true_in_rows
+from nncov.tensors import true_at
 
 MAX_CELLS = 2**28
 MAX_CLASS_CELLS = 2**25
-
-
-@dataclass(frozen=True, eq=False)
-class Hits:
-    """Which inputs of a batch hit which of a layer's `total` cells. No pair occurs twice."""
-
-    rows: Tensor
-    cells: Tensor
-    total: int
-
-    @classmethod
-    def where(cls, mask: Tensor) -> "Hits":
-        """From booleans of shape (inputs, neurons), or (inputs, neurons, cells of a neuron)."""
-        flat = mask.flatten(1)
-        return cls(*true_in_rows(flat.detach()), flat.shape[1])
-
-    @classmethod
-    def at(cls, cells: Tensor, total: int) -> "Hits":
-        """From cell numbers of shape (inputs, any), with -1 for no cell."""
-        flat = cells.flatten()
-        found = true_at(flat >= 0)
-        rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
-        return cls(rows.index_select(0, found), flat.index_select(0, found), total)
 
 
 class ShareCriterion(Criterion):
@@ -78,8 +56,7 @@ class ShareCriterion(Criterion):
         self.inputs += len(batch)
         found, self._found = self._found or list(self.hits(batch)), None
         for name, hits in found:
-            counts = self._counter(name, hits.total, hits.cells.device)
-            counts.scatter_add_(0, hits.cells.long(), counts.new_ones(1).expand(len(hits.cells)))
+            hits._count(self._counter(name, hits.total, hits._device))
         self._update_classes(batch, found)
 
     def _admit(self, batch: Activations) -> Tensor:
@@ -127,7 +104,7 @@ class ShareCriterion(Criterion):
         total = sum(len(counts) for counts in self.counts.values())
         details: dict[str, Any] = {}
         if total:
-            histogram = torch.cat([counts[counts > 0].cpu() for counts in self.counts.values()]).bincount()
+            histogram = pad_sequence([counts.bincount().cpu() for counts in self.counts.values()]).sum(1)
             details["growth"] = growth(histogram.numpy(), self.inputs, total)
         if self._by_class:
             per_class = torch.stack([_row_counts(hit) for hit in self._by_class.values()]).sum(0)
@@ -170,12 +147,11 @@ class ShareCriterion(Criterion):
         if batch.labels is not None:
             group = torch.where((batch.labels >= 0) & (batch.labels < classes), batch.labels, group)
         for name, hits in found:
-            device = hits.cells.device
+            device = hits._device
             if name not in self._by_class:
                 self._by_class[name] = torch.zeros(classes, hits.total, dtype=torch.bool, device=device)
             hit = self._by_class[name] = self._by_class[name].to(device)
-            starts = group.to(device) * hits.total
-            hit.view(-1).index_fill_(0, starts.index_select(0, hits.rows.to(device)).add_(hits.cells), True)
+            hits._mark(hit.view(-1), group.to(device) * hits.total)
 
     def _layer_result(self, counts: Tensor) -> LayerResult:
         hit = counts > 0

@@ -10,7 +10,7 @@ from torch import Tensor
 from nncov.activations import Activations
 from nncov.tensors import placed, precise
 
-KEPT_VALUES = 2**18
+KEPT_VALUES = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +29,10 @@ class NeuronStatistics:
         return (self.squares / self.count).sqrt()
 
     @classmethod
-    def of(cls, values: Tensor) -> "NeuronStatistics":
-        exact = precise(values)
+    def of(cls, batch: Activations, name: str) -> "NeuronStatistics":
+        values, exact = batch.layers[name], exact_values(batch, name)
         mean = exact.mean(0)
-        return cls(len(exact), exact.amin(0), exact.amax(0), mean, (exact - mean).square_().sum(0))
+        return cls(len(exact), precise(values.amin(0)), precise(values.amax(0)), mean, (exact - mean).square_().sum(0))
 
     def merged(self, other: "NeuronStatistics") -> "NeuronStatistics":
         other = other.to(self.lo.device)
@@ -58,7 +58,7 @@ def exact_values(batch: Activations, name: str) -> Tensor:
 
 def add_statistics(layers: dict[str, NeuronStatistics], batch: Activations) -> None:
     for name in batch.layers:
-        new = NeuronStatistics.of(exact_values(batch, name))
+        new = NeuronStatistics.of(batch, name)
         layers[name] = layers[name].merged(new) if name in layers else new
 
 

@@ -12,9 +12,10 @@ from torch import Tensor
 from nncov.activations import Activations
 from nncov.criteria.densities import Densities, held_out_scores, rows_by_class
 from nncov.criteria.dsa import DistanceSurprise
+from nncov.criteria.hits import Hits
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.criteria.share import Hits, ShareCriterion
+from nncov.criteria.share import ShareCriterion
 from nncov.errors import CannotFit, NncovError, UsageError, counted
 from nncov.results import Result
 from nncov.tensors import precise
