@@ -15,6 +15,9 @@ from nncov.errors import NncovError, cause, listed
 from nncov.models.onnx.graph import Graph, GraphLayer
 from nncov.usercode import require
 
+# The first feature maps are several times a picture's size, and showing them keeps a few alive at once.
+MAP_GROWTH = 16
+
 
 @dataclass(frozen=True)
 class Port:
@@ -35,7 +38,7 @@ class OnnxModule(nn.Module):
         first = ports[0]
         self.input_channels = first.shape[3 if first.colours_last else 1] if len(first.shape) == 4 else None
         self.largest = 1
-        """The values of one input. Layers leave the graph reduced, so they do not show what a batch costs."""
+        """The values that one input takes up. Layers leave the graph reduced, so they do not show it."""
         self._threads = torch.get_num_threads()
         self._model, self._path = model, path
         self._outputs = [output.name for output in model.graph.output]
@@ -95,7 +98,7 @@ class OnnxModule(nn.Module):
         for port in self.ports:
             x = given[port.name]
             if isinstance(x, Tensor):
-                self.largest = x[0].numel()
+                self.largest = x[0].numel() * (MAP_GROWTH if x.ndim == 4 else 1)
                 x = x.movedim(1, -1) if port.colours_last and x.ndim == 4 else x
                 x = (x * 255).round().clamp(0, 255) if port.dtype == np.uint8 and x.is_floating_point() else x
                 x = x.detach().cpu().numpy()
