@@ -87,6 +87,7 @@ def test_the_suites_of_the_diversity_study(diversity):
 
 def test_verdicts_by_hand():
     values = {"right": [(3, 2, 1), (3, 2, 1)], "tied": [(3, 2, 1), (3, 2, 2)], "full": [(1, 1, 1), (1, 1, 1)]}
+    values["fooled"] = [(2, 3, 1), (3, 1, 2)]
     rows = [
         {"model": "m", "kind": "images", "criterion": name, "start": "empty", "repeat": at, "suite": suite, "value": v}
         for name, repeats in values.items()
@@ -94,7 +95,8 @@ def test_verdicts_by_hand():
         for suite, v in zip(("test", "x10", "x1"), own, strict=True)
     ]
     verdicts = orderings.present_diversity(rows, "kendall").tables["verdicts"]
-    assert {v["criterion"]: v["passes"] for v in verdicts} == {"right": 2, "tied": 1, "full": None}
+    found = {v["criterion"]: (v["passes"], v["leads"]) for v in verdicts}
+    assert found == {"right": (2, 2), "tied": (1, 2), "full": (None, None), "fooled": (0, 1)}
 
 
 def test_faults(tmp_path):

@@ -18,6 +18,7 @@ COPIES: Steps = [("test", "x10"), ("x10", "x1")]
 GENERATED: Steps = [pair for n in (2, 10) for pair in (("full", f"inputs/{n}"), (f"inputs/{n}", f"classes/{n}"))]
 GRADES = {"sources": "distinct sources", "classes": "classes", "diversity": "geometric diversity"}
 STARTS = {"paper": "As the paper compares them", "empty": "From an empty state"}
+FIGURES = {"passes": ("verdicts", "The expected order"), "leads": ("leads", "The real suite first")}
 _LEAD = (
     "In how many repeats each criterion gave {}. A + marks the increase over the reference's state, which is how the "
     "paper compares those criteria. A criterion that gives all suites one value is undefined."
@@ -34,10 +35,11 @@ def present_diversity(rows: Sequence[Row], method: str) -> Presentation:
         for grade in GRADES
         for found in [correlation([row["value"] for row in own], [row[grade] for row in own], method)]
     ]
-    values = _values(main)
+    values, leading = _values(main), "the test suite, or the generator's full one, the highest value"
+    figures = [_verdict_figure(verdicts, expected), _verdict_figure(verdicts, leading, "leads")]
     return Presentation(
         [_verdict_table(verdicts, _LEAD.format(expected))],
-        [_verdict_figure(verdicts, expected), *(_graded_figure(correlations, start, method) for start in STARTS)],
+        [*figures, *(_graded_figure(correlations, start, method) for start in STARTS)],
         {"verdicts": verdicts, "summary": values, "graded": correlations},
         _value_tables(values),
     )
@@ -72,7 +74,9 @@ def _verdicts(rows: Sequence[Row], expected: Callable[[Sequence[Row]], dict[str,
             defined = all(None not in values for values in seen) and any(len(set(values)) > 1 for values in seen)
             passes = sum(all(values[a] > values[b] for a, b in steps) for values in repeats) if defined else None
             about = {"model": model, "test": test, "criterion": criterion, "start": start}
-            found.append({**about, "passes": passes, "repeats": len(repeats)})
+            # The weaker claim, that the first suite beats all others, does not hang on near ties among those.
+            leads = sum(all(own[steps[0][0]] > own[b] for _, b in steps) for own in repeats) if defined else None
+            found.append({**about, "passes": passes, "leads": leads, "repeats": len(repeats)})
     return found
 
 
@@ -99,8 +103,8 @@ def _grid(verdicts: Sequence[Row]) -> tuple[list[str], list[str], dict[tuple[str
     return list(dict.fromkeys(key[0] for key in cells)), list(dict.fromkeys(key[1] for key in cells)), cells
 
 
-def _score(row: Row | None, undefined: str) -> str:
-    return "" if row is None else undefined if row["passes"] is None else f"{row['passes']}/{row['repeats']}"
+def _score(row: Row | None, undefined: str, key: str = "passes") -> str:
+    return "" if row is None else undefined if row[key] is None else f"{row[key]}/{row['repeats']}"
 
 
 def _verdict_table(verdicts: Sequence[Row], lead: str) -> Section:
@@ -109,16 +113,16 @@ def _verdict_table(verdicts: Sequence[Row], lead: str) -> Section:
     return Section("", [lead], ["criterion", *columns], lines, range(1, len(columns) + 1))
 
 
-def _verdict_figure(verdicts: Sequence[Row], expected: str) -> Figure:
+def _verdict_figure(verdicts: Sequence[Row], expected: str, key: str = "passes") -> Figure:
     drawn = []
     for start, title in STARTS.items():
         names, columns, cells = _grid(_started(verdicts, start))
         tiles = {
-            key: Tile(None if row["passes"] is None else 2 * row["passes"] / row["repeats"] - 1, _score(row, "n/a"))
-            for key, row in cells.items()
+            cell: Tile(None if row[key] is None else 2 * row[key] / row["repeats"] - 1, _score(row, "n/a", key))
+            for cell, row in cells.items()
         }
         drawn.append(plates.matrix(title, names, columns, tiles))
-    return Figure("verdicts", "The expected order", f"Repeats that gave {expected}. Grey is undefined.", plates=drawn)
+    return Figure(*FIGURES[key], f"Repeats that gave {expected}. Grey is undefined.", plates=drawn)
 
 
 def _graded_figure(correlations: Sequence[Row], start: str, method: str) -> Figure:
