@@ -15,8 +15,8 @@ from nncov.errors import NncovError, cause, listed
 from nncov.models.onnx.graph import Graph, GraphLayer
 from nncov.usercode import require
 
-# The first feature maps are several times a picture's size, and showing them keeps a few alive at once.
-MAP_GROWTH = 16
+# The first feature maps are several times as large as the picture.
+MAP_GROWTH = 8
 
 
 @dataclass(frozen=True)
