@@ -104,3 +104,13 @@ def test_a_damaged_run(cli, half):
     half.write_bytes(half.read_bytes()[:-9])
     code, _, err = cli("report", half)
     assert code == 1 and "damaged" in err
+
+
+def test_the_default_set_is_shown_by_evidence_and_others_as_asked(full_run, half, tmp_path):
+    def shown(run):
+        nncov.report(run, markdown=tmp_path / "out.md")
+        return [line.split()[1] for line in (tmp_path / "out.md").read_text().splitlines() if line[:1] == "|"][2:]
+
+    stored = [result.label for result in nncov.Run.load(full_run).criteria]
+    assert (stored[0], stored[-1]) == ("nc", "region") and shown(half) == ["tknc:k=1", "nlc"]
+    assert shown(full_run)[:3] == ["region", "tknc", "nc"] and sorted(shown(full_run)[:11]) == sorted(stored)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nncov
-from nncov.criteria.registry import DEFAULTS
+from nncov.criteria.defaults import DEFAULTS
 from nncov.runs import blocks, resuming
 from tests.fixtures import stored
 from tests.support.pictures import brightness_classifier, textured

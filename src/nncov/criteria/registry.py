@@ -14,9 +14,6 @@ from nncov.specs import split_spec
 C = TypeVar("C", bound=type[Criterion])
 CriterionLike = str | Criterion | type[Criterion]
 
-DEFAULTS = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc", "mdsc", "nlc", "region")
-DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
-
 _MODULES = ("nc", "ranges", "topk", "cc", "surprise", "nlc", "region", "mcdc.criteria")
 _registered: dict[str, type[Criterion]] = {}
 

@@ -27,7 +27,9 @@ def run_title(run: Run) -> str:
 
 
 def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Outline:
-    rows = [(result.label, amount(result.value, result.kind), wording.remark(result)) for result in run.criteria]
+    rows = [
+        (result.label, amount(result.value, result.kind), wording.remark(result)) for result in wording.in_order(run)
+    ]
     sections = [Section(titles=["criterion", "value", "remark"], rows=rows, numeric=[1])]
     if run.inputs and (region := wording.region_of(run)):
         gaps = [(wording.gap_title(run, gap), wording.gap_text(gap)) for gap in region.details["gaps"][:SHOWN]]

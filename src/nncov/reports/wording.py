@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from nncov.criteria.defaults import BY_EVIDENCE, DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
 from nncov.errors import counted
 from nncov.results import Kind, Result
 from nncov.runs.gates import Gate
@@ -37,6 +38,13 @@ def amount(value: float | None, kind: Kind) -> str:
     if kind == "share":
         return percent(value)
     return f"{value:,.0f}" if kind == "count" or abs(value) >= 1e5 else f"{value:.5g}"
+
+
+def in_order(run: Run) -> list[Result]:
+    """Criteria in the order asked for, or else the most trustworthy first."""
+    if tuple(result.label for result in run.criteria) not in (DEFAULTS, DEFAULTS_WITHOUT_REFERENCE):
+        return list(run.criteria)
+    return sorted(run.criteria, key=lambda result: BY_EVIDENCE.index(result.name))
 
 
 def remark(result: Result) -> str:

@@ -6,9 +6,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from nncov.criteria.base import Criterion
+from nncov.criteria.defaults import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
 from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.reference import Reference
-from nncov.criteria.registry import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE, CriterionLike, create_all
+from nncov.criteria.registry import CriterionLike, create_all
 from nncov.data.suite import Suite
 from nncov.errors import CannotFit, NncovError, UsageError, listed
 from nncov.files import PathLike

@@ -38,7 +38,7 @@ def present_diversity(rows: Sequence[Row], method: str) -> Presentation:
     values, leading = _values(main), "the test suite, or the generator's full one, the highest value"
     figures = [_verdict_figure(verdicts, expected), _verdict_figure(verdicts, leading, "leads")]
     return Presentation(
-        [_verdict_table(verdicts, _LEAD.format(expected))],
+        [Section("", [_LEAD.format(expected)]), _verdict_table(verdicts, "")],
         [*figures, *(_graded_figure(correlations, start, method) for start in STARTS)],
         {"verdicts": verdicts, "summary": values, "graded": correlations},
         _value_tables(values),
@@ -50,12 +50,13 @@ def present_faults(rows: Sequence[Row]) -> Presentation:
         return {row["suite"]: [(row["suite"], CLEAN)] for row in own if row["suite"] != CLEAN}
 
     verdicts, values = _verdicts(rows, expected), _values(rows)
+    lead = _LEAD.format("the attacked suite more than the clean one")
     shares = [
         [model, suite, f"{own[0]['inputs']:,}", f"{sum(r['wrong'] for r in own) / sum(r['inputs'] for r in own):.1%}"]
         for (model, suite), own in grouped(rows, "model", "suite").items()
     ]
     return Presentation(
-        [_verdict_table(verdicts, _LEAD.format("the attacked suite more than the clean one"))],
+        [Section("", [lead]), *(_verdict_table(own, attack) for (attack,), own in grouped(verdicts, "test").items())],
         [_verdict_figure(verdicts, "adversarial > clean")],
         {"verdicts": verdicts, "summary": values},
         [
@@ -107,10 +108,10 @@ def _score(row: Row | None, undefined: str, key: str = "passes") -> str:
     return "" if row is None else undefined if row[key] is None else f"{row[key]}/{row['repeats']}"
 
 
-def _verdict_table(verdicts: Sequence[Row], lead: str) -> Section:
-    names, columns, cells = _grid(verdicts)
+def _verdict_table(verdicts: Sequence[Row], heading: str) -> Section:
+    names, columns, cells = _grid([{**row, "test": ""} for row in verdicts])
     lines = [[name, *(_score(cells.get((name, column)), "undefined") for column in columns)] for name in names]
-    return Section("", [lead], ["criterion", *columns], lines, range(1, len(columns) + 1))
+    return Section(heading, (), ["criterion", *columns], lines, range(1, len(columns) + 1))
 
 
 def _verdict_figure(verdicts: Sequence[Row], expected: str, key: str = "passes") -> Figure:

@@ -1,0 +1,30 @@
+"""What each criterion costs alone, beside the passes through the model that feed it."""
+
+import time
+from collections.abc import Iterator
+
+from benchmarks import material
+from nncov.criteria.defaults import DEFAULTS
+from nncov.criteria.registry import create
+from nncov.runs.fitting import build_profile, fit_criteria
+from nncov.runs.instrument import Instrument
+
+
+def resnet20() -> Iterator[str]:
+    instrument = Instrument(material.resnet20(), {}, pictures=False)
+    train, test = instrument.open(material.cifar("train-0"), "train"), instrument.open(material.cifar("test"))
+    with instrument.running():
+        start = time.perf_counter()
+        profile = build_profile(instrument, train, [])
+        batches = [block.activations for block in instrument.blocks(test, "Suite")]
+        passes = time.perf_counter() - start
+        for spec in (*DEFAULTS, "nlc:greedy=true", "cc", "ss", "sv", "vs", "vv"):
+            # Criteria share work through a batch's memo, which would flatter whichever comes second.
+            criterion, fresh = create(spec), [batch.take(slice(None)) for batch in batches]
+            start = time.perf_counter()
+            fit_criteria(instrument, profile, [criterion], strict=True)
+            for batch in fresh:
+                criterion.update(batch)
+            criterion.value()
+            seconds = time.perf_counter() - start
+            yield f"ResNet-20, {spec}: {seconds / passes:.1%} of the passes ({seconds:.2f} s against {passes:.1f} s)"
