@@ -1,3 +1,6 @@
+import json
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +8,7 @@ import torch
 import nncov
 from nncov.data.batch import Batch
 from nncov.data.records import Records
+from nncov.fuzzing.search import Search
 from nncov.runs.instrument import Instrument
 from nncov.studies.driver import STUDIES
 from nncov.studies.plan import make_plan
@@ -125,6 +129,20 @@ def test_guides_are_compared_within_a_repeat():
     assert [(row["mean"], row["ratio"]) for row in guides.present(rows).tables["summary"]] == [(55, 1), (160, 2.5)]
 
 
+def test_an_interrupted_campaign_is_no_finished_task(tmp_path, monkeypatch):
+    play = Search.play
+
+    def interrupted(self, *arguments):
+        signal.raise_signal(signal.SIGINT)
+        return play(self, *arguments)
+
+    monkeypatch.setattr(Search, "play", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        nncov.study("fuzzing", tmp_path, preset="smoke")
+    names = [json.loads(file.read_text())["name"] for file in tmp_path.glob("tasks/*.json")]
+    assert sorted(name.split()[0] for name in names) == ["fit", "train"]
+
+
 def test_your_own_model_and_what_is_refused(cli, demo, model_flags, tmp_path):
     job = ["study", "diversity", "--preset", "smoke", *model_flags, "--train", demo / "train.npz"]
     assert cli(*job, "--test", demo / "full.npz", "-c", "tknc:k=1", "--out", "a")[1].count("tknc:k=1") == 2
@@ -137,7 +155,7 @@ def test_your_own_model_and_what_is_refused(cli, demo, model_flags, tmp_path):
         assert "these are texts" in str(nncov.study(name, tmp_path / name, preset="smoke", plan=plan).failures)
 
 
-@pytest.mark.parametrize(("name", "count"), [("diversity", 7), ("faults", 4), ("fuzzing", 19 * (3 * 4 + 3))])
+@pytest.mark.parametrize(("name", "count"), [("diversity", 7), ("faults", 4), ("fuzzing", 3 * (3 * 19 + 14))])
 def test_the_full_presets_find_their_data(name, count):
     tasks = STUDIES[name].tasks(make_plan(name, "cpu", outside.shared("data"), None))
     assert len({task.key for task in tasks}) == count

@@ -65,19 +65,27 @@ class ClusterCoverage(Criterion):
         return (Neighbours(centres).nearest(values)[0][:, 0] > radius).to(values.device)
 
     def _update(self, batch: Activations) -> None:
+        self._admit(batch)
+
+    def _admit(self, batch: Activations) -> Tensor:
+        """An input that founds no cluster changes nothing, so admitting is updating."""
+        founded = torch.zeros(len(batch), device=batch.device)
         for name, values in batch.layers.items():
             radius = self._radius(name)
             if radius is None:
                 self._radiusless.add(name)
                 continue
-            for chunk in values.split(STEP):
-                new = _leaders(chunk[self._far(name, chunk, radius)], radius)
-                self._centres[name] = torch.cat([self._centres.get(name, new[:0]), new])
+            for start in range(0, len(values), STEP):
+                far = self._far(name, values[start : start + STEP], radius).nonzero()[:, 0] + start
+                new = far[_leaders(values[far], radius)]
+                self._centres[name] = torch.cat([self._centres.get(name, values[:0]), values[new]])
+                founded[new] += 1
         if sum(centres.numel() for centres in self._centres.values()) > MAX_VALUES:
             raise NncovError(
                 f"The centres of {self.label} pass the limit of {MAX_VALUES:,} values. "
                 "Raise its radius, or measure fewer neurons with --layers or --reduce."
             )
+        return founded
 
     def _gain(self, batch: Activations) -> Tensor:
         gains = torch.zeros(len(batch), device=batch.device)
@@ -103,10 +111,10 @@ class ClusterCoverage(Criterion):
         self._radiusless = set(state["radiusless"])
 
 
-def _leaders(candidates: Tensor, radius: float) -> Tensor:
-    """The candidates that no earlier leader is close to."""
+def _leaders(candidates: Tensor, radius: float) -> list[int]:
+    """The rows that no earlier leader is close to."""
     if len(candidates) < 2:
-        return candidates
+        return list(range(len(candidates)))
     radii = precise(candidates[:, 0]).new_full((len(candidates),), radius)
     rows, columns = Neighbours(candidates).within(candidates, radii)
     close = np.zeros((len(candidates),) * 2, dtype=bool)
@@ -116,4 +124,4 @@ def _leaders(candidates: Tensor, radius: float) -> Tensor:
         if not taken[row]:
             leaders.append(row)
             taken |= close[row]
-    return candidates[leaders]
+    return leaders

@@ -89,6 +89,8 @@ def fuzzed(
         progress=place.progress,
         **options,
     )
+    if campaign.stop_reason == "interrupted":
+        raise KeyboardInterrupt  # `fuzz` gives what it has so far, which must not pass for a whole task.
     summary = {**campaign.to_dict(), "ssim": campaign.naturalness["ssim"]}
     keys = (*COMPARED, "classes_reached", "ssim", "evaluations", "seeds")
     return {"rows": [{"metric": key, "value": summary[key]} for key in keys], "warnings": campaign.warnings}
