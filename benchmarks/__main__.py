@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
-from benchmarks import acting, attacks, audit, costs, deployed, fuzzing, mcdc, memory, overhead, scale, surprise
+from benchmarks import acting, attacks, audit, costs, deployed, fuzzing, mcdc, memory, overhead, scale, startup, surprise
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
     "resnet50": overhead.resnet50,
     "lenet5": overhead.lenet5,
     "costs": costs.resnet20,
+    "startup": startup.commands,
     "surprise": surprise.against_dnn_tip,
     "memory": memory.suite_growth,
     **{f"scale-{name}": partial(scale.growth, name) for name in scale.CASES},

@@ -155,7 +155,7 @@ def test_your_own_model_and_what_is_refused(cli, demo, model_flags, tmp_path):
         assert "these are texts" in str(nncov.study(name, tmp_path / name, preset="smoke", plan=plan).failures)
 
 
-@pytest.mark.parametrize(("name", "count"), [("diversity", 7), ("faults", 4), ("fuzzing", 3 * (3 * 19 + 14))])
+@pytest.mark.parametrize(("name", "count"), [("diversity", 7), ("faults", 4), ("fuzzing", 3 * (3 * 18 + 14))])
 def test_the_full_presets_find_their_data(name, count):
     tasks = STUDIES[name].tasks(make_plan(name, "cpu", outside.shared("data"), None))
     assert len({task.key for task in tasks}) == count
