@@ -7,7 +7,20 @@ from functools import partial
 
 import torch
 
-from benchmarks import acting, attacks, audit, costs, deployed, fuzzing, mcdc, memory, overhead, scale, startup, surprise
+from benchmarks import (
+    acting,
+    attacks,
+    audit,
+    costs,
+    deployed,
+    fuzzing,
+    mcdc,
+    memory,
+    overhead,
+    scale,
+    startup,
+    surprise,
+)
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
