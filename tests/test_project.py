@@ -14,7 +14,7 @@ import nncov
 from tests.support.outside import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(sh|python|toml)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(sh|python|toml|csv)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LEVELS = [
     {"data"},
     {"models"},

@@ -103,7 +103,9 @@ def present(rows: Sequence[Row]) -> Presentation:
         control = {row["repeat"]: row["value"] for row in found.get((model, CONTROL, metric), ())}
         ratios = [r["value"] / control[r["repeat"]] for r in own if control.get(r["repeat"]) and r["value"] is not None]
         numbers = (*mean_interval([row["value"] for row in own]), *mean_interval(ratios))
-        columns = dict(zip(("mean", "low", "high", "ratio", "ratio_low", "ratio_high"), numbers, strict=True))
+        # Student's interval over a few repeats can reach below 0, where no count or ratio lies.
+        ends = (number and max(0.0, number) for number in numbers)
+        columns = dict(zip(("mean", "low", "high", "ratio", "ratio_low", "ratio_high"), ends, strict=True))
         summary.append({"model": model, "guide": guide, "metric": metric, "repeats": len(own), **columns})
     lead = (
         "Distinct failures at one budget: the mean for no guide, and for each guide its ratio to that, with a 95% "
