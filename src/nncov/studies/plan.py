@@ -86,17 +86,18 @@ def make_plan(study: str, preset: str, base: Path | None, plan: PathLike | Mappi
     if preset not in known:
         raise UsageError(f"The {study} study has no preset '{preset}'. {suggest(preset, known)}")
     usual = _spelt(read_toml(known[preset]))
-    own = _spelt(plan if isinstance(plan, Mapping) else {} if plan is None else read_toml(Path(plan)))
-    origin = "The plan" if plan is None or isinstance(plan, Mapping) else str(plan)
-    if not own and plan is not None and not isinstance(plan, Mapping):
-        raise UsageError(f"{plan} sets nothing. Fill it in, or drop --plan to run the preset as it is.")
+    if plan is None or isinstance(plan, Mapping):
+        own, origin, here = _spelt(plan or {}), "The plan", Path()
+    else:
+        own, origin, here = _spelt(read_toml(Path(plan))), str(plan), Path(plan).parent
+        if not own:
+            raise UsageError(f"{plan} sets nothing. Fill it in, or drop --plan to run the preset as it is.")
     _check_keys(own, [*usual, "extra_models"], origin)
     if "data" not in own and base is None:
         raise UsageError(
             f"The preset '{preset}' needs the public data: give its folder with --data DIR. "
             "For your own models, give --model, --train and --test, or a --plan."
         )
-    here = Path() if plan is None or isinstance(plan, Mapping) else Path(plan).parent
     tables, entries = (own.get(key, usual[key]) for key in ("data", "models"))
     added = own.get("extra_models", [])
     if not (isinstance(tables, Mapping) and isinstance(entries, list) and entries and isinstance(added, list)):
