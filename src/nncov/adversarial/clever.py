@@ -1,21 +1,24 @@
 """CLEVER (Weng et al.): an estimate of the distance from an input to another class."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Goal, valid
-from nncov.adversarial.attacks.gradient import Bim
-from nncov.adversarial.balls import Ball, lengths
+from nncov.adversarial.attacks.base import Goal
+from nncov.adversarial.balls import Ball, lengths, per_row
 from nncov.adversarial.classifier import Classifier, Loss
 from nncov.adversarial.weibull import fit_end
 from nncov.findings.scale import Scale
 
 # The attack gets a little less than the score, so that an exact score is not refuted by rounding.
 CHALLENGE = 0.99
+STEPS = 20
+
+Estimate = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,11 @@ class Clever:
     target: int | None
     seed: int
 
-    def estimate(self, model: Classifier, x: Tensor, index: int, scale: Scale) -> dict[str, Any]:
+    def estimate(self, model: Classifier, x: Tensor, index: int, scale: Scale) -> Estimate:
         """For one input, with a batch axis."""
         logits = model.logits(x)[0]
         own = int(logits.argmax())
-        found: dict[str, Any] = {"index": index, "predicted": own, "score": None, "capped": False, "refuted": False}
+        found: Estimate = {"index": index, "predicted": own, "score": None, "capped": False, "refuted": False}
         if not logits.isfinite().all() or self.target == own:
             return found | {"reason": "it is of the target class" if self.target == own else "its output is not finite"}
         ranked = [rival for rival in logits.argsort(descending=True, stable=True).tolist() if rival != own]
@@ -47,7 +50,6 @@ class Clever:
         return found | {
             "score": score,
             "capped": distances[at] >= self.ball.radius,
-            "refuted": self._refuted(model, x, scale, own, score),
             "rival": rivals[at],
             "margin": margins[at],
             "lipschitz": fit.end,
@@ -72,12 +74,27 @@ class Clever:
             np.maximum.at(maxima, np.arange(start, start + count) // self.samples, norms.cpu().numpy())
         return maxima.T
 
-    def _refuted(self, model: Classifier, x: Tensor, scale: Scale, own: int, score: float) -> bool:
-        """Whether an attack changes the class within less than the score."""
-        labels, scale = torch.tensor([own], device=x.device), replace(scale, step=None)
+    def challenged(self, model: Classifier, x: Tensor, found: list[Estimate], scale: Scale) -> list[Estimate]:
+        """The estimates of the inputs `x`, each `refuted` if an attack changes the class within less than its score."""
+        scored = [at for at, each in enumerate(found) if each["score"]]
+        labels = torch.tensor([found[at]["predicted"] for at in scored], dtype=torch.long, device=x.device)
         goal = Goal(labels, None if self.target is None else labels * 0 + self.target, scale, labels, self.seed)
-        attack = Bim(CHALLENGE * score, steps=20, norm=self.ball.norm, stop=True, exact=True)
-        return bool(goal.firmly_reached(model.logits(valid(attack.propose(model, x, goal), x, scale, attack.ball))))
+        radii = x.new_tensor([CHALLENGE * found[at]["score"] for at in scored]).clamp(min=1e-37)
+        broken = {scored[at] for at in _broken(model, x[scored], goal, Ball(self.ball.norm, 1), per_row(radii, x))}
+        return [each | {"refuted": at in broken} for at, each in enumerate(found)]
+
+
+def _broken(model: Classifier, x: Tensor, goal: Goal, unit: Ball, radii: Tensor) -> Iterator[int]:
+    """The rows on which BIM succeeds, each with a radius of its own. One by one, this would cost as much as CLEVER."""
+    now, scale, rows = x, goal.scale, torch.arange(len(x), device=x.device)
+    for _ in range(STEPS + 1):
+        if not len(rows):
+            return
+        logits, (gradient,) = model.gradients(now, goal.exact_entropy)
+        change = unit.project((now - x) / radii + unit.steepest(gradient, now, scale) / 4)
+        now, going = (x + radii * change).clamp_(scale.low, scale.high), ~goal.firmly_reached(logits)
+        yield from rows[~going].tolist()
+        now, x, radii, rows, goal = now[going], x[going], radii[going], rows[going], goal.take(going)
 
 
 def _margin(own: int, rival: int) -> Loss:

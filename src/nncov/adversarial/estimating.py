@@ -74,9 +74,11 @@ def robustness(
             if classifier.classes is None:
                 break
             classifier.check_gradients(chunk.x[:2])
+            found = []
             for x, index in zip(chunk.x.split(1), chunk.batch.indices.tolist(), strict=True):
-                rows.append(clever.estimate(classifier, x, index, chunk.scale))
-                instrument.report("CLEVER", len(rows), suite.estimate)
+                found.append(clever.estimate(classifier, x, index, chunk.scale))
+                instrument.report("CLEVER", len(rows) + len(found), suite.estimate)
+            rows += clever.challenged(classifier, chunk.x, found, chunk.scale)
     assert bound is not None
     used = 1 if target is not None else min(rivals, (classifier.classes or 1) - 1)
     scores = CleverScores(name, radius, batches, samples_per_batch, used, target, tuple(rows))
