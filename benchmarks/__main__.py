@@ -19,6 +19,7 @@ from benchmarks import (
     overhead,
     scale,
     startup,
+    study_cost,
     surprise,
 )
 
@@ -50,6 +51,7 @@ BENCHMARKS = {
     "distilgpt2": deployed.distilgpt2,
     "onnx": deployed.onnx,
     "audit": audit.resnet20,
+    "study-cost": study_cost.correlation,
 }
 
 

@@ -10,6 +10,7 @@ from scipy import stats
 from torch import nn
 
 import nncov
+from nncov.adversarial.clever import Clever
 from nncov.adversarial.lipschitz import lipschitz_bound
 from nncov.adversarial.weibull import fit_end
 from nncov.models.zoo.cifar_resnet import CifarResNet
@@ -46,6 +47,22 @@ def test_a_score_that_an_attack_beats_is_flagged():
     result = nncov.robustness(model, torch.full((1, 200), 0.5), radius=1.2)
     assert result.clever.scores == pytest.approx([1.5 / (0.1 * 200**0.5)], rel=1e-4)
     assert result.clever.refuted == 1 and "overestimates" in result.warnings[-1]
+
+
+@pytest.mark.parametrize(("norm", "dual", "radius"), [(1, math.inf, 0.5), (2, 2, 0.2), ("inf", 1, 0.07)])
+def test_each_score_is_challenged_within_its_own_radius(norm, dual, radius, monkeypatch):
+    """On a linear model the distance is known, so exactly the scores that are made too large must fall."""
+    layer, x, estimate = nn.Linear(12, 2).requires_grad_(False), 0.4 + 0.2 * torch.rand(30, 12), Clever.estimate
+    layer.bias -= layer(x).mean(0)
+    exact = (layer(x)[:, 0] - layer(x)[:, 1]).abs() / (layer.weight[0] - layer.weight[1]).norm(dual)
+
+    def distorted(self, model, one, index, scale):
+        score = [0.8 * float(exact[index]), 1.3 * float(exact[index]), None][index % 3]
+        return estimate(self, model, one, index, scale) | {"score": score}
+
+    monkeypatch.setattr(Clever, "estimate", distorted)
+    clever = nncov.robustness(layer, x, norm=norm, radius=radius, batches=3, batch_size=7).clever
+    assert [row["refuted"] for row in clever.inputs] == [False, True, False] * 10
 
 
 def test_targets_rivals_and_bad_settings():

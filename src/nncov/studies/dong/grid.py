@@ -39,7 +39,7 @@ def _checked(plan: Plan) -> Plan:
     return plan
 
 
-def _attacks(plan: Plan, data: str) -> dict[str, list[str]]:
+def attacks_of(plan: Plan, data: str) -> dict[str, list[str]]:
     tables = plan.parameters["attacks"]
     if not isinstance(own := tables.get(data, {}), Mapping) or not isinstance(tables["default"], Mapping):
         raise UsageError(
@@ -56,7 +56,7 @@ def _attacks(plan: Plan, data: str) -> dict[str, list[str]]:
 
 
 def _of_model(model: Mapping[str, Any], plan: Plan) -> Iterator[Task]:
-    given, name, attacks = plan.parameters, model["name"], _attacks(plan, model["data"])
+    given, name, attacks = plan.parameters, model["name"], attacks_of(plan, model["data"])
     base = subject_of(model, plan)
 
     def task(what: str, function: Any, variant: str, suffix: str = "", **arguments: Any) -> Task:
