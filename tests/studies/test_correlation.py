@@ -108,6 +108,24 @@ def test_the_analyses_leave_out_models_below_the_floor():
     assert [row["below_floor"] for row in tables["retrainings"]] == [True] + [False] * 11
 
 
+def test_changes_are_free_of_what_the_architecture_sets():
+    """Larger networks have more of both, but whatever retraining adds to coverage it takes from robustness."""
+    rows = []
+    for size in range(1, 7):
+        for variant, step in (("base", 0), ("fgsm", size * 3 % 7), ("cw", -size)):
+            about = {"model": f"m{size}", "family": "f", "data": "d", "variant": variant}
+            values = {("model", "neurons"): size, ("model", "floor"): 0.9, ("coverage", "nc"): 100 * size + step}
+            values |= {("robustness", "pgd"): 100 * size - step, ("robustness", "lipschitz"): step - 100 * size}
+            rows += [{**about, "kind": kind, "metric": key, "value": v} for (kind, key), v in values.items()]
+    found = {(p["a"], p["b"]): p["statistic"] for p in analyses.present(rows, "kendall").tables["pairs"]}
+    # Of the 153 pairs of models, the 18 that share an architecture disagree.
+    assert found["coverage.nc", "robustness.pgd"] == pytest.approx((135 - 18) / 153)
+    assert found["coverage_change.nc", "robustness_gain.pgd"] == pytest.approx(-1)
+    assert found["coverage.nc", "model.neurons"] == pytest.approx(135 / (153 * 135) ** 0.5)
+    assert found["robustness.pgd", "robustness.lipschitz"] == pytest.approx(-1)
+    assert ("robustness.lipschitz", "robustness.pgd") not in found and ("coverage.nc", "model.floor") not in found
+
+
 def test_only_what_is_new_is_computed(smoke, tmp_path):
     folder = shutil.copytree(smoke[0], tmp_path / "study")
     (tmp_path / "own.py").write_text(OWN)

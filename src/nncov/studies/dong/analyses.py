@@ -1,8 +1,9 @@
-"""The three analyses of Dong et al., from the study's rows alone."""
+"""The three analyses of Dong et al., and two that check the first, from the study's rows alone."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,14 +16,39 @@ from nncov.studies.presentation import Presentation, grouped
 from nncov.studies.table import Row
 
 ALL, FIT = "all", "above the floor"
-# Each analysis: its table, and the kinds of column on the two sides of each of its matrices.
+Values = dict[tuple[str, str], Any]
+"""Of one model, by kind and metric."""
+
+
+class Analysis(NamedTuple):
+    title: str
+    table: str
+    sides: Sequence[tuple[str, str]]
+    """The kinds of column on the two sides of each of its matrices."""
+
+
 ANALYSES = {
-    "coverage": ("models", [("coverage", "robustness")]),
-    "gains": (
+    "coverage": Analysis("Coverage against robustness", "models", [("coverage", "robustness")]),
+    "changes": Analysis(
+        "What retraining did to coverage, against what it did to robustness",
+        "retrainings",
+        [("coverage_change", "robustness_gain")],
+    ),
+    "controls": Analysis(
+        "Each kind of metric against itself, and against accuracy and size",
+        "models",
+        [("robustness", "robustness"), ("robustness", "model"), ("coverage", "model"), ("coverage", "coverage")],
+    ),
+    "gains": Analysis(
+        "Coverage gained by adversarial inputs, robustness gained by retraining, and the attack metrics",
         "retrainings",
         [("coverage_gain", "robustness_gain"), ("coverage_gain", "attack"), ("robustness_gain", "attack")],
     ),
-    "defence": ("retrainings", [("coverage_gain", "defence"), ("robustness_gain", "defence")]),
+    "defence": Analysis(
+        "Both gains against the defence metrics",
+        "retrainings",
+        [("coverage_gain", "defence"), ("robustness_gain", "defence")],
+    ),
 }
 _LEAD = (
     "Coverage against robustness, with a row for each model. A pair holds if its corrected p is under 0.05 and its "
@@ -50,7 +76,7 @@ def present(rows: Sequence[Row], method: str) -> Presentation:
 
 def _wide(rows: Sequence[Row]) -> dict[str, list[dict[str, Any]]]:
     """A row for each model, and one for each base model and attack. Columns are named kind.metric."""
-    values: dict[tuple[str, str], dict[tuple[str, str], Any]] = {}
+    values: dict[tuple[str, str], Values] = {}
     heads: dict[tuple[str, str], dict[str, Any]] = {}
     for row in sorted(rows, key=lambda row: row["variant"] != BASE):
         key = row["model"], row["variant"]
@@ -58,10 +84,10 @@ def _wide(rows: Sequence[Row]) -> dict[str, list[dict[str, Any]]]:
         values.setdefault(key, {})[row["kind"], row["metric"]] = row["value"]
     order = {name: at for at, name in enumerate(dict.fromkeys(row["model"] for row in rows))}
 
-    def columns(own: dict[tuple[str, str], Any], *kinds: str) -> dict[str, Any]:
+    def columns(own: Values, *kinds: str) -> dict[str, Any]:
         return {f"{kind}.{metric}": value for (kind, metric), value in own.items() if kind in kinds}
 
-    def below(own: dict[tuple[str, str], Any]) -> bool:
+    def below(own: Values) -> bool:
         accuracy, floor = own.get(("model", "accuracy")), own.get(("model", "floor"))
         return accuracy is not None and floor is not None and accuracy < floor
 
@@ -71,16 +97,19 @@ def _wide(rows: Sequence[Row]) -> dict[str, list[dict[str, Any]]]:
         if measured := columns(own, "model", "coverage", "robustness"):
             models.append({**heads[key], "below_floor": below(own), **measured})
         if key[1] != BASE:
-            after = {"coverage": (base, f"coverage with {key[1]}"), "robustness": (own, "robustness")}
             gains = {
-                f"{kind}_gain.{metric}": None if None in (before, later) else later - before
-                for (kind, metric), before in base.items()
-                if kind in after
-                for later in [after[kind][0].get((after[kind][1], metric))]
+                **_differences("coverage_gain", base, "coverage", base, f"coverage with {key[1]}"),
+                **_differences("robustness_gain", base, "robustness", own, "robustness"),
+                **_differences("coverage_change", base, "coverage", own, "coverage"),
             }
             rest = columns(own, "attack", "defence")
             retrainings.append({**heads[key], "below_floor": below(own) or below(base), **gains, **rest})
     return {"models": _filled(models), "retrainings": _filled(retrainings)}
+
+
+def _differences(name: str, before: Values, kind: str, after: Values, later_kind: str) -> dict[str, Any]:
+    pairs = {metric: (old, after.get((later_kind, metric))) for (own, metric), old in before.items() if own == kind}
+    return {f"{name}.{metric}": None if None in (old, new) else new - old for metric, (old, new) in pairs.items()}
 
 
 def _filled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -89,18 +118,22 @@ def _filled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _analysis(name: str, tables: dict[str, list[dict[str, Any]]], recipe: Recipe) -> Iterator[dict[str, Any]]:
-    rows, sides = tables[ANALYSES[name][0]], ANALYSES[name][1]
+    rows, sides = tables[ANALYSES[name].table], ANALYSES[name].sides
     for (data,), of_data in grouped(rows, "data").items():
         families = grouped(of_data, "family")
         for (family,), own in {(None,): of_data, **(families if len(families) > 1 else {})}.items():
             fit = [row for row in own if not row["below_floor"]]
             for subset, some in {ALL: own, **({FIT: fit} if 0 < len(fit) < len(own) else {})}.items():
-                columns = {key: np.array([row[key] for row in some], float) for key in some[0] if "." in key}
+                columns = {key: np.array([row[key] for row in some], float) for key in _measured(some)}
                 for kinds in sides:
                     first, second = ([key for key in columns if key.partition(".")[0] == kind] for kind in kinds)
-                    wanted = [(a, b) for a in first for b in second]
+                    wanted = _wanted(first, second)
                     about = {"analysis": name, "data": data, "family": family, "models": subset}
                     yield from ({**about, **p} for p in recipe.pairs(columns, wanted, [row["model"] for row in some]))
+
+
+def _wanted(first: list[str], second: list[str]) -> list[tuple[str, str]]:
+    return list(itertools.combinations(first, 2) if first == second else itertools.product(first, second))
 
 
 def _overview(pairs: Sequence[Row]) -> Section:
@@ -120,11 +153,6 @@ def _overview(pairs: Sequence[Row]) -> Section:
 
 def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
     caption = f"{method.capitalize()}'s correlation. {MARKED}"
-    titles = {
-        "coverage": "Coverage against robustness",
-        "gains": "Coverage gained by adversarial inputs, robustness gained by retraining, and the attack metrics",
-        "defence": "Both gains against the defence metrics",
-    }
     used: set[str] = set()
     for (name, data, subset), own in grouped(pairs, "analysis", "data", "models").items():
         for by_family in (False, True):
@@ -140,7 +168,7 @@ def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
             if drawn and not (by_family and name != "coverage"):
                 used.add(stem)
                 where = f"{data}{', by family' * by_family}{f', {FIT}' * (subset == FIT)}"
-                yield Figure(stem, f"{titles[name]}: {where}", caption, plates=drawn)
+                yield Figure(stem, f"{ANALYSES[name].title}: {where}", caption, plates=drawn)
 
 
 def _sides(pair: Row) -> tuple[str, str, str]:
@@ -148,11 +176,15 @@ def _sides(pair: Row) -> tuple[str, str, str]:
     return first, "and", second
 
 
+def _measured(rows: Sequence[Row]) -> list[str]:
+    return [key for key in rows[0] if "." in key and key != "model.floor"] if rows else []
+
+
 def _short(column: str) -> str:
     return column.partition(".")[2]
 
 
 def _models(models: Sequence[Row]) -> Section:
-    keys = [key for key in models[0] if "." in key and key != "model.floor"] if models else []
+    keys = _measured(models)
     lines = [[row["model"], row["variant"], *(number(row[key], "") for key in keys)] for row in models]
     return Section("The models", (), ["model", "variant", *map(_short, keys)], lines, range(2, len(keys) + 2))
