@@ -7,11 +7,12 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
 import torch
-from distributed import Client
+from distributed import Client, LocalCluster, get_worker
 
 import nncov
 from nncov import cluster
@@ -172,3 +173,34 @@ def test_refusals(digits, options, message):
 def test_the_default_needs_no_dask():
     code = "import sys, nncov; nncov.study, nncov.measure; sys.exit('dask' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_earliest_job_goes_first_even_among_many_that_need_nothing():
+    """As when a study is resumed. Dask holds such jobs back for as long as it has others."""
+
+    def job(*_):
+        time.sleep(0.05)
+        return time.monotonic()
+
+    with connected(Where(workers=1)) as pool:
+        futures = [pool.submit(partial(time.sleep, 1)), *(pool.submit(job) for _ in range(8))]
+        for _ in range(8):
+            futures.append(pool.submit(job, [futures[0]]))
+        ends = dict(pool.finished(futures, lambda: None))
+    assert sorted(range(1, 17), key=ends.get) == list(range(1, 17))
+
+
+def test_a_worker_that_joins_late_takes_a_share():
+    def job():
+        time.sleep(0.5)
+        return get_worker().name
+
+    settings = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=1, **settings) as local,
+        connected(Where(scheduler=local.scheduler_address)) as pool,
+    ):
+        futures = [pool.submit(job) for _ in range(12)]
+        until(futures[0].done)
+        local.scale(2)
+        assert len({name for _, name in pool.finished(futures, lambda: None)}) == 2

@@ -74,7 +74,9 @@ class Cluster:
         """A future of `job(*results of needs)`. Of the jobs that can run, the earliest goes first."""
         self._count += 1
         call = partial(_on_worker, __version__, Path.cwd(), self._shared, job)
-        return self._client.submit(call, *needs, key=f"nncov-{self._name}-{self._count}", priority=-self._count)
+        # A tuple puts each job in a group of its own. Dask would queue a large group, behind jobs of any priority.
+        key = f"nncov-{self._name}-{self._count}", 0
+        return self._client.submit(call, *needs, key=key, priority=-self._count)
 
     def finished(self, futures: Sequence[Any], waiting: Callable[[], None]) -> Iterator[tuple[int, Any]]:
         """Each future's position and result, as they end. A `WorkerDied` is given as a result, not raised."""
