@@ -26,6 +26,13 @@ IDLE_SECONDS = 3600.0
 _POLL_SECONDS = 1.0
 # Jobs share torch's random state and the working folder, so a process runs one at a time.
 _TURN = threading.Lock()
+_LOCAL_SETTINGS = {
+    # A daemon may not have children, and a user's DataLoader may want some.
+    "distributed.worker.daemon": False,
+    # These feed a dashboard that is not there, from the cores that the jobs need.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+}
 
 
 class WorkerDied(NncovError):
@@ -121,8 +128,7 @@ def connected(where: Where, shared: Sequence[Path] = ()) -> Iterator[Cluster]:
     with contextlib.ExitStack() as stack:
         address = where.scheduler
         if where.workers is not None:
-            # A daemon may not have children, and a user's DataLoader may want some.
-            stack.enter_context(dask.config.set({"distributed.worker.daemon": False}))
+            stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
             address = stack.enter_context(_local(distributed, dask, where.workers)).scheduler_address
         try:
             client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

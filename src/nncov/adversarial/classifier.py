@@ -1,13 +1,14 @@
 """The model as attacks see it: floats in input units go in, colours first, and logits come out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from nncov.adversarial.folding import Folding
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, cause
 from nncov.findings.imaging import colours_back, colours_first
@@ -43,6 +44,8 @@ class Classifier(nn.Module):
         """The function, such as a softmax, that the model ends in, and whose input is taken instead."""
         self._call = instrument.feeder.differentiable(sample)
         self._probabilities = instrument.capture.head.probabilities
+        parts = instrument.model.module.modules()
+        self._folds = self.device.type == "cpu" and any(isinstance(part, nn.BatchNorm2d) for part in parts)
         if self.classes:
             with self.ready():
                 self._find_ending(instrument.feeder.prepare, sample, expected)
@@ -91,12 +94,21 @@ class Classifier(nn.Module):
 
     def gradients(self, x: Tensor, *losses: Loss) -> tuple[Tensor, list[Tensor]]:
         """The logits, and each loss's gradient. One forward pass serves them all."""
+        if self._folds:
+            try:
+                return self._gradients(x, losses)
+            except RuntimeError:
+                self._folds = False  # Checkpointing, for one, repeats the forward pass and expects the same steps.
+        return self._gradients(x, losses)
+
+    def _gradients(self, x: Tensor, losses: tuple[Loss, ...]) -> tuple[Tensor, list[Tensor]]:
         logits, found = [], []
         for start in range(0, len(x), self.batch_size):
             rows = slice(start, start + self.batch_size)
             with torch.enable_grad():
                 part = x[rows].detach().requires_grad_()
-                logits.append(self(part))
+                with Folding() if self._folds else nullcontext():
+                    logits.append(self(part))
                 found.append([_gradient(loss(logits[-1], rows), part, loss is not losses[-1]) for loss in losses])
         return torch.cat(logits).detach(), [torch.cat(parts) for parts in zip(*found, strict=True)]
 
