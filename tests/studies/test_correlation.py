@@ -126,6 +126,20 @@ def test_changes_are_free_of_what_the_architecture_sets():
     assert ("robustness.lipschitz", "robustness.pgd") not in found and ("coverage.nc", "model.floor") not in found
 
 
+def test_gains_that_only_tell_the_attacks_apart():
+    rows = []
+    for size in range(1, 7):
+        about = {"model": f"m{size}", "family": "f", "data": "d"}
+        values = {("base", "coverage"): 0, ("base", "robustness"): 0}
+        for attack, level in (("fgsm", 10), ("cw", 20)):
+            values |= {("base", f"coverage with {attack}"): level + size, (attack, "robustness"): level - size}
+        rows += [{**about, "variant": v, "kind": kind, "metric": "x", "value": n} for (v, kind), n in values.items()]
+    pairs = [p for p in analyses.present(rows, "kendall").tables["pairs"] if p["a"] == "coverage_gain.x"]
+    found = {(p["analysis"], p["variant"]): p["statistic"] for p in pairs}
+    # 36 pairs across the attacks agree, and the 30 within them disagree.
+    assert found == pytest.approx({("gains", None): 6 / 66, ("attacks", "fgsm"): -1, ("attacks", "cw"): -1})
+
+
 def test_only_what_is_new_is_computed(smoke, tmp_path):
     folder = shutil.copytree(smoke[0], tmp_path / "study")
     (tmp_path / "own.py").write_text(OWN)

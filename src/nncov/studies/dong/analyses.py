@@ -1,4 +1,4 @@
-"""The three analyses of Dong et al., and two that check the first, from the study's rows alone."""
+"""The three analyses of Dong et al., and three that check them, from the study's rows alone."""
 
 import itertools
 import re
@@ -25,6 +25,7 @@ class Analysis(NamedTuple):
     table: str
     sides: Sequence[tuple[str, str]]
     """The kinds of column on the two sides of each of its matrices."""
+    by_attack: bool = False
 
 
 ANALYSES = {
@@ -43,6 +44,10 @@ ANALYSES = {
         "Coverage gained by adversarial inputs, robustness gained by retraining, and the attack metrics",
         "retrainings",
         [("coverage_gain", "robustness_gain"), ("coverage_gain", "attack"), ("robustness_gain", "attack")],
+    ),
+    # Pooled, the gains may only tell the three attacks apart.
+    "attacks": Analysis(
+        "Both gains, within each attack", "retrainings", [("coverage_gain", "robustness_gain")], by_attack=True
     ),
     "defence": Analysis(
         "Both gains against the defence metrics",
@@ -120,16 +125,22 @@ def _filled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _analysis(name: str, tables: dict[str, list[dict[str, Any]]], recipe: Recipe) -> Iterator[dict[str, Any]]:
     rows, sides = tables[ANALYSES[name].table], ANALYSES[name].sides
     for (data,), of_data in grouped(rows, "data").items():
-        families = grouped(of_data, "family")
-        for (family,), own in {(None,): of_data, **(families if len(families) > 1 else {})}.items():
+        for part, own in _parts(of_data, ANALYSES[name].by_attack):
             fit = [row for row in own if not row["below_floor"]]
             for subset, some in {ALL: own, **({FIT: fit} if 0 < len(fit) < len(own) else {})}.items():
                 columns = {key: np.array([row[key] for row in some], float) for key in _measured(some)}
                 for kinds in sides:
                     first, second = ([key for key in columns if key.partition(".")[0] == kind] for kind in kinds)
                     wanted = _wanted(first, second)
-                    about = {"analysis": name, "data": data, "family": family, "models": subset}
+                    about = {"analysis": name, "data": data, "family": None, "variant": None, **part, "models": subset}
                     yield from ({**about, **p} for p in recipe.pairs(columns, wanted, [row["model"] for row in some]))
+
+
+def _parts(rows: list[Row], by_attack: bool) -> list[tuple[Row, list[Row]]]:
+    """Each attack's rows; or all rows, and each family's."""
+    key = "variant" if by_attack else "family"
+    parts: list[tuple[Row, list[Row]]] = [({key: value}, own) for (value,), own in grouped(rows, key).items()]
+    return parts if by_attack else [({}, rows), *(parts if len(parts) > 1 else [])]
 
 
 def _wanted(first: list[str], second: list[str]) -> list[tuple[str, str]]:
@@ -156,12 +167,8 @@ def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
     used: set[str] = set()
     for (name, data, subset), own in grouped(pairs, "analysis", "data", "models").items():
         for by_family in (False, True):
-            drawn = [
-                heat_map(" ".join(filter(None, [family, *_sides(some[0])])), some, _short)
-                for (family,), of_family in grouped(own, "family").items()
-                if (family is not None) == by_family
-                for some in grouped([{**pair, "sides": _sides(pair)} for pair in of_family], "sides").values()
-            ]
+            chosen = [{**pair, "title": _title(pair)} for pair in own if (pair["family"] is not None) == by_family]
+            drawn = [heat_map(title, some, _short) for (title,), some in grouped(chosen, "title").items()]
             stem = re.sub(r"[^a-z0-9]+", "-", f"{name} {data}".lower())[:60] + "-families" * by_family
             stem += "-above-floor" * (subset == FIT)
             stem += f"-{len(used)}" * (stem in used)
@@ -171,9 +178,11 @@ def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
                 yield Figure(stem, f"{ANALYSES[name].title}: {where}", caption, plates=drawn)
 
 
-def _sides(pair: Row) -> tuple[str, str, str]:
-    first, second = (pair[side].partition(".")[0].replace("_", " ") for side in "ab")
-    return first, "and", second
+def _title(pair: Row) -> str:
+    """Of its matrix, which must say what it shows when it stands alone in a file."""
+    where = ", ".join(filter(None, [pair["data"], pair["family"], pair["variant"], FIT * (pair["models"] == FIT)]))
+    sides = " and ".join(pair[side].partition(".")[0].replace("_", " ") for side in "ab")
+    return where if pair["analysis"] == "coverage" else f"{where}: {sides}"
 
 
 def _measured(rows: Sequence[Row]) -> list[str]:
