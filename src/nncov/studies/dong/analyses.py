@@ -166,13 +166,13 @@ def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
     caption = f"{method.capitalize()}'s correlation. {MARKED}"
     used: set[str] = set()
     for (name, data, subset), own in grouped(pairs, "analysis", "data", "models").items():
-        for by_family in (False, True):
+        for by_family in (False, True) if name == "coverage" else (False,):
             chosen = [{**pair, "title": _title(pair)} for pair in own if (pair["family"] is not None) == by_family]
             drawn = [heat_map(title, some, _short) for (title,), some in grouped(chosen, "title").items()]
             stem = re.sub(r"[^a-z0-9]+", "-", f"{name} {data}".lower())[:60] + "-families" * by_family
             stem += "-above-floor" * (subset == FIT)
             stem += f"-{len(used)}" * (stem in used)
-            if drawn and not (by_family and name != "coverage"):
+            if drawn:
                 used.add(stem)
                 where = f"{data}{', by family' * by_family}{f', {FIT}' * (subset == FIT)}"
                 yield Figure(stem, f"{ANALYSES[name].title}: {where}", caption, plates=drawn)
