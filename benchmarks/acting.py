@@ -11,7 +11,7 @@ import nncov
 from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
 from benchmarks.memory import peak_megabytes, resnet20_flags
-from nncov.criteria.registry import create
+from nncov.criteria.registry import create_criterion
 
 
 def minimizing() -> Iterator[Figure]:
@@ -33,7 +33,7 @@ def minimizing() -> Iterator[Figure]:
 
 def gaps() -> Iterator[str]:
     head, (known, _), (traces, labels) = _last_layer()
-    region, rng = create("region"), np.random.default_rng(0)
+    region, rng = create_criterion("region"), np.random.default_rng(0)
     region.fit(nncov.fit(head, known)._reference)
     empty = region.fresh().state() | {"anchors": region.state()["anchors"]}
 

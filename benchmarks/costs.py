@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from benchmarks import material
 from nncov.criteria.defaults import DEFAULTS
-from nncov.criteria.registry import create
-from nncov.runs.fitting import build_profile, fit_criteria
+from nncov.criteria.registry import create_criterion
+from nncov.runs.reference_fit import build_profile, fit_criteria
 from nncov.runs.instrument import Instrument
 
 
@@ -20,7 +20,7 @@ def resnet20() -> Iterator[str]:
         passes = time.perf_counter() - start
         for spec in (*DEFAULTS, "nlc:greedy=true", "cc", "ss", "sv", "vs", "vv"):
             # Criteria share work through a batch's memo, which would flatter whichever comes second.
-            criterion, fresh = create(spec), [batch.take(slice(None)) for batch in batches]
+            criterion, fresh = create_criterion(spec), [batch.take(slice(None)) for batch in batches]
             start = time.perf_counter()
             fit_criteria(instrument, profile, [criterion], strict=True)
             for batch in fresh:

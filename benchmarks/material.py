@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 import nncov
 from nncov.data.idx import idx_array
-from nncov.files import write_bytes
+from nncov.io.files import write_bytes
 
 DATA = Path(os.environ.get("NNCOV_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 CACHE = Path(os.environ.get("NNCOV_CACHE", Path(__file__).resolve().parents[1] / ".benchmarks"))

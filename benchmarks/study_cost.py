@@ -17,7 +17,7 @@ from nncov.adversarial.attacks import create_attacks
 from nncov.studies.dong.grid import attacks_of
 from nncov.studies.dong.work import ATTACKS
 from nncov.studies.plan import Plan, make_plan
-from nncov.training.driver import BATCH_SIZE
+from nncov.training.trainer import BATCH_SIZE
 
 SHAPES = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
 IMAGES_IN_A_FILE = {"mnist": 60_000, "cifar10": 10_000}

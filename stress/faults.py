@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 import nncov
-from nncov import demonstration
+from nncov.api import demo as demonstration
 from nncov.cli.app import main as run_nncov
 from nncov.fuzzing import checkpoints
 from nncov.training import loop

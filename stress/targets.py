@@ -18,18 +18,18 @@ import typer
 
 import nncov
 from nncov.cli.app import program
-from nncov.criteria.registry import create, registered
+from nncov.criteria.registry import create_criterion, registered_criteria
 from nncov.data.classes import read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
-from nncov.parameters import parameters
+from nncov.config.parameters import parameters
 from nncov.reports.report import outline
 from nncov.reports.terminal import renderable
-from nncov.runs.gates import floors
+from nncov.runs.gates import fail_under_gates
 from nncov.runs.profile import Profile
-from nncov.settings import COMMANDS, KINDS, read_settings
-from nncov.specs import NUMERIC_OPTIONS, join_spec, parse_numbers
-from nncov.storage import read_tree, write_tree
+from nncov.config.settings import COMMANDS, KINDS, read_settings
+from nncov.config.specs import NUMERIC_OPTIONS, join_spec, parse_numbers
+from nncov.io.storage import read_tree, write_tree
 from tests.fixtures import stored
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
@@ -51,18 +51,18 @@ def criterion(data: bytes, _: Path) -> None:
     text, run = data.decode(errors="surrogateescape"), _stored_run()
     uses = [
         lambda: run[text],
-        lambda: floors(run, [text]),
+        lambda: fail_under_gates(run, [text]),
         *(lambda o=o: parse_numbers(o, text) for o in NUMERIC_OPTIONS),
     ]
     for use in uses:
         with suppress(nncov.NncovError):
             use()
-    made = create(text)
-    assert create(made.label).params == made.params
+    made = create_criterion(text)
+    assert create_criterion(made.label).params == made.params
 
 
 def criterion_seeds() -> list[bytes]:
-    specs = [join_spec(name, {key: 2}) for name, kind in registered().items() for key in parameters(kind)]
+    specs = [join_spec(name, {key: 2}) for name, kind in registered_criteria().items() for key in parameters(kind)]
     return [text.encode() for text in (*specs, "kmnc:k=5=0.5", "nlc:prior=true", "nc:threshold=8/255", "1e9", "12x16")]
 
 

@@ -15,8 +15,8 @@ import torch
 from distributed import Client, LocalCluster, get_worker
 
 import nncov
-from nncov import cluster
-from nncov.cluster import Where, connected
+from nncov.io import cluster
+from nncov.io.cluster import ClusterConfig, connect_cluster
 from tests.support.outside import ROOT
 from tests.support.studying import tasks_run, timeless
 
@@ -144,12 +144,12 @@ def test_a_worker_with_another_version(scheduler, tmp_path):
 def test_unshared_storage_no_workers_and_a_lost_scheduler(scheduler, tmp_path, monkeypatch):
     address, process, workers = scheduler
     monkeypatch.setattr(cluster, "IDLE_SECONDS", 0.5)
-    with connected(Where(scheduler=address)) as own, pytest.raises(nncov.NncovError, match="has had no worker"):
+    with connect_cluster(ClusterConfig(scheduler=address)) as own, pytest.raises(nncov.NncovError, match="has had no worker"):
         list(own.finished([own.submit(os.getpid)], lambda: None))
     workers(1)
-    with pytest.raises(nncov.NncovError, match="cannot see"), connected(Where(scheduler=address), [tmp_path / "no"]):
+    with pytest.raises(nncov.NncovError, match="cannot see"), connect_cluster(ClusterConfig(scheduler=address), [tmp_path / "no"]):
         pass
-    with connected(Where(scheduler=address)) as own, pytest.raises(nncov.NncovError, match="scheduler was lost"):
+    with connect_cluster(ClusterConfig(scheduler=address)) as own, pytest.raises(nncov.NncovError, match="scheduler was lost"):
         futures = [own.submit(lambda: time.sleep(60))]
         process.kill()
         list(own.finished(futures, lambda: None))
@@ -182,7 +182,7 @@ def test_the_earliest_job_goes_first_even_among_many_that_need_nothing():
         time.sleep(0.05)
         return time.monotonic()
 
-    with connected(Where(workers=1)) as pool:
+    with connect_cluster(ClusterConfig(workers=1)) as pool:
         futures = [pool.submit(partial(time.sleep, 1)), *(pool.submit(job) for _ in range(8))]
         for _ in range(8):
             futures.append(pool.submit(job, [futures[0]]))
@@ -198,7 +198,7 @@ def test_a_worker_that_joins_late_takes_a_share():
     settings = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=1, threads_per_worker=1, **settings) as local,
-        connected(Where(scheduler=local.scheduler_address)) as pool,
+        connect_cluster(ClusterConfig(scheduler=local.scheduler_address)) as pool,
     ):
         futures = [pool.submit(job) for _ in range(12)]
         until(futures[0].done)

@@ -20,25 +20,25 @@ class CannotFit(NncovError):
     """The reference data does not let a criterion be fitted."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest_choice(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them."""
     known = list(choices)
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {listed(known, 16)}."
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {format_list(known, 16)}."
 
 
-def listed(items: Iterable[object], most: int = 5) -> str:
+def format_list(items: Iterable[object], most: int = 5) -> str:
     """The first few items, and how many more there are."""
     names = [str(item) for item in items]
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
-def counted(number: int, noun: str, plural: str = "") -> str:
+def format_count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def cause(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Another library's error, cut to one line."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
@@ -46,5 +46,5 @@ def cause(error: BaseException) -> str:
     return lines[0][:240].rstrip(".") if lines else type(error).__name__
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -11,7 +11,7 @@ import pytest
 from nncov.errors import NncovError
 
 if TYPE_CHECKING:
-    from nncov.recording.session import Recorders
+    from nncov.runs.recording_session import Recorders
     from nncov.reports.report import Report
     from nncov.runs.run import Run
 
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     flags = {name: value for name in ("fail_under", *_OUTPUTS) if (value := config.getoption(f"nncov_{name}"))}
     if config.getoption("nncov") or flags:
         from nncov.runs.gates import parse_limits
-        from nncov.settings import find_settings
+        from nncov.config.settings import find_settings
 
         try:
             settings = {**find_settings(config.rootpath).for_command("pytest"), **flags}
@@ -79,7 +79,7 @@ class CoverageSession:
         self._problem: str | None = None
 
     def recorders(self) -> "Recorders":
-        from nncov.recording.session import Recorders
+        from nncov.runs.recording_session import Recorders
 
         self._recorders = self._recorders or Recorders(self._settings)
         return self._recorders
@@ -114,25 +114,25 @@ class CoverageSession:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from nncov.errors import printable
+        from nncov.errors import escape_control_characters
         from nncov.reports.report import outline
         from nncov.reports.terminal import as_text
 
         for name, report in self._reports.items():
-            terminalreporter.section(f"nncov: {printable(name)}")
+            terminalreporter.section(f"nncov: {escape_control_characters(name)}")
             terminalreporter.write(as_text(outline(report)))
             for warning in report.run.warnings:
-                terminalreporter.line(f"Warning: {printable(warning)}", yellow=True)
+                terminalreporter.line(f"Warning: {escape_control_characters(warning)}", yellow=True)
             if not report.passed:
                 terminalreporter.line("A coverage gate failed.", red=True, bold=True)
         if self._problem or not self._reports:
             terminalreporter.section("nncov")
-            terminalreporter.line(printable(self._problem or "No model was recorded."), red=bool(self._problem))
+            terminalreporter.line(escape_control_characters(self._problem or "No model was recorded."), red=bool(self._problem))
 
     def _conclude(self) -> None:
         from nncov.reports.report import report
-        from nncov.runs.combining import combine_repeats
-        from nncov.storage import check_replaceable
+        from nncov.runs.combination import combine_repeats
+        from nncov.io.storage import check_replaceable
 
         if not self._runs and self._settings.get("fail_under"):
             raise NncovError("No model was recorded, so the gate fails. Pass one to the nncov_record fixture.")

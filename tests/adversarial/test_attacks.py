@@ -10,10 +10,10 @@ from scipy import stats
 from torch import nn
 
 import nncov
-from nncov.adversarial.attacks.base import valid
+from nncov.adversarial.attacks.base import project_to_valid
 from nncov.adversarial.attacks.jsma import best_pairs
-from nncov.adversarial.balls import NORMS, Ball
-from nncov.findings.scale import Scale
+from nncov.adversarial.norms import NORMS, Ball
+from nncov.data.input_range import InputRange
 from tests.support import outside
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -131,10 +131,10 @@ def test_refining_jsma_undoes_needless_changes(floats):
 def test_rounding_never_leaves_the_ball_or_the_bounds(seed, norm, eps):
     torch.manual_seed(seed)
     pixels = torch.randint(0, 256, (5, 30), dtype=torch.uint8)
-    scale, x = Scale.of(pixels, None), pixels / 255
+    scale, x = InputRange.of(pixels, None), pixels / 255
     proposed = x + torch.randn(5, 30) * 0.05
     proposed[0, :2] = torch.tensor([math.nan, math.inf])
-    change = (scale.stored(valid(proposed, x, scale, Ball(norm, eps))).double() - pixels) / 255
+    change = (scale.stored(project_to_valid(proposed, x, scale, Ball(norm, eps))).double() - pixels) / 255
     sizes, wanted = change.norm(NORMS[norm], dim=1), (proposed.clamp(0, 1) - x)[1:].norm(NORMS[norm], dim=1)
     assert sizes.max() <= eps * (1 + 1e-5) and (sizes[1:] >= 0.8 * wanted.clamp(max=eps) - 0.03).all()
 

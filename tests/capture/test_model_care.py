@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nncov
-from nncov.tensors import full_precision
+from nncov.data.tensors import full_precision
 from tests.support.awkward import Wired, mlp, small_cnn
 from tests.support.spy import assert_same, values_of
 

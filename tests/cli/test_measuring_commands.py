@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nncov
-from nncov.reports.wording import percent
+from nncov.reports.text import percent
 from tests.support import outside
 
 

@@ -5,7 +5,7 @@ import pytest
 import typer
 
 from nncov.cli.app import program
-from nncov.settings import KINDS, SECTIONS
+from nncov.config.settings import KINDS, SECTIONS
 
 BASE = 'model = "zoo:digits-cnn"\nweights = "demo/weights.safetensors"\ntest = ["demo/full.npz"]\n'
 

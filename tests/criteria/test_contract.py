@@ -7,9 +7,9 @@ import torch
 
 from examples.own_criterion import SignCoverage
 from nncov import Activations, NncovError
-from nncov.criteria.registry import create, registered
-from nncov.storage import read_tree, write_tree
-from nncov.tensors import to_arrays, to_tensors
+from nncov.criteria.registry import create_criterion, registered_criteria
+from nncov.io.storage import read_tree, write_tree
+from nncov.data.tensors import to_arrays, to_tensors
 from tests.support.batches import fitted, random_batch
 
 VARIANTS = [
@@ -23,7 +23,7 @@ VARIANTS = [
 ]
 REFERENCE, SUITE, CANDIDATES = random_batch(1, 200), random_batch(2, 90, 1.2), random_batch(3, 12, 2.0)
 
-pytestmark = pytest.mark.parametrize("spec", [*registered(), *VARIANTS])
+pytestmark = pytest.mark.parametrize("spec", [*registered_criteria(), *VARIANTS])
 
 
 def measured(spec, *batches):
@@ -43,10 +43,10 @@ def assert_alike(first, second):
 
 
 def test_result_is_complete(spec):
-    assert SignCoverage.name in registered()
+    assert SignCoverage.name in registered_criteria()
     result = measured(spec, SUITE).result()
     assert result.value > 0 and result.layers and result.title and result.means and result.caveat
-    assert create(result.label).params == create(spec).params
+    assert create_criterion(result.label).params == create_criterion(spec).params
     if result.kind == "share":
         assert result.value == result.covered / result.total <= 1
         assert result.covered == sum(layer.covered for layer in result.layers.values())
@@ -62,7 +62,7 @@ def test_batch_size_changes_nothing(spec, size):
 def test_order_matters_only_where_declared(spec):
     crowded = Activations.join([SUITE, random_batch(5, 60, 0.5)])
     shuffles = [measured(spec, crowded.take(torch.randperm(len(crowded)))) for _ in range(4)]
-    if create(spec).order_free:
+    if create_criterion(spec).order_free:
         for shuffled in shuffles:
             assert_alike(shuffled, measured(spec, crowded))
     else:
@@ -85,14 +85,14 @@ def test_merge_equals_one_run_or_is_refused(spec):
 
 def test_merge_refuses_another_criterion(spec):
     with pytest.raises(NncovError, match="Cannot merge"):
-        measured(spec).merge(create("tknc:k=7"))
+        measured(spec).merge(create_criterion("tknc:k=7"))
 
 
 def test_saved_state_scores_unfitted_and_goes_on_when_fitted(spec, tmp_path):
     half = measured(spec, SUITE.take(slice(40)))
     write_tree(tmp_path / "state", "run", to_arrays(half.state()))
     state = to_tensors(read_tree(tmp_path / "state", "run"))
-    resumed, bare = measured(spec), create(spec)
+    resumed, bare = measured(spec), create_criterion(spec)
     resumed.load_state(state)
     resumed.update(SUITE.take(slice(40, None)))
     bare.load_state(state)

@@ -11,7 +11,7 @@ from torch import nn
 import nncov
 from nncov import Activations
 from nncov.criteria.mcdc import criteria
-from nncov.criteria.registry import create
+from nncov.criteria.registry import create_criterion
 from tests.support import outside
 from tests.support.awkward import branching, mlp
 from tests.support.spy import values_of
@@ -38,7 +38,7 @@ def naive(name, first, second, pairs, flips=1, ratio=2):
 
 
 def held(spec, first, second):
-    criterion = create(spec)
+    criterion = create_criterion(spec)
     criterion.update(Activations({"a": torch.tensor(first).float(), "b": torch.tensor(second).float()}))
     return criterion
 

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from nncov import CannotFit
 from nncov.criteria.neighbours import Neighbours
-from nncov.criteria.sampling import Reservoir, priorities
+from nncov.criteria.sampling import Reservoir, sampling_priorities
 from tests.support import naive
 from tests.support.batches import fitted, result_of, traces
 
@@ -62,11 +62,11 @@ def test_a_query_beyond_float32_products_is_still_measured():
 def test_a_sample_does_not_depend_on_batching(capacity, size):
     indices, reservoir = torch.arange(120), Reservoir(capacity)
     for part in indices.split(size):
-        reservoir.add(priorities(part, 3), part)
-    assert reservoir.columns()[0].tolist() == priorities(indices, 3).argsort()[:capacity].tolist()
+        reservoir.add(sampling_priorities(part, 3), part)
+    assert reservoir.columns()[0].tolist() == sampling_priorities(indices, 3).argsort()[:capacity].tolist()
 
 
 def test_seeds_draw_different_and_even_samples():
-    first, second = (priorities(torch.arange(10_000), seed).argsort()[:1000] for seed in (0, 1))
+    first, second = (sampling_priorities(torch.arange(10_000), seed).argsort()[:1000] for seed in (0, 1))
     assert 60 < len(set(first.tolist()) & set(second.tolist())) < 140
     assert (first // 1000).bincount().min() > 65

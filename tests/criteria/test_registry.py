@@ -1,7 +1,7 @@
 import pytest
 
 import nncov
-from nncov.criteria.registry import create
+from nncov.criteria.registry import create_criterion
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from nncov.criteria.registry import create
     ],
 )
 def test_one_label_for_every_spelling(text, label):
-    assert create(text).label == label
+    assert create_criterion(text).label == label
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_one_label_for_every_spelling(text, label):
 )
 def test_bad_specifications(text, message):
     with pytest.raises(nncov.UsageError, match=message):
-        create(text)
+        create_criterion(text)
 
 
 def test_a_built_in_name_cannot_be_taken():
@@ -54,4 +54,4 @@ def test_an_installed_package_can_bring_a_criterion(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: brought\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[nncov.criteria]\nbrought = brought:C\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert create("brought:k=3").params == {"k": 3}
+    assert create_criterion("brought:k=3").params == {"k": 3}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import nncov
-from nncov.criteria.registry import registered
+from nncov.criteria.registry import registered_criteria
 from nncov.fuzzing import search
 from tests.support import outside
 from tests.support.awkward import Wired
@@ -73,7 +73,7 @@ def test_the_same_seed_gives_the_same_findings_at_any_batch_size(campaign, digit
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("guide", [*(name for name in registered() if name != "signs"), "margin+tknp", "margin"])
+@pytest.mark.parametrize("guide", [*(name for name in registered_criteria() if name != "signs"), "margin+tknp", "margin"])
 @pytest.mark.parametrize("reference", [False, True])
 def test_any_criterion_guides(guide, reference, digits, demo):
     profile = demo / "train.profile" if reference else None

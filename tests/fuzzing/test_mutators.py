@@ -9,11 +9,11 @@ from PIL import Image
 from scipy import ndimage
 
 from nncov.data.batch import Batch
-from nncov.findings.imaging import jpeg
-from nncov.findings.scale import Scale
+from nncov.data.image_ops import jpeg_round_trip
+from nncov.data.input_range import InputRange
 from nncov.fuzzing.chains import Mutant, Step
-from nncov.fuzzing.mutators import BUILT_IN
-from nncov.fuzzing.mutators.paper import PaperBlur
+from nncov.data.mutators import BUILT_IN
+from nncov.data.mutators.paper import PaperBlur
 from nncov.fuzzing.outfitting import Outfit
 from nncov.fuzzing.seeds import PictureSeeds
 from nncov.fuzzing.validity import Conservative, Paper
@@ -31,7 +31,7 @@ def applied(name, strength, draws=(0.75, 0.25, 0.5, 0.5), images=IMAGES):
 
 
 def workshop(preset="default"):
-    seeds = PictureSeeds(Batch(PIXELS, torch.arange(4)), Scale.of(PIXELS, None), "first")
+    seeds = PictureSeeds(Batch(PIXELS, torch.arange(4)), InputRange.of(PIXELS, None), "first")
     return Outfit(preset, None, None, (), ()).workshop(seeds, seeds)
 
 
@@ -121,7 +121,7 @@ def test_the_seed_is_moved_with_its_mutant_wherever_the_move_is():
 @pytest.mark.parametrize("colours", [1, 3, 4])
 def test_pictures_that_share_a_jpeg_file_come_out_as_they_would_alone(colours):
     images, qualities = torch.rand(4, colours, 13, 10), [70, 90, 70, 70]
-    for image, quality, found in zip(images, qualities, jpeg(images, qualities), strict=True):
+    for image, quality, found in zip(images, qualities, jpeg_round_trip(images, qualities), strict=True):
         pixels = (image * 255).round().byte()
         alone = pixels.permute(1, 2, 0) if colours == 3 else pixels[-1]
         Image.fromarray(alone.numpy()).save(file := io.BytesIO(), "JPEG", quality=quality, subsampling=0)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import linalg
 from skimage.metrics import structural_similarity
 
-from nncov.findings.imaging import ssim
+from nncov.data.image_ops import ssim
 from nncov.fuzzing import corpus
 from nncov.fuzzing.chains import Mutant, Step
 from nncov.fuzzing.margins import MarginCorpus, nearest_aims

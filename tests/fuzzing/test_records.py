@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nncov
-from nncov.fuzzing.mutators.text import TEXT_MUTATORS
+from nncov.data.mutators.text import TEXT_MUTATORS
 from nncov.fuzzing.validity import TextValidity
 from tests.support import outside
 

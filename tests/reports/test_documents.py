@@ -9,7 +9,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import nncov
-from nncov.reports.wording import gate_text
+from nncov.reports.text import gate_text
 from nncov.runs.gates import Gate
 from tests.support.hostile import HOSTILE, hostile_runs
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nncov
-from nncov import storage
+from nncov.io import storage
 from tests.fixtures import stored
 
 FIXTURES = Path(stored.__file__).parent

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import nncov
-from nncov.runs import blocks
+from nncov.capture import blocks
 from tests.support import naive
 from tests.support.awkward import mlp, small_cnn
 

@@ -10,7 +10,8 @@ from torch import nn
 
 import nncov
 from nncov.criteria.defaults import DEFAULTS
-from nncov.runs import blocks, resuming
+from nncov.capture import blocks
+from nncov.runs import resume as resuming
 from tests.fixtures import stored
 from tests.support.pictures import brightness_classifier, textured
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nncov
-from nncov.storage import read_tree, write_tree
+from nncov.io.storage import read_tree, write_tree
 from tests.fixtures import stored
 
 RUN, PROFILE = (Path(stored.__file__).with_name(f"format-1.{suffix}") for suffix in ("nncov", "profile"))

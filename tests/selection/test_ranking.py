@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nncov
-from nncov.runs import blocks
-from nncov.selection.ranking import apfd
+from nncov.capture import blocks
+from nncov.selection.priority import apfd
 from tests.support import naive
 from tests.support.awkward import identity, mlp
 from tests.support.hostile import HOSTILE, hostile_folder, hostile_model
@@ -100,7 +100,7 @@ def test_csv_and_json(cli, demo, model_flags):
 
 
 def test_names_are_no_formulas(tmp_path):
-    from nncov.spreadsheet import as_csv
+    from nncov.io.spreadsheet import as_csv
 
     folder = hostile_folder(tmp_path)
     ranking = nncov.rank(hostile_model(1), folder, classes=[HOSTILE, "@cmd"])

@@ -6,8 +6,8 @@ import torch
 from scipy import stats
 
 import nncov
-from nncov.criteria.registry import create_all
-from nncov.runs.fitting import fit_criteria
+from nncov.criteria.registry import create_criteria
+from nncov.runs.reference_fit import fit_criteria
 from nncov.runs.instrument import Instrument
 from nncov.studies.auditing.bank import Bank
 from nncov.studies.auditing.draws import facts
@@ -50,7 +50,7 @@ def audited(digits, hard, tmp_path_factory):
 def test_a_suite_from_the_bank_is_the_suite_measured(digits, hard):
     model, (x, y) = digits[0], hard
     specs = ["nc", "kmnc", "nbc", "tknc", "tknp", "cc", "lsc", "dsc", "nlc", "nlc:greedy=true", "region", "ss"]
-    instrument, criteria, profile = Instrument(model, {}), create_all(specs), nncov.fit(model, digits[1])
+    instrument, criteria, profile = Instrument(model, {}), create_criteria(specs), nncov.fit(model, digits[1])
     with instrument.running():
         fit_criteria(instrument, profile, criteria, True)
         bank = Bank(criteria)

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import nncov
-from nncov import files
+from nncov.io import files
 from nncov.studies.dong import analyses, grid
 from nncov.studies.plan import make_plan
 from nncov.studies.smoke import write_smoke_data

@@ -5,7 +5,7 @@ import torch
 
 from nncov import Activations
 from nncov.criteria.reference import ReferenceBuilder
-from nncov.criteria.registry import create
+from nncov.criteria.registry import create_criterion
 
 
 def layer(rows, dtype=torch.float32):
@@ -27,7 +27,7 @@ def random_batch(seed, inputs, spread=1.0):
 
 
 def fitted(spec, reference=None):
-    criterion = create(spec)
+    criterion = create_criterion(spec)
     if reference is not None:
         builder = ReferenceBuilder()
         builder.add(reference, torch.arange(len(reference), device="cpu"))

@@ -11,9 +11,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import nncov
-from nncov.data.findings import findings_folder
+from nncov.data.findings_folder import findings_folder
 from nncov.findings.folder import read_folder
-from nncov.storage import checksum, read_tree, stored_kind
+from nncov.io.storage import checksum, read_tree, stored_kind
 
 WEIGHTS = "--model zoo:digits-cnn --weights {data}/weights.safetensors"
 DOCUMENTS = "--html r.html --json r.json --markdown r.md --junit r.xml"

@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from nncov.adversarial.folding import Folding
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, cause
-from nncov.findings.imaging import colours_back, colours_first
-from nncov.findings.scale import Scale
+from nncov.errors import NncovError, describe_error
+from nncov.data.image_ops import from_channels_first, to_channels_first
+from nncov.data.input_range import InputRange
 from nncov.findings.subject import Subject
-from nncov.models.borrowing import borrowed
+from nncov.models.eval_mode import eval_mode
 from nncov.models.outputs import as_logits, scores_in
 
 Loss = Callable[[Tensor, slice], Tensor]
@@ -57,7 +57,7 @@ class Classifier(nn.Module):
         module = instrument.model.module
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(borrowed(module, self.device, instrument.seed))
+            stack.enter_context(eval_mode(module, self.device, instrument.seed))
             for parameter in module.parameters():
                 if parameter.requires_grad:
                     stack.callback(parameter.requires_grad_, True)
@@ -70,7 +70,7 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         count, size = len(x), self.subject.instrument.model.fixed_batch or 0
         filled = x if count >= size else x[torch.arange(size) % count]
-        return self._logits_from(lambda: self._call(colours_back(filled, self.colour_axis)), len(filled))[:count]
+        return self._logits_from(lambda: self._call(from_channels_first(filled, self.colour_axis)), len(filled))[:count]
 
     def answer(self, batch: Batch) -> Tensor:
         """The logits for any batch, such as one of texts."""
@@ -117,7 +117,7 @@ class Classifier(nn.Module):
             self.gradients(x[: self.batch_size], lambda logits, _: logits)
         except (RuntimeError, NncovError) as error:
             raise NncovError(
-                f"{self.subject.name} has no gradients ({cause(error.__cause__ or error)}). It may be an ONNX file, "
+                f"{self.subject.name} has no gradients ({describe_error(error.__cause__ or error)}). It may be an ONNX file, "
                 "quantised, or use no_grad, detach or NumPy. Use its float PyTorch version, or try 'nncov fuzz'."
             ) from error
 
@@ -138,14 +138,14 @@ class Classifier(nn.Module):
 
     def floats(self, units: Tensor) -> Tensor:
         """From the layout of the data, onto the model's device."""
-        return self.placed(colours_first(units, self.colour_axis))
+        return self.placed(to_channels_first(units, self.colour_axis))
 
     def placed(self, x: Tensor) -> Tensor:
         """Inputs that have their colours first, in input units on the model's device."""
         feeder = self.subject.instrument.feeder
         if feeder.takes_tokens(x):
             return x.to(self.device)
-        return Scale.units(x).to(self.device, torch.float64 if feeder.dtype == torch.float64 else torch.float32)
+        return InputRange.units(x).to(self.device, torch.float64 if feeder.dtype == torch.float64 else torch.float32)
 
 
 class _LastEnding(TorchFunctionMode):

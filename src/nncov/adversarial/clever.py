@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Goal
-from nncov.adversarial.balls import Ball, lengths, per_row
+from nncov.adversarial.attacks.base import AttackGoal
+from nncov.adversarial.norms import Ball, lengths, per_row
 from nncov.adversarial.classifier import Classifier, Loss
 from nncov.adversarial.weibull import fit_end
-from nncov.findings.scale import Scale
+from nncov.data.input_range import InputRange
 
 # The attack gets a little less than the score, so that an exact score is not refuted by rounding.
 CHALLENGE = 0.99
@@ -30,7 +30,7 @@ class Clever:
     target: int | None
     seed: int
 
-    def estimate(self, model: Classifier, x: Tensor, index: int, scale: Scale) -> Estimate:
+    def estimate(self, model: Classifier, x: Tensor, index: int, scale: InputRange) -> Estimate:
         """For one input, with a batch axis."""
         logits = model.logits(x)[0]
         own = int(logits.argmax())
@@ -60,7 +60,7 @@ class Clever:
         }
 
     def _maxima(
-        self, model: Classifier, x: Tensor, index: int, scale: Scale, own: int, rivals: list[int]
+        self, model: Classifier, x: Tensor, index: int, scale: InputRange, own: int, rivals: list[int]
     ) -> np.ndarray:
         """(rivals, batches): each set's largest dual norm of the gradient of the margin."""
         rng, total = np.random.default_rng([self.seed, index]), self.batches * self.samples
@@ -74,17 +74,17 @@ class Clever:
             np.maximum.at(maxima, np.arange(start, start + count) // self.samples, norms.cpu().numpy())
         return maxima.T
 
-    def challenged(self, model: Classifier, x: Tensor, found: list[Estimate], scale: Scale) -> list[Estimate]:
+    def challenged(self, model: Classifier, x: Tensor, found: list[Estimate], scale: InputRange) -> list[Estimate]:
         """The estimates of the inputs `x`, each `refuted` if an attack changes the class within less than its score."""
         scored = [at for at, each in enumerate(found) if each["score"]]
         labels = torch.tensor([found[at]["predicted"] for at in scored], dtype=torch.long, device=x.device)
-        goal = Goal(labels, None if self.target is None else labels * 0 + self.target, scale, labels, self.seed)
+        goal = AttackGoal(labels, None if self.target is None else labels * 0 + self.target, scale, labels, self.seed)
         radii = x.new_tensor([CHALLENGE * found[at]["score"] for at in scored]).clamp(min=1e-37)
         broken = {scored[at] for at in _broken(model, x[scored], goal, Ball(self.ball.norm, 1), per_row(radii, x))}
         return [each | {"refuted": at in broken} for at, each in enumerate(found)]
 
 
-def _broken(model: Classifier, x: Tensor, goal: Goal, unit: Ball, radii: Tensor) -> Iterator[int]:
+def _broken(model: Classifier, x: Tensor, goal: AttackGoal, unit: Ball, radii: Tensor) -> Iterator[int]:
     """The rows on which BIM succeeds, each with a radius of its own. One by one, this would cost as much as CLEVER."""
     now, scale, rows = x, goal.scale, torch.arange(len(x), device=x.device)
     for _ in range(STEPS + 1):

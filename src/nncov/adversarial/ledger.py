@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import ROUNDING_LEAD
-from nncov.adversarial.balls import NORMS, lengths
+from nncov.adversarial.norms import NORMS, lengths
 from nncov.adversarial.originals import Originals
 from nncov.adversarial.scoring import Examples
-from nncov.findings.folder import MAX_BYTES, Inputs
-from nncov.findings.scale import Scale
+from nncov.findings.folder import MAX_BYTES, FindingInputs
+from nncov.data.input_range import InputRange
 
 CURVE_POINTS = 100
 
 
-class Ledger:
+class AttackStats:
     def __init__(self, samples: bool) -> None:
         self.inputs = self.correct = self.broken = self.undecided = self.left_out = 0
         self.sure = 0
@@ -29,7 +29,7 @@ class Ledger:
         self._closest: dict[str, list[np.ndarray]] = {name: [] for name in NORMS}
 
     def add(
-        self, chunk: Originals, scale: Scale, right: Tensor, clean: Tensor, blind: Tensor, made: list[Examples | None]
+        self, chunk: Originals, scale: InputRange, right: Tensor, clean: Tensor, blind: Tensor, made: list[Examples | None]
     ) -> None:
         """`right` are the rows that the model gets right; the `clean` logits and the rest count within them."""
         batch, labels = chunk.batch, clean.argmax(1)
@@ -79,7 +79,7 @@ class Ledger:
         broken = np.searchsorted(closest, np.array(budgets) * (1 + 1e-4), side="right")
         return {"budgets": budgets, "accuracy": ((self.correct - self.undecided - broken) / self.inputs).tolist()}
 
-    def findings(self) -> tuple[tuple[dict[str, Any], ...], Inputs | None]:
+    def findings(self) -> tuple[tuple[dict[str, Any], ...], FindingInputs | None]:
         """By source, then by attack."""
         order = sorted(range(len(self._findings)), key=lambda row: self._findings[row]["source"])
         findings = tuple(self._findings[row] for row in order)
@@ -90,4 +90,4 @@ class Ledger:
         )
         originals = np.concatenate(self._originals)
         x = np.concatenate([originals[:0], *self._x])[order]
-        return findings, Inputs(x, y, predicted, source, originals, np.concatenate(self._original_sources))
+        return findings, FindingInputs(x, y, predicted, source, originals, np.concatenate(self._original_sources))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nncov.tensors import tensors_in
+from nncov.data.tensors import tensors_in
 
 Bound = float | str
 """log10 of a bound, or the name of the operation that makes it undefined."""

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Goal, valid
-from nncov.adversarial.balls import lengths
+from nncov.adversarial.attacks.base import AttackGoal, project_to_valid
+from nncov.adversarial.norms import lengths
 from nncov.adversarial.classifier import Classifier
-from nncov.findings.imaging import filtered, gaussians, jpeg, ssim
+from nncov.data.image_ops import apply_kernels, gaussian_kernels, jpeg_round_trip, ssim
 
 ORDERS = {"0": 0, "1": 1, "2": 2, "inf": math.inf}
 BLUR_SIGMA, JPEG_QUALITY = 0.5, 90
@@ -24,7 +24,7 @@ class Metrics:
     def __init__(self) -> None:
         self._values: dict[str, list[np.ndarray]] = defaultdict(list)
 
-    def add(self, model: Classifier, x: Tensor, changed: Tensor, logits: Tensor, goal: Goal) -> None:
+    def add(self, model: Classifier, x: Tensor, changed: Tensor, logits: Tensor, goal: AttackGoal) -> None:
         p = logits.cpu().double().softmax(1)
         top = p.topk(2).values
         found = {"acac": top[:, 0], "actc": p.gather(1, goal.labels.cpu()[:, None])[:, 0], "nte": top[:, 0] - top[:, 1]}
@@ -35,12 +35,12 @@ class Metrics:
             scale = goal.scale
             before, after = (((values - scale.low) / scale.span).cpu() for values in (x, changed))
             found["ass"], found["psd"] = ssim(before, after), _sensitivity(before, after)
-            blurred = filtered(after.float(), gaussians(torch.full((len(x),), BLUR_SIGMA), BLUR_SIGMA))
+            blurred = apply_kernels(after.float(), gaussian_kernels(torch.full((len(x),), BLUR_SIGMA), BLUR_SIGMA))
             for name, spoilt in {
                 "rgb": blurred,
-                "ric": jpeg(after, [JPEG_QUALITY] * len(x), full_colour=False),
+                "ric": jpeg_round_trip(after, [JPEG_QUALITY] * len(x), full_colour=False),
             }.items():
-                found[name] = goal.reached(model.logits(valid(spoilt.to(x) * scale.span + scale.low, x, scale)))
+                found[name] = goal.reached(model.logits(project_to_valid(spoilt.to(x) * scale.span + scale.low, x, scale)))
         for name, values in found.items():
             self._values[name].append(values.cpu().double().numpy())
 

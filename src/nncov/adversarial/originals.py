@@ -10,22 +10,22 @@ from torch import Tensor
 from nncov.adversarial.classifier import Classifier
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, listed
-from nncov.findings.scale import Scale
+from nncov.errors import NncovError, format_list
+from nncov.data.input_range import InputRange
 from nncov.findings.subject import Subject
 
 
 @dataclass(frozen=True, eq=False)
 class Originals:
     batch: Batch
-    scale: Scale
+    scale: InputRange
     x: Tensor
     """As the classifier takes them."""
 
 
 @contextmanager
 def originals(subject: Subject, suite: Suite, stage: str) -> Iterator[tuple[Classifier, Iterator[Originals]]]:
-    instrument, name = subject.instrument, listed(suite.names)
+    instrument, name = subject.instrument, format_list(suite.names)
     suite.check_order()
     suite, first = suite.peeked()
     if first is None:
@@ -48,7 +48,7 @@ def originals(subject: Subject, suite: Suite, stage: str) -> Iterator[tuple[Clas
             x = batch.inputs.detach().cpu()
             if x.shape[1:] != first.inputs.shape[1:] or x.dtype != first.inputs.dtype:
                 raise NncovError(f"The inputs in {name} differ in size or type. Take each kind on its own.")
-            scale = Scale.of(x, instrument.options.get("bounds"))
+            scale = InputRange.of(x, instrument.options.get("bounds"))
             scale.check(x, name)
             units = classifier.floats(scale.units(x)).clamp(scale.low, scale.high)
             yield Originals(replace(batch, inputs=x), scale, units.clone(memory_format=torch.contiguous_format))

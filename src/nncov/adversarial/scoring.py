@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Attack, Goal, valid
+from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid
 from nncov.adversarial.classifier import Classifier
 from nncov.adversarial.metrics import Metrics
-from nncov.findings.assessments import AttackResult
-from nncov.findings.imaging import colours_back
+from nncov.adversarial.results import AttackResult
+from nncov.data.image_ops import from_channels_first
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +29,15 @@ class Scorer:
         self._attacked = self._successes = self._broken = self._undecided = 0
         self._seconds = 0.0
 
-    def run(self, model: Classifier, x: Tensor, logits: Tensor, goal: Goal, blind: Tensor) -> Examples | None:
+    def run(self, model: Classifier, x: Tensor, logits: Tensor, goal: AttackGoal, blind: Tensor) -> Examples | None:
         """On inputs that the model gets right. `blind` marks those at which its gradient is zero."""
         goal = self.attack.aim(goal, logits)
         rows = (goal.classes != goal.labels if goal.targets is not None else goal.labels >= 0).nonzero()[:, 0]
         if not len(rows):
             return None
         x, goal, scale, start = x[rows], goal.take(rows), goal.scale, time.perf_counter()
-        proposed = valid(self.attack.propose(model, x, goal), x, scale, self.attack.ball)
-        stored = scale.stored(colours_back(proposed, model.colour_axis).cpu()).contiguous()
+        proposed = project_to_valid(self.attack.propose(model, x, goal), x, scale, self.attack.ball)
+        stored = scale.stored(from_channels_first(proposed, model.colour_axis).cpu()).contiguous()
         self._seconds += time.perf_counter() - start
         changed = model.floats(scale.units(stored))
         logits = model.logits(changed)

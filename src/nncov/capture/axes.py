@@ -11,7 +11,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from nncov.capture.sites import View
+from nncov.capture.sites import SiteView
 
 REORDER = [2, 0, 1, 0]
 
@@ -36,7 +36,7 @@ class Unplaced(Enum):
     MIXED = "Rows are routed or reordered, so only a batch of one tells whose they are."
 
 
-def arrange(view: View, layout: Layout | None, inputs: int) -> Tensor:
+def arrange(view: SiteView, layout: Layout | None, inputs: int) -> Tensor:
     """As (inputs, positions..., neurons). A batch of one needs no layout: all other axes are positions."""
     tensor = view.tensor
     feature = view.feature_axis % tensor.ndim
@@ -50,7 +50,7 @@ def arrange(view: View, layout: Layout | None, inputs: int) -> Tensor:
     return moved.movedim(axis, 0)
 
 
-def by_shape(view: View, inputs: int, first_wins: bool) -> Layout | None:
+def by_shape(view: SiteView, inputs: int, first_wins: bool) -> Layout | None:
     """For a site that the comparison did not reach."""
     if view.batch_axis is not None and view.tensor.shape[view.batch_axis] == inputs:
         return Layout(view.batch_axis)
@@ -60,7 +60,7 @@ def by_shape(view: View, inputs: int, first_wins: bool) -> Layout | None:
     return Layout(axes[0]) if len(axes) == 1 or (axes and first_wins) else None
 
 
-def by_comparison(three: View, four: View) -> Layout | Unplaced:
+def by_comparison(three: SiteView, four: SiteView) -> Layout | Unplaced:
     """From a site's output for inputs (a, b, c) and for (c, a, b, a)."""
     first, second = three.tensor, four.tensor
     if first.ndim != second.ndim or not first.numel():
@@ -96,5 +96,5 @@ def largest(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(), -x.amin())
 
 
-def _position_axes(view: View) -> list[int]:
+def _position_axes(view: SiteView) -> list[int]:
     return [axis for axis in range(view.tensor.ndim) if axis != view.feature_axis % view.tensor.ndim]

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.capture import kernels
 from nncov.capture.axes import Layout
 from nncov.capture.fusing import Fuser
-from nncov.capture.planning import Plan, TraceSite, find_trace, select
-from nncov.capture.reading import Reading
+from nncov.capture.plan import CapturePlan, TraceSite, find_trace, select
+from nncov.capture.collector import ActivationCollector
 from nncov.capture.selection import CaptureSettings
-from nncov.capture.survey import survey
-from nncov.capture.tap import Listener, Tap
+from nncov.capture.probe import probe_shapes
+from nncov.capture.tracer import Listener, ForwardTracer
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, listed
-from nncov.models.feeding import Feeder
+from nncov.errors import NncovError, format_list
+from nncov.models.runner import ModelRunner
 from nncov.models.memory import Halving, OutOfMemory, is_out_of_memory
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import Head
-from nncov.tensors import tensors_in
+from nncov.data.tensors import tensors_in
 
 MaskFunction = Callable[[Any], Tensor]
 
@@ -33,13 +33,13 @@ class Capture:
 
     def __init__(
         self,
-        feeder: Feeder,
+        feeder: ModelRunner,
         head: Head,
         settings: CaptureSettings,
         mask: MaskFunction | None = None,
     ) -> None:
         self.feeder, self.head, self.settings = feeder, head, settings
-        self.tap = Tap(feeder.module, settings.wants_module, settings.activations, settings.reduce)
+        self.tap = ForwardTracer(feeder.module, settings.wants_module, settings.activations, settings.reduce)
         self.widths: dict[str, int] = {}
         """Every layer measured so far, in the order first seen."""
         self.trace: TraceSite | None = None
@@ -49,7 +49,7 @@ class Capture:
         self.on_plan: Callable[[dict[str, int]], None] | None = None
         """Is given the layers' widths once the trial passes have shown them, before any batch is run."""
         self._mask, self._halving = mask, Halving()
-        self._plan: Plan | None = None
+        self._plan: CapturePlan | None = None
         self._surveyed = 0
         self._fuser = Fuser()
         self._trace_width: int | None = None
@@ -60,7 +60,7 @@ class Capture:
         return self._plan is not None
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> CapturePlan:
         assert self._plan is not None, "No batch has been run yet"
         return self._plan
 
@@ -83,13 +83,13 @@ class Capture:
         # Long texts are encoded a few at a time.
         some = batch.take(slice(size or 3)) if size or batch.inputs is None else batch
         fused = partial(self._forward, fuser=self._fuser) if self._may_fuse() else None
-        found = survey(self._forward, self._filled(self.feeder.encoded(some)), not size, fused)
+        found = probe_shapes(self._forward, self._filled(self.feeder.encoded(some)), not size, fused)
         if self._fuser.in_doubt() or not found.fuses:
             found.fuses, self._fuser = False, Fuser()
         if self._plan is None:
             module = self.feeder.module
             self.trace = self.trace or find_trace(module, self.settings, found)
-            plan = Plan(found, select(module, self.settings, found), self.settings.reduce, self.trace)
+            plan = CapturePlan(found, select(module, self.settings, found), self.settings.reduce, self.trace)
             if self.on_plan:
                 self.on_plan(plan.widths())
             self._plan = plan
@@ -126,7 +126,7 @@ class Capture:
                 return self._run(batch)
         return [pair for row in range(len(batch)) for pair in self._run(batch.take([row]))]
 
-    def _read(self, batch: Batch) -> tuple[Reading, Any]:
+    def _read(self, batch: Batch) -> tuple[ActivationCollector, Any]:
         """One pass. A branch that the survey did not take may not stand fusing, or the faster memory format."""
         if self.plan.survey.fuses and self.feeder.device.type == "cpu":
             try:
@@ -149,15 +149,15 @@ class Capture:
         means_only = self.settings.reduce == "mean" and not self.settings.activations
         return means_only and self.feeder.convolves_on_cpu and kernels.available()
 
-    def start_reading(self, batch: Batch) -> Reading:
+    def start_reading(self, batch: Batch) -> ActivationCollector:
         real = None
         if self._mask is not None:
             real = torch.as_tensor(self._mask(batch.inputs)).bool()
             if real.ndim != 2 or len(real) != len(batch):
                 raise NncovError(f"The mask function gave shape {tuple(real.shape)}. Return (inputs, steps).")
-        return Reading(self.plan, len(batch), real)
+        return ActivationCollector(self.plan, len(batch), real)
 
-    def finish_reading(self, batch: Batch, reading: Reading, output: Any) -> Activations | None:
+    def finish_reading(self, batch: Batch, reading: ActivationCollector, output: Any) -> Activations | None:
         """None if the batch has to be run again."""
         if reading.padding.late and not self.plan.wait_for_masks:
             self.plan.wait_for_masks = True
@@ -189,11 +189,11 @@ class Capture:
                 plan.unclear
             ),
         }
-        return [text.format(listed(names)) for text, names in found.items() if names]
+        return [text.format(format_list(names)) for text, names in found.items() if names]
 
     def notes(self) -> list[str]:
         names = self.plan.mixed or self.plan.known_to_mix()
-        note = f"Inputs were run one at a time, because the model routes or reorders rows in {listed(sorted(names))}."
+        note = f"Inputs were run one at a time, because the model routes or reorders rows in {format_list(sorted(names))}."
         most = self._halving.most
         return [note] * bool(names) + [f"Memory ran out, so batches were cut to {most}."] * bool(most)
 

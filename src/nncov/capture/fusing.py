@@ -19,7 +19,7 @@ from torch import Tensor
 from nncov.capture import steps
 from nncov.capture.kernels import Convolution, Folded, Geometry, Norm, halved
 from nncov.capture.steps import Kind, Step
-from nncov.tensors import tensors_in
+from nncov.data.tensors import tensors_in
 
 # With fewer values for each input, putting a convolution off costs more than it saves.
 SMALLEST = 2**11

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nncov.tensors import tensors_in
+from nncov.data.tensors import tensors_in
 
 _LENGTHS = re.compile(r"(^|_)(lengths?|lens)$")
 _STATED = ("attention_mask", "key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from nncov.capture.reduction import REDUCTIONS
 from nncov.capture.sites import Key, Role
-from nncov.errors import UsageError, suggest
+from nncov.errors import UsageError, suggest_choice
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class CaptureSettings:
 
     def __post_init__(self) -> None:
         if self.reduce not in REDUCTIONS:
-            raise UsageError(f"Unknown reduction '{self.reduce}'. {suggest(self.reduce, REDUCTIONS)}")
+            raise UsageError(f"Unknown reduction '{self.reduce}'. {suggest_choice(self.reduce, REDUCTIONS)}")
 
     @property
     def role(self) -> Role:

@@ -10,7 +10,7 @@ Key = tuple[Role, str]
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class SiteView:
     """A tensor, and what is known of its axes."""
 
     tensor: Tensor
@@ -28,8 +28,8 @@ class Site:
     name: str
     kind: str
     """The module type or the function, for people to read."""
-    output: View
-    source: View | None = None
+    output: SiteView
+    source: SiteView | None = None
     """The input of a weighted layer."""
     window: tuple[int, int] | None = None
     """A convolution's stride, and twice its padding minus its reach, along its first axis."""

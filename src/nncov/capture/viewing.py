@@ -7,22 +7,22 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from nncov.capture import kinds
-from nncov.capture.sites import View
-from nncov.tensors import leaves
+from nncov.capture.sites import SiteView
+from nncov.data.tensors import leaves
 
 
-def guess_axes(tensor: Tensor, usual: int | None, last: tuple[int, int, int]) -> View:
+def guess_axes(tensor: Tensor, usual: int | None, last: tuple[int, int, int]) -> SiteView:
     """An unweighted step keeps its neurons where the weighted layer before it had them.
 
     `last` is that layer's rank, feature axis and width.
     """
     rank, axis, width = last
     if tensor.ndim < 2:
-        return View(tensor if tensor.numel() == width else tensor.reshape(-1, 1), -1)
+        return SiteView(tensor if tensor.numel() == width else tensor.reshape(-1, 1), -1)
     if usual is None:
         order = [axis] * (tensor.ndim == rank) + ([1, -1] if tensor.ndim > 3 else [-1, 1])
         usual = next((option for option in order if tensor.shape[option] == width), order[0])
-    return View(tensor, usual)
+    return SiteView(tensor, usual)
 
 
 def window_of(arguments: Mapping[str, Any]) -> tuple[int, int]:
@@ -37,16 +37,16 @@ def _first(value: Any) -> Any:
     return value[0] if isinstance(value, tuple | list) else value
 
 
-def module_view(module: nn.Module, value: Any) -> View | None:
+def module_view(module: nn.Module, value: Any) -> SiteView | None:
     """The first floating-point tensor or sequence in what a module took or gave."""
     for leaf in leaves(value):
         if isinstance(leaf, PackedSequence):
             padded, lengths = pad_packed_sequence(leaf, batch_first=True)
-            return View(padded, -1, 0, lengths)
+            return SiteView(padded, -1, 0, lengths)
         if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_quantized):
             tensor = leaf.dequantize() if leaf.is_quantized else leaf
             if hasattr(module, "kernel_size") and kinds.is_opaque(module):
-                return View(tensor, 1)
+                return SiteView(tensor, 1)
             batch_first = getattr(module, "batch_first", None) if tensor.ndim == 3 else None
-            return View(tensor, -1, None if batch_first is None else int(not batch_first))
+            return SiteView(tensor, -1, None if batch_first is None else int(not batch_first))
     return None

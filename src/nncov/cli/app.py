@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from nncov.cli import config
-from nncov.errors import NncovError, UsageError, cause
-from nncov.settings import COMMANDS
+from nncov.errors import NncovError, UsageError, describe_error
+from nncov.config.settings import COMMANDS
 from nncov.version import __version__
 
 NAMES = ("demo", *COMMANDS)
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         from nncov.cli.output import complain
 
-        unexpected = f"Unexpected {type(error).__name__}: {cause(error)}. Run again with --debug to see where."
+        unexpected = f"Unexpected {type(error).__name__}: {describe_error(error)}. Run again with --debug to see where."
         complain("Error", str(error) if isinstance(error, NncovError) else unexpected, "red")
         return 2 if isinstance(error, UsageError) else 1
     return 0

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from nncov.cli import flags
-from nncov.errors import UsageError, suggest
+from nncov.errors import UsageError, suggest_choice
 
 
 def configurable(command: Callable[..., None]) -> Callable[..., None]:
@@ -26,13 +26,13 @@ def configurable(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _load(context: typer.Context, file: str | None) -> str | None:
-    from nncov.settings import find_settings, read_settings
+    from nncov.config.settings import find_settings, read_settings
 
     if file != "none":
         settings = find_settings(Path()) if file is None else read_settings(Path(file))
         name, known = context.info_name or "", [parameter.name or "" for parameter in context.command.params]
         for key in settings.sections.get(name, {}):
             if key not in known:
-                raise UsageError(f"{settings.path}: '{key}' is not a setting of {name}. {suggest(key, known)}")
+                raise UsageError(f"{settings.path}: '{key}' is not a setting of {name}. {suggest_choice(key, known)}")
         context.default_map = settings.for_command(name)
     return file

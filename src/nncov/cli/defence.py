@@ -23,7 +23,7 @@ def command(
     from nncov.cli.output import Output
     from nncov.reports.attacks import defence_summary
     from nncov.reports.pages import outline_page
-    from nncov.specs import parse_numbers
+    from nncov.config.specs import parse_numbers
 
     output = Output(json, quiet, [html], [model, test, options, defended, defended_weights, attacks])
     with output.working() as progress:

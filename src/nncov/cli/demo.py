@@ -16,7 +16,7 @@ def command(
     """Train a small network on handwritten digits, measure it and fuzz it. Needs no download."""
     from nncov.cli.output import Output
     from nncov.reports.summaries import run_summary
-    from nncov.runs.options import check_options
+    from nncov.config.options import check_options
 
     check_options({"seed": seed or 0})
     output = Output(json, quiet, [out / "run.nncov"])

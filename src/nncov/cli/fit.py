@@ -18,7 +18,7 @@ def command(
 ) -> None:
     """Summarise the training data in a profile, so that later runs need not read it."""
     from nncov.cli.output import Output
-    from nncov.storage import check_replaceable
+    from nncov.io.storage import check_replaceable
 
     output = Output(json, quiet, [profile], [model, train, options, plugins])
     check_replaceable(profile, "profile")

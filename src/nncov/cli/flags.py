@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nncov.specs import NUMERIC_OPTIONS, parse_numbers
+from nncov.config.specs import NUMERIC_OPTIONS, parse_numbers
 
 MODEL, DATA, LAYERS, RUNNING, OUTPUT = "Model", "Data", "Layers", "Running", "Output"
 FAILURES = "Failures"

@@ -51,7 +51,7 @@ def command(
     from nncov.cli.output import INTERRUPTED, Output
     from nncov.findings.folder import REPORT
     from nncov.reports.campaigns import campaign_page, campaign_summary, status_line
-    from nncov.specs import parse_flag_number
+    from nncov.config.specs import parse_flag_number
 
     reads = [model, test, train, profile, options, plugins, against, against_weights, judge, judge_weights]
     output = Output(json, quiet, [html], [*reads, mutators, oracles], folder=out)

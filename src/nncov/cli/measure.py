@@ -30,15 +30,15 @@ def command(
 ) -> None:
     """Measure a suite's coverage, every criterion in one pass."""
     from nncov.cli.output import Output
-    from nncov.runs.fitting import choose_criteria
-    from nncov.runs.gates import check_floors
+    from nncov.runs.reference_fit import choose_criteria
+    from nncov.runs.gates import check_fail_under
 
     written, read = ([profile], []) if train else ([], [profile])
     output = Output(
         json, quiet, [out, html, markdown, junit, *written], [model, test, train, originals, options, plugins, *read]
     )
     with output.working(plugins) as progress:
-        check_floors(fail_under, choose_criteria(criteria or None, bool(train or profile)))
+        check_fail_under(fail_under, choose_criteria(criteria or None, bool(train or profile)))
         run = nncov.measure(
             model,
             test,

@@ -11,18 +11,18 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from nncov.data.findings import MANIFEST
-from nncov.errors import NncovError, UsageError, cause
-from nncov.files import PathLike, check_document, check_writable, write_text
+from nncov.data.findings_folder import MANIFEST
+from nncov.errors import NncovError, UsageError, describe_error
+from nncov.io.files import PathLike, check_document, check_writable, write_text
 from nncov.findings.folder import CHECKPOINT
-from nncov.reports.outline import Outline
+from nncov.reports.summary import Summary
 from nncov.reports.terminal import LOG_WIDTH, plain, renderable
-from nncov.reports.wording import json_text
-from nncov.usercode import load_module
+from nncov.reports.text import json_text
+from nncov.io.user_code import load_module
 
 if TYPE_CHECKING:
     from nncov.reports.report import Report
-    from nncov.runs.comparing import Diff
+    from nncov.runs.comparison import Diff
 
 STANDARD_OUTPUT = "-"
 GATE_FAILED, INTERRUPTED = 3, 130
@@ -100,7 +100,7 @@ class Output:
         else:
             write_text(destination, text)
 
-    def result(self, values: Mapping[str, Any], summary: Outline | str, warnings: Iterable[str] = ()) -> None:
+    def result(self, values: Mapping[str, Any], summary: Summary | str, warnings: Iterable[str] = ()) -> None:
         if self._json is not None:
             self.text(self._json, json_text(values))
         self.say(summary)
@@ -110,7 +110,7 @@ class Output:
     def documents(self, result: "Report | Diff", **destinations: str | None) -> None:
         """Write the result in each form that has a destination, show it, and exit with 3 if a gate failed."""
         from nncov.reports.report import documents, outline
-        from nncov.reports.wording import gate_text
+        from nncov.reports.text import gate_text
 
         for form, text in documents(result, [form for form, path in destinations.items() if path]).items():
             self.text(destinations[form] or "", text)
@@ -122,7 +122,7 @@ class Output:
         if not result.passed:
             raise typer.Exit(GATE_FAILED)
 
-    def say(self, what: Outline | str) -> None:
+    def say(self, what: Summary | str) -> None:
         if not (self._quiet or self._piped):
             console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH, highlight=False)
             with _printing():
@@ -142,7 +142,7 @@ def _printing() -> Iterator[None]:
     except OSError as error:
         # What is still in the buffer would fail once more as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise NncovError(f"Cannot write to standard output: {cause(error)}. What it holds is incomplete.") from error
+        raise NncovError(f"Cannot write to standard output: {describe_error(error)}. What it holds is incomplete.") from error
 
 
 def complain(word: str, message: str, colour: str) -> None:

@@ -27,7 +27,7 @@ def command(
     """Order inputs for labelling, those likeliest to fail first."""
     from nncov.cli.output import Output
     from nncov.reports.summaries import ranking_summary
-    from nncov.spreadsheet import as_csv
+    from nncov.io.spreadsheet import as_csv
 
     if top is not None and top < 1:
         raise UsageError(f"--top must be at least 1, not {top}.")

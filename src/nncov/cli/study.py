@@ -5,7 +5,7 @@ import typer
 
 import nncov
 from nncov.cli import flags
-from nncov.errors import NncovError, UsageError, counted
+from nncov.errors import NncovError, UsageError, format_count
 
 STUDY = "Study"
 _NAMES = "depth, diversity, faults, fuzzing or correlation."
@@ -87,7 +87,7 @@ def command(
     if result.failures:
         task, error = next(iter(result.failures.items()))
         raise NncovError(
-            f"{counted(len(result.failures), 'task')} failed, and will be tried again next time. {task}: {error}"
+            f"{format_count(len(result.failures), 'task')} failed, and will be tried again next time. {task}: {error}"
         )
     output.say("")
     output.say(f"For the plots, open {out / 'report.html'}")

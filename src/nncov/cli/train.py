@@ -29,8 +29,8 @@ def command(
 ) -> None:
     """Train a classifier, from the zoo or your own, and write its weights."""
     from nncov.cli.output import Output
-    from nncov.errors import counted
-    from nncov.reports.wording import percent
+    from nncov.errors import format_count
+    from nncov.reports.text import percent
 
     output = Output(json, quiet, [out], [model, train, test, extra, options])
     with output.working() as progress:
@@ -48,7 +48,7 @@ def command(
             progress=progress,
             **options,
         )
-    work = f"Trained {result.model.name} on {counted(result.inputs, 'input')} for {counted(result.epochs, 'epoch')}"
+    work = f"Trained {result.model.name} on {format_count(result.inputs, 'input')} for {format_count(result.epochs, 'epoch')}"
     score = (
         "" if result.accuracy is None else f": accuracy {percent(result.accuracy, 2)} on the {result.accuracy_on} data"
     )

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.reference import Reference
 from nncov.errors import NncovError
-from nncov.parameters import Parameterised
-from nncov.results import Kind, Result
+from nncov.config.parameters import Parameterised
+from nncov.criteria.result import ValueKind, Result
 
 
 class Criterion(Parameterised, ABC):
@@ -21,7 +21,7 @@ class Criterion(Parameterised, ABC):
     same name. The underscored methods only ever receive finite, non-empty batches.
     """
 
-    kind: ClassVar[Kind]
+    kind: ClassVar[ValueKind]
     title: ClassVar[str] = ""
     means: ClassVar[str] = ""
     """One line on what the value says."""

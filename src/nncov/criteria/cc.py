@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.neighbours import Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.errors import CannotFit, NncovError, listed
-from nncov.results import LayerResult, Result
-from nncov.tensors import precise
+from nncov.errors import CannotFit, NncovError, format_list
+from nncov.criteria.result import LayerResult, Result
+from nncov.data.tensors import to_float64
 
 STEP = 512
 MAX_VALUES = 2**28
@@ -95,7 +95,7 @@ class ClusterCoverage(Criterion):
         return gains
 
     def result(self) -> Result:
-        warning = f"Left out, because no reference input reached them: {listed(sorted(self._radiusless))}."
+        warning = f"Left out, because no reference input reached them: {format_list(sorted(self._radiusless))}."
         return self._result(
             sum(len(centres) for centres in self._centres.values()),
             layers={name: LayerResult(len(centres)) for name, centres in self._centres.items()},
@@ -115,7 +115,7 @@ def _leaders(candidates: Tensor, radius: float) -> list[int]:
     """The rows that no earlier leader is close to."""
     if len(candidates) < 2:
         return list(range(len(candidates)))
-    radii = precise(candidates[:, 0]).new_full((len(candidates),), radius)
+    radii = to_float64(candidates[:, 0]).new_full((len(candidates),), radius)
     rows, columns = Neighbours(candidates).within(candidates, radii)
     close = np.zeros((len(candidates),) * 2, dtype=bool)
     close[rows.cpu().numpy(), columns.cpu().numpy()] = True

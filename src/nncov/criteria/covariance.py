@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nncov.tensors import placed, precise
+from nncov.data.tensors import to_device, to_float64
 
 PANEL = 256
 GAIN_VALUES = 2**18
@@ -27,7 +27,7 @@ class Covariance:
 
     @classmethod
     def empty(cls, width: int, device: torch.device) -> "Covariance":
-        mean = precise(torch.zeros(width, device=device))
+        mean = to_float64(torch.zeros(width, device=device))
         starts = range(0, width, PANEL)
         return cls(0, mean, [mean.new_zeros(min(PANEL, width - start), width - start) for start in starts])
 
@@ -43,12 +43,12 @@ class Covariance:
         return Covariance(self.count, self.mean.clone(), [panel.clone() for panel in self.panels])
 
     def move(self, device: torch.device) -> "Covariance":
-        self.mean = placed(self.mean, device)
-        self.panels = [placed(panel, device) for panel in self.panels]
+        self.mean = to_device(self.mean, device)
+        self.panels = [to_device(panel, device) for panel in self.panels]
         return self
 
     def add(self, values: Tensor) -> "Covariance":
-        rows = precise(values)
+        rows = to_float64(values)
         mean = rows.mean(0)
         # The step between the two means enters the scatter as one more row.
         deviations = rows.new_empty(len(rows) + 1, len(mean))
@@ -72,7 +72,7 @@ class Covariance:
 
     def terms_with(self, values: Tensor) -> Tensor:
         """For each row, what `term` would be if that row alone were added."""
-        u = (precise(values) - self.mean) * (self.count / (self.count + 1)) ** 0.5
+        u = (to_float64(values) - self.mean) * (self.count / (self.count + 1)) ** 0.5
         totals = u.new_zeros(len(u))
         for start, panel in self._panels():
             step = max(1, GAIN_VALUES // panel.numel())
@@ -86,7 +86,7 @@ class Covariance:
 
         No entry of G exceeds 1 in size, so these bound from below what rows add to the sum of absolute entries.
         """
-        u = precise(values) - self.mean
+        u = to_float64(values) - self.mean
         half = u.new_zeros(len(u), len(u))
         for start, panel in self._panels():
             signs = panel.sign().fill_diagonal_(1)

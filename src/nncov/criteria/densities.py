@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nncov.errors import counted, listed
-from nncov.tensors import precise
+from nncov.errors import format_count, format_list
+from nncov.data.tensors import to_float64
 
 MIN_VARIANCE = 1e-5
 MAX_FEATURES = 300
@@ -106,13 +106,13 @@ class Densities:
         }
         found = {text: [label for label, c in self.classes.items() if test(c)] for text, test in remarks.items()}
         return [
-            f"{text.format(counted(len(labels), 'class', 'classes'))}: {listed(labels)}."
+            f"{text.format(format_count(len(labels), 'class', 'classes'))}: {format_list(labels)}."
             for text, labels in found.items()
             if labels
         ]
 
     def _score(self, method: Callable[[ClassDensity, Tensor], Tensor], traces: Tensor, classes: Tensor) -> Tensor:
-        exact = precise(traces)
+        exact = to_float64(traces)
         values = exact.new_full((len(traces),), torch.nan)
         for label, rows in rows_by_class(classes.to(exact.device)):
             if label in self.classes:
@@ -126,7 +126,7 @@ def held_out_scores(traces: Tensor, classes: Tensor, held: Tensor) -> dict[str, 
     wanted = {label: held[rows] for label, rows in rows_by_class(classes[held])}
     lsa, mdsa = [], []
     for label, density in _fitted(traces[rest], classes[rest], wanted):
-        own = precise(traces[wanted[label]])
+        own = to_float64(traces[wanted[label]])
         lsa.append(density.negative_log_density(own))
         mdsa.append(density.mahalanobis(own))
     return {"lsa": torch.cat(lsa), "mdsa": torch.cat(mdsa)}
@@ -137,7 +137,7 @@ def _fitted(traces: Tensor, classes: Tensor, only: Container[int] | None = None)
     for label, rows in members.items():
         if only is not None and label not in only:
             continue
-        own = precise(traces[rows])
+        own = to_float64(traces[rows])
         mean, small = own.mean(0), len(rows) < MIN_CLASS_SIZE
         if small:
             whitening = pooled = pooled or _pooled(traces, members)
@@ -154,5 +154,5 @@ def _pooled(traces: Tensor, members: dict[int, Tensor]) -> Whitening:
     """The covariance within classes; if classes are too small even for that, the overall one."""
     freedom = len(traces) - len(members)
     groups = [traces[rows] for rows in members.values()] if freedom >= MIN_CLASS_SIZE else [traces]
-    deviations = torch.cat([precise(group) - precise(group).mean(0) for group in groups])
+    deviations = torch.cat([to_float64(group) - to_float64(group).mean(0) for group in groups])
     return Whitening.of(deviations, len(traces) - len(groups))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nncov.criteria.densities import rows_by_class
 from nncov.criteria.neighbours import Neighbours
-from nncov.tensors import precise
+from nncov.data.tensors import to_float64
 
 
 class DistanceSurprise:
@@ -19,10 +19,10 @@ class DistanceSurprise:
         spans = {label: slice(int(rows[0]), int(rows[-1]) + 1) for label, rows in rows_by_class(self._classes)}
         self._members = {label: (span.start, Neighbours(traces[span])) for label, span in spans.items()}
         # Filled on demand: only the references that are some input's nearest are ever needed.
-        self._to_other_class = torch.full_like(precise(traces[:, 0]), torch.nan)
+        self._to_other_class = torch.full_like(to_float64(traces[:, 0]), torch.nan)
 
     def __call__(self, traces: Tensor, classes: Tensor) -> Tensor:
-        distance = torch.full_like(precise(traces[:, 0]), torch.nan)
+        distance = torch.full_like(to_float64(traces[:, 0]), torch.nan)
         nearest = torch.zeros_like(distance, dtype=torch.long)
         for label, rows in rows_by_class(classes.to(distance.device)):
             if label in self._members:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nncov.tensors import true_at, true_in_rows
+from nncov.data.tensors import nonzero_flat, nonzero_pairs
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,13 +21,13 @@ class Hits:
     def where(cls, mask: Tensor) -> "Hits":
         """From booleans of shape (inputs, neurons), or (inputs, neurons, cells of a neuron)."""
         flat = mask.flatten(1)
-        return cls(*true_in_rows(flat.detach()), flat.shape[1])
+        return cls(*nonzero_pairs(flat.detach()), flat.shape[1])
 
     @classmethod
     def at(cls, cells: Tensor, total: int) -> "Hits":
         """From cell numbers of shape (inputs, any), with -1 for no cell."""
         flat = cells.flatten()
-        found = true_at(flat >= 0)
+        found = nonzero_flat(flat >= 0)
         rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
         return cls(rows.index_select(0, found), flat.index_select(0, found), total)
 

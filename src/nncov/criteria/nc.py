@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.hits import Hits
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
 from nncov.criteria.statistics import exact_values
 from nncov.errors import UsageError
-from nncov.tensors import precise
+from nncov.data.tensors import to_float64
 
 
 @register
@@ -37,6 +37,6 @@ class NeuronCoverage(ShareCriterion):
         for name in batch.layers:
             v = exact_values(batch, name)
             if self.scaled:
-                low, high = (precise(ends(batch.layers[name], 1, keepdim=True)) for ends in (torch.amin, torch.amax))
+                low, high = (to_float64(ends(batch.layers[name], 1, keepdim=True)) for ends in (torch.amin, torch.amax))
                 v = (v - low).div_(high - low)  # A constant layer gives NaN, which exceeds nothing.
             yield name, Hits.where(v > self.threshold)

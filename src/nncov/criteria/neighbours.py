@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.tensors import full_precision, precise, true_in_rows
+from nncov.data.tensors import full_precision, to_float64, nonzero_pairs
 
 CHUNK_VALUES, DEVICE_CHUNK_VALUES = 2**21, 2**25
 # With fewer queries at once, the product spends its time reading the points.
@@ -52,10 +52,10 @@ class Neighbours:
             distances, indices = self._best(chunk, shortlist, bounds, k)
             if shortlist.shape[1] < len(self.points):
                 # No point off the shortlist is nearer than the bound of the last one on it.
-                reach = (distances[:, -1] / self._scale) ** 2 - precise(own)
-                doubtful = ~(reach <= precise(bounds[:, -1])) & (distances[:, -1] > 0)
+                reach = (distances[:, -1] / self._scale) ** 2 - to_float64(own)
+                doubtful = ~(reach <= to_float64(bounds[:, -1])) & (distances[:, -1] > 0)
                 for row in doubtful.nonzero()[:, 0].tolist():
-                    near = (~(precise(lower[row]) > reach[row])).nonzero().T.to(lower.device)
+                    near = (~(to_float64(lower[row]) > reach[row])).nonzero().T.to(lower.device)
                     distances[row], indices[row] = self._best(chunk[row : row + 1], near, lower[row, near], k)
             found.append((distances, indices))
         return torch.cat([d for d, _ in found]), torch.cat([i for _, i in found]).to(queries.device)
@@ -99,7 +99,7 @@ class Neighbours:
     def _distances(self, queries: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         step = max(1, CHUNK_VALUES // 4 // self.points.shape[1])
         parts = [
-            (precise(queries.index_select(0, r)) - precise(self.points.index_select(0, c))).norm(dim=1)
+            (to_float64(queries.index_select(0, r)) - to_float64(self.points.index_select(0, c))).norm(dim=1)
             for r, c in zip(rows.split(step), columns.split(step), strict=True)
         ]
         return torch.cat(parts)
@@ -127,8 +127,8 @@ def _smallest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def _at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     """Where a value is at most its row's limit. Such places are few, so most groups are never opened."""
     minima, count = _group_minima(values)
-    rows, groups = true_in_rows(minima <= limits[:, None])
+    rows, groups = nonzero_pairs(minima <= limits[:, None])
     members = groups[:, None] + torch.arange(GROUP, device=values.device) * count
-    pair, member = true_in_rows(values.take(members + rows[:, None] * values.shape[1]) <= limits[rows, None])
+    pair, member = nonzero_pairs(values.take(members + rows[:, None] * values.shape[1]) <= limits[rows, None])
     more_rows, more = (values[:, count * GROUP :] <= limits[:, None]).nonzero(as_tuple=True)
     return torch.cat([rows[pair], more_rows]), torch.cat([members[pair, member], more + count * GROUP])

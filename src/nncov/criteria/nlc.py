@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.covariance import Covariance
 from nncov.criteria.registry import register
 from nncov.criteria.statistics import exact_values
-from nncov.errors import NncovError, listed
-from nncov.results import LayerResult, Result
+from nncov.errors import NncovError, format_list
+from nncov.criteria.result import LayerResult, Result
 
 
 @register
@@ -168,7 +168,7 @@ class NeuralCoverage(Criterion):
     def _width_warning(self) -> str:
         widths = [*self._too_wide.values(), *(len(layer.mean) for layer in self._layers.values())]
         needed = sum(map(Covariance.bytes_for, widths)) // 2**20 + 1
-        names = listed(f"{name} ({width:,} neurons)" for name, width in self._too_wide.items())
+        names = format_list(f"{name} ({width:,} neurons)" for name, width in self._too_wide.items())
         return f"Left out to stay within {self.memory:,} MB: {names}. nlc:memory={needed} would fit them."
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.hits import DenseHits, Hits
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
 from nncov.criteria.statistics import NeuronStatistics, exact_values
-from nncov.errors import listed
-from nncov.results import Result
-from nncov.tensors import true_at, true_in_rows
+from nncov.errors import format_list
+from nncov.criteria.result import Result
+from nncov.data.tensors import nonzero_flat, nonzero_pairs
 
 
 class RangeCriterion(ShareCriterion):
@@ -50,7 +50,7 @@ class RangeCriterion(ShareCriterion):
         self._rangeless |= other._rangeless
 
     def result(self) -> Result:
-        warning = f"Left out, because no reference input reached them: {listed(sorted(self._rangeless))}."
+        warning = f"Left out, because no reference input reached them: {format_list(sorted(self._rangeless))}."
         return replace(super().result(), warnings=(warning,) if self._rangeless else ())
 
     def state(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class CornerCriterion(RangeCriterion):
         hits = _past_the_ends(batch, name, neurons, self.sigma, slack)
         if self.cells_per_neuron == 2:
             return hits
-        upper = true_at(hits.cells % 2 == 1)
+        upper = nonzero_flat(hits.cells % 2 == 1)
         return Hits(hits.rows[upper], hits.cells[upper] // 2, hits.total // 2)
 
 
@@ -131,7 +131,7 @@ def _past_the_ends(batch: Activations, name: str, neurons: NeuronStatistics, sig
     def find() -> Hits:
         v, room = exact_values(batch, name), sigma * neurons.sd
         top, bottom = neurons.hi + room + slack, neurons.lo - room - slack
-        rows, columns = true_in_rows(v.clamp(bottom, top).ne_(v).bool())
+        rows, columns = nonzero_pairs(v.clamp(bottom, top).ne_(v).bool())
         return Hits(rows, 2 * columns + (v[rows, columns] > top[columns]), 2 * v.shape[1])
 
     return batch.memo(("past the ends", neurons, sigma), find)

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
-from nncov.criteria.sampling import Reservoir, priorities
+from nncov.capture.activations import Activations
+from nncov.criteria.sampling import Reservoir, sampling_priorities
 from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
 from nncov.errors import CannotFit
-from nncov.tensors import map_leaves, placed
+from nncov.data.tensors import map_leaves, to_device
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Reference:
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any], device: torch.device) -> "Reference":
-        moved = map_leaves(lambda leaf: placed(leaf, device) if isinstance(leaf, Tensor) else leaf, tree)
+        moved = map_leaves(lambda leaf: to_device(leaf, device) if isinstance(leaf, Tensor) else leaf, tree)
         return cls(**{**moved, "layers": statistics_from(moved["layers"])})
 
 
@@ -89,7 +89,7 @@ class ReferenceBuilder:
         self.count += len(batch)
         self._has_classes = batch.outputs is not None
         add_statistics(self._layers, batch)
-        priority = priorities(indices, self._seed)
+        priority = sampling_priorities(indices, self._seed)
         rows = max(2, min(SAMPLE_ROWS, MAX_SAMPLE_VALUES // max(1, sum(batch.widths.values()))))
         for name, values in batch.layers.items():
             self._sample.setdefault(name, Reservoir(rows)).add(priority, values)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.gaps import find_gaps, group_tree
 from nncov.criteria.hits import Hits
 from nncov.criteria.neighbours import CHUNK_VALUES, Neighbours
@@ -15,8 +15,8 @@ from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
 from nncov.errors import CannotFit
-from nncov.results import Result
-from nncov.tensors import precise, to_arrays
+from nncov.criteria.result import Result
+from nncov.data.tensors import to_float64, to_arrays
 
 
 @register
@@ -51,7 +51,7 @@ class RegionCoverage(ShareCriterion):
         # inside when its last bits differ.
         parts = traces.split(max(1, CHUNK_VALUES // self.k))
         radii = torch.cat([self._search.nearest(part, self.k + 1)[0][:, -1].clone() for part in parts])
-        self._radii = radii + 8 * torch.finfo(traces.dtype).eps * precise(traces).norm(dim=1)
+        self._radii = radii + 8 * torch.finfo(traces.dtype).eps * to_float64(traces).norm(dim=1)
         self._anchors = {"indices": reference.indices[: len(traces)].cpu()}
         self._anchors |= group_tree(traces, reference.classes[: len(traces)])
         if reference.has_classes:

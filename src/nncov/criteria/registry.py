@@ -7,9 +7,9 @@ from functools import cache
 from typing import TypeVar
 
 from nncov.criteria.base import Criterion
-from nncov.errors import NncovError, UsageError, cause, suggest
-from nncov.parameters import from_text
-from nncov.specs import split_spec
+from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
+from nncov.config.parameters import from_text
+from nncov.config.specs import split_spec
 
 C = TypeVar("C", bound=type[Criterion])
 CriterionLike = str | Criterion | type[Criterion]
@@ -31,24 +31,24 @@ def register(criterion: C) -> C:
     return criterion
 
 
-def registered() -> dict[str, type[Criterion]]:
+def registered_criteria() -> dict[str, type[Criterion]]:
     _load_built_in()
     return dict(_registered)
 
 
 def criterion_class(name: str) -> type[Criterion]:
-    if name not in registered():
+    if name not in registered_criteria():
         installed = importlib.metadata.entry_points(group="nncov.criteria")
         if name not in installed.names:
-            raise UsageError(f"Unknown criterion '{name}'. {suggest(name, [*_registered, *installed.names])}")
+            raise UsageError(f"Unknown criterion '{name}'. {suggest_choice(name, [*_registered, *installed.names])}")
         try:
             register(installed[name].load())
         except ImportError as error:
-            raise NncovError(f"The plug-in for '{name}' failed to load: {cause(error)}. Reinstall it.") from error
+            raise NncovError(f"The plug-in for '{name}' failed to load: {describe_error(error)}. Reinstall it.") from error
     return _registered[name]
 
 
-def create(spec: CriterionLike) -> Criterion:
+def create_criterion(spec: CriterionLike) -> Criterion:
     """A new, empty criterion from text such as 'kmnc:k=10', from a class, or like an instance."""
     if isinstance(spec, str):
         name, params = split_spec(spec)
@@ -60,8 +60,8 @@ def create(spec: CriterionLike) -> Criterion:
     raise UsageError(f"{spec!r} is not a criterion. Give a name such as 'kmnc:k=10', or a Criterion.")
 
 
-def create_all(specs: CriterionLike | Iterable[CriterionLike]) -> list[Criterion]:
-    criteria = [create(spec) for spec in ([specs] if isinstance(specs, str | Criterion | type) else specs)]
+def create_criteria(specs: CriterionLike | Iterable[CriterionLike]) -> list[Criterion]:
+    criteria = [create_criterion(spec) for spec in ([specs] if isinstance(specs, str | Criterion | type) else specs)]
     if not criteria:
         raise UsageError("The list of criteria is empty. Name at least one, or pass None for the default set.")
     return criteria

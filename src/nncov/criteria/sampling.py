@@ -18,7 +18,7 @@ def scramble(numbers: np.ndarray, seed: int) -> np.ndarray:
     return mixed
 
 
-def priorities(indices: Tensor, seed: int) -> Tensor:
+def sampling_priorities(indices: Tensor, seed: int) -> Tensor:
     """The n inputs of lowest priority are a uniform sample of size n, for every n."""
     return torch.from_numpy(scramble(indices.cpu().numpy(), seed))
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.growth import growth
 from nncov.criteria.hits import Hits
 from nncov.criteria.reference import Reference
 from nncov.errors import NncovError
-from nncov.results import Kind, LayerResult, Result
-from nncov.tensors import true_at
+from nncov.criteria.result import ValueKind, LayerResult, Result
+from nncov.data.tensors import nonzero_flat
 
 MAX_CELLS = 2**28
 MAX_CLASS_CELLS = 2**25
@@ -28,7 +28,7 @@ class ShareCriterion(Criterion):
     The state counts how many inputs hit each cell, which also gives the growth curve.
     """
 
-    kind: ClassVar[Kind] = "share"
+    kind: ClassVar[ValueKind] = "share"
     cells_per_neuron: int | None = None
     """Set this if each neuron owns so many consecutive cells. It gives results per neuron."""
 
@@ -64,7 +64,7 @@ class ShareCriterion(Criterion):
         found, new = list(self.hits(batch)), torch.zeros(len(batch), dtype=torch.long, device="cpu")
         for name, hits in found:
             seen = self._counter(name, hits.total, hits.cells.device).index_select(0, hits.cells)
-            if len(unseen := true_at(seen == 0)):
+            if len(unseen := nonzero_flat(seen == 0)):
                 rows, (cells, which) = hits.rows[unseen].cpu(), hits.cells[unseen].cpu().unique(return_inverse=True)
                 first = torch.full_like(cells, len(batch)).scatter_reduce_(0, which, rows, "amin")
                 new += first.bincount(minlength=len(batch))

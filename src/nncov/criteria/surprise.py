@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.densities import Densities, held_out_scores, rows_by_class
 from nncov.criteria.dsa import DistanceSurprise
 from nncov.criteria.hits import Hits
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
-from nncov.errors import CannotFit, NncovError, UsageError, counted
-from nncov.results import Result
-from nncov.tensors import precise
+from nncov.errors import CannotFit, NncovError, UsageError, format_count
+from nncov.criteria.result import Result
+from nncov.data.tensors import to_float64
 
 Scorer = Callable[[Tensor, Tensor], Tensor]
 
@@ -69,7 +69,7 @@ class SurpriseCoverage(ShareCriterion):
     def values(self, batch: Activations) -> Tensor:
         trace = batch.trace
         if trace is None:
-            return precise(torch.full((len(batch),), torch.nan, device=batch.device))
+            return to_float64(torch.full((len(batch),), torch.nan, device=batch.device))
         return batch.memo(self._score, lambda: self._score(trace, batch.predicted))
 
     def scores(self, batch: Activations) -> Mapping[str, Tensor]:
@@ -106,7 +106,7 @@ class SurpriseCoverage(ShareCriterion):
         notes = list(self._notes)
         if below or above:
             notes.append(f"Outside [{lower:g}, {upper:g}): {below:,} below, {above:,} above.")
-        warning = f"Undefined for {counted(undefined, 'input')}: no comparable reference trace of the same class."
+        warning = f"Undefined for {format_count(undefined, 'input')}: no comparable reference trace of the same class."
         return replace(
             result,
             params={**self.params, "lower": lower, "upper": upper},
@@ -129,7 +129,7 @@ class SurpriseCoverage(ShareCriterion):
     def _derive_bounds(self, values: Tensor) -> tuple[float, float]:
         """Room above the held-out values, since tests are more surprising than training data."""
         if len(values) < FEW_HELD_OUT:
-            self._notes.append(f"The default bounds rest on only {counted(len(values), 'held-out trace')}.")
+            self._notes.append(f"The default bounds rest on only {format_count(len(values), 'held-out trace')}.")
         low, high = float(values.min()), float(values.quantile(0.99))
         span = high - low if high - low > 1e-6 * abs(high) else max(1.0, abs(high))
         # Round outwards, so that the last bits of the reference do not show in the bounds.

@@ -8,14 +8,14 @@ import torch
 import xxhash
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.growth import growth
 from nncov.criteria.hits import Hits
 from nncov.criteria.registry import register
 from nncov.criteria.sampling import scramble
 from nncov.criteria.share import ShareCriterion
-from nncov.results import LayerResult, Result
+from nncov.criteria.result import LayerResult, Result
 
 # Up to so many, taking the maximum again and again is faster than torch's topk.
 FEW = 3

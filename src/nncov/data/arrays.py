@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nncov.data.batch import Batch, positions
+from nncov.data.batch import Batch, index_range
 from nncov.data.items import as_tensor
 from nncov.data.labels import Labels, labels_from_array
-from nncov.data.source import ReadOptions, Source, chunks, handy_size
+from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.stored import MAX_INPUT_BYTES, StoredArray
 from nncov.errors import NncovError
 
@@ -34,13 +34,13 @@ class ArraySource(Source):
             self.guessed_classes = self._labels.guessed
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
-        rows, size = self.clipped(rows), size or handy_size(self._x.row_bytes)
+        rows, size = self.clipped(rows), size or default_chunk_size(self._x.row_bytes)
         labels, targets = self._labels.values, self._labels.targets
         for part, x in zip(chunks(rows, size), self._x.rows(chunks(rows, size)), strict=True):
             at = slice(part.start, part.stop, part.step)
             yield Batch(
                 as_tensor(x),
-                positions(part),
+                index_range(part),
                 labels=None if labels is None else labels[at],
                 has_other_targets=self._labels.other_targets,
                 targets=None if targets is None else targets[at],

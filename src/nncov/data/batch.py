@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from nncov.data.records import Records
 from nncov.errors import NncovError
-from nncov.tensors import leaves, map_leaves
+from nncov.data.tensors import leaves, map_leaves
 
 
 class Arguments(NamedTuple):
@@ -104,7 +104,7 @@ def transposed(inputs: Any, which: Sequence[bool]) -> Any:
     return map_leaves(lambda leaf: leaf.transpose(0, 1) if next(flags) else leaf, inputs)
 
 
-def positions(rows: range) -> Tensor:
+def index_range(rows: range) -> Tensor:
     return torch.arange(rows.start, rows.stop, rows.step, device="cpu")
 
 

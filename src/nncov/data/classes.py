@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import Row, heading, read_rows, whole_number
-from nncov.errors import NncovError, cause
-from nncov.files import PathLike, read_text
+from nncov.data.table import Row, normalise_column_name, read_rows, whole_number
+from nncov.errors import NncovError, describe_error
+from nncov.io.files import PathLike, read_text
 
 ClassesLike = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
 
@@ -64,7 +64,7 @@ def read_classes(source: ClassesLike) -> Classes:
         try:
             return _from_values(json.loads(text), str(path))
         except (ValueError, RecursionError) as error:
-            raise NncovError(f"{path} is not valid JSON: {cause(error)}. Fix it.") from error
+            raise NncovError(f"{path} is not valid JSON: {describe_error(error)}. Fix it.") from error
     rows = read_rows(path, text)
     if path.suffix.lower() not in (".csv", ".tsv") and not _numeric_columns(rows):
         # In a plain list, commas belong to the names.
@@ -98,10 +98,10 @@ def _from_table(rows: list[Row], path: Path) -> Classes:
     if not columns:
         if len(rows[0].cells) > 1:
             raise NncovError(f"{path} has no column of class indices. Add one, or list one name per line.")
-        rows = rows[heading(rows[0][0]) in (*_NAME_TITLES, "names", "classes", "labels") :]
+        rows = rows[normalise_column_name(rows[0][0]) in (*_NAME_TITLES, "names", "classes", "labels") :]
         return Classes.from_rows({index: row.cells for index, row in enumerate(rows)}, str(path))
     first = next(at for at, row in enumerate(rows) if whole_number(row[columns[0]]) is not None and _is_full(row))
-    titles = [heading(cell) for cell in rows[first - 1].cells] if first else []
+    titles = [normalise_column_name(cell) for cell in rows[first - 1].cells] if first else []
     body = [row for row in rows[first:] if row.cells != rows[first - 1].cells or not first]
     named = [titles.index(title) for title in _INDEX_TITLES if title in titles and titles.index(title) in columns]
     if not named and len({tuple(whole_number(row[column]) for row in body) for column in columns}) > 1:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nncov.files import write_bytes
+from nncov.io.files import write_bytes
 
 TRAINING_INPUTS = 1200
 FORGOTTEN_DIGIT = 7

@@ -14,9 +14,9 @@ from nncov.data.batch import Batch
 from nncov.data.images import EXTENSIONS, UnreadableImage, is_grey, open_image, to_pixels
 from nncov.data.labels import labels_from_names
 from nncov.data.labelsheet import read_label_sheet
-from nncov.data.source import ReadOptions, Source, chunks, handy_size
+from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.stored import MAX_INPUT_BYTES
-from nncov.errors import NncovError, counted, listed
+from nncov.errors import NncovError, format_count, format_list
 
 CHUNK_IMAGES = 64
 MAX_DEPTH = 32
@@ -46,7 +46,7 @@ class FolderSource(Source):
             labels = labels_from_names(names, str(sheet or path), options.classes, options.model_classes)
             self._labels, self.guessed_classes = labels.values, labels.guessed
             if bare := [name for name, label in zip(self.files, names, strict=True) if not label]:
-                self.warnings.append(f"{counted(len(bare), 'image')} in {path} without a label: {listed(bare)}.")
+                self.warnings.append(f"{format_count(len(bare), 'image')} in {path} without a label: {format_list(bare)}.")
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         skipped: list[str] = []
@@ -58,7 +58,7 @@ class FolderSource(Source):
             rest = rest[1:]
         if first is not None:
             self._first = self._first or (self.files[rest[0]], first.shape)
-            handy = min(CHUNK_IMAGES, handy_size(first.nbytes))
+            handy = min(CHUNK_IMAGES, default_chunk_size(first.nbytes))
             # Whole batches are decoded ahead, so that the next is ready when the model has done with this one.
             with closing(map_ahead(self._picture, rest[1:], size or handy)) as others:
                 decoded = itertools.chain([first], others)
@@ -69,7 +69,7 @@ class FolderSource(Source):
                         yield self._batch(readable)
         if skipped:
             self.warnings.append(
-                f"Skipped {counted(len(skipped), 'unreadable image')} in {self.name}: {listed(skipped, 20)}."
+                f"Skipped {format_count(len(skipped), 'unreadable image')} in {self.name}: {format_list(skipped, 20)}."
             )
 
     def _batch(self, pictures: dict[int, np.ndarray]) -> Batch:

@@ -12,7 +12,7 @@ import numpy as np
 from nncov.data.archives import MAX_DEFLATE_RATIO, check_expansion
 from nncov.data.stored import StoredArray, reading
 from nncov.errors import NncovError
-from nncov.files import first_bytes
+from nncov.io.files import first_bytes
 
 GZIP = b"\x1f\x8b"
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from nncov.errors import NncovError, cause
+from nncov.errors import NncovError, describe_error
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .mpo .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif .heic .heif .hif"
 EXTENSIONS = frozenset(_SUFFIXES.split())
@@ -43,7 +43,7 @@ def _advice(path: Path, error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError):
         return f"it is over the limit of {MAX_PIXELS:,} pixels. Scale it down"
     if not isinstance(error, UnidentifiedImageError):
-        return f"{cause(error)}. Replace it"
+        return f"{describe_error(error)}. Replace it"
     with path.open("rb") as file:
         brand = file.read(12)[4:]
     if brand.startswith(_HEIC_BRANDS):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nncov.data.classes import Classes
 from nncov.data.table import whole_number
-from nncov.errors import NncovError, listed
+from nncov.errors import NncovError, format_list
 
 UNLABELLED = -1
 
@@ -69,7 +69,7 @@ def labels_from_names(
             found = numbers
         if unknown := [f"'{name}'" for name, index in found.items() if index is None]:
             raise NncovError(
-                f"{origin} has classes that {classes.origin} does not list, or lists twice: {listed(unknown)}. "
+                f"{origin} has classes that {classes.origin} does not list, or lists twice: {format_list(unknown)}. "
                 "Add them, or correct the names."
             )
     elif None not in numbers.values():
@@ -78,7 +78,7 @@ def labels_from_names(
         found = {name: model_classes.index(name) if model_classes else None for name in distinct}
         if None in found.values():
             if 2 * sum(number is not None for number in numbers.values()) > len(numbers):
-                odd = listed(f"'{name}'" for name, number in numbers.items() if number is None)
+                odd = format_list(f"'{name}'" for name, number in numbers.items() if number is None)
                 raise NncovError(f"{origin} has labels that are not class indices like the rest: {odd}. Correct them.")
             found, guessed = {name: index for index, name in enumerate(distinct)}, distinct
     values = torch.tensor([found.get(name, UNLABELLED) for name in names], dtype=torch.long, device="cpu")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from nncov.data.images import EXTENSIONS
-from nncov.data.table import Row, heading, read_rows
-from nncov.errors import NncovError, listed
+from nncov.data.table import Row, normalise_column_name, read_rows
+from nncov.errors import NncovError, format_list
 
 _LABEL_TITLES = ("label", "labels", "class", "target", "y", "category", "classname", "classid", "labelid")
 _FILE_TITLES = ("file", "filename", "path", "filepath", "image", "imagename", "imageid", "img", "id", "name")
@@ -35,7 +35,7 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
     """The label of each of `names` that the table lists."""
     rows, files = read_rows(path), _Files(names)
     header = next((row for row in rows[:20] if _is_header(row)), None)
-    titles = [heading(cell) for cell in header.cells] if header else []
+    titles = [normalise_column_name(cell) for cell in header.cells] if header else []
     body = [row for row in rows if not header or (row.line > header.line and row.cells != header.cells)]
     columns = range(len(rows[0].cells))
     titled = [titles.index(title) for title in _FILE_TITLES if title in titles]
@@ -53,7 +53,7 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
     labelled = [titles.index(title) for title in _LABEL_TITLES if title in titles and titles.index(title) in others]
     if not labelled and len(others) != 1:
         raise NncovError(
-            f"Cannot tell which column of {path} holds the labels: its first row is {listed(rows[0].cells, 8)}. "
+            f"Cannot tell which column of {path} holds the labels: its first row is {format_list(rows[0].cells, 8)}. "
             "Give that column the title 'label'."
         )
     label_column = (labelled or others)[0]
@@ -66,7 +66,7 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
             if above or (row is body[-1] and not (cell and label)):
                 continue  # A title, a header in other words, or a footer.
         if len(matching) != 1:
-            problem = f"could be {listed(sorted(matching), 2)}" if matching else "is not an image in the folder"
+            problem = f"could be {format_list(sorted(matching), 2)}" if matching else "is not an image in the folder"
             raise NncovError(f"{where}: '{cell}' {problem}. Correct or remove the row.")
         (name,) = matching
         if labels.setdefault(name, label) != label:
@@ -75,7 +75,7 @@ def read_label_sheet(path: Path, names: Sequence[str]) -> dict[str, str]:
 
 
 def _is_header(row: Row) -> bool:
-    titles = {heading(cell) for cell in row.cells}
+    titles = {normalise_column_name(cell) for cell in row.cells}
     return bool(titles & set(_LABEL_TITLES)) and len(titles - {""}) > 1 and not any(map(_is_picture, row.cells))
 
 

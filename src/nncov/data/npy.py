@@ -14,7 +14,7 @@ import numpy as np
 
 from nncov.data.archives import zip_sizes
 from nncov.data.stored import Opener, StoredArray, reading
-from nncov.errors import NncovError, listed
+from nncov.errors import NncovError, format_list
 
 MAX_HEADER_BYTES = 10_000
 _INPUT_KEYS = ("x", "images", "image", "imgs", "inputs", "input", "data", "features", "samples", "arr0")
@@ -61,7 +61,7 @@ def npz_arrays(path: Path, role: str) -> tuple[StoredArray, StoredArray | None, 
         rest = [name for name in sizes if name != y]
         if len(rest) != 1:
             raise NncovError(
-                f"Cannot tell which array of {path} holds the inputs: it has {listed((n[:-4] for n in sizes), 10)}. "
+                f"Cannot tell which array of {path} holds the inputs: it has {format_list((n[:-4] for n in sizes), 10)}. "
                 "Save them with numpy.savez(path, x=inputs, y=labels)."
             )
         x = rest[0]

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from nncov.data.batch import Batch, count_inputs, first_tensor, positions, time_first_leaves, transposed
+from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transposed
 from nncov.data.images import is_grey, to_pixels
 from nncov.data.items import as_tensor, split_item
 from nncov.data.labels import Labels, labels_from_array
 from nncov.data.records import Records
 from nncov.data.sheets import Sheet, frame_sheet
-from nncov.data.source import ReadOptions, Source, chunks, handy_size
+from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.tabular import SheetSource
-from nncov.errors import NncovError, cause
-from nncov.tensors import leaves, map_leaves, tensors_in
+from nncov.errors import NncovError, describe_error
+from nncov.data.tensors import leaves, map_leaves, tensors_in
 
 CHUNK_SAMPLES = 64
 _COUNTERS = ("id", "idx", "index")
@@ -80,7 +80,7 @@ class PythonSource(Source):
         inputs = transposed(inputs, flags) if flags else inputs
         count = count_inputs(inputs, self.name)
         labels = self._labels(targets, count)
-        at = positions(range(start, start + count))
+        at = index_range(range(start, start + count))
         return Batch(inputs, at, labels.values, None, labels.other_targets, made_for_model, None, flags, labels.targets)
 
     def _labels(self, targets: Any, count: int) -> Labels:
@@ -104,7 +104,7 @@ class PythonSource(Source):
                 item = default_collate(alike)
             except (TypeError, RuntimeError) as error:
                 raise NncovError(
-                    f"Cannot batch the samples of {self.name}: {cause(error)}. Pass a DataLoader."
+                    f"Cannot batch the samples of {self.name}: {describe_error(error)}. Pass a DataLoader."
                 ) from error
             self._batch_axis = 0
             batch = self._batch(*split_item(item, self._options.arity), 0)
@@ -133,7 +133,7 @@ class WholeSource(PythonSource):
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         total = sum(leaf.nbytes for leaf in leaves(self._inputs) if isinstance(leaf, _ARRAYS))
-        for part in chunks(self.clipped(rows), size or handy_size(total // max(1, len(self._whole)))):
+        for part in chunks(self.clipped(rows), size or default_chunk_size(total // max(1, len(self._whole)))):
             at = slice(part.start, part.stop, part.step)
             batch = self._whole.take(at)
             yield (replace(batch, inputs=as_tensor(self._inputs[at]), made_for_model=False) if self._lazy else batch)
@@ -185,7 +185,7 @@ def _guarded(items: Iterable[Any], name: str) -> Iterator[Any]:
     except NncovError:
         raise
     except Exception as error:
-        raise NncovError(f"Reading {name} failed: {type(error).__name__}: {cause(error)}. Check its code.") from error
+        raise NncovError(f"Reading {name} failed: {type(error).__name__}: {describe_error(error)}. Check its code.") from error
 
 
 def _is_texts(value: Any) -> bool:

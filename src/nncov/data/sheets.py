@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import MAX_CELLS, Row, heading, stated_separator
-from nncov.errors import NncovError, cause
-from nncov.files import MAX_TEXT_BYTES, read_text
-from nncov.usercode import require
+from nncov.data.table import MAX_CELLS, Row, normalise_column_name, stated_separator
+from nncov.errors import NncovError, describe_error
+from nncov.io.files import MAX_TEXT_BYTES, read_text
+from nncov.io.user_code import import_extra
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".txt")
 TEXT_TITLES = ("text", "sentence", "prompt", "review", "comment", "content", "input", "question", "message")
@@ -47,8 +47,8 @@ def read_sheet(path: Path, wanted: list[str]) -> Sheet:
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json(path, text)
     # Excel calls its tab-separated files .txt.
-    titles = {heading(cell) for cell in text.lstrip().partition("\n")[0].split("\t")}
-    if suffix == ".txt" and not (len(titles) > 1 and titles & {*TEXT_TITLES, "label", *map(heading, wanted)}):
+    titles = {normalise_column_name(cell) for cell in text.lstrip().partition("\n")[0].split("\t")}
+    if suffix == ".txt" and not (len(titles) > 1 and titles & {*TEXT_TITLES, "label", *map(normalise_column_name, wanted)}):
         lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
         return Sheet(str(path), {"text": list(lines.values())}, list(lines), is_plain=True)
     return _delimited(path, text, wanted)
@@ -73,7 +73,7 @@ def _typed(name: str, columns: dict[str, list[Any]], count: int) -> Sheet:
 
 
 def _parquet(path: Path) -> Sheet:
-    parquet, arrow = require("pyarrow.parquet", "parquet"), require("pyarrow", "parquet")
+    parquet, arrow = import_extra("pyarrow.parquet", "parquet"), import_extra("pyarrow", "parquet")
     try:
         with parquet.ParquetFile(path) as file:
             about = file.metadata
@@ -86,7 +86,7 @@ def _parquet(path: Path) -> Sheet:
                 parts.append(part)
             columns = arrow.Table.from_batches(parts, file.schema_arrow).to_pydict()
     except (arrow.ArrowException, OSError) as error:
-        raise NncovError(f"{path} is truncated or damaged ({cause(error)}). Save or download it again.") from error
+        raise NncovError(f"{path} is truncated or damaged ({describe_error(error)}). Save or download it again.") from error
     return _typed(str(path), {k: v for k, v in columns.items() if not k.startswith("__index_level_")}, about.num_rows)
 
 
@@ -105,7 +105,7 @@ def _json(path: Path, text: str) -> Sheet:
             item, at = decoder.raw_decode(text, at)
             items += item if isinstance(item, list) else [item]
     except (ValueError, RecursionError) as error:
-        raise NncovError(f"{path} is not valid JSON Lines: {cause(error)}. Fix it.") from error
+        raise NncovError(f"{path} is not valid JSON Lines: {describe_error(error)}. Fix it.") from error
     rows = [{"text": item} if isinstance(item, str) else item for item in items]
     if odd := [number for number, row in enumerate(rows, 1) if not isinstance(row, dict)]:
         raise NncovError(f"{path}, row {odd[0]} is neither an object nor a text. Fix or remove it.")
@@ -116,10 +116,10 @@ def _json(path: Path, text: str) -> Sheet:
 
 
 def _delimited(path: Path, text: str, wanted: list[str]) -> Sheet:
-    known = {*TEXT_TITLES, *map(heading, wanted)}
+    known = {*TEXT_TITLES, *map(normalise_column_name, wanted)}
     separator, text = stated_separator(text)
     first = text.lstrip().partition("\n")[0]
-    if heading(first) in known and separator not in first:
+    if normalise_column_name(first) in known and separator not in first:
         separator = "\t"  # One column, in which commas belong to the text.
     rows = [row for row in (_tabbed(text) if separator == "\t" else _quoted(text, separator, path)) if any(row.cells)]
     if not rows:
@@ -132,18 +132,18 @@ def _delimited(path: Path, text: str, wanted: list[str]) -> Sheet:
         for at, count in enumerate(filled)
         if count >= max(min(2, usual), usual - 1) and not rows[at][0].startswith("# ")
     ]
-    start = next((at for at in starts[:10] if known & set(map(heading, rows[at].cells))), (starts or [0])[0])
+    start = next((at for at in starts[:10] if known & set(map(normalise_column_name, rows[at].cells))), (starts or [0])[0])
     header, warnings = rows[start].cells, []
     counting = [str(number) for number in range(len(header))]
     if (
         any(map(_NUMBER.fullmatch, header))
-        and not known & set(map(heading, header)) - set(counting)
+        and not known & set(map(normalise_column_name, header)) - set(counting)
         and header != counting
     ):
         header, start = counting, start - 1
         warnings.append(f"{path} seems to have no header, so its columns are called 0 to {len(header) - 1}.")
     body = [row for row in rows[start + 1 :] if row.cells != header or start < 0]
-    while len(body) > 1 and (heading(body[-1][0]) in _TOTALS or (usual > 2 and sum(map(bool, body[-1].cells)) == 1)):
+    while len(body) > 1 and (normalise_column_name(body[-1][0]) in _TOTALS or (usual > 2 and sum(map(bool, body[-1].cells)) == 1)):
         warnings.append(f"{path}, line {body.pop().line} looks like a footer, and is left out.")
     width = max(at + 1 for at, title in enumerate(header) if title)
     if width > MAX_COLUMNS or width * len(body) > MAX_CELLS:
@@ -175,7 +175,7 @@ def _quoted(text: str, separator: str, path: Path | None) -> list[Row]:
     except csv.Error as error:
         if path is None:
             return []
-        raise NncovError(f"{path}, line {line}: {cause(error)}. Check its quote marks.") from error
+        raise NncovError(f"{path}, line {line}: {describe_error(error)}. Check its quote marks.") from error
     finally:
         csv.field_size_limit(limit)
     return rows

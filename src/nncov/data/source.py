@@ -64,6 +64,6 @@ def chunks(rows: range, size: int) -> Iterator[range]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def handy_size(input_bytes: int) -> int:
+def default_chunk_size(input_bytes: int) -> int:
     """A power of two, so that it splits evenly into the batches that the model is given."""
     return min(CHUNK_INPUTS, 1 << (max(4, CHUNK_BYTES // max(1, input_bytes)).bit_length() - 1))

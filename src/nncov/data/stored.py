@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from nncov.errors import NncovError, cause
+from nncov.errors import NncovError, describe_error
 
 MAX_INPUT_BYTES = 2**28
 MAX_WHOLE_BYTES = 2**31
@@ -33,7 +33,7 @@ def reading(name: object) -> Iterator[None]:
         NotImplementedError,
         RuntimeError,
     ) as error:
-        raise NncovError(f"{name} is truncated or damaged ({cause(error)}). Save or download it again.") from error
+        raise NncovError(f"{name} is truncated or damaged ({describe_error(error)}). Save or download it again.") from error
 
 
 @dataclass(frozen=True)

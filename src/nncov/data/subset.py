@@ -15,8 +15,8 @@ from nncov.data.folder import FolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
-from nncov.files import check_writable, new_folder, replacing, write_text
-from nncov.spreadsheet import as_csv
+from nncov.io.files import check_writable, atomic_folder, atomic_file, write_text
+from nncov.io.spreadsheet import as_csv
 
 _TABLES = (".csv", ".tsv", ".jsonl")
 
@@ -89,7 +89,7 @@ def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndar
         arrays["y"] = np.concatenate(known)
     if (labels >= 0).any():
         arrays["y"] = labels
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_file(path) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, **arrays)
 
 
@@ -123,7 +123,7 @@ def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(["file", "label", "source"])
-    with new_folder(path) as copy:
+    with atomic_folder(path) as copy:
         for index, label in zip(indices.tolist(), labels.tolist(), strict=True):
             original, name = files[index]
             (copy / name).parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nncov.data.batch import Batch
-from nncov.data.opening import open_source
+from nncov.data.readers import open_source
 from nncov.data.source import ReadOptions, Source
 from nncov.errors import UsageError
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nncov.errors import NncovError, cause
-from nncov.files import read_text
+from nncov.errors import NncovError, describe_error
+from nncov.io.files import read_text
 
 MAX_CELLS = 2**26
 _SEPARATORS = "\t;,|"
@@ -38,7 +38,7 @@ def read_rows(path: Path, text: str | None = None) -> list[Row]:
                 rows.append(Row(line, [" ".join(cell.split("\n")).strip() for cell in cells]))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise NncovError(f"{path}, line {line}: {cause(error)}. Check its quote marks.") from error
+        raise NncovError(f"{path}, line {line}: {describe_error(error)}. Check its quote marks.") from error
     if not rows:
         raise NncovError(f"{path} has no rows. Check the path.")
     used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
@@ -54,7 +54,7 @@ def stated_separator(text: str) -> tuple[str, str]:
     return max(_SEPARATORS, key=lambda option: _regularity(text[:100_000], option)), text
 
 
-def heading(cell: str) -> str:
+def normalise_column_name(cell: str) -> str:
     """A column's title in one spelling."""
     return re.sub(r"[\W_]", "", cell.lower())
 

@@ -14,8 +14,8 @@ from nncov.data.labels import Labels, labels_from_array, labels_from_names
 from nncov.data.records import Records
 from nncov.data.sheets import TEXT_TITLES, Sheet
 from nncov.data.source import ReadOptions, Source, chunks
-from nncov.data.table import heading, whole_number
-from nncov.errors import NncovError, UsageError, counted, listed
+from nncov.data.table import normalise_column_name, whole_number
+from nncov.errors import NncovError, UsageError, format_count, format_list
 
 # Texts are sorted by length within a chunk, so it is a large one.
 CHUNK_RECORDS = 512
@@ -52,7 +52,7 @@ class SheetSource(Source):
         self.guessed_classes, self.columns = self._labels.guessed, None if is_text else chosen
         self.warnings += sheet.warnings
         if self._labels.values is not None and (bare := int((self._labels.values < 0).sum())):
-            self.warnings.append(f"{counted(bare, 'row')} of {sheet.name} without a label.")
+            self.warnings.append(f"{format_count(bare, 'row')} of {sheet.name} without a label.")
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         labels, targets = self._labels.values, self._labels.targets
@@ -83,17 +83,17 @@ class SheetSource(Source):
                 f"{sheet.where(empty[0])}: {column} has no value{more}. Fill it in, or pass --skip-unreadable."
             )
         if empty:
-            lines = listed((sheet.lines[row] for row in empty), 20)
-            self.warnings.append(f"Skipped {counted(len(empty), 'row')} of {sheet.name} with an empty cell: {lines}.")
+            lines = format_list((sheet.lines[row] for row in empty), 20)
+            self.warnings.append(f"Skipped {format_count(len(empty), 'row')} of {sheet.name} with an empty cell: {lines}.")
         return set(empty)
 
 
 def _shown(sheet: Sheet) -> str:
-    return listed((title[:40] for title in sheet.columns), 30)
+    return format_list((title[:40] for title in sheet.columns), 30)
 
 
 def _column(sheet: Sheet, wanted: str, flag: str) -> str:
-    found = [wanted] if wanted in sheet.columns else [t for t in sheet.columns if heading(t) == heading(wanted)]
+    found = [wanted] if wanted in sheet.columns else [t for t in sheet.columns if normalise_column_name(t) == normalise_column_name(wanted)]
     if len(found) != 1:
         problem = f"several columns like '{wanted}'" if found else f"no column '{wanted}'"
         raise NncovError(f"{sheet.name} has {problem}. Give {flag} one of: {_shown(sheet)}.")
@@ -103,11 +103,11 @@ def _column(sheet: Sheet, wanted: str, flag: str) -> str:
 def _label_column(sheet: Sheet, titles: list[str], options: ReadOptions) -> str | None:
     if options.label is not None:
         return None if sheet.is_plain or options.label.lower() == "none" else _column(sheet, options.label, "--label")
-    inputs = set(map(heading, (*options.columns, *options.text)))
-    found = [title for title in titles if heading(title) in _LABEL_TITLES and heading(title) not in inputs]
+    inputs = set(map(normalise_column_name, (*options.columns, *options.text)))
+    found = [title for title in titles if normalise_column_name(title) in _LABEL_TITLES and normalise_column_name(title) not in inputs]
     if len(found) > 1:
         raise NncovError(
-            f"The labels of {sheet.name} could be in {listed(found)}. Give --label one of: {_shown(sheet)}."
+            f"The labels of {sheet.name} could be in {format_list(found)}. Give --label one of: {_shown(sheet)}."
         )
     return found[0] if found else None
 
@@ -118,7 +118,7 @@ def _text_columns(sheet: Sheet, titles: list[str], options: ReadOptions) -> list
     if options.text and not sheet.is_plain:
         return [_column(sheet, title, "--text") for title in options.text]
     worded = [t for t in titles if any(isinstance(c, str) and any(map(str.isalpha, c)) for c in sheet.columns[t][:200])]
-    found = [title for title in titles if heading(title) in TEXT_TITLES] or worded
+    found = [title for title in titles if normalise_column_name(title) in TEXT_TITLES] or worded
     if len(found) != 1:
         raise NncovError(
             f"Cannot tell which column of {sheet.name} holds the text. Give --text one of: {_shown(sheet)}."
@@ -153,7 +153,7 @@ def _labels(sheet: Sheet, title: str, options: ReadOptions) -> Labels:
             number = whole_number(name)
             if name and known.index(name) is None and (number is None or number >= len(known.names)):
                 raise NncovError(
-                    f"{sheet.where(row)} has the label '{name}', and the model has {listed(known.names.values(), 8)}. "
+                    f"{sheet.where(row)} has the label '{name}', and the model has {format_list(known.names.values(), 8)}. "
                     "Correct it, or map your names to indices with --classes FILE."
                 )
     labels = labels_from_names(names, sheet.name, options.classes, options.model_classes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.findings import (
+from nncov.data.findings_folder import (
     FINDINGS,
     FINDINGS_TABLE,
     MANIFEST,
@@ -16,14 +16,14 @@ from nncov.data.findings import (
     ORIGINALS_TABLE,
     findings_folder,
     read_arrays,
-    replacing_files,
-    settle,
+    atomic_files,
+    finish_interrupted_write,
 )
 from nncov.data.records import Records, json_lines
-from nncov.errors import NncovError, listed
-from nncov.files import PathLike, check_writable, read_text, write_text
-from nncov.results import strict
-from nncov.storage import FORMATS, check_format, checksum, damaged
+from nncov.errors import NncovError, format_list
+from nncov.io.files import PathLike, check_writable, read_text, write_text
+from nncov.criteria.result import to_json_value
+from nncov.io.storage import FORMATS, check_format, checksum, damaged_file_error
 from nncov.version import __version__
 
 REPORT = "report.html"
@@ -32,7 +32,7 @@ MAX_BYTES = 2**31
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
+class FindingInputs:
     """A row for each finding, and one for each original that has a finding."""
 
     x: np.ndarray
@@ -55,37 +55,37 @@ class Inputs:
         }
 
 
-def check_unused(folder: Path, remedy: str = "Choose another --out.") -> None:
+def check_folder_unused(folder: Path, remedy: str = "Choose another --out.") -> None:
     if folder.exists() and not folder.is_dir():
         raise NncovError(f"{folder} is a file, and is kept. Give --out a folder.")
     check_writable(folder / MANIFEST)
-    settle(folder)
+    finish_interrupted_write(folder)
     if held := sorted(path.name for path in folder.glob("[!.]*")):
-        raise NncovError(f"{folder} already holds {listed(held, 3)}, and is kept as it is. {remedy}")
+        raise NncovError(f"{folder} already holds {format_list(held, 3)}, and is kept as it is. {remedy}")
 
 
-def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: Inputs | None) -> None:
+def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: FindingInputs | None) -> None:
     """The manifest names the arrays that go with it."""
-    with replacing_files(folder) as scratch:
+    with atomic_files(folder) as scratch:
         _write_files(scratch, made_by, manifest, inputs)
 
 
-def _write_files(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: Inputs | None) -> None:
+def _write_files(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: FindingInputs | None) -> None:
     files = inputs.files() if inputs else {}
     for name, arrays in files.items():
         with (folder / name).open("wb") as file:
             np.savez(file, **arrays)  # type: ignore[arg-type]
     if inputs and (form := manifest["settings"].get("records")):
         y = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y
-        more = {"source": inputs.source.tolist(), "predicted": strict(inputs.predicted)}
+        more = {"source": inputs.source.tolist(), "predicted": to_json_value(inputs.predicted)}
         for name, x in {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}.items():
             write_text(folder / name, json_lines(Records.from_form(form).unpacked(x).as_dicts(y.tolist(), **more)))
     head = {"format": FORMATS["findings"], "version": __version__, "made_by": made_by}
     sums = {name: checksum(arrays) for name, arrays in files.items()}
-    write_text(folder / MANIFEST, json.dumps(strict({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n")
+    write_text(folder / MANIFEST, json.dumps(to_json_value({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n")
 
 
-def read_folder(path: PathLike) -> tuple[dict[str, Any], Inputs | None]:
+def read_folder(path: PathLike) -> tuple[dict[str, Any], FindingInputs | None]:
     """The manifest, and the inputs unless they were withheld with --no-samples."""
     folder = findings_folder(path) or Path(path)
     if not (folder / MANIFEST).is_file():
@@ -100,8 +100,8 @@ def read_folder(path: PathLike) -> tuple[dict[str, Any], Inputs | None]:
             if checksum(arrays) != manifest["checksums"][name]:
                 raise ValueError(f"{name} is not the file that {MANIFEST} describes")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged(folder, "findings folder", error) from error
+        raise damaged_file_error(folder, "findings folder", error) from error
     if not files:
         return manifest, None
     originals = files[ORIGINALS]
-    return manifest, Inputs(**files[FINDINGS], original_x=originals["x"], original_source=originals["source"])
+    return manifest, FindingInputs(**files[FINDINGS], original_x=originals["x"], original_source=originals["source"])

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, UsageError, cause, suggest
+from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
 from nncov.findings.subject import Subject
-from nncov.usercode import load_object
+from nncov.io.user_code import load_object
 
 OracleFunction = Callable[[Any, Tensor, Tensor], Any]
 OracleLike = str | OracleFunction
 
 PASSED = -1
 # Of the largest output: well above what batch sizes and devices change in float32.
-SLACK = 1e-4
+ROUNDING_MARGIN = 1e-4
 BUILT_IN = ("label", "tolerance", "against", "finite")
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class OracleInput:
     """Some inputs to be judged, each derived from an original."""
 
     batch: Batch
@@ -50,13 +50,13 @@ class Oracle(ABC):
     needs_classes = False
 
     @abstractmethod
-    def judge(self, trial: Trial) -> Verdict: ...
+    def judge(self, trial: OracleInput) -> Verdict: ...
 
 
 class LabelChange(Oracle):
     name, by_class, needs_classes = "label", True, True
 
-    def judge(self, trial: Trial) -> Verdict:
+    def judge(self, trial: OracleInput) -> Verdict:
         predicted, firm, gaps = _decision(trial.outputs, trial.slack)
         way = torch.where((predicted != trial.expected) & firm, predicted, PASSED)
         return Verdict(way, _without(gaps, trial.expected))
@@ -68,7 +68,7 @@ class Tolerance(Oracle):
     def __init__(self, limit: float) -> None:
         self.limit = limit
 
-    def judge(self, trial: Trial) -> Verdict:
+    def judge(self, trial: OracleInput) -> Verdict:
         gaps = self.limit - (trial.outputs - trial.original_outputs).abs().amax(1, keepdim=True)
         return Verdict(_failing(gaps[:, 0] < -trial.slack * trial.outputs.abs().amax(1)), gaps)
 
@@ -82,7 +82,7 @@ class Disagreement(Oracle):
         self.second, self.limit, self.by_class = second, limit, limit is None
         self.needs_classes = limit is None
 
-    def judge(self, trial: Trial) -> Verdict:
+    def judge(self, trial: OracleInput) -> Verdict:
         theirs = self.second.answer(trial.batch).outputs
         if theirs.shape != trial.outputs.shape:
             raise NncovError(
@@ -91,7 +91,7 @@ class Disagreement(Oracle):
             )
         theirs = theirs.nan_to_num(torch.finfo(theirs.dtype).max)
         if self.limit is not None:
-            return Tolerance(self.limit).judge(Trial(trial.batch, trial.outputs, trial.expected, theirs, trial.slack))
+            return Tolerance(self.limit).judge(OracleInput(trial.batch, trial.outputs, trial.expected, theirs, trial.slack))
         (mine, firm, gaps), (other, also_firm, other_gaps) = (
             _decision(x, trial.slack) for x in (trial.outputs, theirs)
         )
@@ -106,7 +106,7 @@ class Disagreement(Oracle):
 class NotFinite(Oracle):
     name = "finite"
 
-    def judge(self, trial: Trial) -> Verdict:
+    def judge(self, trial: OracleInput) -> Verdict:
         return Verdict(_failing(~trial.outputs.isfinite().all(1)))
 
 
@@ -114,14 +114,14 @@ class UserOracle(Oracle):
     def __init__(self, function: OracleFunction) -> None:
         self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
 
-    def judge(self, trial: Trial) -> Verdict:
+    def judge(self, trial: OracleInput) -> Verdict:
         batch = trial.batch
         inputs = batch.inputs.clone() if batch.records is None else batch.records.for_user()
         try:
             failed = torch.as_tensor(self.function(inputs, trial.outputs.clone(), trial.original_outputs.clone())).cpu()
         except Exception as error:
             raise NncovError(
-                f"The oracle {self.name} failed: {type(error).__name__}: {cause(error)}. "
+                f"The oracle {self.name} failed: {type(error).__name__}: {describe_error(error)}. "
                 "It is called as oracle(inputs, outputs, seed_outputs)."
             ) from error
         if failed.dtype != torch.bool or failed.shape != (len(trial.batch),):
@@ -155,7 +155,7 @@ def check_oracles(oracles: Iterable[Oracle], subject: Subject) -> None:
         )
 
 
-def verdicts(oracles: Iterable[Oracle], trial: Trial) -> list[Verdict]:
+def apply_oracles(oracles: Iterable[Oracle], trial: OracleInput) -> list[Verdict]:
     """An output that is not finite fails for that reason alone."""
     finite, found = trial.outputs.isfinite().all(1), []
     for oracle in oracles:
@@ -171,7 +171,7 @@ def _oracle(item: OracleLike, second: Subject | None, tolerance: float | None) -
     if not isinstance(item, str) or ":" in item:
         return UserOracle(load_object(item) if isinstance(item, str) else item)
     if item not in BUILT_IN:
-        raise UsageError(f"Unknown oracle '{item}'. {suggest(item, [*BUILT_IN, 'file.py:function'])}")
+        raise UsageError(f"Unknown oracle '{item}'. {suggest_choice(item, [*BUILT_IN, 'file.py:function'])}")
     if item == "against" and second is not None:
         return Disagreement(second, tolerance)
     if item == "tolerance" and tolerance is not None:

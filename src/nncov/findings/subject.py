@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
-from nncov.files import PathLike
-from nncov.models.encoding import Numbers
-from nncov.models.loading import ModelLike, load_model
+from nncov.io.files import PathLike
+from nncov.models.encoders import NumericEncoder
+from nncov.models.loader import ModelLike, load_model
 from nncov.runs.instrument import Instrument
-from nncov.runs.options import Options
-from nncov.tensors import tensors_in
+from nncov.config.options import Options
+from nncov.data.tensors import tensors_in
 
 PROBES = 16
 CHECK = "Check the preprocessing (--mean, --std, --channels), the weights, and the label order (--classes)."
@@ -49,7 +49,7 @@ class Subject:
             raise UsageError(f"Both models are the one object, {first.name}. Name a function that builds a new one.")
         if second.mean is None and second.std is None:
             second = replace(second, mean=first.mean, std=first.std)
-        if isinstance(second.encoder, Numbers):
+        if isinstance(second.encoder, NumericEncoder):
             second = replace(second, encoder=first.encoder)
         given: dict[str, Any] = {key: value for key, value in self.instrument.options.items() if key in _SHARED}
         return Subject(Instrument(second, Options(**given), pictures=False))  # type: ignore[typeddict-item]

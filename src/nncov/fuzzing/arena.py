@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.findings.oracles import PASSED, SLACK, Oracle, Trial, verdicts
+from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, apply_oracles
 from nncov.findings.subject import Answers, Subject
 from nncov.fuzzing.chains import Mutant, Workshop
 
@@ -45,8 +45,8 @@ class Arena:
     def judge(self, inputs: Any, seeds: Sequence[int]) -> Judgement:
         batch, rows = self.seeds.like(inputs), torch.tensor(seeds)
         answers = self.subject.answer(batch)
-        slack = max(SLACK, self.subject.instrument.tolerance)
-        found = verdicts(self.oracles, Trial(batch, answers.outputs, self.expected[rows], self.outputs[rows], slack))
+        slack = max(ROUNDING_MARGIN, self.subject.instrument.tolerance)
+        found = apply_oracles(self.oracles, OracleInput(batch, answers.outputs, self.expected[rows], self.outputs[rows], slack))
         gaps = torch.zeros(len(batch), 0)
         for number, verdict in enumerate(found):
             if verdict.gaps is not None:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nncov.errors import NncovError, UsageError, listed
-from nncov.files import PathLike
-from nncov.findings.folder import CHECKPOINT, check_unused
+from nncov.errors import NncovError, UsageError, format_list
+from nncov.io.files import PathLike
+from nncov.findings.folder import CHECKPOINT, check_folder_unused
 from nncov.fuzzing.search import Search
-from nncov.results import strict
-from nncov.storage import damaged, read_tree, write_tree
+from nncov.criteria.result import to_json_value
+from nncov.io.storage import damaged_file_error, read_tree, write_tree
 
 SECONDS = 10.0
 # Writing may take at most a twentieth of the time.
@@ -33,14 +33,14 @@ class Checkpoints:
             self._stored = read_tree(self._path, "checkpoint")
         elif self._path is not None:
             remedy = "Go on with --resume, or choose" if self._path.exists() else "Choose"
-            check_unused(self._path.parent, f"{remedy} another --out.")
+            check_folder_unused(self._path.parent, f"{remedy} another --out.")
 
     def adopt(self, settings: Mapping[str, Any]) -> None:
-        self._settings, stored = strict(settings), self._stored.get("settings", {})
+        self._settings, stored = to_json_value(settings), self._stored.get("settings", {})
         other = [key for key in stored if key not in _FREE and stored[key] != self._settings.get(key)]
         if other:
             assert self._path is not None
-            names = listed((_WORDS.get(key, key.replace("_", " ")) for key in other), 8)
+            names = format_list((_WORDS.get(key, key.replace("_", " ")) for key in other), 8)
             raise NncovError(
                 f"{self._path.parent} is from another campaign, and is kept: it differs in {names}. "
                 "Use the same settings, or another --out."
@@ -51,7 +51,7 @@ class Checkpoints:
             if name in self._stored:
                 search.load_state(self._stored[name])
         except (KeyError, TypeError, ValueError) as error:
-            raise damaged(self._path or CHECKPOINT, "checkpoint", error) from error
+            raise damaged_file_error(self._path or CHECKPOINT, "checkpoint", error) from error
         return search
 
     def save(self, searches: Mapping[str, Search], now: bool = False) -> None:

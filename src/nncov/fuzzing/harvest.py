@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from nncov.data.source import chunks
-from nncov.errors import counted, listed
-from nncov.findings.campaign import Campaign, Finding
-from nncov.findings.folder import Inputs
+from nncov.errors import format_count, format_list
+from nncov.fuzzing.results import Campaign, Finding
+from nncov.findings.folder import FindingInputs
 from nncov.findings.subject import Subject
 from nncov.fuzzing.arena import Failure
 from nncov.fuzzing.chains import Mutant
@@ -122,7 +122,7 @@ def _finding(search: Search, failure: Failure, output: Tensor, similarity: float
     )
 
 
-def _inputs(search: Search, confirmed: Confirmed) -> Inputs:
+def _inputs(search: Search, confirmed: Confirmed) -> FindingInputs:
     arena, seeds = search.arena, confirmed.seeds
     batch, unique = arena.seeds.batch, seeds.unique()
     y, predicted = arena.outputs[seeds].numpy(), confirmed.outputs.numpy()
@@ -131,7 +131,7 @@ def _inputs(search: Search, confirmed: Confirmed) -> Inputs:
         predicted = np.array([-1 if f.predicted is None else f.predicted for f in confirmed.findings], np.int64)
     x, originals = map(arena.seeds.stored, (confirmed.x, arena.seeds.values[unique.tolist()]))
     source, original_source = batch.indices[seeds].numpy(), batch.indices[unique].numpy()
-    return Inputs(x, y, predicted, source, originals, original_source)
+    return FindingInputs(x, y, predicted, source, originals, original_source)
 
 
 def _naturalness(search: Search, confirmed: Confirmed, judge: Subject, scores: bool) -> dict[str, Any]:
@@ -167,11 +167,11 @@ def _warnings(search: Search, confirmed: Confirmed, reason: str) -> Iterator[str
     ]
     if useless:
         yield (
-            f"Mutants were nearly always rejected, as out of bounds or unchanged, after {listed(useless, 12)}. "
+            f"Mutants were nearly always rejected, as out of bounds or unchanged, after {format_list(useless, 12)}. "
             "Change those mutators' strength, or the bounds with --validity."
         )
     if lost := len(search.found) - len(confirmed.findings):
         yield (
-            f"{counted(lost, 'failure')} did not fail again, and left out. The model, a mutator or an oracle gives "
+            f"{format_count(lost, 'failure')} did not fail again, and left out. The model, a mutator or an oracle gives "
             "different answers to the same input."
         )

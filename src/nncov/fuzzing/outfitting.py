@@ -4,20 +4,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nncov.errors import NncovError, UsageError, listed, suggest
+from nncov.errors import NncovError, UsageError, format_list, suggest_choice
 from nncov.fuzzing.chains import Workshop
-from nncov.fuzzing.mutators import BUILT_IN
-from nncov.fuzzing.mutators.base import Change, Mutator
-from nncov.fuzzing.mutators.paper import paper_mutators
-from nncov.fuzzing.mutators.rows import CategorySwap, NumericStep, RowMutator
-from nncov.fuzzing.mutators.text import TEXT_MUTATORS, TextMutator
+from nncov.data.mutators import BUILT_IN
+from nncov.data.mutators.base import Change, Mutator
+from nncov.data.mutators.paper import paper_mutators
+from nncov.data.mutators.rows import CategorySwap, NumericStep, RowMutator
+from nncov.data.mutators.text import TEXT_MUTATORS, TextMutator
 from nncov.fuzzing.picturing import PictureWorkshop
 from nncov.fuzzing.rewriting import RowWorkshop, TextWorkshop, observed_columns
 from nncov.fuzzing.seeds import PictureSeeds, RecordSeeds, Seeds
 from nncov.fuzzing.validity import Conservative, Paper, RowValidity, TextValidity
-from nncov.parameters import from_text
-from nncov.specs import split_spec
-from nncov.usercode import is_location, load_object
+from nncov.config.parameters import from_text
+from nncov.config.specs import split_spec
+from nncov.io.user_code import names_user_code, load_object
 
 MutatorLike = str | Change | type[Change]
 
@@ -48,7 +48,7 @@ class Outfit:
             return TextWorkshop(seeds, mutators, from_text(TextValidity, bounds))
         columns = observed_columns(given, self.free, self.freeze)
         for title in {*self.free, *self.freeze} - columns.keys():
-            raise UsageError(f"There is no input column '{title}'. The inputs are: {listed(columns, 30)}.")
+            raise UsageError(f"There is no input column '{title}'. The inputs are: {format_list(columns, 30)}.")
         movable = {column.numeric for column in columns.values() if column.movable}
         if not movable:
             raise NncovError(
@@ -72,10 +72,10 @@ class Outfit:
 
 def _mutator(item: Any, base: type[Change], known: dict[str, type[Change]]) -> Change:
     if isinstance(item, str):
-        if not is_location(item, known):
+        if not names_user_code(item, known):
             name, params = split_spec(item)
             if name not in known:
-                raise UsageError(f"Unknown mutator '{name}' for these seeds. {suggest(name, ['all', *known])}")
+                raise UsageError(f"Unknown mutator '{name}' for these seeds. {suggest_choice(name, ['all', *known])}")
             return from_text(known[name], params)
         item = load_object(item)
     if isinstance(item, type) and issubclass(item, base):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nncov.errors import NncovError
-from nncov.findings.imaging import ssim
+from nncov.data.image_ops import ssim
 from nncov.fuzzing.chains import Chain, Mutant, Rendered, Step, Workshop, guarded
-from nncov.fuzzing.mutators.base import Mutator
+from nncov.data.mutators.base import Mutator
 from nncov.fuzzing.seeds import PictureSeeds
 from nncov.fuzzing.validity import PictureValidity
 

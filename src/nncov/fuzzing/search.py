@@ -15,7 +15,7 @@ from nncov.findings.oracles import PASSED
 from nncov.fuzzing.arena import Arena, Failure, Judgement
 from nncov.fuzzing.chains import Chain, Mutant, chain_from
 from nncov.fuzzing.corpus import Corpus, Round
-from nncov.tensors import to_arrays, to_tensors
+from nncov.data.tensors import to_arrays, to_tensors
 
 CONTROL_KEEPS = 0.1
 CURVE_POINTS = 200

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.records import Records, Row
-from nncov.data.source import handy_size
+from nncov.data.source import default_chunk_size
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, listed
-from nncov.findings.imaging import colours_back, colours_first
-from nncov.findings.scale import Scale
-from nncov.models.arrangement import ColourAxis
+from nncov.errors import NncovError, format_list
+from nncov.data.image_ops import from_channels_first, to_channels_first
+from nncov.data.input_range import InputRange
+from nncov.models.input_layout import ChannelAxis
 from nncov.runs.instrument import Instrument
-from nncov.tensors import tensors_in
+from nncov.data.tensors import tensors_in
 
 MAX_BYTES = 2**31
 
@@ -48,7 +48,7 @@ class Seeds(ABC):
         return xxhash.xxh3_128_hexdigest(content_hashes(self.batch).astype("<u8").tobytes() + labels)
 
     def chunks(self) -> Iterator[Batch]:
-        return self.batch.split(handy_size(self.input_bytes))
+        return self.batch.split(default_chunk_size(self.input_bytes))
 
     def take(self, rows: list[int]) -> "Seeds":
         return replace(self, batch=self.batch.take(rows))
@@ -88,8 +88,8 @@ class RecordSeeds(Seeds):
 
 @dataclass(frozen=True, eq=False)
 class PictureSeeds(Seeds):
-    scale: Scale
-    colour_axis: ColourAxis
+    scale: InputRange
+    colour_axis: ChannelAxis
 
     @property
     def values(self) -> Any:
@@ -105,7 +105,7 @@ class PictureSeeds(Seeds):
 
     def as_pictures(self, x: Tensor) -> Tensor:
         """A float copy, (inputs, colours, height, width) in [0, 1]."""
-        x = colours_first(x, self.colour_axis)
+        x = to_channels_first(x, self.colour_axis)
         return (self.scale.units(x.contiguous()) - self.scale.low).div_(self.scale.span).float().clamp_(0, 1)
 
     def rounded(self, pictures: Tensor) -> Tensor:
@@ -116,11 +116,11 @@ class PictureSeeds(Seeds):
     def as_inputs(self, pictures: Tensor) -> Tensor:
         """Clipped, rounded, and laid out and typed as the seeds are."""
         x = self.scale.stored((pictures * self.scale.span).add_(self.scale.low))
-        return colours_back(x, self.colour_axis).contiguous()
+        return from_channels_first(x, self.colour_axis).contiguous()
 
 
 def read_seeds(instrument: Instrument, suite: Suite) -> Seeds:
-    name, feeder, parts, held = listed(suite.names), instrument.feeder, list[Batch](), 0
+    name, feeder, parts, held = format_list(suite.names), instrument.feeder, list[Batch](), 0
     for batch in instrument.start(suite):
         x = batch.inputs
         if batch.records is None:
@@ -143,7 +143,7 @@ def read_seeds(instrument: Instrument, suite: Suite) -> Seeds:
     whole = Batch.join(parts)
     if whole.records is not None or (axis := feeder.colour_axis(whole)) is None:
         return RecordSeeds(whole)
-    scale = Scale.of(whole.inputs, instrument.options.get("bounds"))
+    scale = InputRange.of(whole.inputs, instrument.options.get("bounds"))
     scale.check(whole.inputs, name)
     return PictureSeeds(whole, scale, axis)
 

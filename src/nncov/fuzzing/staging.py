@@ -13,8 +13,8 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.data.suite import Suite
-from nncov.errors import CannotFit, NncovError, counted
-from nncov.findings.oracles import PASSED, Oracle, Trial, check_oracles, verdicts
+from nncov.errors import CannotFit, NncovError, format_count
+from nncov.findings.oracles import PASSED, Oracle, OracleInput, check_oracles, apply_oracles
 from nncov.findings.subject import CHECK, Subject
 from nncov.fuzzing.arena import Arena
 from nncov.fuzzing.corpus import Corpus, EvenCorpus, PaperCorpus
@@ -23,7 +23,7 @@ from nncov.fuzzing.outfitting import Outfit
 from nncov.fuzzing.search import Search
 from nncov.fuzzing.seeds import Seeds
 from nncov.fuzzing.strategy import Strategy
-from nncov.runs.fitting import fit_criteria
+from nncov.runs.reference_fit import fit_criteria
 from nncov.runs.profile import Profile
 
 MAX_OUTPUT_VALUES = 2**28
@@ -105,7 +105,7 @@ def set_stage(
         subject.instrument.report("Coverage", done := done + len(chunk), len(seeds))
     warnings = list(profile.warnings if profile else ())
     if len(seeds) < len(given) / 2:
-        warnings.append(f"Only {len(seeds):,} of the {counted(len(given), 'seed')} pass unchanged. {CHECK}")
+        warnings.append(f"Only {len(seeds):,} of the {format_count(len(given), 'seed')} pass unchanged. {CHECK}")
     nearest, gaps = (np.concatenate(column) for column in zip(*aims, strict=True))
     evaluations, set_aside = len(given) + len(seeds), len(given) - len(seeds)
     return Stage(arena, strategy, set_aside, evaluations, warnings, fit, criterion.state(), (nearest, gaps))
@@ -124,7 +124,7 @@ def _check(
             raise NncovError(f"The outputs for {len(seeds):,} seeds would take over 1 GiB. Use fewer, with --limit.")
         expected = subject.expected(chunk, outputs, suite)
         failed = {"label": (expected >= 0) & (expected != outputs.argmax(1))}
-        for oracle, verdict in zip(oracles, verdicts(oracles, Trial(chunk, outputs, expected, outputs)), strict=True):
+        for oracle, verdict in zip(oracles, apply_oracles(oracles, OracleInput(chunk, outputs, expected, outputs)), strict=True):
             failed[oracle.name] = verdict.way != PASSED
         for name, mask in failed.items():
             failing[name] += int(mask.sum())

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nncov.criteria.base import Criterion
-from nncov.criteria.registry import CriterionLike, create, registered
-from nncov.errors import UsageError, suggest
+from nncov.criteria.registry import CriterionLike, create_criterion, registered_criteria
+from nncov.errors import UsageError, suggest_choice
 
 PRESETS = ("default", "nlc-paper")
 PLAIN_GUIDES = ("auto", "margin", "none")
@@ -33,12 +33,12 @@ class Strategy:
 
 def choose_strategy(guide: CriterionLike | None, preset: str) -> Strategy:
     if preset not in PRESETS:
-        raise UsageError(f"Unknown preset '{preset}'. {suggest(preset, PRESETS)}")
+        raise UsageError(f"Unknown preset '{preset}'. {suggest_choice(preset, PRESETS)}")
     if guide is None:
         guide = "nlc" if preset == "nlc-paper" else "auto"
     if isinstance(guide, str) and (word := guide.strip().lower()) in PLAIN_GUIDES:
         values = {"auto": "coverage", "margin": "none", "none": "random"}[word]
-        return Strategy(word, create(WATCHED), word != "none", values, preset)
+        return Strategy(word, create_criterion(WATCHED), word != "none", values, preset)
     margin = isinstance(guide, str) and guide.startswith("margin+")
     criterion = _criterion(guide.removeprefix("margin+") if isinstance(guide, str) else guide)
     return Strategy("margin+" * margin + criterion.label, criterion, margin, "coverage", preset)
@@ -46,8 +46,8 @@ def choose_strategy(guide: CriterionLike | None, preset: str) -> Strategy:
 
 def _criterion(spec: CriterionLike) -> Criterion:
     try:
-        return create(spec)
+        return create_criterion(spec)
     except UsageError as error:
         if not str(error).startswith("Unknown criterion"):
             raise
-        raise UsageError(f"Unknown guide '{spec}'. {suggest(str(spec), [*PLAIN_GUIDES, *registered()])}") from None
+        raise UsageError(f"Unknown guide '{spec}'. {suggest_choice(str(spec), [*PLAIN_GUIDES, *registered_criteria()])}") from None

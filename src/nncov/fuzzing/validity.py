@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from nncov.data.records import Row
-from nncov.fuzzing.mutators.rows import Column
-from nncov.fuzzing.mutators.text import protected
-from nncov.parameters import Parameterised
+from nncov.data.mutators.rows import Column
+from nncov.data.mutators.text import protected
+from nncov.config.parameters import Parameterised
 
 
 class Validity(Parameterised):

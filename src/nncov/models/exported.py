@@ -7,8 +7,8 @@ from types import MethodType
 
 import torch
 
-from nncov.errors import NncovError, cause
-from nncov.files import first_bytes
+from nncov.errors import NncovError, describe_error
+from nncov.io.files import first_bytes
 from nncov.models.model import Model
 
 
@@ -24,7 +24,7 @@ def exported_model(path: Path) -> Model:
             module = program.module()
     except Exception as error:
         raise NncovError(
-            f"{path} is damaged, or is no program that this torch can load ({cause(error)}). Export it again."
+            f"{path} is damaged, or is no program that this torch can load ({describe_error(error)}). Export it again."
         ) from error
     finally:
         log.setLevel(level)

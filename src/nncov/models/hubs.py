@@ -5,16 +5,16 @@ from typing import Any
 from torch import nn
 
 from nncov.data.classes import Classes
-from nncov.errors import NncovError, cause, suggest
+from nncov.errors import NncovError, describe_error, suggest_choice
 from nncov.models.model import Model
 from nncov.models.weights import Weights, head_size
-from nncov.usercode import require
+from nncov.io.user_code import import_extra
 
 
 def timm_model(name: str, weights: Weights | None) -> Model:
-    timm = require("timm", "vision")
+    timm = import_extra("timm", "vision")
     if ":" not in name and not timm.is_model(name):
-        raise NncovError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
+        raise NncovError(f"timm has no model '{name}'. {suggest_choice(name, timm.list_models())}")
     try:
         module = timm.create_model(name, pretrained=weights is None)
     except Exception as error:
@@ -37,18 +37,18 @@ def timm_model(name: str, weights: Weights | None) -> Model:
         tuple(config["mean"]),
         tuple(config["std"]),
         tuple(config["input_size"][1:]),
-        require("torchvision.transforms", "vision").Compose(geometry),
+        import_extra("torchvision.transforms", "vision").Compose(geometry),
         classes,
     )
 
 
 def torchvision_model(spec: str, weights: Weights | None) -> Model:
     """`spec` is a model name, or a name and a set of weights, as in 'resnet50.IMAGENET1K_V1'."""
-    vision = require("torchvision", "vision")
+    vision = import_extra("torchvision", "vision")
     name, _, tag = spec.partition(".")
     known = vision.models.list_models(vision.models)
     if name not in known:
-        raise NncovError(f"torchvision has no classifier '{name}'. {suggest(name, known)}")
+        raise NncovError(f"torchvision has no classifier '{name}'. {suggest_choice(name, known)}")
     sets = vision.models.get_model_weights(name).__members__
     if (tag := tag.upper() or "DEFAULT") not in sets:
         raise NncovError(f"torchvision:{name} has no weights '{tag}'. Choose from: {', '.join(sets)}.")
@@ -84,6 +84,6 @@ def _sized_for(vision: Any, name: str, weights: Weights) -> nn.Module:
 
 def _unavailable(name: str, error: Exception) -> NncovError:
     return NncovError(
-        f"Could not get the pretrained weights of {name}: {cause(error)}. "
+        f"Could not get the pretrained weights of {name}: {describe_error(error)}. "
         "Check the name and the network, or give a local file with --weights."
     )

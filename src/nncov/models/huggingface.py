@@ -12,11 +12,11 @@ from PIL import Image
 
 from nncov.data.classes import Classes
 from nncov.data.records import Records
-from nncov.errors import NncovError, cause, listed
-from nncov.models.encoding import Encoder
+from nncov.errors import NncovError, describe_error, format_list
+from nncov.models.encoders import Encoder
 from nncov.models.model import Model
 from nncov.models.weights import Weights
-from nncov.usercode import require
+from nncov.io.user_code import import_extra
 
 DEFAULT_LENGTH = 512
 _CLASSIFIERS = re.compile("For(Sequence|Image)Classification")
@@ -82,7 +82,7 @@ def hf_model(name: str, weights: Weights | None) -> Model:
             module,
             f"hf:{name}",
             classes=Classes.from_rows(rows, f"hf:{name}") if named else None,
-            warnings=(f"hf:{name} has no stored weights for {listed(missing, 3)}, which are random.",) * bool(missing),
+            warnings=(f"hf:{name} has no stored weights for {format_list(missing, 3)}, which are random.",) * bool(missing),
             task="classification" if classifies else "other",
         )
         if module.main_input_name == "pixel_values":
@@ -124,7 +124,7 @@ def _with_pictures(model: Model, processor: Any) -> Model:
 @contextmanager
 def _loading(name: str) -> Iterator[Any]:
     """Quietly, and with its many errors as one."""
-    transformers = require("transformers", "text")
+    transformers = import_extra("transformers", "text")
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -140,7 +140,7 @@ def _loading(name: str) -> Iterator[Any]:
                 "in a factory: --model file.py:factory."
             ) from error
         raise NncovError(
-            f"Could not load hf:{name}: {cause(error)}. Check the name and the network, or give a local folder."
+            f"Could not load hf:{name}: {describe_error(error)}. Check the name and the network, or give a local folder."
         ) from error
     finally:
         logging.set_verbosity(level)

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 from nncov.data.classes import Classes
-from nncov.models.encoding import Encoder, Numbers
+from nncov.models.encoders import Encoder, NumericEncoder
 
 Resize = Callable[[Image.Image], Image.Image]
 
@@ -28,7 +28,7 @@ class Model:
     warnings: tuple[str, ...] = ()
     movable: bool = False
     """nncov built the module, so it may run on any device. The user's own stays where it is."""
-    encoder: Encoder = field(default_factory=Numbers)
+    encoder: Encoder = field(default_factory=NumericEncoder)
     task: str = "auto"
     fixed_batch: int | None = None
     """The one batch size that it runs at."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, UsageError, suggest
-from nncov.tensors import tensors_in
+from nncov.errors import NncovError, UsageError, suggest_choice
+from nncov.data.tensors import tensors_in
 
 TASKS = ("auto", "classification", "other")
 _KEYS = ("logits", "logit", "scores", "probs", "probabilities", "output", "out", "pred", "prediction")
@@ -19,7 +19,7 @@ class Head:
 
     def __init__(self, task: str = "auto") -> None:
         if task not in TASKS:
-            raise UsageError(f"Unknown task '{task}'. {suggest(task, TASKS)}")
+            raise UsageError(f"Unknown task '{task}'. {suggest_choice(task, TASKS)}")
         self.task = task
         self.classes: int | None = None
         self.probabilities = False

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from nncov.data.archives import zip_sizes
-from nncov.errors import NncovError, cause, listed
-from nncov.files import PathLike, first_bytes, write_bytes
-from nncov.models.unwrapping import unwrap
-from nncov.storage import stored_kind
+from nncov.errors import NncovError, describe_error, format_list
+from nncov.io.files import PathLike, first_bytes, write_bytes
+from nncov.models.wrappers import unwrap
+from nncov.io.storage import stored_kind
 
 Weights = dict[str, Any]
 
@@ -72,13 +72,13 @@ def read_weights(source: PathLike) -> Weights:
         ) from error
     except (SafetensorError, RuntimeError, OSError, EOFError, ValueError, LookupError) as error:
         raise NncovError(
-            f"{path} is truncated or is not a weights file ({cause(error)}). Save or download it again."
+            f"{path} is truncated or is not a weights file ({describe_error(error)}). Save or download it again."
         ) from error
     for _ in range(3):
         if isinstance(found, Mapping):
             found = next((found[key] for key in _WRAPPING_KEYS if isinstance(found.get(key), Mapping)), found)
     if not isinstance(found, Mapping) or not any(isinstance(value, Tensor) for value in found.values()):
-        holds = f"the keys {listed(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
+        holds = f"the keys {format_list(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
         raise NncovError(f"{path} holds {holds}, not a state dict. Save model.state_dict() instead.")
     return {str(key).replace("_orig_mod.", ""): value for key, value in found.items()}
 
@@ -124,14 +124,14 @@ def load_weights(module: nn.Module, weights: Weights, origin: str) -> None:
         ],
     }
     if any(problems.values()):
-        found = "; ".join(f"{len(keys)} {what} ({listed(keys, 2)})" for what, keys in problems.items() if keys)
+        found = "; ".join(f"{len(keys)} {what} ({format_list(keys, 2)})" for what, keys in problems.items() if keys)
         raise NncovError(f"{origin} does not fit this model: {found}. Check that --model is the right architecture.")
     # The model's own dict carries the version marks that quantised layers need to load.
     own.update({key: value for key, value in weights.items() if key in own})
     try:
         module.load_state_dict(own)
     except RuntimeError as error:
-        raise NncovError(f"{origin} does not fit this model: {cause(error)}. Check --model.") from error
+        raise NncovError(f"{origin} does not fit this model: {describe_error(error)}. Check --model.") from error
 
 
 def _is_sized(value: Any) -> bool:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from nncov.errors import counted, listed
-from nncov.findings.assessments import Assessment, AttackResult, Defence
+from nncov.errors import format_count, format_list
+from nncov.adversarial.results import AttackReport, AttackResult, DefenceResult
 from nncov.reports import charts
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import page
 from nncov.reports.pictures import as_pixels, data_uri
-from nncov.reports.wording import NORM_NAMES, difference, number, percent, setting_text, share_text
-from nncov.specs import join_spec
+from nncov.reports.text import NORM_NAMES, difference, number, percent, setting_text, share_text
+from nncov.config.specs import join_spec
 
 SHOWN = 60
 UPPER_BOUND = "Robust accuracy is an upper bound: a stronger attack may break more."
@@ -37,16 +37,16 @@ _DEFENCE = {
 }
 
 
-def assessment_summary(result: Assessment) -> Outline:
+def assessment_summary(result: AttackReport) -> Summary:
     rows = [
         [a.label, share_text(a.robust_accuracy), f"{a.successes:,} of {a.attacked:,}", number(a.median_l2)]
         for a in result.attacks
     ]
     rows += [["worst case", share_text(result.robust_accuracy), "", ""]] * (len(rows) > 1)
     metrics = [[a.label, *(number(_metric(a, key), "-") for key in METRICS)] for a in result.attacks]
-    return Outline(
-        f"Attacking {result.settings['model']} on {listed(result.settings['sources'], 2)}",
-        f"{counted(result.inputs, 'input')}, clean accuracy {percent(result.correct / result.inputs)}; "
+    return Summary(
+        f"Attacking {result.settings['model']} on {format_list(result.settings['sources'], 2)}",
+        f"{format_count(result.inputs, 'input')}, clean accuracy {percent(result.correct / result.inputs)}; "
         f"examples {'rounded as the data is' if result.settings['rounded'] else 'not rounded'}",
         [
             Section("", (), ["attack", "robust accuracy", "successes", "median L2"], rows, [1, 2, 3]),
@@ -57,7 +57,7 @@ def assessment_summary(result: Assessment) -> Outline:
     )
 
 
-def defence_summary(result: Defence) -> Outline:
+def defence_summary(result: DefenceResult) -> Summary:
     values = {"cav": difference(result.cav, "share"), "crr": percent(result.crr, 2), "csr": percent(result.csr, 2)}
     rows = [[key, values.get(key) or number(getattr(result, key)), text] for key, text in _DEFENCE.items()]
     attacked = Section("", ["None of these measures robustness. To attack both models too, add -a pgd."])
@@ -67,15 +67,15 @@ def defence_summary(result: Defence) -> Outline:
         table.append(["worst case", *(share_text(each.robust_accuracy) for each in (result.original, result.defended))])
         attacked = Section("Robust accuracy", [UPPER_BOUND], ["attack", "original", "defended"], table, [1, 2])
     accuracies = (percent(count / result.inputs, 2) for count in (result.correct, result.defended_correct))
-    return Outline(
+    return Summary(
         f"{result.models[1]} as a defence of {result.models[0]}",
-        f"{counted(result.inputs, 'input')}; accuracy from {' to '.join(accuracies)}",
+        f"{format_count(result.inputs, 'input')}; accuracy from {' to '.join(accuracies)}",
         [Section("", (), ["metric", "value", "meaning"], rows, [1]), attacked],
         result.warnings,
     )
 
 
-def assessment_page(result: Assessment) -> str:
+def assessment_page(result: AttackReport) -> str:
     outline = assessment_summary(result)
     rows = np.random.default_rng(0).permutation(len(result.findings))[:SHOWN].tolist()
     return page(
@@ -94,7 +94,7 @@ def _metric(attack: AttackResult, key: str) -> Any:
     return attack.metrics["ald"]["2"] if key == "ald" else attack.metrics[key]
 
 
-def _chart(result: Assessment, norm: str, curve: Mapping[str, list[float]]) -> charts.Chart:
+def _chart(result: AttackReport, norm: str, curve: Mapping[str, list[float]]) -> charts.Chart:
     unit = 255 if norm == "inf" and result.settings["colour_axis"] and not result.settings["bounds"] else 1
     series: dict[str, list[tuple[float, float | None]]] = {}
     for attack in result.attacks:
@@ -108,7 +108,7 @@ def _chart(result: Assessment, norm: str, curve: Mapping[str, list[float]]) -> c
     return charts.line_chart(f"Accuracy under {NORM_NAMES[norm]}", axis, {"worst case": worst, **series}, charts.share)
 
 
-def _card(result: Assessment, row: int) -> dict[str, Any]:
+def _card(result: AttackReport, row: int) -> dict[str, Any]:
     finding, pictures = result.findings[row], []
     if result.examples and result.settings["colour_axis"]:
         before, after = (

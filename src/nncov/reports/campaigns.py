@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nncov.data.records import Records
-from nncov.errors import counted, listed
-from nncov.findings.campaign import Campaign, Finding
+from nncov.errors import format_count, format_list
+from nncov.fuzzing.results import Campaign, Finding
 from nncov.reports import charts
 from nncov.reports.differences import marked
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import page
 from nncov.reports.pictures import as_pixels, data_uri
-from nncov.reports.wording import amount, percent, setting_text
+from nncov.reports.text import amount, percent, setting_text
 
 if TYPE_CHECKING:
-    from nncov.findings.replaying import Replay
+    from nncov.findings.replay import Replay
 
 SHOWN, SHOWN_CLASSES = 100, 200
 _STOPS = {"budget": "The budget was spent", "time": "The time was up"}
 
 
-def campaign_summary(campaign: Campaign) -> Outline:
+def campaign_summary(campaign: Campaign) -> Summary:
     c, coverage, control = campaign, campaign.coverage, campaign.control
     rows = {
         "evaluations": (f"{c.evaluations:,}", "evaluations"),
@@ -36,10 +36,10 @@ def campaign_summary(campaign: Campaign) -> Outline:
     ]
     table.append([f"{coverage['label']}, from {amount(coverage['before'], coverage['kind'])}", *after])
     titles = ["", f"guide {c.settings['guide']}", *(["control"] if control else [])]
-    seeds = counted(c.seeds, "seed") + f"; {c.seeds_set_aside:,} more failed unchanged" * bool(c.seeds_set_aside)
-    return Outline(
-        f"Fuzzing {c.settings['model']} on {listed(c.settings['sources'], 2)}",
-        f"{counted(c.distinct_failures, 'distinct failure')} on {c.seeds_broken:,} of {seeds}",
+    seeds = format_count(c.seeds, "seed") + f"; {c.seeds_set_aside:,} more failed unchanged" * bool(c.seeds_set_aside)
+    return Summary(
+        f"Fuzzing {c.settings['model']} on {format_list(c.settings['sources'], 2)}",
+        f"{format_count(c.distinct_failures, 'distinct failure')} on {c.seeds_broken:,} of {seeds}",
         [Section("", (), titles, table, [1, 2]), Section("", _remarks(c))],
         c.warnings,
     )
@@ -48,16 +48,16 @@ def campaign_summary(campaign: Campaign) -> Outline:
 def status_line(status: Mapping[str, Any]) -> str:
     rate = status["evaluations"] / max(status["seconds"], 1e-9)
     coverage = f"{status['criterion']} {amount(status['coverage'], status['kind'])}"
-    return f"{rate:,.0f}/s  {coverage}  {counted(status['distinct_failures'], 'failure')}"
+    return f"{rate:,.0f}/s  {coverage}  {format_count(status['distinct_failures'], 'failure')}"
 
 
-def replay_summary(replay: "Replay") -> Outline:
-    lines = [f"Rows of findings.npz: {listed(replay.failing, 10)}."] * bool(replay.failing)
+def replay_summary(replay: "Replay") -> Summary:
+    lines = [f"Rows of findings.npz: {format_list(replay.failing, 10)}."] * bool(replay.failing)
     if replay.originals_wrong:
         lines.append(f"This model also gets {replay.originals_wrong:,} of their originals wrong.")
     weights = "the weights that they were found on" if replay.same_weights else "other weights than they were found on"
-    verdict = f"{replay.still_failing:,} of {counted(replay.findings, 'finding')} still failing"
-    return Outline(verdict, f"With {weights}", [Section("", lines)], replay.warnings)
+    verdict = f"{replay.still_failing:,} of {format_count(replay.findings, 'finding')} still failing"
+    return Summary(verdict, f"With {weights}", [Section("", lines)], replay.warnings)
 
 
 def campaign_page(campaign: Campaign) -> str:
@@ -103,7 +103,7 @@ def _remarks(c: Campaign) -> list[str]:
     rate = f"{c.evaluations / c.seconds:,.0f} evaluations a second" if c.seconds else "no evaluations"
     lines = [
         f"{_STOPS.get(c.stop_reason, 'Stopped early')}: {rate}, "
-        f"{percent(c.failure_rate or 0)} of them failing; {counted(c.rejected, 'mutant')} rejected."
+        f"{percent(c.failure_rate or 0)} of them failing; {format_count(c.rejected, 'mutant')} rejected."
     ]
     if c.class_entropy is not None:
         lines.append(

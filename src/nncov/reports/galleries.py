@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nncov.reports.wording import percent
+from nncov.reports.text import percent
 from nncov.runs.run import Run
-from nncov.runs.samples import Sample, highest
+from nncov.runs.samples import Sample, top_indices
 
 FAILURES, SURPRISES, PER_GAP, CONFUSIONS = 48, 24, 12, 6
 _SURPRISE_SCORES = {
@@ -62,7 +62,7 @@ def suite_cards(run: Run, rows: Iterable[int], score: str | None = None) -> list
 def failure_cards(run: Run, rows: np.ndarray) -> list[Card]:
     """The most confident of these failures, after any that gave NaN."""
     confidence = run.table.scores.get("confidence", np.full(run.inputs, np.nan))
-    worst = rows[highest(np.nan_to_num(confidence[rows], nan=2), len(rows))].tolist()
+    worst = rows[top_indices(np.nan_to_num(confidence[rows], nan=2), len(rows))].tolist()
     pictured = [row for row in worst if int(run.table.index[row]) in run._samples]
     return suite_cards(run, (pictured or worst)[:FAILURES], "confidence")
 
@@ -70,7 +70,7 @@ def failure_cards(run: Run, rows: np.ndarray) -> list[Card]:
 def surprise_cards(run: Run) -> tuple[str, list[Card]]:
     """What surprising means for this run, and the inputs that are most so."""
     for score, meaning in _SURPRISE_SCORES.items():
-        if len(rows := highest(run.table.scores.get(score, np.zeros(0)), SURPRISES)):
+        if len(rows := top_indices(run.table.scores.get(score, np.zeros(0)), SURPRISES)):
             return meaning, suite_cards(run, rows.tolist(), score)
     return "", []
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nncov.reports.wording import amount
-from nncov.results import Kind
+from nncov.reports.text import amount
+from nncov.criteria.result import ValueKind
 from nncov.runs.activity import LayerActivity
 from nncov.runs.run import Run
 
@@ -23,7 +23,7 @@ class Cell:
     heat: float = 0.0
 
     @classmethod
-    def of(cls, value: float | None, kind: Kind, largest: float = 1.0) -> "Cell":
+    def of(cls, value: float | None, kind: ValueKind, largest: float = 1.0) -> "Cell":
         return cls("", None) if value is None else cls(amount(value, kind), value, round(value / (largest or 1), 3))
 
 

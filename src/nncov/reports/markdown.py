@@ -2,15 +2,15 @@
 
 import re
 
-from nncov.errors import printable
-from nncov.reports.outline import Outline, Section
+from nncov.errors import escape_control_characters
+from nncov.reports.summary import Summary, Section
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 # Code hosts turn these into links and notifications even when they are escaped. A word joiner stops that.
 _AUTOMATIC = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//)|(?<=www)(?=\.)")
 
 
-def as_markdown(outline: Outline) -> str:
+def as_markdown(outline: Summary) -> str:
     blocks = [f"### {_text(outline.title)}", _text(outline.subtitle)]
     for section in [*outline.filled, Section("Warnings", outline.warnings)]:
         if section.heading and (section.lines or section.rows):
@@ -27,4 +27,4 @@ def _table(section: Section) -> str:
 
 
 def _text(text: str) -> str:
-    return _AUTOMATIC.sub("\u2060", _MARKUP.sub(lambda found: "\\" + found[0], printable(text).strip()))
+    return _AUTOMATIC.sub("\u2060", _MARKUP.sub(lambda found: "\\" + found[0], escape_control_characters(text).strip()))

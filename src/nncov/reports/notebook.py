@@ -3,20 +3,20 @@
 import html
 from typing import TYPE_CHECKING
 
-from nncov.findings.assessments import Assessment, Defence, Robustness
-from nncov.findings.campaign import Campaign
-from nncov.layerlist import LayerList
+from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessResult
+from nncov.fuzzing.results import Campaign
+from nncov.capture.layer_list import LayerList
 from nncov.reports import summaries
 from nncov.reports.attacks import assessment_page, defence_summary
 from nncov.reports.campaigns import campaign_page
 from nncov.reports.pages import fragment
 from nncov.reports.robustness import robustness_page
-from nncov.runs.comparing import Diff
+from nncov.runs.comparison import Diff
 from nncov.runs.run import Run
 
 if TYPE_CHECKING:
-    from nncov.selection.minimizing import Subset
-    from nncov.selection.ranking import Ranking
+    from nncov.selection.subset import Subset
+    from nncov.selection.priority import Ranking
 
 
 def framed(page: str) -> str:
@@ -31,15 +31,15 @@ def campaign_html(campaign: Campaign) -> str:
     return framed(campaign_page(campaign))
 
 
-def assessment_html(result: Assessment) -> str:
+def assessment_html(result: AttackReport) -> str:
     return framed(assessment_page(result))
 
 
-def robustness_html(result: Robustness) -> str:
+def robustness_html(result: RobustnessResult) -> str:
     return framed(robustness_page(result))
 
 
-def defence_html(result: Defence) -> str:
+def defence_html(result: DefenceResult) -> str:
     return fragment(defence_summary(result))
 
 

@@ -12,20 +12,21 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from nncov.errors import counted, printable
-from nncov.files import PathLike, write_text
+from nncov.errors import format_count, escape_control_characters
+from nncov.io.files import PathLike, write_text
 from nncov.findings.folder import REPORT
-from nncov.reports import galleries, wording
+from nncov.reports import text as wording
+from nncov.reports import galleries
 from nncov.reports.charts import Chart, Figure
 from nncov.reports.curves import growth_curve
 from nncov.reports.heatmap import Cell, heat_map
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.plates import side_by_side
 from nncov.reports.summaries import diff_summary, run_title
-from nncov.runs.classwise import by_class
-from nncov.runs.comparing import Diff
+from nncov.runs.per_class import by_class
+from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
-from nncov.runs.origin import shown
+from nncov.runs.origin import format_setting
 from nncov.runs.run import Run
 from nncov.version import __version__
 
@@ -42,7 +43,7 @@ def run_page(run: Run, gates: Sequence[Gate]) -> str:
         "model": origin.model,
         "suite": ", ".join(run.sources),
         "reference": ", ".join(origin.reference["sources"]) if origin.reference else "none",
-        **{f"--{key.replace('_', '-')}": shown(value) for key, value in origin.settings.items()},
+        **{f"--{key.replace('_', '-')}": format_setting(value) for key, value in origin.settings.items()},
         "trace": run.trace or "none",
         **{f"fingerprint of the {key}": value for key, value in origin.fingerprints.items() if value},
         "fingerprint of the suite": run.table.fingerprint,
@@ -87,11 +88,11 @@ def diff_page(diff: Diff) -> str:
     )
 
 
-def outline_page(command: str, outline: Outline, charts: Sequence[Chart] = (), more: Sequence[Section] = ()) -> str:
+def outline_page(command: str, outline: Summary, charts: Sequence[Chart] = (), more: Sequence[Section] = ()) -> str:
     return page("outline.html", command=command, title=outline.title, outline=outline, charts=charts, more=more)
 
 
-def study_page(command: str, outline: Outline, figures: Sequence[Figure], more: Sequence[Section] = ()) -> str:
+def study_page(command: str, outline: Summary, figures: Sequence[Figure], more: Sequence[Section] = ()) -> str:
     return page("study.html", command=command, title=outline.title, outline=outline, figures=figures, more=more)
 
 
@@ -109,7 +110,7 @@ def write_page(make: Callable[[], str], html: PathLike | None, folder: PathLike 
         write_text(path, text)
 
 
-def fragment(outline: Outline) -> str:
+def fragment(outline: Summary) -> str:
     return _templates().get_template("fragment.html").render(outline=outline)
 
 
@@ -131,13 +132,13 @@ def _templates() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value[:MAX_TEXT]) if type(value) is str else value,
+        finalize=lambda value: escape_control_characters(value[:MAX_TEXT]) if type(value) is str else value,
     )
     environment.globals |= {
         "w": wording,
         "galleries": galleries,
         "Cell": Cell,
-        "counted": counted,
+        "counted": format_count,
         "version": __version__,
     }
     environment.filters["number"] = "{:,}".format

@@ -5,19 +5,19 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nncov.files import PathLike, check_document, write_text
+from nncov.io.files import PathLike, check_document, write_text
 from nncov.reports.junit import as_junit
 from nncov.reports.markdown import as_markdown
 from nncov.reports.notebook import framed
-from nncov.reports.outline import Outline
+from nncov.reports.summary import Summary
 from nncov.reports.pages import diff_page, run_page
 from nncov.reports.summaries import diff_summary, run_summary
-from nncov.reports.wording import json_text
-from nncov.runs.classwise import by_class
-from nncov.runs.comparing import Diff, compare, drop_gates
-from nncov.runs.gates import ACCURACY, Gate, Limits, floors
+from nncov.reports.text import json_text
+from nncov.runs.per_class import by_class
+from nncov.runs.comparison import Diff, compare, drop_gates
+from nncov.runs.gates import ACCURACY, Gate, Limits, fail_under_gates
 from nncov.runs.run import Run, as_run
-from nncov.storage import interpreting
+from nncov.io.storage import report_damage
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def report(
     A failed gate raises nothing: `assert nncov.report(run, fail_under={"region": 0.8}).passed`.
     """
     loaded = as_run(run, samples)
-    result = Report(loaded, floors(loaded, fail_under))
+    result = Report(loaded, fail_under_gates(loaded, fail_under))
     _write(result, {"html": html, "markdown": markdown, "junit": junit, "json": json})
     return result
 
@@ -80,7 +80,7 @@ def diff(
     """
     names = " and ".join(name if isinstance(run, Run) else str(run) for name, run in (("A", a), ("B", b)))
     first, second = as_run(a, samples), as_run(b, samples)
-    with interpreting("run", first._file, second._file):
+    with report_damage("run", first._file, second._file):
         found = compare(first, second, names)
     drop = str(max_drop) if isinstance(max_drop, int | float) else max_drop
     result = replace(found, gates=drop_gates(found, fail_under, drop, max_new_failures))
@@ -88,7 +88,7 @@ def diff(
     return result
 
 
-def outline(result: Report | Diff) -> Outline:
+def outline(result: Report | Diff) -> Summary:
     with _interpreting(result):
         return diff_summary(result) if isinstance(result, Diff) else run_summary(result.run, result.gates)
 
@@ -110,7 +110,7 @@ def documents(result: Report | Diff, forms: Iterable[str]) -> dict[str, str]:
 def _interpreting(result: Report | Diff) -> AbstractContextManager[None]:
     """A criterion's details and state have no fixed form, so they cannot be checked as a run is loaded."""
     runs = (result.a, result.b) if isinstance(result, Diff) else (result.run,)
-    return interpreting("run", *(run._file for run in runs))
+    return report_damage("run", *(run._file for run in runs))
 
 
 def _write(result: Report | Diff, paths: dict[str, PathLike | None]) -> None:

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from nncov.errors import counted, listed
-from nncov.findings.assessments import Robustness
+from nncov.errors import format_count, format_list
+from nncov.adversarial.results import RobustnessResult
 from nncov.reports import charts
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import outline_page
-from nncov.reports.wording import NORM_NAMES, number
+from nncov.reports.text import NORM_NAMES, number
 
 SHOWN, BINS = 500, 20
 
 
-def robustness_summary(result: Robustness) -> Outline:
+def robustness_summary(result: RobustnessResult) -> Summary:
     clever, bound = result.clever, result.lipschitz
     known, lines = [score for score in clever.scores if score is not None], []
     if known:
@@ -23,7 +23,7 @@ def robustness_summary(result: Robustness) -> Outline:
             f"{clever.fallbacks:,} from the largest gradient, for want of a fit.",
             f"Radius {clever.radius:g}; {clever.batches:,} sets of {clever.samples:,} points; "
             + (
-                f"the top {counted(clever.rivals, 'other class', 'other classes')}."
+                f"the top {format_count(clever.rivals, 'other class', 'other classes')}."
                 if clever.target is None
                 else f"target {clever.target}."
             ),
@@ -33,9 +33,9 @@ def robustness_summary(result: Robustness) -> Outline:
         verdict = (
             f"log10 = {bound.log10:.4g}, in L∞. It holds for every input, and for a deep network is far from tight."
         )
-    return Outline(
-        f"Robustness of {result.model} on {listed(result.sources, 2)}",
-        counted(len(clever.inputs), "input"),
+    return Summary(
+        f"Robustness of {result.model} on {format_list(result.sources, 2)}",
+        format_count(len(clever.inputs), "input"),
         [
             Section(f"CLEVER in {NORM_NAMES[clever.norm]}", lines or ["Undefined."]),
             Section("Lipschitz bound", [verdict]),
@@ -44,7 +44,7 @@ def robustness_summary(result: Robustness) -> Outline:
     )
 
 
-def robustness_page(result: Robustness) -> str:
+def robustness_page(result: RobustnessResult) -> str:
     clever = result.clever
     scored = sorted((row for row in clever.inputs if row["score"] is not None), key=lambda row: row["score"])
     rows = [

@@ -5,28 +5,28 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nncov.errors import counted, listed
-from nncov.layerlist import LayerList
-from nncov.reports import wording
-from nncov.reports.outline import Outline, Section
-from nncov.reports.wording import amount, difference, percent
-from nncov.runs.comparing import Diff
+from nncov.errors import format_count, format_list
+from nncov.capture.layer_list import LayerList
+from nncov.reports import text as wording
+from nncov.reports.summary import Summary, Section
+from nncov.reports.text import amount, difference, percent
+from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.run import Run
 
 if TYPE_CHECKING:
-    from nncov.selection.minimizing import Subset
-    from nncov.selection.ranking import Ranking
+    from nncov.selection.subset import Subset
+    from nncov.selection.priority import Ranking
 
 SHOWN = 10
 
 
 def run_title(run: Run) -> str:
     shard = f" (shard {run.shards[0][0]}/{run.shards[0][1]})" if len(run.shards) == 1 else ""
-    return f"{run.origin.model} on {listed(run.sources, 2)}{shard}"
+    return f"{run.origin.model} on {format_list(run.sources, 2)}{shard}"
 
 
-def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Outline:
+def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Summary:
     rows = [
         (result.label, amount(result.value, result.kind), wording.remark(result)) for result in wording.in_order(run)
     ]
@@ -38,12 +38,12 @@ def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Outline:
     never, missed = (sum(len(getattr(layer, key)) for layer in run.layers) for key in ("never_active", "missed"))
     if run.origin.reference and (never or missed):
         notes.insert(0, f"Neurons never above 0: {never:,} on the reference either, {missed:,} on this suite only.")
-    return Outline(
+    return Summary(
         run_title(run), wording.headline(run), [*sections, Section("Notes", notes), _gates(gates)], run.warnings
     )
 
 
-def diff_summary(diff: Diff, shown: int = SHOWN) -> Outline:
+def diff_summary(diff: Diff, shown: int = SHOWN) -> Summary:
     suites, a, b = diff.compares == "suites", diff.a, diff.b
     changes = [*([diff.accuracy] if a.accuracy is not None or b.accuracy is not None else []), *diff.criteria]
     rows = [
@@ -72,18 +72,18 @@ def diff_summary(diff: Diff, shown: int = SHOWN) -> Outline:
             _failing(diff, shown),
         ]
     title = "Two suites on one model" if suites else "Two models on one suite"
-    subtitle = f"{a.inputs:,} and {b.inputs:,} inputs" if suites else counted(b.inputs, "input")
-    return Outline(title, subtitle, [*sections, _gates(diff.gates)], diff.warnings)
+    subtitle = f"{a.inputs:,} and {b.inputs:,} inputs" if suites else format_count(b.inputs, "input")
+    return Summary(title, subtitle, [*sections, _gates(diff.gates)], diff.warnings)
 
 
-def layer_summary(found: LayerList) -> Outline:
+def layer_summary(found: LayerList) -> Summary:
     reasons: dict[str, list[str]] = {}
     for layer in found.skipped:
         reasons.setdefault(layer.reason, []).append(layer.name)
     measured = [(layer.name, layer.type, f"{layer.neurons:,}") for layer in found.measured]
     skipped = [(reason, ", ".join(names)) for reason, names in reasons.items()]
-    return Outline(
-        f"Measured: {counted(found.neurons, 'neuron')} in {counted(len(measured), 'layer')}",
+    return Summary(
+        f"Measured: {format_count(found.neurons, 'neuron')} in {format_count(len(measured), 'layer')}",
         f"Trace: {found.trace or 'none'}",
         [
             Section("", (), ["layer", "type", "neurons"], measured, [2]),
@@ -93,36 +93,36 @@ def layer_summary(found: LayerList) -> Outline:
     )
 
 
-def ranking_summary(ranking: "Ranking", shown: int = SHOWN) -> Outline:
+def ranking_summary(ranking: "Ranking", shown: int = SHOWN) -> Summary:
     first = ranking.rows()[:shown]
     titles = [key for key in first[0] if any(row[key] is not None for row in first)]
     rows = [[_cell(row[key]) for key in titles] for row in first]
     lines = []
     if ranking.apfd is not None and ranking.apfd_random:
         low, high = ranking.apfd_random
-        failures = counted(ranking.failures, "failure")
+        failures = format_count(ranking.failures, "failure")
         lines.append(
             f"APFD {ranking.apfd:.3f} over {failures}; a random order gives 0.5 (95%: {low:.3f} to {high:.3f})."
         )
     if ranking.diversity is not None:
         lines.append(f"Geometric diversity {ranking.diversity:.5g}; compare it only between suites of this size.")
     numeric = [at for at, key in enumerate(titles) if key in ("rank", "index", "score")]
-    return Outline(
-        f"{counted(len(ranking.order), 'input')} ranked by {ranking.by}",
+    return Summary(
+        f"{format_count(len(ranking.order), 'input')} ranked by {ranking.by}",
         f"The first {len(rows)} to label:",
         [Section("", (), titles, rows, numeric), Section("", lines)],
         ranking.warnings,
     )
 
 
-def subset_summary(subset: "Subset") -> Outline:
+def subset_summary(subset: "Subset") -> Summary:
     rows = [(c["label"], percent(c["value_before"]), percent(c["value"])) for c in subset.criteria]
     lines = ["The subset keeps these criteria only. Its accuracy is not an estimate of the model's."]
     if subset.failures:
         remedy = "; --keep-failures keeps them all" * (subset.failures_kept < subset.failures)
-        lines.insert(0, f"It holds {subset.failures_kept:,} of the {counted(subset.failures, 'failure')}{remedy}.")
-    return Outline(
-        f"Kept {len(subset.kept):,} of {counted(subset.inputs, 'input')}",
+        lines.insert(0, f"It holds {subset.failures_kept:,} of the {format_count(subset.failures, 'failure')}{remedy}.")
+    return Summary(
+        f"Kept {len(subset.kept):,} of {format_count(subset.inputs, 'input')}",
         f"{percent(len(subset.kept) / subset.inputs)} of the suite",
         [Section("", (), ["criterion", "suite", "subset"], rows, [1, 2]), Section("", lines)],
         subset.warnings,
@@ -157,7 +157,7 @@ def _failing(diff: Diff, shown: int) -> Section:
     if b.accuracy is None:
         changed = int((diff.a.table.predicted != table.predicted).sum())
         return Section(
-            "Predictions", [f"No labels. The prediction changes for {counted(changed, 'input')}."] * bool(b.classes)
+            "Predictions", [f"No labels. The prediction changes for {format_count(changed, 'input')}."] * bool(b.classes)
         )
     rows = [
         (
@@ -169,6 +169,6 @@ def _failing(diff: Diff, shown: int) -> Section:
     ]
     rest = f" The first {shown}:" * (len(diff.newly_failing) > shown)
     line = (
-        f"{counted(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing.{rest}"
+        f"{format_count(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing.{rest}"
     )
     return Section("Newly failing", [line], ["input", "label", "B predicts"], rows)

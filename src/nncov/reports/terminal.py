@@ -6,17 +6,17 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from nncov.errors import printable
-from nncov.reports.outline import Outline, Section
+from nncov.errors import escape_control_characters
+from nncov.reports.summary import Summary, Section
 
 LOG_WIDTH = 120
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style=style)
+    return Text(escape_control_characters(text), style=style)
 
 
-def renderable(outline: Outline) -> RenderableType:
+def renderable(outline: Summary) -> RenderableType:
     """Without the warnings, which go to standard error."""
     parts: list[RenderableType] = [plain(outline.title, "bold"), plain(outline.subtitle)]
     for section in outline.filled:
@@ -26,7 +26,7 @@ def renderable(outline: Outline) -> RenderableType:
     return Group(*parts)
 
 
-def as_text(outline: Outline) -> str:
+def as_text(outline: Summary) -> str:
     file = io.StringIO()
     Console(file=file, width=LOG_WIDTH, color_system=None).print(renderable(outline))
     return "".join(f"{line.rstrip()}\n" for line in file.getvalue().splitlines())

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from nncov.runs.blocks import Block
+from nncov.capture.blocks import ActivationBlock
 from nncov.runs.samples import Sample, Samples
 from nncov.runs.thumbnails import jpegs
 
 
-class Album:
+class ThumbnailStore:
     def __init__(self) -> None:
         self._kept: dict[int, tuple[int, str | None, np.ndarray | None]] = {}
 
-    def keep(self, indices: Iterable[int], block: Block) -> None:
+    def keep(self, indices: Iterable[int], block: ActivationBlock) -> None:
         """From now on, only the inputs at `indices`: those held already, and those in `block`."""
         rows = {index: row for row, index in enumerate(block.indices.tolist())}
         labels, kept = block.labels.tolist(), {}

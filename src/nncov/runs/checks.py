@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nncov.errors import counted, listed
-from nncov.layerlist import NEEDS_ATTENTION
+from nncov.errors import format_count, format_list
+from nncov.capture.layer_list import NEEDS_ATTENTION
 
 if TYPE_CHECKING:
     from nncov.runs.run import Run
@@ -19,17 +19,17 @@ def run_warnings(run: "Run") -> Iterator[str]:
     if not len(table):
         yield "The suite is empty. Check the data and any --shard; a generator can be read only once."
     if len(bad := np.flatnonzero(~table.finite)):
-        names = listed(map(table.describe, bad.tolist()), 10)
-        yield f"{counted(len(bad), 'input')} gave NaN or infinity, which no criterion counts: {names}."
+        names = format_list(map(table.describe, bad.tolist()), 10)
+        yield f"{format_count(len(bad), 'input')} gave NaN or infinity, which no criterion counts: {names}."
     yield from _label_warnings(run)
     if table.finite.any() and (unreached := [layer.name for layer in run.layers if not layer.inputs]):
-        yield f"No input of the suite reached {listed(unreached)}; these layers count as not covered."
+        yield f"No input of the suite reached {format_list(unreached)}; these layers count as not covered."
     for reason in NEEDS_ATTENTION:
-        if names := listed(layer.name for layer in run.skipped if layer.reason == reason):
+        if names := format_list(layer.name for layer in run.skipped if layer.reason == reason):
             yield f"Not measured: {names} ({reason})."
     if len(run.shards) > 1 and len(run.shards) < (count := run.shards[0][1]):
         missing = sorted(set(range(min(count, 10_000))) - {index for index, _ in run.shards})
-        yield f"This is {len(run.shards)} of {count} shards. Missing: {listed(missing)}."
+        yield f"This is {len(run.shards)} of {count} shards. Missing: {format_list(missing)}."
     remarks: dict[str, list[str]] = {}
     for result in run.criteria:
         for warning in result.warnings:
@@ -43,7 +43,7 @@ def _label_warnings(run: "Run") -> Iterator[str]:
         return
     if len(beyond := labels[labels >= run.classes]):
         yield (
-            f"{counted(len(beyond), 'input')} with a label that the model lacks ({listed(np.unique(beyond))}), "
+            f"{format_count(len(beyond), 'input')} with a label that the model lacks ({format_list(np.unique(beyond))}), "
             f"counted as wrong. Its classes are 0 to {run.classes - 1}."
         )
     chance = 1 / run.classes

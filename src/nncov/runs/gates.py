@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from nncov.errors import UsageError
-from nncov.lookup import Described, find
-from nncov.results import Kind
+from nncov.criteria.lookup import Described, find_criterion
+from nncov.criteria.result import ValueKind
 from nncov.runs.run import Run
-from nncov.specs import parse_number
+from nncov.config.specs import parse_number
 
 Limits = Mapping[str, float | str] | Iterable[str] | str | None
 """{"kmnc": 0.8}, or text such as "kmnc=80%"."""
@@ -22,7 +22,7 @@ _ROUNDING = 1e-12
 class Gate:
     name: str
     rule: Literal["fail-under", "max-drop", "max-new-failures"]
-    kind: Kind
+    kind: ValueKind
     limit: float
     value: float | None
     """The value, the drop or the number of new failures. An undefined one fails."""
@@ -62,11 +62,11 @@ def parse_limits(limits: Limits, flag: str) -> list[tuple[str, float]]:
     return parsed
 
 
-def resolve(name: str, limit: float, criteria: Sequence[Described], flag: str) -> tuple[str, Kind]:
+def resolve(name: str, limit: float, criteria: Sequence[Described], flag: str) -> tuple[str, ValueKind]:
     """The label and kind of what a limit is on. Call it early, so that a slip fails before the work."""
     if not name:
         raise UsageError(f"{flag} needs a name, as in kmnc={limit:g} or accuracy={limit:g}.")
-    found = None if name.lower() == ACCURACY else find(name, criteria)
+    found = None if name.lower() == ACCURACY else find_criterion(name, criteria)
     label, kind = (ACCURACY, "share") if found is None else (found.label, found.kind)
     if isinstance(limit, _Percentage) and kind != "share":
         raise UsageError(f"{label} is a {kind}, not a share, so {flag} takes a plain number for it. Drop the %.")
@@ -76,12 +76,12 @@ def resolve(name: str, limit: float, criteria: Sequence[Described], flag: str) -
     return label, "share" if found is None else found.kind
 
 
-def check_floors(fail_under: Limits, criteria: Sequence[Described]) -> None:
+def check_fail_under(fail_under: Limits, criteria: Sequence[Described]) -> None:
     for name, limit in parse_limits(fail_under, "--fail-under"):
         resolve(name, limit, criteria, "--fail-under")
 
 
-def floors(run: Run, fail_under: Limits) -> tuple[Gate, ...]:
+def fail_under_gates(run: Run, fail_under: Limits) -> tuple[Gate, ...]:
     gates = []
     for name, limit in parse_limits(fail_under, "--fail-under"):
         label, kind = resolve(name, limit, run.criteria, "--fail-under")

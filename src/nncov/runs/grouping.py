@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.data.batch import Batch
 
 CPU_TOKENS, DEVICE_TOKENS = 1024, 8192

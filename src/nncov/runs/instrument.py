@@ -10,22 +10,22 @@ from typing import Any
 
 import torch
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.capture.capture import Capture
 from nncov.capture.selection import CaptureSettings
 from nncov.criteria.reference import FLOAT32_TOLERANCE
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, counted
-from nncov.models.borrowing import borrowed, choose_device
-from nncov.models.feeding import Feeder
-from nncov.models.loading import ModelLike, load_model
+from nncov.errors import NncovError, format_count
+from nncov.models.eval_mode import eval_mode, choose_device
+from nncov.models.runner import ModelRunner
+from nncov.models.loader import ModelLike, load_model
 from nncov.models.outputs import Head
-from nncov.models.unwrapping import fingerprint
-from nncov.runs.blocks import BLOCK_VALUES, Block, Gatherer
+from nncov.models.wrappers import fingerprint
+from nncov.capture.blocks import BLOCK_VALUES, ActivationBlock, BlockBuffer
 from nncov.runs.grouping import Part, by_length, in_order
 from nncov.runs.intake import Intake
-from nncov.runs.options import Options, check_options
+from nncov.config.options import Options, check_options
 from nncov.runs.origin import Origin
 from nncov.runs.thumbnails import thumbnails_of
 
@@ -56,7 +56,7 @@ class Instrument(Intake):
         head.task = self.model.task if head.task == "auto" else head.task
         self._truncated: set[int] = set()
         self.device = choose_device(self.model, options.get("device"))
-        self.feeder = Feeder(self.model, self.device, options.get("channels"), options.get("bounds"))
+        self.feeder = ModelRunner(self.model, self.device, options.get("channels"), options.get("bounds"))
         self.capture = Capture(self.feeder, head, settings, options.get("mask"))
         super().__init__(options, self.feeder, head)
 
@@ -79,7 +79,7 @@ class Instrument(Intake):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with borrowed(self.model.module, self.device, self.seed), self.capture.installed():
+        with eval_mode(self.model.module, self.device, self.seed), self.capture.installed():
             yield
 
     def start(self, suite: Suite) -> Iterator[Batch]:
@@ -93,9 +93,9 @@ class Instrument(Intake):
 
     def blocks(
         self, suite: Suite, stage: str, batches: Iterator[Batch] | None = None, done: int = 0
-    ) -> Iterator[Block]:
+    ) -> Iterator[ActivationBlock]:
         """`done` inputs of the suite came before `batches`."""
-        gatherer = Gatherer()
+        gatherer = BlockBuffer()
 
         def advance(start: int, count: int) -> None:
             self.report(stage, start + count, suite.estimate)
@@ -150,11 +150,11 @@ class Instrument(Intake):
             advance(len(order))
         yield from in_order(chunk, order, parts, BLOCK_VALUES)
 
-    def block(self, batch: Batch, activations: Activations) -> Block:
+    def block(self, batch: Batch, activations: Activations) -> ActivationBlock:
         samples = self.options.get("samples", True)
         pictures = self.feeder.pictures(batch) if samples and self._pictures else None
         small = None if pictures is None else thumbnails_of(pictures, self.options.get("bounds"))
-        return Block.of(batch, activations, small, samples)
+        return ActivationBlock.of(batch, activations, small, samples)
 
     def check_layers(self) -> None:
         if not self.capture.widths:
@@ -170,7 +170,7 @@ class Instrument(Intake):
         ]
         if self._truncated:
             found.append(
-                f"{counted(len(self._truncated), 'text')} truncated to {self.model.encoder.max_length:,} tokens."
+                f"{format_count(len(self._truncated), 'text')} truncated to {self.model.encoder.max_length:,} tokens."
             )
         outputs, given = self.capture.head.classes, self.classes
         if outputs and given and given.names and max(given.names) >= outputs:

@@ -5,18 +5,18 @@ from typing import Any
 from nncov.data.classes import read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import Shard, Suite, open_suite
-from nncov.data.table import heading
-from nncov.errors import NncovError, counted, listed
-from nncov.models.calling import arity
-from nncov.models.encoding import Numbers
-from nncov.models.feeding import Feeder
+from nncov.data.table import normalise_column_name
+from nncov.errors import NncovError, format_count, format_list
+from nncov.models.signatures import arity
+from nncov.models.encoders import NumericEncoder
+from nncov.models.runner import ModelRunner
 from nncov.models.outputs import Head
-from nncov.runs.options import Options
-from nncov.specs import titles
+from nncov.config.options import Options
+from nncov.config.specs import split_column_names
 
 
 class Intake:
-    def __init__(self, options: Options, feeder: Feeder, head: Head) -> None:
+    def __init__(self, options: Options, feeder: ModelRunner, head: Head) -> None:
         self.options, self.model, self.feeder, self._head = options, feeder.model, feeder, head
         self.arity = arity(feeder.module)
         self._columns: list[str] | None = None
@@ -37,13 +37,13 @@ class Intake:
 
     def _checked(self, suite: Suite) -> Suite:
         """Without an encoder a table's columns go to the model in their order, so all tables need the same."""
-        for source in suite.sources if isinstance(self.model.encoder, Numbers) else ():
-            columns = source.columns and [heading(title) or title for title in source.columns]
+        for source in suite.sources if isinstance(self.model.encoder, NumericEncoder) else ():
+            columns = source.columns and [normalise_column_name(title) or title for title in source.columns]
             self._columns = self._columns or columns
             if columns and self._columns and columns != self._columns:
                 raise NncovError(
-                    f"{source.name} has the input columns {listed(columns, 20)}, and the other data "
-                    f"{listed(self._columns, 20)}. Give the model's order with --columns."
+                    f"{source.name} has the input columns {format_list(columns, 20)}, and the other data "
+                    f"{format_list(self._columns, 20)}. Give the model's order with --columns."
                 )
         return suite
 
@@ -58,8 +58,8 @@ class Intake:
             arity=self.arity,
             batch_axis=self.options.get("batch_axis"),
             label=self.options.get("label"),
-            text=titles(self.options.get("text")),
-            columns=titles(self.options.get("columns")),
+            text=split_column_names(self.options.get("text")),
+            columns=split_column_names(self.options.get("columns")),
             takes_text=self.model.encoder.takes_text,
             takes_gaps=self.model.encoder.takes_gaps,
         )
@@ -78,7 +78,7 @@ class Intake:
                 self.class_names = self.class_names or dict(enumerate(names))
                 continue
             warning = (
-                f"Labels are ignored: {source.name} names {counted(len(names), 'class', 'classes')} and the model "
+                f"Labels are ignored: {source.name} names {format_count(len(names), 'class', 'classes')} and the model "
                 f"has {classes:,}, so the label order is unknown. Map the names to indices with --classes FILE."
             )
             self._warnings += [warning] * (warning not in self._warnings)

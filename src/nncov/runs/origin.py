@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from nncov.specs import spell
+from nncov.config.specs import format_value
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Origin:
             # The task stays "auto" until the model has run, as in an empty shard. Arrays have no columns.
             unknown = (key == "task" and "auto" in (mine, theirs)) or (key == "columns" and not (mine and theirs))
             if mine != theirs and not unknown:
-                found.append(f"--{key.replace('_', '-')} ({shown(mine)} and {shown(theirs)})")
+                found.append(f"--{key.replace('_', '-')} ({format_setting(mine)} and {format_setting(theirs)})")
         mine, theirs = self.reference or {}, other.reference or {}
         if reference and mine.get("fingerprint") != theirs.get("fingerprint"):
             found.append(f"the reference data ({_described(mine)} and {_described(theirs)})")
@@ -46,8 +46,8 @@ class Origin:
         return found
 
 
-def shown(value: Any) -> str:
-    return (",".join(map(spell, value)) or "none") if isinstance(value, list | tuple) else spell(value)
+def format_setting(value: Any) -> str:
+    return (",".join(map(format_value, value)) or "none") if isinstance(value, list | tuple) else format_value(value)
 
 
 def _described(reference: Mapping[str, Any]) -> str:

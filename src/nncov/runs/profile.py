@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from nncov.capture.planning import TraceSite
+from nncov.capture.plan import TraceSite
 from nncov.criteria.reference import Reference
-from nncov.files import PathLike
+from nncov.io.files import PathLike
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
 from nncov.runs.soundness import MAX_CLASSES, check_origin, expect
-from nncov.schema import check_fields
-from nncov.storage import interpreting, read_tree, write_tree
-from nncov.tensors import to_arrays, to_tensors
+from nncov.io.schema import check_fields
+from nncov.io.storage import report_damage, read_tree, write_tree
+from nncov.data.tensors import to_arrays, to_tensors
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +67,7 @@ class Profile:
     def load(cls, path: PathLike) -> "Profile":
         """Read a profile file. No code is run."""
         tree = read_tree(path, "profile")
-        with interpreting("profile", path):
+        with report_damage("profile", path):
             trace = tree["trace"]
             profile = cls(
                 Origin(**tree["origin"]),

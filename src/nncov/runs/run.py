@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from nncov.files import PathLike
-from nncov.layerlist import SkippedLayer
-from nncov.lookup import find
-from nncov.results import Result, strict_dict
+from nncov.io.files import PathLike
+from nncov.capture.layer_list import SkippedLayer
+from nncov.criteria.lookup import find_criterion
+from nncov.criteria.result import Result, to_json_dict
 from nncov.runs.activity import LayerActivity
 from nncov.runs.checks import run_warnings
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
 from nncov.runs.soundness import check_run
 from nncov.runs.table import InputTable
-from nncov.storage import interpreting, read_tree, write_tree
+from nncov.io.storage import report_damage, read_tree, write_tree
 from nncov.version import __version__
 
 
@@ -62,7 +62,7 @@ class Run:
         return (*self._warnings, *run_warnings(self))
 
     def __getitem__(self, spec: str) -> Result:
-        return find(spec, self.criteria)
+        return find_criterion(spec, self.criteria)
 
     def __contains__(self, spec: str) -> bool:
         return any(result.label == spec or result.name == spec for result in self.criteria)
@@ -92,7 +92,7 @@ class Run:
             {key: getattr(layer, key) for key in ("name", "type", "neurons", "inputs", "never_active", "missed")}
             for layer in self.layers
         ]
-        return strict_dict(
+        return to_json_dict(
             {
                 "format": 1,
                 "version": __version__,
@@ -136,7 +136,7 @@ class Run:
     def load(cls, path: PathLike) -> "Run":
         """Read a run file. No code is run, and no model is needed."""
         tree = read_tree(path, "run")
-        with interpreting("run", path):
+        with report_damage("run", path):
             run = cls(
                 criteria=tuple(map(Result.from_tree, tree["criteria"])),
                 layers=tuple(LayerActivity(**layer) for layer in tree["layers"]),

@@ -31,12 +31,12 @@ def worth_keeping(table: InputTable) -> np.ndarray:
     """Rows: the most confident failures, the highest of each score, and some that were not finite."""
     failures = np.flatnonzero(table.failed)
     if "confidence" in table.scores:
-        failures = failures[highest(table.scores["confidence"][failures], FAILURES)]
-    surprising = [highest(values, PER_SCORE) for key, values in table.scores.items() if key not in _NOT_SURPRISE]
+        failures = failures[top_indices(table.scores["confidence"][failures], FAILURES)]
+    surprising = [top_indices(values, PER_SCORE) for key, values in table.scores.items() if key not in _NOT_SURPRISE]
     return np.unique(np.concatenate([failures[:FAILURES], np.flatnonzero(~table.finite)[:PER_SCORE], *surprising]))
 
 
-def highest(values: np.ndarray, count: int) -> np.ndarray:
+def top_indices(values: np.ndarray, count: int) -> np.ndarray:
     """Positions, highest value first. Ties go to the earlier, and NaN is left out."""
     order = np.argsort(-values, kind="stable")[:count]
     return np.asarray(order[~np.isnan(values[order])])

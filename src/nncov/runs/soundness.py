@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from nncov.runs.origin import Origin
 from nncov.runs.table import COLUMNS, InputTable
-from nncov.schema import check_fields
+from nncov.io.schema import check_fields
 
 if TYPE_CHECKING:
     from nncov.runs.run import Run

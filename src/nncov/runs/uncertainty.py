@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from nncov.tensors import precise
+from nncov.data.tensors import to_float64
 
 
 def uncertainty(logits: Tensor) -> dict[str, Tensor]:
-    p = precise(logits).softmax(1)
+    p = to_float64(logits).softmax(1)
     first, second = p.topk(2).values.unbind(1)
     return {
         "confidence": first,

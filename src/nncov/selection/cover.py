@@ -8,8 +8,8 @@ import torch
 
 from nncov.criteria.base import Criterion
 from nncov.criteria.share import ShareCriterion
-from nncov.errors import NncovError, UsageError, listed
-from nncov.runs.blocks import Block
+from nncov.errors import NncovError, UsageError, format_list
+from nncov.capture.blocks import ActivationBlock
 
 MAX_HITS = 2**29
 
@@ -17,12 +17,12 @@ MAX_HITS = 2**29
 def share_criteria(criteria: Sequence[Criterion]) -> list[ShareCriterion]:
     if others := [criterion.label for criterion in criteria if not isinstance(criterion, ShareCriterion)]:
         raise UsageError(
-            f"Inputs can be chosen only by criteria that are shares, not {listed(others)}. Try kmnc or region."
+            f"Inputs can be chosen only by criteria that are shares, not {format_list(others)}. Try kmnc or region."
         )
     return [criterion for criterion in criteria if isinstance(criterion, ShareCriterion)]
 
 
-class Cover:
+class GreedyCover:
     """For each input, in the order added, the cells of all the criteria that it hits."""
 
     def __init__(self, criteria: Sequence[ShareCriterion]) -> None:
@@ -35,7 +35,7 @@ class Cover:
     def cells(self) -> int:
         return self._cells
 
-    def add(self, block: Block) -> None:
+    def add(self, block: ActivationBlock) -> None:
         batch, usable = block.activations.only_finite(), block.activations.finite.cpu().nonzero()[:, 0]
         nothing = torch.zeros(0, dtype=torch.int32, device="cpu")
         rows, cells = [nothing], [nothing]

@@ -9,8 +9,8 @@ import numpy as np
 
 from nncov.data.cells import MISSING, typed_column
 from nncov.data.sheets import Sheet
-from nncov.data.table import heading
-from nncov.errors import NncovError, UsageError, counted, listed, suggest
+from nncov.data.table import normalise_column_name
+from nncov.errors import NncovError, UsageError, format_count, format_list, suggest_choice
 
 _GAPS = (*MISSING, "", "undefined")
 _NUMERAL = re.compile(r"'?[-+\u2212(]?([\d.,\s'\u2019]*\d[.,]?([eE][-+]?\d+)?|inf(inity)?)[-)]?\s?%?", re.IGNORECASE)
@@ -20,9 +20,9 @@ def titled(sheet: Sheet, wanted: Iterable[str]) -> list[str]:
     """The sheet's own spelling of each title."""
     found = []
     for name in wanted:
-        matches = [name] if name in sheet.columns else [t for t in sheet.columns if heading(t) == heading(name)]
+        matches = [name] if name in sheet.columns else [t for t in sheet.columns if normalise_column_name(t) == normalise_column_name(name)]
         if len(matches) != 1:
-            raise UsageError(f"{sheet.name} has no one column '{name}'. {suggest(name, sheet.columns)}")
+            raise UsageError(f"{sheet.name} has no one column '{name}'. {suggest_choice(name, sheet.columns)}")
         found.append(matches[0])
     return list(dict.fromkeys(found))
 
@@ -35,8 +35,8 @@ def numbers_in(sheet: Sheet, title: str) -> np.ndarray | None:
     if 2 * len(words) > sum(cell is not None for cell in cells):
         return None
     if words:
-        shown = listed((f"'{str(cells[row])[:40]}' (line {sheet.lines[row]})" for row in words), 3)
-        sheet.warnings.append(f"{title}: {counted(len(words), 'cell')} of text taken for gaps: {shown}.")
+        shown = format_list((f"'{str(cells[row])[:40]}' (line {sheet.lines[row]})" for row in words), 3)
+        sheet.warnings.append(f"{title}: {format_count(len(words), 'cell')} of text taken for gaps: {shown}.")
     for row in words:
         cells[row] = None
     if len({str(cell).endswith("%") for cell in cells if cell is not None}) > 1:

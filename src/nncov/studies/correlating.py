@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from nncov.data.sheets import Sheet, frame_sheet, read_sheet
-from nncov.errors import NncovError, UsageError, counted, listed
-from nncov.files import PathLike, check_document
+from nncov.errors import NncovError, UsageError, format_count, format_list
+from nncov.io.files import PathLike, check_document
 from nncov.reports.charts import Figure
 from nncov.reports.notebook import framed
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import study_page, write_page
-from nncov.results import strict_dict
-from nncov.runs.options import Progress
-from nncov.specs import titles
+from nncov.criteria.result import to_json_dict
+from nncov.config.options import Progress
+from nncov.config.specs import split_column_names
 from nncov.studies.columns import numbers_in, titled
 from nncov.studies.matrices import MARKED, Recipe, heat_map
 from nncov.studies.presentation import Presentation, check_folder, grouped, with_interval
@@ -45,9 +45,9 @@ class Correlations:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
-        return strict_dict({"format": 1, **vars(self)})
+        return to_json_dict({"format": 1, **vars(self)})
 
-    def _outline(self) -> Outline:
+    def _outline(self) -> Summary:
         sections = []
         for (group,), own in list(grouped(self.pairs, "group").items())[:SHOWN]:
             known = sorted((p for p in own if p["statistic"] is not None), key=lambda p: -abs(p["statistic"]))
@@ -58,14 +58,14 @@ class Correlations:
                 ]
                 for pair in known[:SHOWN]
             ]
-            said = f"{sum(pair['significant'] for pair in own):,} of {counted(len(own), 'pair')} hold"
+            said = f"{sum(pair['significant'] for pair in own):,} of {format_count(len(own), 'pair')} hold"
             said += f", and {len(own) - len(known):,} are undefined" * (len(known) < len(own))
             said += f". The {SHOWN} strongest:" if len(known) > SHOWN else "."
             columns = ["a", "b", f"{self.method} [95%]", "p", "corrected", "n", "holds"]
             sections.append(Section("" if group is None else str(group), [said], columns, lines, range(2, 6)))
-        notes = [f"Columns of text, left out: {listed(self.skipped, 12)}."] * bool(self.skipped)
-        subtitle = f"{counted(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
-        return Outline(f"Correlations in {self.table}", subtitle, [*sections, Section("Notes", notes)], self.warnings)
+        notes = [f"Columns of text, left out: {format_list(self.skipped, 12)}."] * bool(self.skipped)
+        subtitle = f"{format_count(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
+        return Summary(f"Correlations in {self.table}", subtitle, [*sections, Section("Notes", notes)], self.warnings)
 
     def _shown(self) -> Presentation:
         figures, caption = list[Figure](), f"{self.method.capitalize()}'s correlation. {MARKED}"
@@ -80,7 +80,7 @@ class Correlations:
 
     def _page(self) -> str:
         outline = self._outline()
-        head = Outline(outline.title, outline.subtitle, (), outline.warnings)
+        head = Summary(outline.title, outline.subtitle, (), outline.warnings)
         return study_page("correlate", head, self._shown().figures, outline.filled)
 
     def _repr_html_(self) -> str:
@@ -117,9 +117,9 @@ def correlate(
         check_document(html)
     if out is not None:
         check_folder(Path(out), "correlate")
-    sheet = _sheet(table, [*filter(None, (by, cluster)), *titles(rows), *titles(columns)])
+    sheet = _sheet(table, [*filter(None, (by, cluster)), *split_column_names(rows), *split_column_names(columns)])
     keys = {role: titled(sheet, [name])[0] for role, name in (("by", by), ("cluster", cluster)) if name}
-    first, second = titled(sheet, titles(rows)), titled(sheet, titles(columns))
+    first, second = titled(sheet, split_column_names(rows)), titled(sheet, split_column_names(columns))
     candidates = [*first, *(second or (title for title in sheet.columns if title not in keys.values()))]
     read = {title: numbers_in(sheet, title) for title in dict.fromkeys(candidates)}
     if wordy := [title for title in (*first, *second) if read[title] is None]:
@@ -196,7 +196,7 @@ def _check_size(sheet: Sheet, pairs: int, groups: int, resamples: int) -> None:
     if pairs * len(sheet.lines) * resamples > MAX_WORK:
         most = MAX_WORK // (pairs * len(sheet.lines))
         raise NncovError(
-            f"Intervals for {counted(pairs, 'pair')} of {len(sheet.lines):,} rows would take too long. "
+            f"Intervals for {format_count(pairs, 'pair')} of {len(sheet.lines):,} rows would take too long. "
             f"Use --resamples {most if most >= 100 else 0}, or choose some --columns."
         )
 
@@ -210,4 +210,4 @@ def _remarks(numbers: Mapping[str, np.ndarray], groups: Mapping[str | None, list
         if len(np.unique(values[at][~np.isnan(values[at])])) == 1 < len(at)
     ]
     remarks = {"Each pair leaves out the rows with a gap in": gaps, "Constant, and so undefined": constant}
-    return [f"{text}: {listed(names, 8)}." for text, names in remarks.items() if names]
+    return [f"{text}: {format_list(names, 8)}." for text, names in remarks.items() if names]

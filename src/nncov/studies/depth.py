@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from nncov.criteria.mcdc.criteria import ConditionDecision
-from nncov.criteria.mcdc.solving import met_by_all
-from nncov.criteria.registry import create_all
-from nncov.runs.combining import restored
-from nncov.runs.measuring import measure
+from nncov.criteria.mcdc.solving import obligations_met
+from nncov.criteria.registry import create_criteria
+from nncov.runs.combination import restore_criterion
+from nncov.runs.measurement import measure
 from nncov.runs.run import Run
 from nncov.studies.plan import Plan
 from nncov.studies.steps import weights_of
@@ -33,7 +33,7 @@ def tasks(plan: Plan) -> list[Task]:
 
 
 def _task(model: Mapping[str, Any], plan: Plan) -> Task:
-    create_all([*CRITERIA, *_swept(plan.parameters)])  # A wrong value should not wait for the training.
+    create_criteria([*CRITERIA, *_swept(plan.parameters)])  # A wrong value should not wait for the training.
     plan.counts(sizes=1, repeats=1, reference=1)
     arguments = {
         **{key: model[key] for key in ("name", "model", "family")},
@@ -96,13 +96,13 @@ def _by_size(run: Run, parameters: Mapping[str, Any]) -> Iterator[dict[str, Any]
         for repeat in range(parameters["repeats"] if size < run.inputs else 0)
     ]
     for name in STRUCTURAL:
-        criterion, met = restored(run, name), np.zeros(len(draws))
+        criterion, met = restore_criterion(run, name), np.zeros(len(draws))
         assert isinstance(criterion, ConditionDecision)
         for pair in criterion.store.shapes:
             indices, conditions, decisions = criterion.store.arrays(pair)
             for at, (_, _, chosen) in enumerate(draws):
                 rows = np.isin(indices, chosen)
-                met[at] += met_by_all(criterion.rule, conditions[rows], decisions[rows]).sum()
+                met[at] += obligations_met(criterion.rule, conditions[rows], decisions[rows]).sum()
         for (size, repeat, _), count in zip(draws, met / (run[name].total or 1), strict=True):
             yield {"sweep": "size", "criterion": name, "inputs": size, "repeat": repeat, "value": float(count)}
         yield {"sweep": "size", "criterion": name, "repeat": 0, "value": run[name].value}

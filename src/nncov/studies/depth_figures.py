@@ -7,8 +7,8 @@ import numpy as np
 
 from nncov.reports import charts
 from nncov.reports.charts import Chart, Figure
-from nncov.reports.outline import Section
-from nncov.reports.wording import number, share_text
+from nncov.reports.summary import Section
+from nncov.reports.text import number, share_text
 from nncov.studies.depth import CRITERIA, STRUCTURAL, SWEEPS
 from nncov.studies.presentation import Presentation
 from nncov.studies.table import Row

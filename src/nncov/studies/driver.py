@@ -8,16 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nncov.cluster import Where
-from nncov.errors import NncovError, UsageError, counted, listed, suggest
-from nncov.files import PathLike, check_document, write_text
+from nncov.io.cluster import ClusterConfig
+from nncov.errors import NncovError, UsageError, format_count, format_list, suggest_choice
+from nncov.io.files import PathLike, check_document, write_text
 from nncov.reports.notebook import framed
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import study_page, write_page
-from nncov.reports.wording import json_text
-from nncov.results import strict_dict
-from nncov.runs.options import Progress
-from nncov.storage import interpreting
+from nncov.reports.text import json_text
+from nncov.criteria.result import to_json_dict
+from nncov.config.options import Progress
+from nncov.io.storage import report_damage
 from nncov.studies import depth, depth_figures
 from nncov.studies.dong import analyses, grid
 from nncov.studies.folder import TABLE, StudyFolder
@@ -70,18 +70,18 @@ class Study:
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
         keys = ("name", "rows", "tables", "method", "failures", "scale", "warnings")
-        return strict_dict({"format": 1, **{key: getattr(self, key) for key in keys}})
+        return to_json_dict({"format": 1, **{key: getattr(self, key) for key in keys}})
 
     @cached_property
     def _shown(self) -> Presentation:
         return STUDIES[self.name].present(self.rows, self.method) if self.rows else Presentation()
 
-    def _outline(self) -> Outline:
+    def _outline(self) -> Summary:
         failed = Section("Failed tasks", [f"{name}: {error}" for name, error in self.failures.items()])
-        models = counted(len({(row["model"], row.get("variant") or "base") for row in self.rows}), "model")
+        models = format_count(len({(row["model"], row.get("variant") or "base") for row in self.rows}), "model")
         sections = [*self._shown.sections, Section("Scale", [self.scale] * bool(self.scale)), failed]
-        subtitle = f"{models}, {counted(len(self.rows), 'value')}"
-        return Outline(STUDIES[self.name].title, subtitle, sections, self.warnings)
+        subtitle = f"{models}, {format_count(len(self.rows), 'value')}"
+        return Summary(STUDIES[self.name].title, subtitle, sections, self.warnings)
 
     def _page(self) -> str:
         return study_page("study", self._outline(), self._shown.figures, self._shown.details)
@@ -113,14 +113,14 @@ def study(
     nothing is run: the analyses and figures are made from results.csv.
     """
     if name not in STUDIES:
-        raise UsageError(f"Unknown study '{name}'. {suggest(name, STUDIES)}")
+        raise UsageError(f"Unknown study '{name}'. {suggest_choice(name, STUDIES)}")
     check_choices(method, "holm")
-    where = Where(workers, scheduler)
+    where = ClusterConfig(workers, scheduler)
     if html is not None:
         check_document(html)
     if redraw:
         result = Study(name, _stored_rows(name, Path(out) / TABLE), {}, "", (), method)
-        with interpreting("study table", Path(out) / TABLE):
+        with report_damage("study table", Path(out) / TABLE):
             result._outline()
     else:
         folder = StudyFolder(Path(out))
@@ -157,7 +157,7 @@ class _Sitting:
         used = {need.key for task in self._tasks if "result" in self._records[task.key] for need in task.needs}
         self._remade = [task.name for task in self._waiting if task.key in used]
 
-    def run(self, device: str | None, progress: Progress | None, where: Where) -> dict[str, str]:
+    def run(self, device: str | None, progress: Progress | None, where: ClusterConfig) -> dict[str, str]:
         failures, due = {}, time.monotonic() + TABLE_SECONDS
         for task, record in run_tasks(self._waiting, self._folder, device, progress, where):
             self._records[task.key] = record
@@ -178,7 +178,7 @@ class _Sitting:
     def warnings(self) -> Iterator[str]:
         if self._remade:
             yield (
-                f"Done again, because their files are not here: {listed(self._remade)}. On another device or number "
+                f"Done again, because their files are not here: {format_list(self._remade)}. On another device or number "
                 "of threads they come out differently, so old and new rows may be of slightly different models."
             )
         yield from (f"{task.name}: {text}" for task, found in self._done() for text in found["warnings"])

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nncov.errors import NncovError, listed
-from nncov.files import read_text, write_text
-from nncov.findings.folder import check_unused
-from nncov.results import strict
-from nncov.scratch import remove_abandoned
-from nncov.storage import FORMATS, check_format, damaged
+from nncov.errors import NncovError, format_list
+from nncov.io.files import read_text, write_text
+from nncov.findings.folder import check_folder_unused
+from nncov.criteria.result import to_json_value
+from nncov.io.scratch import remove_abandoned
+from nncov.io.storage import FORMATS, check_format, damaged_file_error
 from nncov.studies.table import KEY_LENGTH, read_table
 from nncov.version import __version__
 
@@ -25,14 +25,14 @@ class StudyFolder:
         """The rows that its table held when it was opened, by the start of each task's key."""
         if not (path / MANIFEST).exists():
             if not self.table:
-                check_unused(path)
+                check_folder_unused(path)
             return
         try:
             manifest = json.loads(read_text(path / MANIFEST))
             check_format(manifest, path, "study")
             self._settings = dict(manifest["settings"])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise damaged(path, "study folder", error) from error
+            raise damaged_file_error(path, "study folder", error) from error
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers get the path. The table's tasks have files by then."""
@@ -48,7 +48,7 @@ class StudyFolder:
             other = [] if any(key[:KEY_LENGTH] in self.table for key in keys) else ["every task of its table"]
         if other:
             raise NncovError(
-                f"{self.path} was made with other settings, and is kept: it differs in {listed(other, 8)}. "
+                f"{self.path} was made with other settings, and is kept: it differs in {format_list(other, 8)}. "
                 "Use the same, or another --out."
             )
         self._settings = {**self._settings, **settings}
@@ -75,7 +75,7 @@ class StudyFolder:
     @staticmethod
     def _write(path: Path, values: Mapping[str, Any]) -> None:
         head = {"format": FORMATS["study"], "version": __version__}
-        write_text(path, json.dumps(strict({**head, **values}), allow_nan=False) + "\n")
+        write_text(path, json.dumps(to_json_value({**head, **values}), allow_nan=False) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:

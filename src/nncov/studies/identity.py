@@ -11,10 +11,10 @@ import xxhash
 from torch import Tensor, nn
 
 from nncov.errors import NncovError, UsageError
-from nncov.files import file_hash
+from nncov.io.files import file_hash
 from nncov.models.model import Model
-from nncov.models.unwrapping import fingerprint
-from nncov.storage import checksum
+from nncov.models.wrappers import fingerprint
+from nncov.io.storage import checksum
 
 
 def identity(value: Any) -> Any:

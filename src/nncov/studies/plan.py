@@ -7,9 +7,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from nncov.errors import UsageError, listed, suggest
-from nncov.files import PathLike
-from nncov.settings import located, read_toml
+from nncov.errors import UsageError, format_list, suggest_choice
+from nncov.io.files import PathLike
+from nncov.config.settings import resolve_path, read_toml
 from nncov.studies.identity import folder_hash, identity
 
 _FILES = ("labels", "train_labels", "classes", "weights")
@@ -52,7 +52,7 @@ class Plan:
         for pattern in patterns:
             found = {at for at, own in enumerate(names) if any(fnmatchcase(n.lower(), pattern.lower()) for n in own)}
             if not found:
-                raise UsageError(f"--only '{pattern}' matches no model. They are: {listed((n[0] for n in names), 30)}.")
+                raise UsageError(f"--only '{pattern}' matches no model. They are: {format_list((n[0] for n in names), 30)}.")
             chosen |= found
         models = [self.models[at] for at in sorted(chosen)]
         return replace(self, models=models, data={model["data"]: self.data[model["data"]] for model in models})
@@ -84,7 +84,7 @@ def make_plan(study: str, preset: str, base: Path | None, plan: PathLike | Mappi
     folder_hash.cache_clear()
     known = presets(study)
     if preset not in known:
-        raise UsageError(f"The {study} study has no preset '{preset}'. {suggest(preset, known)}")
+        raise UsageError(f"The {study} study has no preset '{preset}'. {suggest_choice(preset, known)}")
     usual = _spelt(read_toml(known[preset]))
     if plan is None or isinstance(plan, Mapping):
         own, origin, here = _spelt(plan or {}), "The plan", Path()
@@ -145,7 +145,7 @@ def _parameter(key: str, value: Any, usual: Any, here: Path, origin: str) -> Any
     if key in _GROWING:
         if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
             raise UsageError(f"{origin}: {key} must be a list of text, such as ['file.py:name'], not {value!r}.")
-        return [located(item, here) if ".py:" in item else item for item in value]
+        return [resolve_path(item, here) if ".py:" in item else item for item in value]
     if _shape(value) != _shape(usual) and value != []:
         raise UsageError(f"{origin}: {key} must be like {usual!r}, not {value!r}.")
     return {**usual, **value} if isinstance(usual, Mapping) else value
@@ -163,7 +163,7 @@ def _shape(value: Any) -> object:
 
 def _check_keys(given: Mapping[str, Any], known: Any, origin: str) -> None:
     for key in given.keys() - set(known):
-        raise UsageError(f"{origin} has an unknown key '{key}'. {suggest(key, known)}")
+        raise UsageError(f"{origin} has an unknown key '{key}'. {suggest_choice(key, known)}")
 
 
 def _entry(
@@ -184,7 +184,7 @@ def _placed(value: Any, base: Path, key: str) -> Any:
         return [_placed(item, base, key) for item in value]
     if not isinstance(value, str):
         return value
-    text = located(value, base)
+    text = resolve_path(value, base)
     return text if key in ("model", "encode") or ".py:" in text or (":" in value and text == value) else Path(text)
 
 
@@ -196,7 +196,7 @@ def _model(entry: dict[str, Any], data: Mapping[str, Any]) -> Mapping[str, Any]:
     )
     entry = {"name": spec, "data": next(iter(data), None) if len(data) == 1 else None, **entry}
     if entry["data"] not in data:
-        raise UsageError(f"The model '{entry['name']}' needs `data`. {suggest(str(entry['data']), data)}")
+        raise UsageError(f"The model '{entry['name']}' needs `data`. {suggest_choice(str(entry['data']), data)}")
     if "epochs" in entry and not isinstance(entry["model"], str):
         raise UsageError(f"A study would train '{entry['name']}' in place. Train it first, or name a factory.")
     return {"family": entry["data"], **entry}

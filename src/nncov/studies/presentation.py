@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nncov.files import write_text
-from nncov.findings.folder import check_unused
+from nncov.io.files import write_text
+from nncov.findings.folder import check_folder_unused
 from nncov.reports.charts import Figure
-from nncov.reports.outline import Section
+from nncov.reports.summary import Section
 from nncov.reports.pages import figure_svg
-from nncov.spreadsheet import as_csv
+from nncov.io.spreadsheet import as_csv
 from nncov.studies.table import Row
 
 
@@ -35,7 +35,7 @@ class Presentation:
 
 def check_folder(folder: Path, command: str) -> None:
     if not (folder / f".nncov-{command}").exists():
-        check_unused(folder)
+        check_folder_unused(folder)
 
 
 def grouped(rows: Sequence[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from nncov.data.digits import write_digits
-from nncov.files import write_text
-from nncov.spreadsheet import as_csv
+from nncov.io.files import write_text
+from nncov.io.spreadsheet import as_csv
 
 _THINGS = ("film", "plot", "cast", "score", "ending", "script", "pace", "camera work")
 _VERDICTS = (("dull", "clumsy", "flat", "tiresome", "shallow"), ("moving", "clever", "warm", "gripping", "fresh"))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from nncov.errors import UsageError, suggest
+from nncov.errors import UsageError, suggest_choice
 
 METHODS = {"kendall": stats.kendalltau, "spearman": stats.spearmanr, "pearson": stats.pearsonr}
 CORRECTIONS = ("holm", "bh", "none")
@@ -36,7 +36,7 @@ class Correlation:
 def check_choices(method: str, correction: str) -> None:
     for what, given, known in (("method", method, METHODS), ("correction", correction, CORRECTIONS)):
         if given not in known:
-            raise UsageError(f"Unknown {what} '{given}'. {suggest(given, known)}")
+            raise UsageError(f"Unknown {what} '{given}'. {suggest_choice(given, known)}")
 
 
 def correlation(

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from nncov.criteria.base import Criterion
-from nncov.criteria.registry import create, registered
+from nncov.criteria.registry import create_criterion, registered_criteria
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, listed
+from nncov.errors import NncovError, format_list
 from nncov.runs.instrument import Instrument
 from nncov.studies.plan import TRAINING_KEYS, Plan
 from nncov.studies.tasks import Task, Workplace
 from nncov.studies.variation import at_size
-from nncov.training.driver import train
-from nncov.usercode import is_location, load_object
+from nncov.training.trainer import train
+from nncov.io.user_code import names_user_code, load_object
 
 MAX_BYTES = 2**32
 
@@ -61,7 +61,7 @@ def opened(place: Workplace, subject: Mapping[str, Any], most: int) -> tuple[Ins
 
 def pool_of(instrument: Instrument, suite: Suite) -> Batch:
     """The suite in memory, to draw from. The instrument must be running."""
-    parts, held, name = list[Batch](), 0, listed(suite.names)
+    parts, held, name = list[Batch](), 0, format_list(suite.names)
     for batch in suite.batches(None):
         if batch.records is None and not hasattr(batch.inputs, "shape"):
             raise NncovError(f"This study needs inputs that are one array, texts or a table, and {name} is none.")
@@ -82,4 +82,4 @@ def options_of(subject: Mapping[str, Any]) -> dict[str, Any]:
 
 def criteria_of(specs: Iterable[str]) -> list[Criterion]:
     """A user's own is named as file.py:Class, which a worker on another machine can load too."""
-    return [create(load_object(spec) if is_location(spec, registered()) else spec) for spec in specs]
+    return [create_criterion(load_object(spec) if names_user_code(spec, registered_criteria()) else spec) for spec in specs]

@@ -9,9 +9,9 @@ from typing import Any
 from nncov.data.cells import typed_column
 from nncov.data.sheets import read_sheet
 from nncov.errors import NncovError
-from nncov.files import write_text
-from nncov.spreadsheet import as_csv
-from nncov.storage import FORMATS, check_format
+from nncov.io.files import write_text
+from nncov.io.spreadsheet import as_csv
+from nncov.io.storage import FORMATS, check_format
 
 Row = Mapping[str, Any]
 KEY_LENGTH = 12

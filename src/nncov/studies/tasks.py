@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from nncov.cluster import Where, WorkerDied, connected
-from nncov.errors import NncovError, cause
-from nncov.results import strict_dict
-from nncov.runs.options import Progress
+from nncov.io.cluster import ClusterConfig, WorkerDied, connect_cluster
+from nncov.errors import NncovError, describe_error
+from nncov.criteria.result import to_json_dict
+from nncov.config.options import Progress
 from nncov.studies.folder import MANIFEST, StudyFolder
 from nncov.studies.identity import digest, identity
 
@@ -56,7 +56,7 @@ def outstanding(tasks: Sequence[Task], folder: StudyFolder) -> list[Task]:
 
 
 def run_tasks(
-    tasks: Sequence[Task], folder: StudyFolder, device: Any, progress: Progress | None, where: Where
+    tasks: Sequence[Task], folder: StudyFolder, device: Any, progress: Progress | None, where: ClusterConfig
 ) -> Iterator[tuple[Task, Record]]:
     """Each task as it ends. Its record is in the folder by then."""
     report = progress or (lambda *_: None)
@@ -79,9 +79,9 @@ def _here(
 
 
 def _on_dask(
-    tasks: Sequence[Task], folder: StudyFolder, device: Any, report: Progress, where: Where
+    tasks: Sequence[Task], folder: StudyFolder, device: Any, report: Progress, where: ClusterConfig
 ) -> Iterator[tuple[Task, Record]]:
-    with connected(where, [folder.path / MANIFEST]) as cluster:
+    with connect_cluster(where, [folder.path / MANIFEST]) as cluster:
         futures: dict[str, Any] = {}
         for task in tasks:
             futures[task.key] = cluster.submit(partial(_perform, task, folder, device, None), _of_needs(task, futures))
@@ -112,7 +112,7 @@ def _perform(task: Task, folder: StudyFolder, device: Any, progress: Progress | 
         return folder.record(task.key)
     failed = [record["name"] for record in needed if "error" in record]
     outcome = {"error": f"It needs '{failed[0]}', which failed."} if failed else _run(task, folder, device, progress)
-    record = strict_dict({"name": task.name, **outcome})
+    record = to_json_dict({"name": task.name, **outcome})
     folder.keep(task.key, record)
     return record
 
@@ -125,7 +125,7 @@ def _run(task: Task, folder: StudyFolder, device: Any, progress: Progress | None
     except Exception as error:
         if _is_disk_full(error):
             raise NncovError(f"{error} The finished tasks are kept: make room, and run again.") from error
-        record["error"] = str(error) if isinstance(error, NncovError) else f"{type(error).__name__}: {cause(error)}."
+        record["error"] = str(error) if isinstance(error, NncovError) else f"{type(error).__name__}: {describe_error(error)}."
     return {**record, "seconds": time.perf_counter() - start}
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from nncov.data.batch import Batch
 from nncov.data.source import Source
 from nncov.data.suite import Suite
-from nncov.findings.imaging import colours_back, colours_first, filtered, gaussians
-from nncov.findings.scale import Scale
+from nncov.data.image_ops import from_channels_first, to_channels_first, apply_kernels, gaussian_kernels
+from nncov.data.input_range import InputRange
 from nncov.runs.instrument import Instrument
 
 Rng = np.random.Generator
@@ -82,7 +82,7 @@ class Pictures(Variation):
     def __init__(self, instrument: Instrument, sample: Batch) -> None:
         self._axis = instrument.feeder.colour_axis(sample)
         self._std = torch.tensor(instrument.model.std or (1.0,)).view(-1, 1, 1)
-        x, declared = Scale.units(sample.inputs), instrument.options.get("bounds")
+        x, declared = InputRange.units(sample.inputs), instrument.options.get("bounds")
         # Floats that were normalised already have a range of their own.
         self._low, self._high = declared or (min(0.0, float(x.min())), max(1.0, float(x.max())))
 
@@ -101,7 +101,7 @@ class Pictures(Variation):
         x[noisy] += _normal(x[noisy], rng) * STRONG_NOISE * (self._high - self._low)
         if blurred.any():
             sigma = 0.75 * max(1.0, min(x.shape[2:]) / 32) ** 0.5
-            x[blurred] = filtered(x[blurred], gaussians(torch.full((int(blurred.sum()),), sigma), sigma))
+            x[blurred] = apply_kernels(x[blurred], gaussian_kernels(torch.full((int(blurred.sum()),), sigma), sigma))
         x[faded] = x[faded].lerp(x[faded].mean((1, 2, 3), keepdim=True), 0.6)
         return self._like(batch, x)
 
@@ -110,10 +110,10 @@ class Pictures(Variation):
         return self._like(batch, self._low + levels * (self._high - self._low))
 
     def _floats(self, batch: Batch) -> Tensor:
-        return colours_first(Scale.units(batch.inputs.cpu()).float(), self._axis)
+        return to_channels_first(InputRange.units(batch.inputs.cpu()).float(), self._axis)
 
     def _like(self, batch: Batch, x: Tensor, clip: bool = True) -> Batch:
-        x = colours_back(x.clamp(self._low, self._high) if clip else x, self._axis)
+        x = from_channels_first(x.clamp(self._low, self._high) if clip else x, self._axis)
         if clip and batch.inputs.dtype == torch.uint8:
             x = (x * 255).round().to(torch.uint8)
         return replace(batch, inputs=x.contiguous(), channels=None if self._axis == "none" else self._axis)
@@ -123,7 +123,7 @@ class Vectors(Variation):
     kind = "vectors"
 
     def __init__(self, sample: Batch) -> None:
-        self._sample = Scale.units(sample.inputs.cpu()).float().flatten(0, -2 if sample.inputs.ndim > 1 else 0)
+        self._sample = InputRange.units(sample.inputs.cpu()).float().flatten(0, -2 if sample.inputs.ndim > 1 else 0)
         self._std = self._sample.std(0, correction=0)
 
     def as_in_paper(self, batch: Batch, rng: Rng) -> Batch:
@@ -140,7 +140,7 @@ class Vectors(Variation):
         return replace(batch, inputs=low + torch.from_numpy(rng.random(batch.inputs.shape, np.float32)) * (high - low))
 
     def _moved(self, batch: Batch, steps: Tensor) -> Batch:
-        return replace(batch, inputs=Scale.units(batch.inputs.cpu()).float() + steps * self._std)
+        return replace(batch, inputs=InputRange.units(batch.inputs.cpu()).float() + steps * self._std)
 
 
 class Texts(Variation):

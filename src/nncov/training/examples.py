@@ -8,10 +8,10 @@ from torch import Tensor
 
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, listed
-from nncov.findings.imaging import colours_first
-from nncov.findings.scale import Scale
-from nncov.models.arrangement import MAX_COLOURS
+from nncov.errors import NncovError, format_list
+from nncov.data.image_ops import to_channels_first
+from nncov.data.input_range import InputRange
+from nncov.models.input_layout import MAX_CHANNELS
 from nncov.runs.instrument import Instrument
 
 MAX_BYTES = 2**32
@@ -22,7 +22,7 @@ def read_examples(instrument: Instrument, suites: list[Suite], classes: int, thr
     """The labelled inputs: texts as they are, and the rest as one tensor with colours first."""
     parts, held = list[Batch](), 0
     for suite in suites:
-        name = listed(suite.names)
+        name = format_list(suite.names)
         for batch in suite.batches(None):
             if batch.labels is None or not instrument.labels_hold(suite):
                 raise NncovError(
@@ -38,9 +38,9 @@ def read_examples(instrument: Instrument, suites: list[Suite], classes: int, thr
                 raise NncovError(f"The data takes more than {MAX_BYTES // 2**30} GiB. Use less, with --train-limit.")
         instrument.note_warnings(suite)
     if sum(map(len, parts)) < 2:
-        raise NncovError(f"There are under two labelled inputs in {listed(suites[0].names)}. Give labelled data.")
+        raise NncovError(f"There are under two labelled inputs in {format_list(suites[0].names)}. Give labelled data.")
     if len({getattr(part.inputs, "dtype", None) for part in parts}) > 1:
-        parts = [replace(part, inputs=Scale.units(part.inputs).float()) for part in parts]
+        parts = [replace(part, inputs=InputRange.units(part.inputs).float()) for part in parts]
     return replace(Batch.join(parts), names=None)
 
 
@@ -50,7 +50,7 @@ def _as_held(instrument: Instrument, read: Batch) -> Batch:
     batch = instrument.feeder.at_model_size(read)
     if not isinstance(batch.inputs, Tensor):
         return read
-    x = colours_first(batch.inputs.detach().cpu(), instrument.feeder.colour_axis(batch))
+    x = to_channels_first(batch.inputs.detach().cpu(), instrument.feeder.colour_axis(batch))
     return replace(batch, inputs=x, records=None)
 
 
@@ -58,8 +58,8 @@ def _as_pictures(batch: Batch) -> Batch:
     x = batch.inputs if isinstance(batch.inputs, Tensor) else torch.zeros(len(batch))
     return replace(
         batch,
-        inputs=colours_first(
-            x, "none" if x.ndim == 3 else "last" if x.ndim == 4 and x.shape[3] <= MAX_COLOURS else None
+        inputs=to_channels_first(
+            x, "none" if x.ndim == 3 else "last" if x.ndim == 4 and x.shape[3] <= MAX_CHANNELS else None
         ),
     )
 

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from nncov.adversarial.attacks.base import Attack, Goal, valid
+from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid
 from nncov.adversarial.classifier import Classifier
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
-from nncov.findings.scale import Scale
+from nncov.data.input_range import InputRange
 from nncov.findings.subject import Subject
 from nncov.models.zoo.generator import Autoencoder, Generator
 from nncov.training.examples import augmented, read_examples
@@ -87,14 +87,14 @@ def lesson_for(
 
 def _hardening(classifier: Classifier, examples: Batch, attack: Attack) -> Callable[..., Tensor]:
     instrument = classifier.subject.instrument
-    scale = replace(Scale.of(examples.inputs, instrument.options.get("bounds")), step=None)
+    scale = replace(InputRange.of(examples.inputs, instrument.options.get("bounds")), step=None)
     scale.check(examples.inputs, "the training data")
 
     def harden(x: Tensor, y: Tensor, rows: Tensor, seed: int, done: float) -> Tensor:
         instrument.feeder.module.eval()
         with torch.no_grad():
-            goal = attack.aim(Goal(y, None, scale, rows.to(x.device), seed), classifier.logits(x))
-            return x.lerp(valid(attack.propose(classifier, x, goal), x, scale, attack.ball), min(1.0, done / RAMP))
+            goal = attack.aim(AttackGoal(y, None, scale, rows.to(x.device), seed), classifier.logits(x))
+            return x.lerp(project_to_valid(attack.propose(classifier, x, goal), x, scale, attack.ball), min(1.0, done / RAMP))
 
     return harden
 
@@ -106,13 +106,13 @@ def _generating(subject: Subject, generator: Generator, suites: list[Suite], kin
         raise NncovError(
             f"The generator learns from labelled pictures of {generator.channels} colour(s). Check the data."
         )
-    Scale.of(examples.inputs, None).check(examples.inputs, "the training data")
+    InputRange.of(examples.inputs, None).check(examples.inputs, "the training data")
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(instrument.seed)
         learner = Autoencoder(generator)
 
     def loss_of(rows: Tensor, seed: int, done: float) -> Any:
-        x = Scale.units(examples.inputs[rows]).float().to(instrument.device)
+        x = InputRange.units(examples.inputs[rows]).float().to(instrument.device)
         return learner(augmented(x, kinds), _labels(examples, rows).to(x.device))
 
     return Lesson(learner, examples, loss_of, lambda: None)

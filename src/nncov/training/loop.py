@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from nncov.errors import NncovError
-from nncov.scratch import remove_abandoned
-from nncov.storage import damaged, read_tree, write_tree
-from nncov.tensors import to_arrays, to_tensors
+from nncov.io.scratch import remove_abandoned
+from nncov.io.storage import damaged_file_error, read_tree, write_tree
+from nncov.data.tensors import to_arrays, to_tensors
 
 CHECKPOINT_SECONDS = 20.0
 WARM_UP, WEIGHT_DECAY = 0.15, 0.05
@@ -105,4 +105,4 @@ def _restore(
         optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(stored["moments"])})
         return stored["step"], stored["losses"]
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise damaged(path, "training checkpoint", error) from error
+        raise damaged_file_error(path, "training checkpoint", error) from error

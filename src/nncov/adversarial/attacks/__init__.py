@@ -6,10 +6,10 @@ from nncov.adversarial.attacks.base import Attack, AttackFunction, UserAttack
 from nncov.adversarial.attacks.cw import CarliniWagner
 from nncov.adversarial.attacks.gradient import Bim, Fgsm, Pgd
 from nncov.adversarial.attacks.jsma import Jsma
-from nncov.errors import UsageError, suggest
-from nncov.parameters import from_text, parameters
-from nncov.specs import split_spec
-from nncov.usercode import is_location, load_object
+from nncov.errors import UsageError, suggest_choice
+from nncov.config.parameters import from_text, parameters
+from nncov.config.specs import split_spec
+from nncov.io.user_code import names_user_code, load_object
 
 AttackLike = str | AttackFunction
 
@@ -29,12 +29,12 @@ def create_attacks(
     attacks: list[Attack] = []
     used = False
     for spec in [specs] if isinstance(specs, str) or callable(specs) else specs or ["pgd:exact=true"]:
-        if not isinstance(spec, str) or is_location(spec, BUILT_IN):
+        if not isinstance(spec, str) or names_user_code(spec, BUILT_IN):
             attacks.append(UserAttack(load_object(spec) if isinstance(spec, str) else spec))
             continue
         name, params = split_spec(spec)
         if name not in BUILT_IN:
-            raise UsageError(f"Unknown attack '{name}'. {suggest(name, [*BUILT_IN, 'file.py:function'])}")
+            raise UsageError(f"Unknown attack '{name}'. {suggest_choice(name, [*BUILT_IN, 'file.py:function'])}")
         if "eps" in params or "eps" not in parameters(BUILT_IN[name]):
             attacks.append(from_text(BUILT_IN[name], params))
             continue

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from nncov.adversarial.balls import Ball
+from nncov.adversarial.norms import Ball
 from nncov.adversarial.classifier import Classifier
-from nncov.errors import NncovError, UsageError, cause
-from nncov.findings.oracles import SLACK
-from nncov.findings.scale import Scale
-from nncov.parameters import Parameterised
+from nncov.errors import NncovError, UsageError, describe_error
+from nncov.findings.oracles import ROUNDING_MARGIN
+from nncov.data.input_range import InputRange
+from nncov.config.parameters import Parameterised
 
 AttackFunction = Callable[[nn.Module, Tensor, Tensor], Any]
 
@@ -26,12 +26,12 @@ ROUNDING_LEAD, UNDERFLOW = 16, 70
 
 
 @dataclass(frozen=True, eq=False)
-class Goal:
+class AttackGoal:
     """For each input, a class to leave or a class to reach."""
 
     labels: Tensor
     targets: Tensor | None
-    scale: Scale
+    scale: InputRange
     indices: Tensor
     seed: int
 
@@ -39,7 +39,7 @@ class Goal:
     def classes(self) -> Tensor:
         return self.labels if self.targets is None else self.targets
 
-    def take(self, rows: Tensor | slice) -> "Goal":
+    def take(self, rows: Tensor | slice) -> "AttackGoal":
         targets = None if self.targets is None else self.targets[rows]
         return replace(self, labels=self.labels[rows], targets=targets, indices=self.indices[rows])
 
@@ -54,7 +54,7 @@ class Goal:
 
     def firmly_reached(self, logits: Tensor, kappa: float = 0.0) -> Tensor:
         """By more than another batch size or device could undo."""
-        return self.margin(logits) < -kappa - SLACK * logits.abs().amax(1)
+        return self.margin(logits) < -kappa - ROUNDING_MARGIN * logits.abs().amax(1)
 
     def margin(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         """Negative once the goal is reached."""
@@ -84,9 +84,9 @@ class Attack(Parameterised, ABC):
     needs_gradients = True
 
     @abstractmethod
-    def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor: ...
+    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor: ...
 
-    def aim(self, goal: Goal, logits: Tensor) -> Goal:
+    def aim(self, goal: AttackGoal, logits: Tensor) -> AttackGoal:
         classes = logits.shape[1]
         if self.target is None:
             return goal
@@ -117,14 +117,14 @@ class UserAttack(Attack):
     def params(self) -> dict[str, Any]:
         return {}
 
-    def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
+    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor:
         try:
             with torch.enable_grad():
                 pairs = zip(x.clone().split(model.batch_size), goal.labels.clone().split(model.batch_size), strict=True)
                 found = torch.cat([torch.as_tensor(self.function(model, *pair)).to(x) for pair in pairs])
         except Exception as error:
             raise NncovError(
-                f"The attack {self.name} failed: {type(error).__name__}: {cause(error)}. "
+                f"The attack {self.name} failed: {type(error).__name__}: {describe_error(error)}. "
                 "It is called as attack(model, x, y), and returns the changed x."
             ) from error
         if found.shape != x.shape:
@@ -136,7 +136,7 @@ def runner_up(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
 
 
-def valid(proposed: Tensor, x: Tensor, scale: Scale, ball: Ball | None = None) -> Tensor:
+def project_to_valid(proposed: Tensor, x: Tensor, scale: InputRange, ball: Ball | None = None) -> Tensor:
     """Within the bounds and the budget, and a whole number of steps from `x` if the data has steps."""
     change = torch.where(proposed.isnan(), x, proposed).clamp(scale.low, scale.high) - x
     change = ball.project(change) if ball else change

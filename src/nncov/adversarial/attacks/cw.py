@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Attack, Goal, valid
+from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid
 from nncov.adversarial.classifier import Classifier
 
 # Values at a bound start a little inside tanh's range, where they can still move.
@@ -75,7 +75,7 @@ class CarliniWagner(Attack):
         self._check("kappa", 0)
         self._check_target()
 
-    def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
+    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor:
         scale, best = goal.scale, x.flatten(1).clone()
         lanes, half, ticks = self._start(x.flatten(1), scale.low, scale.span), scale.span / 2, 0
         window = min(self.steps, max(WINDOW, self.steps // REVIEWS))
@@ -83,7 +83,7 @@ class CarliniWagner(Attack):
             tanh = lanes.w.tanh()
             change = (tanh - lanes.base).mul_(half)
             # The model sees the rounded candidate, and its gradient is passed straight through the rounding.
-            tried = valid(lanes.x + change, lanes.x, scale)
+            tried = project_to_valid(lanes.x + change, lanes.x, scale)
             logits, (gradient,) = model.gradients(tried.view(-1, *x.shape[1:]), goal.margin)
             success, distance = goal.firmly_reached(logits, self.kappa), (tried - lanes.x).square_().sum(1)
             closer = success & (distance < lanes.closest)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Attack, Goal, valid
-from nncov.adversarial.balls import Ball, norm_name
+from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid
+from nncov.adversarial.norms import Ball, norm_name
 from nncov.adversarial.classifier import Classifier
 
 
@@ -38,7 +38,7 @@ class Pgd(Attack):
         self._check_target()
         self.ball = Ball(self.norm, eps)
 
-    def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
+    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor:
         ball, scale = self.ball, goal.scale
         step = self.eps / 4 if self.step is None else self.step
         now, result, rows = x, x.clone(), torch.arange(len(x), device=x.device)
@@ -46,7 +46,7 @@ class Pgd(Attack):
             starts = torch.cat([ball.sample(rng, 1, x[0].numel()) for rng in goal.generators("start")])
             now = (x + starts.to(x).view_as(x)).clamp_(scale.low, scale.high)
         for _ in range(self.steps):
-            tried = valid(now, x, scale, ball) if self.stop else now
+            tried = project_to_valid(now, x, scale, ball) if self.stop else now
             logits, (gradient,) = model.gradients(tried, goal.exact_entropy if self.exact else goal.usual_entropy)
             if self.stop and (done := goal.firmly_reached(logits)).any():
                 result[rows[done]] = tried[done]

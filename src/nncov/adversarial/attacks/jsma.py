@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Attack, Goal, runner_up, valid
+from nncov.adversarial.attacks.base import Attack, AttackGoal, runner_up, project_to_valid
 from nncov.adversarial.classifier import Classifier
 from nncov.errors import UsageError
 
@@ -29,7 +29,7 @@ class Jsma(Attack):
         if abs(theta) < 1 / 255:
             raise UsageError(f"jsma: theta must be at least 1/255 in size, not {theta}.")
 
-    def propose(self, model: Classifier, x: Tensor, goal: Goal) -> Tensor:
+    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor:
         aims = runner_up(model.logits(x), goal.labels) if goal.targets is None else goal.targets
         found, done = self._grow(model, x, goal, aims, weighed=False)
         if self.refine:
@@ -38,7 +38,7 @@ class Jsma(Attack):
             found[done] = _pruned(model, x[done], found[done], goal.take(done))
         return found
 
-    def _grow(self, model: Classifier, x: Tensor, goal: Goal, aims: Tensor, weighed: bool) -> tuple[Tensor, Tensor]:
+    def _grow(self, model: Classifier, x: Tensor, goal: AttackGoal, aims: Tensor, weighed: bool) -> tuple[Tensor, Tensor]:
         """The changed inputs, and which of them succeed."""
         scale, size, sign = goal.scale, x.shape[1:].numel(), 1 if self.theta > 0 else -1
         if (most := int(self.gamma * size + 1e-9)) < 2:
@@ -55,7 +55,7 @@ class Jsma(Attack):
             going = ~done[rows] & (free.sum(1) > 1) & ((values != start[rows]).sum(1) + 2 <= most)
             if len(rows := rows[going]):
                 at = rows[:, None], best_pairs(sign * a[going], sign * b[going], free[going])
-                now[at] = valid(now[at] + step, now[at], scale)
+                now[at] = project_to_valid(now[at] + step, now[at], scale)
         return now.view(x.shape), done
 
 
@@ -98,7 +98,7 @@ def _derivatives(model: Classifier, x: Tensor, aims: Tensor, weighed: bool) -> t
     return logits, a.flatten(1), b.flatten(1)
 
 
-def _pruned(model: Classifier, x: Tensor, found: Tensor, goal: Goal) -> Tensor:
+def _pruned(model: Classifier, x: Tensor, found: Tensor, goal: AttackGoal) -> Tensor:
     """Undoes the change that the gradient says matters least, for as long as the attack still succeeds."""
     start, best, tried = x.flatten(1), found.flatten(1).clone(), found.flatten(1).clone()
     rows = torch.arange(len(x), device=x.device)

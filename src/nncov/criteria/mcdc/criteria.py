@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.mcdc.rule import Rule, flips_between, together
-from nncov.criteria.mcdc.solving import find_witness, meeting, met_by_all
+from nncov.criteria.mcdc.solving import find_witness, meeting, obligations_met
 from nncov.criteria.mcdc.store import Chunk, LayerPair, Store, chunk_of
 from nncov.criteria.registry import register
-from nncov.errors import NncovError, UsageError, listed, suggest
-from nncov.results import Kind, LayerResult, Result
+from nncov.errors import NncovError, UsageError, format_list, suggest_choice
+from nncov.criteria.result import ValueKind, LayerResult, Result
 
 MAX_OBLIGATIONS = 2**28
 MAX_VALUES = 2**29
@@ -27,7 +27,7 @@ class ConditionDecision(Criterion):
     both change as the name says, by sign (s) or by value (v), and few enough other conditions change their sign.
     """
 
-    kind: ClassVar[Kind] = "share"
+    kind: ClassVar[ValueKind] = "share"
     caveat = "Many obligations can never be met, and it is no evidence for certification."
 
     def __init__(self, flips: float = 1.0, ratio: float = 2.0, pairs: str = "all") -> None:
@@ -86,10 +86,10 @@ class ConditionDecision(Criterion):
         shapes = {pair: shape for pair, shape in self.store.shapes.items() if pair[0] == layer}
         if not shapes:
             known = [pair[0] for pair in self.store.shapes]
-            raise UsageError(f"'{layer}' is no condition layer of {self.label}. {suggest(layer, known)}")
+            raise UsageError(f"'{layer}' is no condition layer of {self.label}. {suggest_choice(layer, known)}")
         fitting = [pair for pair, (m, n) in shapes.items() if 0 <= condition < m and 0 <= decision < n]
         if not fitting:
-            raise UsageError(f"The obligations of {layer} run over {listed(shapes.values())} neurons, from 0.")
+            raise UsageError(f"The obligations of {layer} run over {format_list(shapes.values())} neurons, from 0.")
         for pair in fitting:
             indices, conditions, decisions, first, second = self._arrays(pair)
             after = decisions[:, [decision]]
@@ -115,7 +115,7 @@ class ConditionDecision(Criterion):
         store.extend(chunks)
         self._known, obligations = None, sum(m * n for m, n in store.shapes.values())
         if store.chunks and not obligations:
-            names = listed(store.chunks[0]["layers"]) or "none"
+            names = format_list(store.chunks[0]["layers"]) or "none"
             raise NncovError(f"{self.label} relates each layer to the next, so it needs two. Measured: {names}.")
         self._check_limits(obligations, store.inputs, store.values)
 
@@ -145,7 +145,7 @@ class ConditionDecision(Criterion):
                 self._known[pair] = (
                     self.rule.met_by(conditions, decisions, first, second)
                     if self.pairs == "given"
-                    else met_by_all(self.rule, conditions, decisions)
+                    else obligations_met(self.rule, conditions, decisions)
                 )
         return self._known
 

@@ -10,7 +10,7 @@ DIRECT = 4
 SCAN_VALUES = 2**21
 
 
-def met_by_all(rule: Rule, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+def obligations_met(rule: Rule, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
     """(conditions, decisions) booleans."""
     if len(conditions) < 2:
         return np.zeros((conditions.shape[1], decisions.shape[1]), bool)
@@ -132,7 +132,7 @@ def find_witness(rule: Rule, conditions: np.ndarray, decision: np.ndarray, neuro
     while high - low > 1:  # The shortest run of inputs that holds a witness ends in one of its two.
         middle = (low + high) // 2
         low, high = (
-            (low, middle) if met_by_all(rule, conditions[:middle], decision[:middle])[neuron, 0] else (middle, high)
+            (low, middle) if obligations_met(rule, conditions[:middle], decision[:middle])[neuron, 0] else (middle, high)
         )
     if high > len(conditions):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 
 LayerPair = tuple[str, str]
 """A condition layer, and the decision layer that ran next."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from nncov.usercode import require
+from nncov.io.user_code import import_extra
 
 # For each weighted operator, the position of its weights.
 _WEIGHTED = dict.fromkeys(["Conv", "ConvTranspose", "ConvInteger", "FusedConv", "LSTM", "GRU", "RNN"], 1)
@@ -34,7 +34,7 @@ class GraphLayer:
 
 class Graph:
     def __init__(self, model: Any) -> None:
-        self._onnx, self.model, self._graph = require("onnx", "onnx"), model, model.graph
+        self._onnx, self.model, self._graph = import_extra("onnx", "onnx"), model, model.graph
         self._constants = {tensor.name for tensor in model.graph.initializer}
         self._makers: dict[str, Any] = {}
         self._users: dict[str, list[Any]] = defaultdict(list)

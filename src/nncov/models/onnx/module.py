@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nncov.errors import NncovError, cause, listed
+from nncov.errors import NncovError, describe_error, format_list
 from nncov.models.onnx.graph import Graph, GraphLayer
-from nncov.usercode import require
+from nncov.io.user_code import import_extra
 
 # The first feature maps are several times as large as the picture.
 MAP_GROWTH = 8
@@ -93,7 +93,7 @@ class OnnxModule(nn.Module):
             positions = torch.arange(ids.shape[1]).expand_as(ids)
             given = {"token_type_ids": torch.zeros_like(ids), "position_ids": positions, **given}
         if missing := [port.name for port in self.ports if port.name not in given]:
-            raise ValueError(f"it also needs the inputs {listed(missing)}")
+            raise ValueError(f"it also needs the inputs {format_list(missing)}")
         feeds = {}
         for port in self.ports:
             x = given[port.name]
@@ -119,7 +119,7 @@ class OnnxModule(nn.Module):
 
     def _session(self, watched: tuple[str, bool] | None) -> tuple[Any, list[GraphLayer]]:
         if watched not in self._sessions:
-            runtime, model = require("onnxruntime", "onnx"), copy.deepcopy(self._model) if watched else self._model
+            runtime, model = import_extra("onnxruntime", "onnx"), copy.deepcopy(self._model) if watched else self._model
             layers = Graph(model).show_layers(*watched) if watched else []
             options = runtime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = self._threads, 4
@@ -132,7 +132,7 @@ class OnnxModule(nn.Module):
                 session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
             except Exception as error:
                 raise NncovError(
-                    f"onnxruntime cannot run {self._path}: {cause(error)}. Export it again, or upgrade."
+                    f"onnxruntime cannot run {self._path}: {describe_error(error)}. Export it again, or upgrade."
                 ) from error
             self._sessions = {key: value for key, value in self._sessions.items() if key is not None}
             self._sessions[watched] = session, layers

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from nncov.errors import NncovError, UsageError, suggest
+from nncov.errors import NncovError, UsageError, suggest_choice
 from nncov.models.model import Model
 from nncov.models.weights import Weights, head_size, weight_of
 from nncov.models.zoo import googlenet, lenet, resnet, vgg
@@ -16,7 +16,7 @@ from nncov.models.zoo.digits import DigitsNet
 from nncov.models.zoo.generator import Generator
 from nncov.models.zoo.lstm import HashedWords, TextLstm
 from nncov.models.zoo.mobilenet import MobileNetV2
-from nncov.specs import split_spec
+from nncov.config.specs import split_spec
 
 _FAMILIES: dict[str, tuple[Callable[..., nn.Module], list[int]]] = {
     "lenet": (lenet.LeNet, list(lenet.PLANS)),
@@ -40,13 +40,13 @@ def zoo_model(spec: str, weights: Weights | None) -> Model:
     """`spec` is such as 'vgg11:width=16'. What it leaves out follows the weights."""
     name, texts = split_spec(spec)
     if name not in ZOO:
-        raise NncovError(f"The zoo has no '{name}'. {suggest(name, ZOO)}")
+        raise NncovError(f"The zoo has no '{name}'. {suggest_choice(name, ZOO)}")
     build, depth = ZOO[name]
     known = [key for key in inspect.signature(build).parameters if key in _LIMITS]
     params = _shown_by(build, weights or {}, known)
     for key, text in texts.items():
         if key not in known:
-            raise UsageError(f"zoo:{name} has no parameter '{key}'. {suggest(key, known)}")
+            raise UsageError(f"zoo:{name} has no parameter '{key}'. {suggest_choice(key, known)}")
         if not (text.isdecimal() and 0 < int(text) <= _LIMITS[key]):
             raise UsageError(f"zoo:{name}: {key} must be a whole number from 1 to {_LIMITS[key]:,}, not '{text}'.")
         params[key] = int(text)

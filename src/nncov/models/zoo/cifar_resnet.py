@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Block(nn.Module):
+class BasicBlock(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.added = after - before
@@ -27,7 +27,7 @@ class CifarResNet(nn.Module):
         super().__init__()
 
         def stage(before: int, after: int) -> nn.Sequential:
-            return nn.Sequential(*(Block(after if i else before, after) for i in range((depth - 2) // 6)))
+            return nn.Sequential(*(BasicBlock(after if i else before, after) for i in range((depth - 2) // 6)))
 
         self.conv1 = nn.Conv2d(channels, width, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(width)

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 
 from nncov.data.records import Records
 from nncov.errors import NncovError
-from nncov.models.encoding import Encoder
+from nncov.models.encoders import Encoder
 
 BUCKETS = 2**16
 

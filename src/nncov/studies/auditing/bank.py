@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from nncov.activations import Activations
+from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.share import ShareCriterion
 from nncov.errors import NncovError
-from nncov.runs.blocks import Block
+from nncov.capture.blocks import ActivationBlock
 from nncov.runs.uncertainty import uncertainty
-from nncov.selection.cover import Cover
+from nncov.selection.cover import GreedyCover
 
 MAX_VALUES = 2**29
 _STEP = 256
@@ -27,7 +27,7 @@ class Bank:
         """The criteria are fitted, and empty."""
         self.criteria = criteria
         self.columns: dict[str, Any] = {key: np.zeros(0, np.int64) for key in ("label", "predicted", "hash", "gini")}
-        self._covers = {c: Cover([c]) for c in criteria if isinstance(c, ShareCriterion)}
+        self._covers = {c: GreedyCover([c]) for c in criteria if isinstance(c, ShareCriterion)}
         self._empty = {c: copy.deepcopy(c.state()) for c in criteria if c not in self._covers}
         self._scores: dict[Criterion, list[np.ndarray]] = {}
         self._parts: list[Activations] = []
@@ -36,7 +36,7 @@ class Bank:
     def __len__(self) -> int:
         return len(self.columns["label"])
 
-    def add(self, blocks: Iterable[Block]) -> np.ndarray:
+    def add(self, blocks: Iterable[ActivationBlock]) -> np.ndarray:
         """Gives the new rows."""
         start, found, parts = len(self), [self.columns], self._parts
         for block in blocks:

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nncov.criteria.base import Criterion
-from nncov.data.batch import Batch, positions
+from nncov.data.batch import Batch, index_range
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, UsageError, counted, listed
-from nncov.files import PathLike, check_document, write_text
+from nncov.errors import NncovError, UsageError, format_count, format_list
+from nncov.io.files import PathLike, check_document, write_text
 from nncov.findings.subject import CHECK
-from nncov.models.loading import ModelLike
+from nncov.models.loader import ModelLike
 from nncov.reports.pages import write_page
-from nncov.reports.wording import json_text
-from nncov.runs.fitting import CriteriaLike, choose_criteria, fit_criteria, reference_for
+from nncov.reports.text import json_text
+from nncov.runs.reference_fit import CriteriaLike, choose_criteria, fit_criteria, reference_for
 from nncov.runs.instrument import Instrument
-from nncov.runs.options import Options
+from nncov.config.options import Options
 from nncov.runs.profile import Profile
-from nncov.selection.ranking import apfd, random_range
+from nncov.selection.priority import apfd, random_range
 from nncov.studies.auditing.bank import Bank
 from nncov.studies.auditing.draws import Stock, facts
 from nncov.studies.auditing.judging import CONTROLS, Entry, Judge, conclude, inflation, is_saturated, recommendation
@@ -103,11 +103,11 @@ def _labelled(instrument: Instrument, suite: Suite) -> list[Batch]:
     for read in instrument.start(suite):
         if read.labels is not None and len(rows := (read.labels >= 0).nonzero()[:, 0]):
             batch = at_size(instrument, read if len(rows) == len(read) else read.take(rows.tolist()))
-            batches.append(replace(batch, indices=positions(range(count, count := count + len(batch)))))
+            batches.append(replace(batch, indices=index_range(range(count, count := count + len(batch)))))
             if (held := held + getattr(batch.inputs, "nbytes", 0)) > MAX_BYTES:
                 raise NncovError(f"The suite takes more than {MAX_BYTES // 2**30} GiB. Use less, with --limit.")
     if not batches:
-        raise NncovError(_NO_LABELS.format(listed(suite.names)))
+        raise NncovError(_NO_LABELS.format(format_list(suite.names)))
     return batches
 
 
@@ -123,7 +123,7 @@ def _checked_size(inputs: int, size: int | None) -> int:
 
 def _failed(instrument: Instrument, suite: Suite, bank: Bank, real: np.ndarray) -> np.ndarray:
     if not instrument.labels_hold(suite):
-        raise NncovError(_NO_LABELS.format(listed(suite.names)))
+        raise NncovError(_NO_LABELS.format(format_list(suite.names)))
     failed = bank.columns["label"][real] != bank.columns["predicted"][real]
     if (count := int(failed.sum())) < MIN_FAILURES:
         about = f"about {len(real) * MIN_FAILURES // count:,} inputs" if count else "harder inputs"
@@ -199,7 +199,7 @@ def _judged(
     columns = {key: np.array([each[key] for each in known]) for key in known[0]}
     judge = Judge(columns, instrument.capture.head.classes or 0, instrument.seed)
     if not judge.targets:
-        raise NncovError(f"All {counted(suites, 'suite')} find equally many failures. Give more inputs, or --suites.")
+        raise NncovError(f"All {format_count(suites, 'suite')} find equally many failures. Give more inputs, or --suites.")
 
     def entry(at: int, criterion: Criterion) -> Entry:
         own = np.array(values)[:, at]

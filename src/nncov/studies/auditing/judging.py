@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nncov.errors import listed
+from nncov.errors import format_list
 from nncov.studies.auditing.draws import FRESH
 from nncov.studies.statistics import RESAMPLES, correlation, interval, mean_interval, resampled
 
@@ -114,7 +114,7 @@ def recommendation(criteria: Sequence[Entry], controls: Sequence[Entry], apfd: M
     else:
         yield "None of them: no criterion both follows this model's failures, beyond counting inputs, and resists junk."
     if soft := [entry for entry in criteria if entry["verdict"] == "inflatable"]:
-        names = listed((entry["label"] for entry in soft), 20)
+        names = format_list((entry["label"] for entry in soft), 20)
         yield f"Following failures, but inflated by junk, and so no gate for generated tests: {names}."
         worst = {e["label"]: [j["ratio"] for j in e["inflation"].values() if j["inflates"]] for e in soft}
         earned = {label: max(ratios) for label, ratios in worst.items() if None not in ratios}

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nncov.errors import counted
+from nncov.errors import format_count
 from nncov.reports import plates
 from nncov.reports.charts import Figure
 from nncov.reports.notebook import framed
-from nncov.reports.outline import Outline, Section
+from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import study_page
 from nncov.reports.plates import Tile
-from nncov.results import strict_dict
+from nncov.criteria.result import to_json_dict
 from nncov.studies.auditing.judging import INFLATED, TARGETS, Entry
 from nncov.studies.presentation import Presentation, with_interval
 
@@ -40,9 +40,9 @@ class Audit:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
-        return strict_dict({"format": 1, **vars(self)})
+        return to_json_dict({"format": 1, **vars(self)})
 
-    def _outline(self) -> Outline:
+    def _outline(self) -> Summary:
         def line(entry: Entry, apfd: float | None, *rest: str) -> list[str]:
             taus = (with_interval(**entry[target]) for target in TARGETS)
             return [entry["label"], *taus, "" if apfd is None else f"{apfd:.2f}", *rest]
@@ -56,12 +56,12 @@ class Audit:
         lines += [line(c, self.apfd["gini"] if "gini" in c["label"] else None, "", "control") for c in self.controls]
         titles = ["criterion", "failures", "kinds of failure", "APFD", "inflated by", "verdict"]
         subtitle = (
-            f"{counted(len(self.suites), 'suite')} of {self.size:,}, drawn from {counted(self.inputs, 'input')} "
-            f"with {counted(self.failures, 'failure')}"
+            f"{format_count(len(self.suites), 'suite')} of {self.size:,}, drawn from {format_count(self.inputs, 'input')} "
+            f"with {format_count(self.failures, 'failure')}"
         )
         table = Section("The criteria", [_LEAD], titles, lines, [1, 2, 3])
         sections = [table, Section("Recommendation", self.recommendation)]
-        return Outline(f"Audit of {self.model}", subtitle, sections, self.warnings)
+        return Summary(f"Audit of {self.model}", subtitle, sections, self.warnings)
 
     def _shown(self) -> Presentation:
         entries = [*self.criteria, *self.controls]
@@ -80,7 +80,7 @@ class Audit:
 
     def _page(self) -> str:
         outline = self._outline()
-        head = Outline(outline.title, outline.subtitle, outline.sections[::-1], outline.warnings)
+        head = Summary(outline.title, outline.subtitle, outline.sections[::-1], outline.warnings)
         return study_page("audit", head, self._shown().figures)
 
     def _repr_html_(self) -> str:

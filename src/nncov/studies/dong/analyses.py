@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nncov.reports.charts import Figure
-from nncov.reports.outline import Section
-from nncov.reports.wording import number, share_text
+from nncov.reports.summary import Section
+from nncov.reports.text import number, share_text
 from nncov.studies.dong.grid import BASE
 from nncov.studies.matrices import MARKED, Recipe, heat_map
 from nncov.studies.presentation import Presentation, grouped

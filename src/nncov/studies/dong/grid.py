@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nncov.adversarial.attacks import create_attacks
-from nncov.errors import NncovError, UsageError, suggest
+from nncov.errors import NncovError, UsageError, suggest_choice
 from nncov.studies.dong import work
 from nncov.studies.dong.work import ATTACKS, CRITERIA
 from nncov.studies.plan import TRAINING_KEYS, Plan
 from nncov.studies.steps import about, criteria_of, subject_of
 from nncov.studies.tasks import Task
-from nncov.usercode import is_location, load_object
+from nncov.io.user_code import names_user_code, load_object
 
 BASE = "base"
 _CLEVER = ("clever_inputs", "clever_batches", "clever_samples", "clever_rivals")
@@ -34,7 +34,7 @@ def _checked(plan: Plan) -> Plan:
         raise UsageError("adversarial-share must be from 0 to 0.9.")
     criteria_of(given["extra_criteria"])
     for spec in given["metrics"]:
-        if not (is_location(spec, ()) and callable(load_object(spec))):
+        if not (names_user_code(spec, ()) and callable(load_object(spec))):
             raise NncovError(f"The metric '{spec}' is no function. Name one as file.py:function.")
     return plan
 
@@ -46,7 +46,7 @@ def attacks_of(plan: Plan, data: str) -> dict[str, list[str]]:
             f"attacks.{data} must be a table, with a list of attacks for any of {', '.join(ATTACKS)}, pgd."
         )
     for key in own.keys() - {*ATTACKS, "pgd"}:
-        raise UsageError(f"attacks.{data} has an unknown key '{key}'. {suggest(key, [*ATTACKS, 'pgd'])}")
+        raise UsageError(f"attacks.{data} has an unknown key '{key}'. {suggest_choice(key, [*ATTACKS, 'pgd'])}")
     found = {**tables["default"], **own}
     for key in (*ATTACKS, "pgd"):
         specs = found.get(key)

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from nncov.adversarial.attacking import assess
+from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.attacks import create_attacks
-from nncov.adversarial.defending import defence
-from nncov.adversarial.estimating import robustness
+from nncov.adversarial.defence_metrics import defence
+from nncov.adversarial.robustness_estimates import robustness
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
-from nncov.files import write_bytes
-from nncov.findings.assessments import AttackResult
+from nncov.io.files import write_bytes
+from nncov.adversarial.results import AttackResult
 from nncov.findings.subject import Subject
-from nncov.runs.fitting import build_profile, fit_criteria
+from nncov.runs.reference_fit import build_profile, fit_criteria
 from nncov.studies.steps import criteria_of, opened, options_of, pool_of
 from nncov.studies.tasks import Workplace
-from nncov.training.driver import train
-from nncov.usercode import load_object
+from nncov.training.trainer import train
+from nncov.io.user_code import load_object
 
 Outcome = dict[str, Any]
 ATTACKS = ("fgsm", "jsma", "cw")
@@ -40,7 +40,7 @@ def attacked(place: Workplace, role: str, attacks: list[str], size: int, **subje
     whole, target = reference if role == "train" else _first(suite, size), Subject(instrument)
     (first, step), count = whole.shard or (0, 1), len(attacks)
     results = [
-        assess(target, replace(whole, shard=(first + at * step, count * step)), [attack])
+        evaluate_attacks(target, replace(whole, shard=(first + at * step, count * step)), [attack])
         for at, attack in enumerate(create_attacks(attacks, None, subject.get("bounds")))
     ]
     found = [result.examples for result in results if result.examples]
@@ -146,7 +146,7 @@ def estimated(place: Workplace, sizes: list[int], **subject: Any) -> Outcome:
 
 def withstood(place: Workplace, attacks: list[str], size: int, **subject: Any) -> Outcome:
     instrument, _, suite = opened(place, {**subject, "samples": False}, 1)
-    result = assess(Subject(instrument), _first(suite, size), create_attacks(attacks, None, subject.get("bounds")))
+    result = evaluate_attacks(Subject(instrument), _first(suite, size), create_attacks(attacks, None, subject.get("bounds")))
     return _outcome({"robustness": {"pgd": result.robust_accuracy}})
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.adversarial.attacking import assess
+from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.attacks import create_attacks
-from nncov.data.batch import positions
+from nncov.data.batch import index_range
 from nncov.errors import NncovError, UsageError
-from nncov.findings.scale import Scale
+from nncov.data.input_range import InputRange
 from nncov.findings.subject import Subject
 from nncov.studies.plan import Plan
 from nncov.studies.steps import about, opened, pool_of, subject_of
@@ -51,14 +51,14 @@ def attacked(
     if size < 2:
         raise NncovError(f"{sizes['repeats']} repeats need {2 * sizes['repeats']} inputs, and there are {len(pool)}.")
     chosen = np.random.default_rng(subject["seed"]).permutation(len(pool))[: size * sizes["repeats"]]
-    pool = replace(pool.take(chosen.tolist()), indices=positions(range(len(chosen))), names=None)
+    pool = replace(pool.take(chosen.tolist()), indices=index_range(range(len(chosen))), names=None)
     pool = pool if instrument.labels_hold(suite) else replace(pool, labels=None)
     versions, remarks = {CLEAN: pool}, list[str]()
     for attack in create_attacks(attacks):
         # The paper's examples are floats. An input that the attack cannot break, or that fails anyway, stays.
-        result = assess(Subject(instrument), replace(suite, _started=pool.split(CHUNK)), [attack], rounding=False)
+        result = evaluate_attacks(Subject(instrument), replace(suite, _started=pool.split(CHUNK)), [attack], rounding=False)
         assert result.examples is not None
-        x = Scale.units(pool.inputs).float().clone()
+        x = InputRange.units(pool.inputs).float().clone()
         x[result.examples.source] = torch.from_numpy(result.examples.x).float()
         versions[attack.name] = replace(pool, inputs=x)
         remarks += [text for text in result.warnings if "exact=true" not in text]

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from nncov.errors import NncovError
-from nncov.fuzzing.driver import fuzz
+from nncov.fuzzing.fuzzer import fuzz
 from nncov.reports import charts, plates
 from nncov.reports.charts import Figure
-from nncov.reports.outline import Section
-from nncov.runs.fitting import build_profile
+from nncov.reports.summary import Section
+from nncov.runs.reference_fit import build_profile
 from nncov.studies.plan import Plan
 from nncov.studies.presentation import Presentation, grouped, with_interval
 from nncov.studies.statistics import mean_interval

@@ -5,7 +5,7 @@ from typing import Any
 
 from nncov.reports import plates
 from nncov.reports.charts import Figure
-from nncov.reports.outline import Section
+from nncov.reports.summary import Section
 from nncov.reports.plates import Tile
 from nncov.studies.presentation import Presentation, grouped, with_interval
 from nncov.studies.statistics import correlation, mean_interval

@@ -8,9 +8,9 @@ from nncov.criteria.base import Criterion
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
-from nncov.runs.fitting import build_profile, fit_criteria
+from nncov.runs.reference_fit import build_profile, fit_criteria
 from nncov.runs.instrument import Instrument
-from nncov.selection.geometry import GeometricDiversity
+from nncov.selection.geometric_diversity import GeometricDiversity
 from nncov.studies.plan import Plan
 from nncov.studies.steps import criteria_of
 from nncov.studies.variation import made_up

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nncov.data.batch import Batch, positions
+from nncov.data.batch import Batch, index_range
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
 from nncov.models.zoo.generator import LATENT, Generator
@@ -78,7 +78,7 @@ def varied(place: Workplace, sizes: Mapping[str, int], criteria: list[str], **su
 def _stream(pool: Batch, rows: np.ndarray) -> Iterator[Batch]:
     for start in range(0, len(rows), CHUNK):
         batch = pool.take(rows[start : start + CHUNK].tolist())
-        yield replace(batch, indices=positions(range(start, start + len(batch))))
+        yield replace(batch, indices=index_range(range(start, start + len(batch))))
 
 
 def _copied(labels: np.ndarray, sizes: Mapping[str, int], rng: Rng) -> list[Recipe]:
@@ -114,4 +114,4 @@ def _latent(instrument: Instrument, classes: int, sizes: Mapping[str, int]) -> t
         return torch.from_numpy(rng.standard_normal((count, LATENT), np.float32)), torch.arange(count) % classes
 
     reference, (z, y) = instrument.open_other(drawn(sizes["reference"])), drawn(2 * sizes["size"])
-    return reference, Batch(z, positions(range(len(z))), y, made_for_model=True)
+    return reference, Batch(z, index_range(range(len(z))), y, made_for_model=True)

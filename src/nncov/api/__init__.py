@@ -1,0 +1,1 @@
+"""The public functions. Each checks its options, does the work, and writes the outputs that were asked for."""

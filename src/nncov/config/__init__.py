@@ -1,0 +1,1 @@
+"""The declaration of every option, and the settings file."""

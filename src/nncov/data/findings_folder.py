@@ -1,0 +1,73 @@
+"""A folder that `fuzz` or `attack` wrote, as data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nncov.data.npy import whole_npz
+from nncov.errors import NncovError, describe_error
+from nncov.io.files import first_bytes, atomic_folder
+
+MANIFEST, FINDINGS, ORIGINALS = "findings.json", "findings.npz", "originals.npz"
+# Sentences and rows are also written as tables, with a row for each finding in both.
+FINDINGS_TABLE, ORIGINALS_TABLE = "findings.jsonl", "originals.jsonl"
+_INCOMING = ".nncov-incoming"
+
+
+def findings_folder(data: Any) -> Path | None:
+    """The folder, if `data` names it or its findings."""
+    named = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
+    if not isinstance(named, str | Path):
+        return None
+    folder = Path(named).parent if Path(named).name in (MANIFEST, FINDINGS) else Path(named)
+    finish_interrupted_write(folder)
+    return folder if (folder / MANIFEST).is_file() else None
+
+
+@contextmanager
+def atomic_files(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files replace those in `folder`: all of them, or after an error or a kill none.
+
+    No system renames several files in one step. So they arrive together as a hidden folder, and if the
+    process dies while it moves them out of that, the next reader does the rest.
+    """
+    finish_interrupted_write(folder)
+    with atomic_folder(folder / _INCOMING, of=folder) as scratch:
+        yield scratch
+    finish_interrupted_write(folder)
+
+
+def finish_interrupted_write(folder: Path) -> None:
+    """Move files that have arrived into their places, the manifest last."""
+    incoming = folder / _INCOMING
+    if not incoming.is_dir() or incoming.is_symlink():
+        return
+    try:
+        # A reader may be doing the same at the same time.
+        with suppress(FileNotFoundError):
+            for file in sorted(incoming.iterdir(), key=lambda file: file.name == MANIFEST):
+                with suppress(FileNotFoundError):
+                    file.replace(folder / file.name)
+            incoming.rmdir()
+    except OSError as error:
+        raise NncovError(
+            f"Cannot finish the interrupted writing of {folder}: {describe_error(error)}. Make it writable."
+        ) from error
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    first_bytes(path)
+    return whole_npz(path)
+
+
+def originals_of(folder: Path) -> np.ndarray | Path:
+    """For each finding, the input that it came from."""
+    if (folder / ORIGINALS_TABLE).exists():
+        return folder / ORIGINALS_TABLE
+    findings, originals = read_arrays(folder / FINDINGS), read_arrays(folder / ORIGINALS)
+    if "source" not in findings or not np.isin(findings["source"], originals.get("source", ())).all():
+        raise NncovError(f"The files in {folder} do not belong together. Copy or make the folder again.")
+    return np.asarray(originals["x"][np.searchsorted(originals["source"], findings["source"])])

@@ -1,0 +1,103 @@
+"""Mutators that move the content. What comes into view repeats the picture's edge."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nncov.data.mutators.base import Mutator, Size, sign
+
+Matrix = tuple[float, float, float, float, float, float]
+
+
+class Affine(Mutator):
+    geometric = True
+
+    @abstractmethod
+    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        """Two rows that take a pixel's (x, y, 1), counted from the centre, to where its value comes from."""
+
+    def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        steps = zip(strength.flatten().tolist(), draws.tolist(), strict=True)
+        matrices = torch.tensor([self.source(*step, (height, width)) for step in steps]).view(-1, 2, 3)
+        # The sampler counts each axis from -1 to 1.
+        theta = matrices * torch.tensor([[1, height / width, 2 / width], [width / height, 1, 2 / height]])
+        grid = F.affine_grid(theta.to(images), list(images.shape), align_corners=False)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+class Shift(Affine):
+    """By whole pixels, in any direction, up to the share `most` of the shorter side."""
+
+    name = "shift"
+
+    def __init__(self, most: float = 0.1) -> None:
+        self.most = most
+        self._check("most", 0, 1)
+
+    def offset(self, strength: float, draws: Sequence[float], size: Size) -> tuple[int, int]:
+        reach, angle = strength * int(self.most * min(size)), 2 * math.pi * draws[0]
+        return round(reach * math.cos(angle)), round(reach * math.sin(angle))
+
+    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        right, down = self.offset(strength, draws, size)
+        return 1, 0, -right, 0, 1, -down
+
+    def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        moves = zip(self.offset(strength, draws, size), [("left", "right"), ("up", "down")], strict=True)
+        return "shifted " + (" and ".join(f"{abs(by)} px {words[by > 0]}" for by, words in moves if by) or "0 px")
+
+
+class Scale(Affine):
+    """About the centre, larger or smaller by up to the share `most`."""
+
+    name = "scale"
+
+    def __init__(self, most: float = 0.15) -> None:
+        self.most = most
+        self._check("most", 0, 0.9)
+
+    def factor(self, strength: float, draws: Sequence[float]) -> float:
+        return 1 + sign(draws) * strength * self.most
+
+    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        inverse = 1 / self.factor(strength, draws)
+        return inverse, 0, 0, 0, inverse, 0
+
+    def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"scaled to {self.factor(strength, draws):.0%}"
+
+
+class Rotate(Affine):
+    name = "rotate"
+
+    def __init__(self, degrees: float = 15.0) -> None:
+        self.degrees = degrees
+        self._check("degrees", 0, 180)
+
+    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        angle = math.radians(sign(draws) * strength * self.degrees)
+        return math.cos(angle), math.sin(angle), 0, -math.sin(angle), math.cos(angle), 0
+
+    def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"rotated {strength * self.degrees:.1f}° {'clockwise' if sign(draws) > 0 else 'anticlockwise'}"
+
+
+class Shear(Affine):
+    name = "shear"
+
+    def __init__(self, degrees: float = 10.0) -> None:
+        self.degrees = degrees
+        self._check("degrees", 0, 60)
+
+    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        slope = math.tan(math.radians(sign(draws) * strength * self.degrees))
+        return (1, slope, 0, 0, 1, 0) if draws[1] < 0.5 else (1, 0, 0, slope, 1, 0)
+
+    def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        axis = "horizontally" if draws[1] < 0.5 else "vertically"
+        return f"sheared {sign(draws) * strength * self.degrees:+.1f}° {axis}"

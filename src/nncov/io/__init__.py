@@ -1,0 +1,1 @@
+"""Atomic files, versioned storage, checkpoints, users' code and Dask."""

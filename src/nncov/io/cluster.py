@@ -1,0 +1,190 @@
+"""Jobs on Dask distributed, which does all the scheduling. Nothing else in nncov imports Dask."""
+
+import contextlib
+import logging
+import os
+import pkgutil
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nncov.errors import NncovError, UsageError, describe_error, format_list
+from nncov.io.user_code import import_extra
+from nncov.version import __version__
+
+MAX_WORKERS = 1024
+CONNECT_SECONDS = 5
+# A batch system may take a while to start workers, or to replace them.
+IDLE_SECONDS = 3600.0
+_POLL_SECONDS = 1.0
+# Jobs share torch's random state and the working folder, so a process runs one at a time.
+_TURN = threading.Lock()
+_LOCAL_SETTINGS = {
+    # A daemon may not have children, and a user's DataLoader may want some.
+    "distributed.worker.daemon": False,
+    # These feed a dashboard that is not there, from the cores that the jobs need.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+}
+
+
+class WorkerDied(NncovError):
+    """A job took down every worker that tried it."""
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """The meaning of `--workers` and `--scheduler`. It is false for work in this process."""
+
+    workers: int | None = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.scheduler is not None:
+            raise UsageError("--workers starts a cluster here, and --scheduler uses one that exists. Give one.")
+        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
+            raise UsageError(f"--workers must be from 1 to {MAX_WORKERS:,}, not {self.workers}.")
+
+    def __bool__(self) -> bool:
+        return self.workers is not None or self.scheduler is not None
+
+
+class Cluster:
+    def __init__(self, client: Any, shared: Sequence[Path]) -> None:
+        self._client, self._name = client, secrets.token_hex(4)
+        self._shared = [path.absolute() for path in shared]
+        self._count = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._client.nthreads())
+
+    def check(self) -> None:
+        """Asks the workers that are there now. Those that join later check themselves before each job."""
+        # Built from the standard library, so that a worker with any nncov, or none, can answer.
+        versions = self._client.run(partial(pkgutil.resolve_name, "nncov:__version__"), on_error="return")
+        for address, version in versions.items():
+            _check_version(address, version if isinstance(version, str) else None, __version__)
+        for path in self._shared:
+            seen = self._client.run(partial(os.path.exists, path), on_error="return")
+            if blind := [address for address, there in seen.items() if there is not True]:
+                raise _unshared(format_list(blind, 2), path)
+
+    def submit(self, job: Callable[..., Any], needs: Sequence[Any] = ()) -> Any:
+        """A future of `job(*results of needs)`. Of the jobs that can run, the earliest goes first."""
+        self._count += 1
+        call = partial(_on_worker, __version__, Path.cwd(), self._shared, job)
+        # A tuple puts each job in a group of its own. Dask would queue a large group, behind jobs of any priority.
+        key = f"nncov-{self._name}-{self._count}", 0
+        return self._client.submit(call, *needs, key=key, priority=-self._count)
+
+    def finished(self, futures: Sequence[Any], waiting: Callable[[], None]) -> Iterator[tuple[int, Any]]:
+        """Each future's position and result, as they end. A `WorkerDied` is given as a result, not raised."""
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for at, future in enumerate(futures):
+            future.add_done_callback(partial(lambda at, _: ended.put(at), at))
+        for _ in futures:
+            at = self._next(ended, waiting)
+            yield at, self._result(futures[at])
+
+    def _next(self, ended: "queue.SimpleQueue[int]", waiting: Callable[[], None]) -> int:
+        deadline = time.monotonic() + IDLE_SECONDS
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return ended.get(timeout=_POLL_SECONDS)
+            try:
+                staffed = self.size
+            except Exception as error:
+                raise _lost(error) from error
+            if staffed:
+                deadline = time.monotonic() + IDLE_SECONDS
+            elif time.monotonic() > deadline:
+                raise NncovError(f"The scheduler has had no worker for {IDLE_SECONDS:g} s. Start some, and run again.")
+            else:
+                waiting()
+
+    def _result(self, future: Any) -> Any:
+        from distributed import KilledWorker
+
+        try:
+            return future.result()
+        except KilledWorker:
+            return WorkerDied("Every worker that took it died, perhaps for want of memory. See their logs.")
+        except (CancelledError, OSError) as error:
+            raise _lost(error) from error
+
+
+@contextlib.contextmanager
+def connect_cluster(where: ClusterConfig, shared: Sequence[Path] = ()) -> Iterator[Cluster]:
+    """`shared` are paths that the workers must see too."""
+    distributed, dask = import_extra("distributed", "cluster"), import_extra("dask", "cluster")
+    with contextlib.ExitStack() as stack:
+        address = where.scheduler
+        if where.workers is not None:
+            stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
+            address = stack.enter_context(_local(distributed, dask, where.workers)).scheduler_address
+        try:
+            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise NncovError(
+                f"Cannot reach a Dask scheduler at {address} ({describe_error(error)}). Check the address, and that it runs."
+            ) from error
+        stack.callback(client.close, CONNECT_SECONDS)
+        cluster = Cluster(client, shared)
+        cluster.check()
+        yield cluster
+
+
+def _local(distributed: Any, dask: Any, workers: int) -> Any:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // workers))
+    before = dict(os.environ)
+    settings = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
+    try:
+        # Dask's own settings would give each worker one thread, and an allocator that returns memory at once.
+        with dask.config.set({"distributed.nanny.pre-spawn-environ": {**settings, "PYTHONHASHSEED": "0"}}):
+            return distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=0,
+                silence_logs=logging.CRITICAL,
+            )
+    finally:
+        for key in os.environ.keys() - before.keys():  # Dask sets them in this process too.
+            del os.environ[key]
+        os.environ.update(before)
+
+
+def _on_worker(version: str, folder: Path, shared: Sequence[Path], job: Callable[..., Any], *needs: Any) -> Any:
+    _check_version("that took a task", __version__, version)
+    for path in shared:
+        if not path.exists():
+            raise _unshared("that took a task", path)
+    with _TURN:
+        if folder.is_dir():
+            os.chdir(folder)  # Relative paths start from where the command was given.
+        return job(*needs)
+
+
+def _check_version(worker: str, found: str | None, wanted: str) -> None:
+    if found != wanted:
+        has = f"nncov {found}" if found else "no nncov"
+        raise NncovError(f"The worker {worker} has {has}, and this is nncov {wanted}. Install the same on all.")
+
+
+def _unshared(worker: str, path: Path) -> NncovError:
+    return NncovError(f"The worker {worker} cannot see {path}. Put it on storage that all share, under one path.")
+
+
+def _lost(error: BaseException) -> NncovError:
+    return NncovError(f"The scheduler was lost ({describe_error(error)}). Start it again; a study keeps its finished tasks.")

@@ -1,1 +1,0 @@
-"""Measures whatever the user's own code sends through a model."""

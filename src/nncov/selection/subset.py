@@ -1,0 +1,100 @@
+"""`minimize`: a small part of a suite that covers all that the whole does."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nncov.criteria.share import ShareCriterion
+from nncov.data.subset import check_destination, write_subset
+from nncov.errors import NncovError
+from nncov.io.files import PathLike
+from nncov.models.loader import ModelLike
+from nncov.runs.reference_fit import CriteriaLike, choose_criteria
+from nncov.runs.instrument import Instrument
+from nncov.runs.measurement import suite_pass
+from nncov.config.options import Options
+from nncov.runs.profile import Profile
+from nncov.selection.cover import GreedyCover, share_criteria
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Subset:
+    kept: tuple[int, ...] = field(repr=False)
+    """Input indices, ascending."""
+    inputs: int
+    """The size of the whole suite."""
+    criteria: tuple[dict[str, Any], ...]
+    """For each: `name`, `label`, `total`, `covered` and `value` of the subset, and `value_before`."""
+    failures: int
+    failures_kept: int
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The subset as plain values, as `--json` writes it."""
+        return {"format": 1, **{key: list(v) if isinstance(v, tuple) else v for key, v in vars(self).items()}}
+
+    def _repr_html_(self) -> str:
+        from nncov.reports.notebook import subset_html
+
+        return subset_html(self)
+
+
+def minimize(
+    model: ModelLike,
+    test: Any,
+    *,
+    train: Any = None,
+    profile: Profile | PathLike | None = None,
+    criteria: CriteriaLike | None = None,
+    keep_failures: bool = False,
+    out: PathLike | None = None,
+    **options: "Unpack[Options]",
+) -> Subset:
+    """Choose few inputs that keep every share criterion at its value; by default, those of the default set.
+
+    `out` is an `.npz` file, or for image folders a new folder. Either is valid as `test` again.
+    """
+    chosen = choose_criteria(criteria, train is not None or profile is not None)
+    shares = share_criteria([c for c in chosen if criteria is not None or isinstance(c, ShareCriterion)])
+    instrument = Instrument(model, options, pictures=False)
+    if out is not None:
+        check_destination(Path(out), test)
+    with suite_pass(instrument, test, train, profile, shares, strict=criteria is not None) as job:
+        job.suite.check_order()
+        defined = share_criteria(job.builder.defined)
+        cover = GreedyCover(defined)
+        for block in job.blocks:
+            job.builder.add(block)
+            cover.add(block)
+        run = job.finish()
+    if not run.inputs:
+        raise NncovError("The data is empty. Give at least one input.")
+    table = run.table
+    failures = np.flatnonzero(table.failed).tolist()
+    rows = cover.pruned([row for row, _ in cover.greedy()], failures if keep_failures else ())
+    if out is not None:
+        write_subset(Path(out), job.suite, table.index[rows], table.label[rows], table.hash[rows])
+    results = [run[criterion.label] for criterion in defined]
+    kept = [
+        {
+            **{key: getattr(result, key) for key in ("name", "label", "total")},
+            "covered": covered,
+            "value": covered / (result.total or 1),
+            "value_before": result.value,
+        }
+        for result, covered in zip(results, cover.covered(rows), strict=True)
+    ]
+    undefined = [f"{r.label} is left out: {r.reason}." for r in run.criteria if r.value is None]
+    return Subset(
+        tuple(table.index[rows].tolist()),
+        run.inputs,
+        tuple(kept),
+        len(failures),
+        int(table.failed[rows].sum()),
+        (*run.warnings, *undefined),
+    )
