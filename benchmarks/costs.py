@@ -4,25 +4,30 @@ import time
 from collections.abc import Iterator
 
 from benchmarks import material
+from nncov.capture.blocks import iter_blocks
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.criteria.defaults import DEFAULTS
 from nncov.criteria.registry import create_criterion
 from nncov.runs.reference_fit import build_profile, fit_criteria
-from nncov.runs.instrument import Instrument
 
 
 def resnet20() -> Iterator[str]:
-    instrument = Instrument(material.resnet20(), {}, pictures=False)
-    train, test = instrument.open(material.cifar("train-0"), "train"), instrument.open(material.cifar("test"))
-    with instrument.running():
+    extractor = ActivationExtractor(material.resnet20(), ModelOptions.parse({}))
+    train, test = (
+        extractor.reader.open(material.cifar("train-0"), "train"),
+        extractor.reader.open(material.cifar("test")),
+    )
+    with extractor.running():
         start = time.perf_counter()
-        profile = build_profile(instrument, train, [])
-        batches = [block.activations for block in instrument.blocks(test, "Suite")]
+        profile = build_profile(extractor, train, [])
+        batches = [block.activations for block in iter_blocks(extractor, test, "Suite")]
         passes = time.perf_counter() - start
         for spec in (*DEFAULTS, "nlc:greedy=true", "cc", "ss", "sv", "vs", "vv"):
             # Criteria share work through a batch's memo, which would flatter whichever comes second.
             criterion, fresh = create_criterion(spec), [batch.take(slice(None)) for batch in batches]
             start = time.perf_counter()
-            fit_criteria(instrument, profile, [criterion], strict=True)
+            fit_criteria(extractor, profile, [criterion], strict=True)
             for batch in fresh:
                 criterion.update(batch)
             criterion.value()

@@ -18,18 +18,18 @@ import typer
 
 import nncov
 from nncov.cli.app import program
+from nncov.config.parameters import parameters
+from nncov.config.settings import COMMANDS, KINDS, read_settings
+from nncov.config.specs import NUMERIC_OPTIONS, join_spec, parse_numbers
 from nncov.criteria.registry import create_criterion, registered_criteria
 from nncov.data.classes import read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
-from nncov.config.parameters import parameters
+from nncov.io.storage import read_tree, write_tree
 from nncov.reports.report import outline
 from nncov.reports.terminal import renderable
 from nncov.runs.gates import fail_under_gates
 from nncov.runs.profile import Profile
-from nncov.config.settings import COMMANDS, KINDS, read_settings
-from nncov.config.specs import NUMERIC_OPTIONS, join_spec, parse_numbers
-from nncov.io.storage import read_tree, write_tree
 from tests.fixtures import stored
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"

@@ -144,12 +144,21 @@ def test_a_worker_with_another_version(scheduler, tmp_path):
 def test_unshared_storage_no_workers_and_a_lost_scheduler(scheduler, tmp_path, monkeypatch):
     address, process, workers = scheduler
     monkeypatch.setattr(cluster, "IDLE_SECONDS", 0.5)
-    with connect_cluster(ClusterConfig(scheduler=address)) as own, pytest.raises(nncov.NncovError, match="has had no worker"):
+    with (
+        connect_cluster(ClusterConfig(scheduler=address)) as own,
+        pytest.raises(nncov.NncovError, match="has had no worker"),
+    ):
         list(own.finished([own.submit(os.getpid)], lambda: None))
     workers(1)
-    with pytest.raises(nncov.NncovError, match="cannot see"), connect_cluster(ClusterConfig(scheduler=address), [tmp_path / "no"]):
+    with (
+        pytest.raises(nncov.NncovError, match="cannot see"),
+        connect_cluster(ClusterConfig(scheduler=address), [tmp_path / "no"]),
+    ):
         pass
-    with connect_cluster(ClusterConfig(scheduler=address)) as own, pytest.raises(nncov.NncovError, match="scheduler was lost"):
+    with (
+        connect_cluster(ClusterConfig(scheduler=address)) as own,
+        pytest.raises(nncov.NncovError, match="scheduler was lost"),
+    ):
         futures = [own.submit(lambda: time.sleep(60))]
         process.kill()
         list(own.finished(futures, lambda: None))

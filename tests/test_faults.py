@@ -12,7 +12,7 @@ import pytest
 
 import nncov
 from nncov.api import demo as demonstration
-from nncov.io.files import atomic_folder, atomic_file, write_text
+from nncov.io.files import atomic_file, atomic_folder, write_text
 from nncov.training import loop
 from tests.support.writers import BY_FILE, WRITERS, harmed, leftovers, make_inputs, outputs
 
@@ -121,7 +121,11 @@ def test_the_longest_name_can_be_written(tmp_path):
 
 
 def test_an_error_inside_a_new_folder_names_the_place_that_the_user_gave(tmp_path):
-    with pytest.raises(nncov.NncovError) as caught, atomic_folder(tmp_path / "out") as scratch, atomic_file(scratch / "a"):
+    with (
+        pytest.raises(nncov.NncovError) as caught,
+        atomic_folder(tmp_path / "out") as scratch,
+        atomic_file(scratch / "a"),
+    ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     assert f"{tmp_path / 'out' / 'a'}: no space" in str(caught.value) and not list(tmp_path.iterdir())
 

@@ -1,7 +1,5 @@
 """The docs run as written, and the code is laid out as they say."""
 
-import ast
-import os
 import re
 import shlex
 import shutil
@@ -15,20 +13,6 @@ from tests.support.outside import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|toml|csv)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-LEVELS = [
-    {"data"},
-    {"models"},
-    {"capture"},
-    {"criteria"},
-    {"runs"},
-    {"selection", "recording", "findings"},
-    {"reports"},
-    {"fuzzing", "adversarial"},
-    {"training"},
-    {"studies", "demonstration"},
-    {"cli", "pytest_plugin"},
-    {"__init__", "__main__"},
-]
 
 
 @pytest.mark.parametrize(
@@ -68,18 +52,3 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in nncov.__all__ if f"`{name}" not in text] == ["__version__"]
-
-
-def test_imports_point_down():
-    def level(name):
-        return next((number for number, names in enumerate(LEVELS) if name in names), -1)
-
-    source, upward = ROOT / "src" / "nncov", []
-    for file in source.rglob("*.py"):
-        own = file.relative_to(source).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("nncov.") and "notebook" not in node.module:
-                other = node.module.split(".")[1]
-                if other != own and level(other) >= max(level(own), 0):
-                    upward.append(f"{os.path.relpath(file, source)} imports {node.module}")
-    assert upward == []

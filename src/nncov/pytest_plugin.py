@@ -11,8 +11,8 @@ import pytest
 from nncov.errors import NncovError
 
 if TYPE_CHECKING:
-    from nncov.runs.recording_session import Recorders
     from nncov.reports.report import Report
+    from nncov.runs.recording_session import Recorders
     from nncov.runs.run import Run
 
 _PLUGIN = "nncov-session"
@@ -36,8 +36,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     flags = {name: value for name in ("fail_under", *_OUTPUTS) if (value := config.getoption(f"nncov_{name}"))}
     if config.getoption("nncov") or flags:
-        from nncov.runs.gates import parse_limits
         from nncov.config.settings import find_settings
+        from nncov.runs.gates import parse_limits
 
         try:
             settings = {**find_settings(config.rootpath).for_command("pytest"), **flags}
@@ -127,12 +127,14 @@ class CoverageSession:
                 terminalreporter.line("A coverage gate failed.", red=True, bold=True)
         if self._problem or not self._reports:
             terminalreporter.section("nncov")
-            terminalreporter.line(escape_control_characters(self._problem or "No model was recorded."), red=bool(self._problem))
+            terminalreporter.line(
+                escape_control_characters(self._problem or "No model was recorded."), red=bool(self._problem)
+            )
 
     def _conclude(self) -> None:
+        from nncov.io.storage import check_replaceable
         from nncov.reports.report import report
         from nncov.runs.combination import combine_repeats
-        from nncov.io.storage import check_replaceable
 
         if not self._runs and self._settings.get("fail_under"):
             raise NncovError("No model was recorded, so the gate fails. Pass one to the nncov_record fixture.")

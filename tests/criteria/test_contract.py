@@ -8,8 +8,8 @@ import torch
 from examples.own_criterion import SignCoverage
 from nncov import Activations, NncovError
 from nncov.criteria.registry import create_criterion, registered_criteria
-from nncov.io.storage import read_tree, write_tree
 from nncov.data.tensors import to_arrays, to_tensors
+from nncov.io.storage import read_tree, write_tree
 from tests.support.batches import fitted, random_batch
 
 VARIANTS = [

@@ -73,7 +73,9 @@ def test_the_same_seed_gives_the_same_findings_at_any_batch_size(campaign, digit
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("guide", [*(name for name in registered_criteria() if name != "signs"), "margin+tknp", "margin"])
+@pytest.mark.parametrize(
+    "guide", [*(name for name in registered_criteria() if name != "signs"), "margin+tknp", "margin"]
+)
 @pytest.mark.parametrize("reference", [False, True])
 def test_any_criterion_guides(guide, reference, digits, demo):
     profile = demo / "train.profile" if reference else None

@@ -11,9 +11,9 @@ from scipy import ndimage
 from nncov.data.batch import Batch
 from nncov.data.image_ops import jpeg_round_trip
 from nncov.data.input_range import InputRange
-from nncov.fuzzing.chains import Mutant, Step
 from nncov.data.mutators import BUILT_IN
 from nncov.data.mutators.paper import PaperBlur
+from nncov.fuzzing.chains import Mutant, Step
 from nncov.fuzzing.outfitting import Outfit
 from nncov.fuzzing.seeds import PictureSeeds
 from nncov.fuzzing.validity import Conservative, Paper

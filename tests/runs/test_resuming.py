@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import nncov
-from nncov.criteria.defaults import DEFAULTS
 from nncov.capture import blocks
+from nncov.criteria.defaults import DEFAULTS
 from nncov.runs import resume as resuming
 from tests.fixtures import stored
 from tests.support.pictures import brightness_classifier, textured

@@ -3,7 +3,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from nncov.runs import thumbnails
+from nncov.data import thumbnails
 
 
 def test_files_cut_from_a_strip_are_those_that_pillow_writes_one_by_one(monkeypatch):

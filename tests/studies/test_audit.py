@@ -6,9 +6,11 @@ import torch
 from scipy import stats
 
 import nncov
+from nncov.capture.blocks import iter_blocks
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.criteria.registry import create_criteria
 from nncov.runs.reference_fit import fit_criteria
-from nncov.runs.instrument import Instrument
 from nncov.studies.auditing.bank import Bank
 from nncov.studies.auditing.draws import facts
 from nncov.studies.auditing.judging import inflation
@@ -50,12 +52,16 @@ def audited(digits, hard, tmp_path_factory):
 def test_a_suite_from_the_bank_is_the_suite_measured(digits, hard):
     model, (x, y) = digits[0], hard
     specs = ["nc", "kmnc", "nbc", "tknc", "tknp", "cc", "lsc", "dsc", "nlc", "nlc:greedy=true", "region", "ss"]
-    instrument, criteria, profile = Instrument(model, {}), create_criteria(specs), nncov.fit(model, digits[1])
-    with instrument.running():
-        fit_criteria(instrument, profile, criteria, True)
+    extractor, criteria, profile = (
+        ActivationExtractor(model, ModelOptions.parse({})),
+        create_criteria(specs),
+        nncov.fit(model, digits[1]),
+    )
+    with extractor.running():
+        fit_criteria(extractor, profile, criteria, True)
         bank = Bank(criteria)
         for part in (slice(300), slice(300, None)):
-            bank.add(instrument.blocks(instrument.open((x[part], y[part])), ""))
+            bank.add(iter_blocks(extractor, extractor.reader.open((x[part], y[part])), ""))
     for seed in range(2):
         rows = np.random.default_rng(seed).choice(len(x), 230)
         run = nncov.measure(model, (x[rows], y[rows]), profile=profile, criteria=specs)

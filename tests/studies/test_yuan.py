@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import nncov
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
 from nncov.data.records import Records
 from nncov.fuzzing.search import Search
-from nncov.runs.instrument import Instrument
 from nncov.studies.driver import STUDIES
 from nncov.studies.plan import make_plan
 from nncov.studies.variation import variation_for
@@ -29,11 +30,11 @@ def diversity(tmp_path_factory):
 def test_a_panel_gives_what_measuring_gives(digits):
     model, (train, _), (x, _) = digits
     train, specs = train[:250], ["nc:threshold=0.99", "kmnc", "tknp", "cc", "dsc", "nlc", "nlc:greedy=true", "vv"]
-    instrument = Instrument(model, {})
-    with instrument.running():
-        panel = Panel(instrument, instrument.open(train, "train"), specs)
+    extractor = ActivationExtractor(model, ModelOptions.parse({}))
+    with extractor.running():
+        panel = Panel(extractor, extractor.reader.open(train, "train"), specs)
         # The first suite must leave nothing behind.
-        rows = [list(panel.rows(instrument.open(part).batches(None))) for part in (x[200:], x[:150])][1]
+        rows = [list(panel.rows(extractor.reader.open(part).batches(None))) for part in (x[200:], x[:150])][1]
     found = {(row["criterion"], row["start"]): row["value"] for row in rows}
     alone = nncov.measure(model, x[:150], train=train, criteria=[*specs, "nlc:greedy=true,prior=true"])
     assert [found[spec, "empty"] for spec in specs] == pytest.approx([r.value for r in alone.criteria[:-1]], rel=1e-5)
@@ -47,20 +48,22 @@ def test_a_panel_gives_what_measuring_gives(digits):
 
 
 def test_the_papers_noise_is_clamped_after_normalisation():
-    instrument = Instrument("zoo:cifar-resnet20", {"mean": 0.5, "std": (0.1, 0.2, 0.4), "device": "cpu"})
+    extractor = ActivationExtractor(
+        "zoo:cifar-resnet20", ModelOptions.parse({"mean": 0.5, "std": (0.1, 0.2, 0.4), "device": "cpu"})
+    )
     batch = Batch(torch.full((8, 32, 32, 3), 255, dtype=torch.uint8), torch.arange(8))
-    with instrument.running():
-        variation, rng = variation_for(instrument, batch), np.random.default_rng(0)
-        noise = instrument.feeder.prepare(variation.as_in_paper(batch, rng)) - instrument.feeder.prepare(batch)
+    with extractor.running():
+        variation, rng = variation_for(extractor, batch), np.random.default_rng(0)
+        noise = extractor.runner.prepare(variation.as_in_paper(batch, rng)) - extractor.runner.prepare(batch)
     # A standard normal value lies beyond 0.2 with probability 0.8415.
     assert noise.abs().amax((0, 2, 3)).tolist() == pytest.approx([0.2] * 3, abs=1e-4)
     assert (noise.abs() > 0.1999).float().mean() == pytest.approx(0.8415, abs=0.01)
 
 
 def test_texts_and_rows_keep_what_they_should():
-    rng, instrument = np.random.default_rng(0), Instrument(mlp(), {})
+    rng, extractor = np.random.default_rng(0), ActivationExtractor(mlp(), ModelOptions.parse({}))
     texts = Batch.of_records(Records.of_texts(["alpha bravo charlie delta echo foxtrot"] * 20), torch.arange(20))
-    words, variation = texts.records.rows[0][0].split(), variation_for(instrument, texts)
+    words, variation = texts.records.rows[0][0].split(), variation_for(extractor, texts)
     shuffled = [text.split() for (text,) in variation.as_in_paper(texts, rng).records.rows]
     assert all(sorted(own) == words for own in shuffled) and len(set(map(tuple, shuffled))) > 15
     typed = [text for (text,) in variation.corrupted(texts, rng).records.rows]
@@ -69,7 +72,7 @@ def test_texts_and_rows_keep_what_they_should():
     table = Batch.of_records(
         Records(("age", "job"), [(10 * n, f"job {n}") for n in range(20)], False), torch.arange(20)
     )
-    ages, jobs = zip(*variation_for(instrument, table).as_in_paper(table, rng).records.rows, strict=True)
+    ages, jobs = zip(*variation_for(extractor, table).as_in_paper(table, rng).records.rows, strict=True)
     # The ages have a standard deviation of 57.7.
     assert list(jobs) == table.records.column(1) and max(abs(age - 10 * n) for n, age in enumerate(ages)) == 12
 

@@ -1,21 +1,20 @@
 """The model as attacks see it: floats in input units go in, colours first, and logits come out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from nncov.adversarial.folding import Folding
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, describe_error
 from nncov.data.image_ops import from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
-from nncov.findings.subject import Subject
-from nncov.models.eval_mode import eval_mode
+from nncov.errors import NncovError, describe_error
 from nncov.models.outputs import as_logits, scores_in
+from nncov.tasks.classification import Classification
 
 Loss = Callable[[Tensor, slice], Tensor]
 """From the logits of some rows of a batch, and which rows they are, to a value for each."""
@@ -26,38 +25,35 @@ _ENDINGS = ("softmax", "log_softmax", "sigmoid")
 class Classifier(nn.Module):
     """Use inside `ready()`. It has no parameters of its own, so nothing done to it reaches the user's model."""
 
-    def __init__(self, subject: Subject, sample: Batch) -> None:
+    def __init__(self, extractor: ActivationExtractor, sample: Batch) -> None:
         super().__init__()
-        instrument, sample = subject.instrument, subject.instrument.feeder.encoded(sample)
-        with subject.running():
-            expected = subject.answer(sample).outputs
-        self.subject, self.device, self.classes = subject, instrument.device, subject.classes
-        self.colour_axis = instrument.feeder.colour_axis(sample)
+        sample = extractor.runner.encode(sample)
+        with extractor.running():
+            expected = extractor.predict(sample).outputs
+        self.extractor, self.device, self.classes = extractor, extractor.runner.device, extractor.task.classes
+        self.colour_axis = extractor.runner.channel_axis(sample)
         size = (
-            instrument.model.fixed_batch
-            or instrument.options.get("batch_size")
-            or instrument.capture.batch_size()
+            extractor.runner.model.fixed_batch
+            or extractor.options.batch_size
+            or extractor.fast_batch_size()
             or len(sample)
         )
-        self.batch_size = 1 if subject.one_by_one else size
+        self.batch_size = 1 if extractor.one_at_a_time else size
         self.ending: str | None = None
         """The function, such as a softmax, that the model ends in, and whose input is taken instead."""
-        self._call = instrument.feeder.differentiable(sample)
-        self._probabilities = instrument.capture.head.probabilities
-        parts = instrument.model.module.modules()
-        self._folds = self.device.type == "cpu" and any(isinstance(part, nn.BatchNorm2d) for part in parts)
+        self._call = extractor.runner.differentiable(sample)
+        self._probabilities = isinstance(extractor.task, Classification) and extractor.task.returns_probabilities
         if self.classes:
             with self.ready():
-                self._find_ending(instrument.feeder.prepare, sample, expected)
+                self._find_ending(extractor.runner.prepare, sample, expected)
         self.eval()
 
     @contextmanager
     def ready(self) -> Iterator[None]:
-        instrument = self.subject.instrument
-        module = instrument.model.module
+        module = self.extractor.runner.model.module
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(eval_mode(module, self.device, instrument.seed))
+            stack.enter_context(self.extractor.runner.running())
             for parameter in module.parameters():
                 if parameter.requires_grad:
                     stack.callback(parameter.requires_grad_, True)
@@ -68,16 +64,16 @@ class Classifier(nn.Module):
             yield
 
     def forward(self, x: Tensor) -> Tensor:
-        count, size = len(x), self.subject.instrument.model.fixed_batch or 0
+        count, size = len(x), self.extractor.runner.model.fixed_batch or 0
         filled = x if count >= size else x[torch.arange(size) % count]
         return self._logits_from(lambda: self._call(from_channels_first(filled, self.colour_axis)), len(filled))[:count]
 
     def answer(self, batch: Batch) -> Tensor:
         """The logits for any batch, such as one of texts."""
-        feeder = self.subject.instrument.feeder
-        batch = feeder.encoded(batch)
-        inputs = feeder.prepare(batch)
-        return self._logits_from(lambda: feeder.call(inputs, batch), len(batch))
+        runner = self.extractor.runner
+        batch = runner.encode(batch)
+        inputs = runner.prepare(batch)
+        return self._logits_from(lambda: runner.call(inputs, batch), len(batch))
 
     def _logits_from(self, call: Callable[[], Any], count: int) -> Tensor:
         if self.ending:
@@ -85,7 +81,9 @@ class Classifier(nn.Module):
                 call()
             return as_logits(_widened(last.source).reshape(count, -1), False)
         if (scores := scores_in(call(), count)) is None:
-            raise NncovError(f"{self.subject.name} does not return one row of numbers for each input. Wrap it.")
+            raise NncovError(
+                f"{self.extractor.runner.model.name} does not return one row of numbers for each input. Wrap it."
+            )
         return as_logits(_widened(scores), self._probabilities) if self.classes else scores
 
     def logits(self, x: Tensor) -> Tensor:
@@ -94,21 +92,12 @@ class Classifier(nn.Module):
 
     def gradients(self, x: Tensor, *losses: Loss) -> tuple[Tensor, list[Tensor]]:
         """The logits, and each loss's gradient. One forward pass serves them all."""
-        if self._folds:
-            try:
-                return self._gradients(x, losses)
-            except RuntimeError:
-                self._folds = False  # Checkpointing, for one, repeats the forward pass and expects the same steps.
-        return self._gradients(x, losses)
-
-    def _gradients(self, x: Tensor, losses: tuple[Loss, ...]) -> tuple[Tensor, list[Tensor]]:
         logits, found = [], []
         for start in range(0, len(x), self.batch_size):
             rows = slice(start, start + self.batch_size)
             with torch.enable_grad():
                 part = x[rows].detach().requires_grad_()
-                with Folding() if self._folds else nullcontext():
-                    logits.append(self(part))
+                logits.append(self(part))
                 found.append([_gradient(loss(logits[-1], rows), part, loss is not losses[-1]) for loss in losses])
         return torch.cat(logits).detach(), [torch.cat(parts) for parts in zip(*found, strict=True)]
 
@@ -117,7 +106,7 @@ class Classifier(nn.Module):
             self.gradients(x[: self.batch_size], lambda logits, _: logits)
         except (RuntimeError, NncovError) as error:
             raise NncovError(
-                f"{self.subject.name} has no gradients ({describe_error(error.__cause__ or error)}). It may be an ONNX file, "
+                f"{self.extractor.runner.model.name} has no gradients ({describe_error(error.__cause__ or error)}). It may be an ONNX file, "
                 "quantised, or use no_grad, detach or NumPy. Use its float PyTorch version, or try 'nncov fuzz'."
             ) from error
 
@@ -125,11 +114,11 @@ class Classifier(nn.Module):
         """Probabilities saturate, and their gradients vanish. The logits before them do not."""
         rows = [
             row % len(sample)
-            for row in range(self.subject.instrument.model.fixed_batch or min(len(sample), self.batch_size))
+            for row in range(self.extractor.runner.model.fixed_batch or min(len(sample), self.batch_size))
         ]
         some, expected = sample.take(rows), expected[rows]
         with _LastEnding() as last:
-            self.subject.instrument.feeder.call(prepare(some), some)
+            self.extractor.runner.call(prepare(some), some)
         if last.name and last.source.numel() in (len(some), expected.numel()):
             before = as_logits(_widened(last.source).reshape(len(some), -1), False).cpu()
             wanted = expected.softmax(1)
@@ -142,10 +131,10 @@ class Classifier(nn.Module):
 
     def placed(self, x: Tensor) -> Tensor:
         """Inputs that have their colours first, in input units on the model's device."""
-        feeder = self.subject.instrument.feeder
-        if feeder.takes_tokens(x):
+        runner = self.extractor.runner
+        if runner.preprocessor.takes_tokens(x):
             return x.to(self.device)
-        return InputRange.units(x).to(self.device, torch.float64 if feeder.dtype == torch.float64 else torch.float32)
+        return InputRange.units(x).to(self.device, torch.float64 if runner.dtype == torch.float64 else torch.float32)
 
 
 class _LastEnding(TorchFunctionMode):

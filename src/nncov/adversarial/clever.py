@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import AttackGoal
-from nncov.adversarial.norms import Ball, lengths, per_row
 from nncov.adversarial.classifier import Classifier, Loss
+from nncov.adversarial.norms import Ball, lengths, per_row
 from nncov.adversarial.weibull import fit_end
 from nncov.data.input_range import InputRange
 

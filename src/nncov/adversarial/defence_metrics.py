@@ -1,26 +1,23 @@
 """`defence`: what a defence does to a model's answers on clean inputs."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.attacks import AttackLike, create_attacks
+from nncov.adversarial.evaluation import evaluate_attacks
+from nncov.adversarial.results import DefenceResult
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError, format_count, format_list
+from nncov.findings.models import second_model
 from nncov.io.files import PathLike, check_document
-from nncov.adversarial.results import DefenceResult
-from nncov.findings.subject import Subject
 from nncov.models.loader import ModelLike
 from nncov.reports.attacks import defence_summary
 from nncov.reports.pages import outline_page, write_page
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def defence(
@@ -33,7 +30,7 @@ def defence(
     eps: float | Sequence[float] | None = None,
     round: bool = True,
     html: PathLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> DefenceResult:
     """The five defence metrics of `defended` against `model`, on labelled clean inputs.
 
@@ -43,20 +40,29 @@ def defence(
         raise UsageError("Give the defended model: --defended SPEC, or just --defended-weights for the same --model.")
     if html is not None:
         check_document(html)
-    instrument = Instrument(model, {**options, "samples": False}, pictures=False)
+    extractor = ActivationExtractor(model, ModelOptions.parse({**options, "samples": False}))
     chosen = create_attacks(attacks, eps, options.get("bounds")) if attacks or eps else []
-    first = Subject(instrument)
-    second, suite = first.companion(model if defended is None else defended, defended_weights), instrument.open(test)
+    first = extractor
+    second, suite = (
+        second_model(first, model if defended is None else defended, defended_weights),
+        extractor.reader.open(test),
+    )
     with first.running(), second.running():
         totals, unlabelled = _totals(first, second, suite)
     if not (inputs := int(totals[0])):
-        raise NncovError(f"The defence metrics need labelled inputs, and {format_list(suite.names)} has none. Give labels.")
+        raise NncovError(
+            f"The defence metrics need labelled inputs, and {format_list(suite.names)} has none. Give labels."
+        )
     right, defended_right, both = (int(total) for total in totals[1:4])
-    warnings = [*first.warnings(), *second.warnings()]
+    warnings: list[str] = [*first.warnings(), *second.warnings()]
     warnings += [f"{format_count(unlabelled, 'input')} without a label left out."] * bool(unlabelled)
-    attacked = [evaluate_attacks(subject, instrument.open(test), chosen, round) for subject in (first, second) if chosen]
+    attacked = [
+        evaluate_attacks(extractor, extractor.reader.open(test), chosen, round)
+        for extractor in (first, second)
+        if chosen
+    ]
     result = DefenceResult(
-        models=(first.name, second.name),
+        models=(first.runner.model.name, second.runner.model.name),
         inputs=inputs,
         correct=right,
         defended_correct=defended_right,
@@ -73,16 +79,16 @@ def defence(
     return result
 
 
-def _totals(first: Subject, second: Subject, suite: Suite) -> tuple[Tensor, int]:
+def _totals(first: ActivationExtractor, second: ActivationExtractor, suite: Suite) -> tuple[Tensor, int]:
     """Sums over the labelled inputs: 1, right, defended right, both; and over both, the two differences."""
     totals, seen = torch.zeros(6, dtype=torch.float64), 0
-    for batch in first.instrument.start(suite):
-        p, q = (subject.answer(batch).outputs.double().softmax(1) for subject in (first, second))
-        if first.classes is None or first.classes != second.classes:
-            counts = " and ".join(str(subject.classes or "no") for subject in (first, second))
+    for batch in first.batches(suite):
+        p, q = (extractor.predict(batch).outputs.double().softmax(1) for extractor in (first, second))
+        if first.task.classes is None or first.task.classes != second.classes:
+            counts = " and ".join(str(extractor.task.classes or "no") for extractor in (first, second))
             raise NncovError(f"The models have {counts} classes. Give two classifiers with the same classes.")
-        first.instrument.report("Comparing", seen := seen + len(batch), suite.estimate)
-        if batch.labels is None or not first.instrument.labels_hold(suite):
+        first.report_progress("Comparing", seen := seen + len(batch), suite.estimate)
+        if batch.labels is None or not first.labels_are_usable(suite):
             continue
         right, also = ((each.argmax(1) == batch.labels) & each.isfinite().all(1) for each in (p, q))
         both = right & also
@@ -91,5 +97,5 @@ def _totals(first: Subject, second: Subject, suite: Suite) -> tuple[Tensor, int]
         confidence = (p - q).gather(1, batch.labels[both, None]).abs()
         parts = (batch.labels >= 0, right, also, both, confidence, divergence.sum(1).clamp(min=0))
         totals += torch.stack([part.double().sum() for part in parts])
-    first.instrument.note_warnings(suite)
+    first.reader.collect_warnings(suite)
     return totals, seen - int(totals[0])

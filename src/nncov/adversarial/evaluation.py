@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,22 +12,19 @@ from nncov.adversarial.attacks.base import Attack, AttackGoal
 from nncov.adversarial.classifier import Classifier
 from nncov.adversarial.ledger import AttackStats
 from nncov.adversarial.originals import Originals, originals
+from nncov.adversarial.results import AttackReport
 from nncov.adversarial.scoring import Scorer, is_blind
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
+from nncov.data.input_range import InputRange
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, format_count, format_list
-from nncov.io.files import PathLike, check_document
-from nncov.adversarial.results import AttackReport
 from nncov.findings.folder import check_folder_unused
-from nncov.data.input_range import InputRange
-from nncov.findings.subject import CHECK, Subject
+from nncov.findings.models import low_accuracy_advice, replay_settings
+from nncov.io.files import PathLike, check_document
 from nncov.models.loader import ModelLike
 from nncov.reports.attacks import assessment_page
 from nncov.reports.pages import write_page
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def attack(
@@ -39,7 +36,7 @@ def attack(
     round: bool = True,
     out: PathLike | None = None,
     html: PathLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> AttackReport:
     """Attack every input that the model gets right, and give robust accuracy and the attack metrics.
 
@@ -49,30 +46,34 @@ def attack(
         result = nncov.attack(model, test_loader, attacks=["fgsm", "pgd"], eps=[2 / 255, 8 / 255])
         result.robust_accuracy
     """
-    instrument = Instrument(model, options, pictures=False)
+    extractor = ActivationExtractor(model, ModelOptions.parse(options))
     chosen = create_attacks(attacks, eps, options.get("bounds"))
     if out is not None:
         check_folder_unused(Path(out))
     if html is not None:
         check_document(html)
-    result = evaluate_attacks(Subject(instrument), instrument.open(test), chosen, round)
+    result = evaluate_attacks(extractor, extractor.reader.open(test), chosen, round)
     if out is not None:
         result._save(Path(out))
     write_page(lambda: assessment_page(result), html, out)
     return result
 
 
-def evaluate_attacks(subject: Subject, suite: Suite, attacks: Sequence[Attack], rounding: bool = True) -> AttackReport:
-    instrument, scorers = subject.instrument, [Scorer(each) for each in attacks]
-    ledger, labelled = AttackStats(instrument.options.get("samples", True)), False
-    with originals(subject, suite, "Attacking") as (model, chunks):
+def evaluate_attacks(
+    extractor: ActivationExtractor, suite: Suite, attacks: Sequence[Attack], rounding: bool = True
+) -> AttackReport:
+    scorers = [Scorer(each) for each in attacks]
+    ledger, labelled = AttackStats(extractor.options.samples), False
+    with originals(extractor, suite, "Attacking") as (model, chunks):
         if model.classes is None:
-            raise NncovError(f"Attacks need a classifier, and {subject.name} has no classes. Try 'nncov fuzz'.")
+            raise NncovError(
+                f"Attacks need a classifier, and {extractor.runner.model.name} has no classes. Try 'nncov fuzz'."
+            )
         for chunk in chunks:
             if not ledger.inputs and any(each.needs_gradients for each in attacks):
                 model.check_gradients(chunk.x[:2])
             scale = _scale(chunk.scale, rounding)
-            labelled |= chunk.batch.labels is not None and instrument.labels_hold(suite)
+            labelled |= chunk.batch.labels is not None and extractor.labels_are_usable(suite)
             _attack_chunk(model, chunk, scale, suite, scorers, ledger)
     results = tuple(scorer.result(ledger.inputs, ledger.correct) for scorer in scorers)
     useless = 0 < ledger.correct == ledger.undecided
@@ -88,16 +89,16 @@ def evaluate_attacks(subject: Subject, suite: Suite, attacks: Sequence[Attack], 
         attacks=results,
         curves={} if useless else {norm: ledger.curve(norm, radii) for norm, radii in budgets.items()},
         classes=model.classes,
-        class_names=instrument.class_names,
+        class_names=extractor.reader.class_names,
         settings={
-            **subject.settings(chunk.batch),
+            **replay_settings(extractor, chunk.batch),
             "sources": suite.names,
             "colour_axis": model.colour_axis,
             "rounded": scale.step is not None,
             "logits": f"the input of the final {model.ending}" if model.ending else "the model's output",
-            "seed": instrument.seed,
+            "seed": extractor.options.seed,
         },
-        warnings=(*subject.warnings(), *_warnings(ledger, attacks, scale, labelled)),
+        warnings=(*extractor.warnings(), *_warnings(ledger, attacks, scale, labelled)),
         findings=findings,
         examples=inputs,
     )
@@ -113,15 +114,15 @@ def _scale(scale: InputRange, rounding: bool) -> InputRange:
 def _attack_chunk(
     model: Classifier, chunk: Originals, scale: InputRange, suite: Suite, scorers: list[Scorer], ledger: AttackStats
 ) -> None:
-    subject, x = model.subject, chunk.x
+    extractor, x = model.extractor, chunk.x
     if any(scorer.attack.needs_gradients for scorer in scorers):
         logits, (gradient,) = model.gradients(x, lambda z, _: z.topk(2).values.diff())
         blind = is_blind(gradient)
     else:
         logits, blind = model.logits(x), torch.zeros(len(x), dtype=torch.bool, device=x.device)
-    labels = subject.expected(chunk.batch, logits.cpu(), suite).to(x.device)
+    labels = extractor.expected(chunk.batch, logits.cpu(), suite).to(x.device)
     right = ((logits.argmax(1) == labels) & ~logits.isnan().any(1)).nonzero()[:, 0]
-    goal = AttackGoal(labels, None, scale, chunk.batch.indices.to(x.device), subject.instrument.seed).take(right)
+    goal = AttackGoal(labels, None, scale, chunk.batch.indices.to(x.device), extractor.options.seed).take(right)
     made = [scorer.run(model, x[right], logits[right], goal, blind[right]) for scorer in scorers]
     ledger.add(chunk, scale, right.cpu(), logits[right].cpu(), blind[right].cpu(), made)
 
@@ -130,7 +131,7 @@ def _warnings(ledger: AttackStats, attacks: Sequence[Attack], scale: InputRange,
     if not labelled:
         yield "There are no labels, so the model's own predictions count as right."
     if ledger.correct < ledger.inputs / 4:
-        yield f"The model gets only {ledger.correct:,} of {format_count(ledger.inputs, 'input')} right. {CHECK}"
+        yield f"The model gets only {ledger.correct:,} of {format_count(ledger.inputs, 'input')} right. {low_accuracy_advice()}"
     if ledger.undecided:
         yield (
             f"The gradient is zero at {format_count(ledger.undecided, 'unbroken input')}, so gradient attacks say nothing "

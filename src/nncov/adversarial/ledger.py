@@ -10,8 +10,8 @@ from nncov.adversarial.attacks.base import ROUNDING_LEAD
 from nncov.adversarial.norms import NORMS, lengths
 from nncov.adversarial.originals import Originals
 from nncov.adversarial.scoring import Examples
-from nncov.findings.folder import MAX_BYTES, FindingInputs
 from nncov.data.input_range import InputRange
+from nncov.findings.folder import MAX_BYTES, FindingInputs
 
 CURVE_POINTS = 100
 
@@ -29,7 +29,13 @@ class AttackStats:
         self._closest: dict[str, list[np.ndarray]] = {name: [] for name in NORMS}
 
     def add(
-        self, chunk: Originals, scale: InputRange, right: Tensor, clean: Tensor, blind: Tensor, made: list[Examples | None]
+        self,
+        chunk: Originals,
+        scale: InputRange,
+        right: Tensor,
+        clean: Tensor,
+        blind: Tensor,
+        made: list[Examples | None],
     ) -> None:
         """`right` are the rows that the model gets right; the `clean` logits and the rest count within them."""
         batch, labels = chunk.batch, clean.argmax(1)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import AttackGoal, project_to_valid
-from nncov.adversarial.norms import lengths
 from nncov.adversarial.classifier import Classifier
+from nncov.adversarial.norms import lengths
 from nncov.data.image_ops import apply_kernels, gaussian_kernels, jpeg_round_trip, ssim
 
 ORDERS = {"0": 0, "1": 1, "2": 2, "inf": math.inf}
@@ -40,7 +40,9 @@ class Metrics:
                 "rgb": blurred,
                 "ric": jpeg_round_trip(after, [JPEG_QUALITY] * len(x), full_colour=False),
             }.items():
-                found[name] = goal.reached(model.logits(project_to_valid(spoilt.to(x) * scale.span + scale.low, x, scale)))
+                found[name] = goal.reached(
+                    model.logits(project_to_valid(spoilt.to(x) * scale.span + scale.low, x, scale))
+                )
         for name, values in found.items():
             self._values[name].append(values.cpu().double().numpy())
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.errors import UsageError
 from nncov.data.input_range import InputRange
+from nncov.errors import UsageError
 
 NORMS = {"1": 1.0, "2": 2.0, "inf": math.inf}
 # The share of the values that a step in L1 moves.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nncov.findings.folder import FindingInputs, write_folder
-from nncov.criteria.result import to_json_dict
+from nncov.results import to_json_dict
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

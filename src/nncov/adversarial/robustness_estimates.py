@@ -3,24 +3,20 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nncov.adversarial.norms import Ball, norm_name
 from nncov.adversarial.clever import Clever
 from nncov.adversarial.lipschitz import Bound, lipschitz_bound
+from nncov.adversarial.norms import Ball, norm_name
 from nncov.adversarial.originals import originals
+from nncov.adversarial.results import CleverScores, LipschitzBound, RobustnessResult
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.errors import UsageError, format_count
 from nncov.io.files import PathLike, check_document
-from nncov.adversarial.results import CleverScores, LipschitzBound, RobustnessResult
-from nncov.findings.subject import Subject
 from nncov.models.loader import ModelLike
 from nncov.reports.pages import write_page
 from nncov.reports.robustness import robustness_page
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 INPUTS = 100
 # In shares of the input range.
@@ -38,7 +34,7 @@ def robustness(
     rivals: int = 9,
     target: int | None = None,
     html: PathLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> RobustnessResult:
     """CLEVER for the first 100 inputs, or `limit` of them, and the model's Lipschitz bound.
 
@@ -59,12 +55,12 @@ def robustness(
             )
     if html is not None:
         check_document(html)
-    instrument = Instrument(model, {**options, "limit": options.get("limit") or INPUTS}, pictures=False)
-    subject, suite = Subject(instrument), instrument.open(test)
-    clever = Clever(Ball(name, radius), batches, samples_per_batch, rivals, target, instrument.seed)
+    extractor = ActivationExtractor(model, ModelOptions.parse({**options, "limit": options.get("limit") or INPUTS}))
+    suite = extractor.reader.open(test)
+    clever = Clever(Ball(name, radius), batches, samples_per_batch, rivals, target, extractor.options.seed)
     rows: list[dict[str, Any]] = []
     bound: Bound | None = None
-    with originals(subject, suite, "CLEVER") as (classifier, chunks):
+    with originals(extractor, suite, "CLEVER") as (classifier, chunks):
         if target is not None and not 0 <= target < (classifier.classes or 0):
             raise UsageError(f"--target {target} is outside the model's {classifier.classes or 0} classes.")
         for chunk in chunks:
@@ -77,18 +73,20 @@ def robustness(
             found = []
             for x, index in zip(chunk.x.split(1), chunk.batch.indices.tolist(), strict=True):
                 found.append(clever.estimate(classifier, x, index, chunk.scale))
-                instrument.report("CLEVER", len(rows) + len(found), suite.estimate)
+                extractor.report_progress("CLEVER", len(rows) + len(found), suite.estimate)
             rows += clever.challenged(classifier, chunk.x, found, chunk.scale)
     assert bound is not None
     used = 1 if target is not None else min(rivals, (classifier.classes or 1) - 1)
     scores = CleverScores(name, radius, batches, samples_per_batch, used, target, tuple(rows))
     cut = options.get("limit") is None and (replace(suite, limit=None).estimate or math.inf) > len(rows) == INPUTS
     result = RobustnessResult(
-        model=subject.name,
+        model=extractor.runner.model.name,
         sources=tuple(suite.names),
         clever=scores,
-        lipschitz=LipschitzBound(None, f"there is no rule for {bound}") if isinstance(bound, str) else LipschitzBound(bound),
-        warnings=(*subject.warnings(), *_warnings(scores, classifier.classes, cut)),
+        lipschitz=LipschitzBound(None, f"there is no rule for {bound}")
+        if isinstance(bound, str)
+        else LipschitzBound(bound),
+        warnings=(*extractor.warnings(), *_warnings(scores, classifier.classes, cut)),
     )
     write_page(lambda: robustness_page(result), html)
     return result

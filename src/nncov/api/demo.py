@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
+from nncov.config.options import Progress
 from nncov.data.digits import write_digits
 from nncov.data.findings_folder import atomic_files
-from nncov.io.files import PathLike, write_text
 from nncov.findings.folder import check_folder_unused
 from nncov.fuzzing.fuzzer import fuzz
+from nncov.io.files import PathLike, write_text
 from nncov.models.loader import load_model
 from nncov.models.weights import write_weights
 from nncov.reports.report import report
 from nncov.runs.measurement import measure
-from nncov.config.options import Progress
 from nncov.runs.run import Run
 from nncov.training.trainer import train
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+FLOAT32_TOLERANCE = 1e-5
+
 
 @dataclass(frozen=True, eq=False)
 class Activations:
@@ -24,6 +26,8 @@ class Activations:
     """True classes where they are known, else -1. They only break results down by class."""
     indices: Tensor | None = None
     """Each input's position in its suite, where it has one."""
+    decoded: Tensor | None = None
+    """The task's outputs, which searchers judge. They are only there if they were asked for."""
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -60,7 +64,9 @@ class Activations:
             return None if values is None else values[rows]
 
         layers = {name: values[rows] for name, values in self.layers.items()}
-        return Activations(layers, pick(self.trace), pick(self.outputs), pick(self.labels), pick(self.indices))
+        return Activations(
+            layers, pick(self.trace), pick(self.outputs), pick(self.labels), pick(self.indices), pick(self.decoded)
+        )
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work that several criteria share is done once per batch."""
@@ -83,10 +89,15 @@ class Activations:
             return None if values[0] is None else torch.cat(values)
 
         layers = {name: torch.cat([part.layers[name] for part in parts]) for name in parts[0].layers}
-        return Activations(layers, stacked("trace"), stacked("outputs"), stacked("labels"), stacked("indices"))
+        return Activations(
+            layers, stacked("trace"), stacked("outputs"), stacked("labels"), stacked("indices"), stacked("decoded")
+        )
 
     def _form(self) -> object:
-        extras = [None if x is None else x.shape[1:] for x in (self.trace, self.outputs, self.labels, self.indices)]
+        extras = [
+            None if x is None else x.shape[1:]
+            for x in (self.trace, self.outputs, self.labels, self.indices, self.decoded)
+        ]
         return self.widths, extras
 
     def _floats(self) -> list[Tensor]:

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.suite import Suite
+from nncov.data.thumbnails import thumbnails_of
 
 BLOCK_INPUTS = 1024
 BLOCK_VALUES = 2**22
@@ -25,15 +28,6 @@ class ActivationBlock:
 
     def __len__(self) -> int:
         return len(self.indices)
-
-    @classmethod
-    def of(cls, batch: Batch, activations: Activations, thumbnails: Tensor | None, named: bool) -> "ActivationBlock":
-        nothing = [None] * len(batch)
-        labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
-        names = batch.names if named and batch.names else nothing
-        small = nothing if thumbnails is None else thumbnails.numpy()
-        numbered = replace(activations, indices=batch.indices.to(activations.device))
-        return cls(numbered, batch.indices, labels, content_hashes(batch), [*names], [*small])
 
 
 class BlockBuffer:
@@ -61,3 +55,40 @@ class BlockBuffer:
                 [name for part in parts for name in part.names],
                 [picture for part in parts for picture in part.thumbnails],
             )
+
+
+def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activations) -> ActivationBlock:
+    """Join a batch's activations with the labels, hashes, names and thumbnails of its inputs."""
+    missing = [None] * len(batch)
+    labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
+    names = batch.names if extractor.options.samples and batch.names else missing
+    images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails else None
+    thumbnails = missing if images is None else thumbnails_of(images, extractor.options.bounds).numpy()
+    numbered = replace(activations, indices=batch.indices.to(activations.device))
+    return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails])
+
+
+def iter_blocks(
+    extractor: ActivationExtractor, suite: Suite, stage: str, batches: Iterator[Batch] | None = None, done: int = 0
+) -> Iterator[ActivationBlock]:
+    """Run a suite through the model, and yield its activations in blocks.
+
+    `stage` names the work in progress reports. To go on from the middle of the suite, give the remaining `batches`
+    and the number of inputs that are `done`.
+    """
+    buffer = BlockBuffer()
+
+    def on_progress(done_in_chunk: int) -> None:
+        extractor.report_progress(stage, done + done_in_chunk, suite.estimate)
+
+    on_progress(0)
+    for chunk in batches or extractor.batches(suite):
+        for batch, activations in extractor.extract(chunk, on_progress):
+            if not extractor.labels_are_usable(suite):
+                activations = replace(activations, labels=None)
+            yield from buffer.add(make_block(extractor, batch, activations))
+        done += len(chunk)
+    yield from buffer.flush()
+    extractor.reader.collect_warnings(suite)
+    if done:
+        extractor.require_layers()

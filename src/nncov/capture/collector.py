@@ -43,7 +43,7 @@ class ActivationCollector:
 
     def site(self, site: Site) -> None:
         plan, output = self._plan, site.output
-        known = plan.survey.layouts.get(site.key)
+        known = plan.shapes.layouts.get(site.key)
         if known is Unplaced.CONSTANT or not output.tensor.numel():
             return
         if output.lengths is not None and len(output.lengths) == self._inputs and self._in_order(known):
@@ -93,13 +93,10 @@ class ActivationCollector:
     def _layout(self, known: Layout | Unplaced | None, view: SiteView) -> Layout | None:
         if self._inputs == 1 or known is Unplaced.MIXED:
             return None
-        layout = known if isinstance(known, Layout) else by_shape(view, self._inputs, not self._plan.survey.compared)
+        layout = known if isinstance(known, Layout) else by_shape(view, self._inputs, not self._plan.shapes.compared)
         return layout if layout and layout.fits(view.tensor, self._inputs) else None
 
     def _take(self, name: str | None, view: SiteView, layout: Layout | None) -> None:
-        if view.averaged and len(view.tensor) == self._inputs:
-            self._values[name] = view.tensor.flatten(1)
-            return
         values = arrange(replace(view, tensor=view.tensor.detach()), layout, self._inputs)
         channels_first = view.feature_axis not in (-1, view.tensor.ndim - 1)
         if not _is_sequence(view):
@@ -139,4 +136,4 @@ class ActivationCollector:
 def _is_sequence(view: SiteView) -> bool:
     """False for a feature map, whose height may equal some text's length by chance."""
     after = view.tensor.shape[view.feature_axis % view.tensor.ndim + 1 :]
-    return not view.averaged and all(size == 1 for size in after[1:])
+    return all(size == 1 for size in after[1:])

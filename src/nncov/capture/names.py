@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from nncov.capture.sites import Key, Role
-from nncov.models.wrappers import named_modules, named_parameters
 from nncov.data.tensors import leaves
+from nncov.models.wrappers import named_modules, named_parameters
 
 
 class Names:

@@ -1,24 +1,17 @@
 """Trial passes that show what a model's sites are and how they are laid out."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from nncov.capture.axes import REORDER, Layout, Unplaced, by_comparison, close, largest
-from nncov.capture.fusing import SMALLEST
+from nncov.capture.axes import REORDER, Layout, Unplaced, by_comparison, close
 from nncov.capture.sites import Key, Site, SiteView
 from nncov.capture.tracer import Listener
 from nncov.data.batch import Batch
 from nncov.errors import NncovError
 from nncov.models.memory import OutOfMemory
-from nncov.data.tensors import copy_tree, tensors_in
-
-# How far a fused pass may be from a plain one, relative to a layer's largest value.
-FUSED_ROUNDING = 2e-5
 
 Forward = Callable[[Batch, Listener], Any]
 Layouts = dict[Key, Layout | Unplaced]
@@ -31,8 +24,6 @@ class ShapeProbe:
     layouts: Layouts = field(default_factory=dict)
     compared: bool = True
     """False for a model that refuses other batch sizes."""
-    fuses: bool = False
-    """A fused pass gave the same values as a plain one."""
 
     @property
     def keys(self) -> list[Key]:
@@ -48,7 +39,6 @@ class _Recording:
     def __init__(self, inputs: int, values: bool) -> None:
         self.views: dict[Key, SiteView] = {}
         self.sizes: dict[Key, tuple[int, int]] = {}
-        self.outputs: list[Tensor] = []
         self._inputs, self._values = inputs, values
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -60,25 +50,13 @@ class _Recording:
         if self._values:
             self.views[site.key] = replace(site.output, tensor=tensor.detach().clone())
 
-    def agrees_with(self, fused: "_Recording", layouts: Layouts) -> bool:
-        if list(self.sizes) != list(fused.sizes) or len(self.outputs) != len(fused.outputs):
-            return False
-        for key, view in fused.views.items():
-            own, layout = self.views[key].tensor, layouts.get(key)
-            if view.averaged and isinstance(layout, Layout) and layout.axis != 0:
-                return False
-            if not _same(own.mean((2, 3), keepdim=True) if view.averaged else own, view.tensor):
-                return False
-        return all(map(_same, self.outputs, fused.outputs))
 
-
-def probe_shapes(forward: Forward, batch: Batch, may_compare: bool = True, fused: Forward | None = None) -> ShapeProbe:
+def probe_shapes(forward: Forward, batch: Batch, may_compare: bool = True) -> ShapeProbe:
     rows = [0, len(batch) // 2, len(batch) - 1]
 
-    def record(picks: list[int], run: Forward = forward) -> _Recording:
+    def record(picks: list[int]) -> _Recording:
         recording = _Recording(len(picks), values=True)
-        output = run(batch.take([rows[pick] for pick in picks]), recording)
-        recording.outputs = copy_tree(tensors_in(output)) if fused else []
+        forward(batch.take([rows[pick] for pick in picks]), recording)
         return recording
 
     def uncompared() -> ShapeProbe:
@@ -106,19 +84,7 @@ def probe_shapes(forward: Forward, batch: Batch, may_compare: bool = True, fused
                 layouts[key] = Unplaced.MIXED
     for key, layout in layouts.items():
         _check_declared_axis(key[1], three.views[key], layout)
-    found = ShapeProbe(three.sizes, layouts)
-    if fused and found.largest >= SMALLEST:
-        with suppress(NncovError, RuntimeError):
-            found.fuses = three.agrees_with(record([0, 1, 2], fused), layouts)
-    return found
-
-
-def _same(plain: Tensor, fused: Tensor) -> bool:
-    if (plain.shape, plain.dtype) != (fused.shape, fused.dtype):
-        return False
-    if not plain.is_floating_point() or not plain.numel():
-        return torch.equal(plain, fused)
-    return bool(largest(plain - fused) <= FUSED_ROUNDING * largest(plain))
+    return ShapeProbe(three.sizes, layouts)
 
 
 def _check_declared_axis(name: str, view: SiteView, layout: Layout | Unplaced) -> None:

@@ -18,8 +18,6 @@ class SiteView:
     batch_axis: int | None = None
     lengths: Tensor | None = None
     """For an unpacked sequence, the number of real steps of each input."""
-    averaged: bool = False
-    """It holds the means of feature maps, as (inputs, neurons, 1, 1). The maps themselves may never exist."""
 
 
 @dataclass(frozen=True, eq=False)

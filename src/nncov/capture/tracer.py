@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nncov.capture import kinds
-from nncov.capture.fusing import Fuser
 from nncov.capture.names import Names
 from nncov.capture.sites import Role, Site, SiteView
 from nncov.capture.viewing import guess_axes, module_view, window_of
@@ -50,7 +49,6 @@ class ForwardTracer(TorchFunctionMode):
         }
         self._report_activations, self._reduce = activations, reduce
         self._listener: Listener | None = None
-        self._fuser: Fuser | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -68,7 +66,7 @@ class ForwardTracer(TorchFunctionMode):
             yield
 
     @contextmanager
-    def listening(self, listener: Listener, fuser: Fuser | None = None) -> Iterator[None]:
+    def listening(self, listener: Listener) -> Iterator[None]:
         """One forward pass."""
         self.names.start_pass()
         self._sealed = 0
@@ -78,14 +76,12 @@ class ForwardTracer(TorchFunctionMode):
             # A compiled graph would hide its calls. Nothing is compiled unless dynamo was imported.
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if fuser:
-                stack.callback(fuser.settle)
             stack.enter_context(self)
-            self._listener, self._fuser = listener, fuser
+            self._listener = listener
             try:
                 yield
             finally:
-                self._listener = self._product = self._fuser = None
+                self._listener = self._product = None
 
     def watch(self, listener: Listener, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """A pass that enters at the root's `forward`, where the root's own hooks do not see it."""
@@ -97,7 +93,7 @@ class ForwardTracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        output = self._fuser.call(func, args, kwargs) if self._fuser else func(*args, **kwargs)
+        output = func(*args, **kwargs)
         if self._listener is None or self._sealed or not isinstance(output, Tensor):
             return output
         name = getattr(func, "__name__", "").partition(".")[0]
@@ -175,9 +171,7 @@ class ForwardTracer(TorchFunctionMode):
         source, weight = given["input1" if operation == "bilinear" else "input"], given["weight"]
         axis = 1 - weight.ndim if operation.startswith("conv") else -1
         view, window = SiteView(output, axis), None
-        if self._fuser and self._fuser.means is not None:
-            view = SiteView(self._fuser.means[:, :, None, None], axis, averaged=True)
-        elif operation in ("conv1d", "conv2d"):
+        if operation in ("conv1d", "conv2d"):
             window = window_of(given)
         owner = self.names.stack[-1] if self.names.stack and kinds.is_plain(self.names.stack[-1]) else None
         name, kind = self.names.name_call(operation, weight, owner)

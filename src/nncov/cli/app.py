@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from nncov.cli import config
-from nncov.errors import NncovError, UsageError, describe_error
 from nncov.config.settings import COMMANDS
+from nncov.errors import NncovError, UsageError, describe_error
 from nncov.version import __version__
 
 NAMES = ("demo", *COMMANDS)

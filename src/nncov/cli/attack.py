@@ -20,8 +20,8 @@ def command(
 ) -> None:
     """Attack a classifier, and give its robust accuracy and the attack metrics."""
     from nncov.cli.output import Output
-    from nncov.reports.attacks import assessment_page, assessment_summary
     from nncov.config.specs import parse_numbers
+    from nncov.reports.attacks import assessment_page, assessment_summary
 
     output = Output(json, quiet, [html], [model, test, options, attacks], folder=out)
     budgets = None if eps is None else parse_numbers("eps", eps)

@@ -21,9 +21,9 @@ def command(
 ) -> None:
     """Compare a defended model with the original, on clean inputs and, with -a, under attack."""
     from nncov.cli.output import Output
+    from nncov.config.specs import parse_numbers
     from nncov.reports.attacks import defence_summary
     from nncov.reports.pages import outline_page
-    from nncov.config.specs import parse_numbers
 
     output = Output(json, quiet, [html], [model, test, options, defended, defended_weights, attacks])
     with output.working() as progress:

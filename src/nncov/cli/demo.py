@@ -15,10 +15,10 @@ def command(
 ) -> None:
     """Train a small network on handwritten digits, measure it and fuzz it. Needs no download."""
     from nncov.cli.output import Output
+    from nncov.config.options import ModelOptions
     from nncov.reports.summaries import run_summary
-    from nncov.config.options import check_options
 
-    check_options({"seed": seed or 0})
+    ModelOptions.parse({"seed": seed or 0})
     output = Output(json, quiet, [out / "run.nncov"])
     with output.working() as progress:
         run = nncov.demo(out, seed=seed or 0, progress=progress)

@@ -49,9 +49,9 @@ def command(
 ) -> None:
     """Mutate images, texts or rows in search of failures, and store them for replay."""
     from nncov.cli.output import INTERRUPTED, Output
+    from nncov.config.specs import parse_flag_number
     from nncov.findings.folder import REPORT
     from nncov.reports.campaigns import campaign_page, campaign_summary, status_line
-    from nncov.config.specs import parse_flag_number
 
     reads = [model, test, train, profile, options, plugins, against, against_weights, judge, judge_weights]
     output = Output(json, quiet, [html], [*reads, mutators, oracles], folder=out)

@@ -30,8 +30,8 @@ def command(
 ) -> None:
     """Measure a suite's coverage, every criterion in one pass."""
     from nncov.cli.output import Output
-    from nncov.runs.reference_fit import choose_criteria
     from nncov.runs.gates import check_fail_under
+    from nncov.runs.reference_fit import choose_criteria
 
     written, read = ([profile], []) if train else ([], [profile])
     output = Output(

@@ -13,12 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from nncov.data.findings_folder import MANIFEST
 from nncov.errors import NncovError, UsageError, describe_error
-from nncov.io.files import PathLike, check_document, check_writable, write_text
 from nncov.findings.folder import CHECKPOINT
+from nncov.io.files import PathLike, check_document, check_writable, write_text
+from nncov.io.user_code import load_module
 from nncov.reports.summary import Summary
 from nncov.reports.terminal import LOG_WIDTH, plain, renderable
 from nncov.reports.text import json_text
-from nncov.io.user_code import load_module
 
 if TYPE_CHECKING:
     from nncov.reports.report import Report
@@ -142,7 +142,9 @@ def _printing() -> Iterator[None]:
     except OSError as error:
         # What is still in the buffer would fail once more as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise NncovError(f"Cannot write to standard output: {describe_error(error)}. What it holds is incomplete.") from error
+        raise NncovError(
+            f"Cannot write to standard output: {describe_error(error)}. What it holds is incomplete."
+        ) from error
 
 
 def complain(word: str, message: str, colour: str) -> None:

@@ -26,8 +26,8 @@ def command(
 ) -> None:
     """Order inputs for labelling, those likeliest to fail first."""
     from nncov.cli.output import Output
-    from nncov.reports.summaries import ranking_summary
     from nncov.io.spreadsheet import as_csv
+    from nncov.reports.summaries import ranking_summary
 
     if top is not None and top < 1:
         raise UsageError(f"--top must be at least 1, not {top}.")

@@ -26,8 +26,8 @@ def command(
 ) -> None:
     """Estimate each input's distance to another class (CLEVER), and bound the Lipschitz constant."""
     from nncov.cli.output import Output
-    from nncov.reports.robustness import robustness_page, robustness_summary
     from nncov.config.specs import parse_flag_number
+    from nncov.reports.robustness import robustness_page, robustness_summary
 
     output = Output(json, quiet, [html], [model, test, options])
     with output.working() as progress:

@@ -5,8 +5,8 @@ import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from nncov.errors import UsageError, suggest_choice
 from nncov.config.specs import join_spec, parse_value
+from nncov.errors import UsageError, suggest_choice
 
 P = TypeVar("P", bound="Parameterised")
 

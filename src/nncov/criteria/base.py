@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
-from nncov.criteria.reference import Reference
-from nncov.errors import NncovError
 from nncov.config.parameters import Parameterised
-from nncov.criteria.result import ValueKind, Result
+from nncov.criteria.reference import Reference
+from nncov.criteria.result import Result, ValueKind
+from nncov.errors import NncovError
 
 
 class Criterion(Parameterised, ABC):

@@ -12,9 +12,9 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.neighbours import Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.errors import CannotFit, NncovError, format_list
 from nncov.criteria.result import LayerResult, Result
 from nncov.data.tensors import to_float64
+from nncov.errors import CannotFit, NncovError, format_list
 
 STEP = 512
 MAX_VALUES = 2**28

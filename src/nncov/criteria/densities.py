@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nncov.errors import format_count, format_list
 from nncov.data.tensors import to_float64
+from nncov.errors import format_count, format_list
 
 MIN_VARIANCE = 1e-5
 MAX_FEATURES = 300

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from nncov.errors import UsageError, format_list
-from nncov.criteria.result import ValueKind
 from nncov.config.specs import same_value, split_spec
+from nncov.criteria.result import ValueKind
+from nncov.errors import UsageError, format_list
 
 
 class Described(Protocol):

@@ -9,8 +9,8 @@ from nncov.criteria.hits import Hits
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
 from nncov.criteria.statistics import exact_values
-from nncov.errors import UsageError
 from nncov.data.tensors import to_float64
+from nncov.errors import UsageError
 
 
 @register

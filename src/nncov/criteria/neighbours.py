@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.data.tensors import full_precision, to_float64, nonzero_pairs
+from nncov.data.tensors import full_precision, nonzero_pairs, to_float64
 
 CHUNK_VALUES, DEVICE_CHUNK_VALUES = 2**21, 2**25
 # With fewer queries at once, the product spends its time reading the points.

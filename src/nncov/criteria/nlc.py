@@ -13,9 +13,9 @@ from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.covariance import Covariance
 from nncov.criteria.registry import register
+from nncov.criteria.result import LayerResult, Result
 from nncov.criteria.statistics import exact_values
 from nncov.errors import NncovError, format_list
-from nncov.criteria.result import LayerResult, Result
 
 
 @register

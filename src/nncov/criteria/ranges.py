@@ -12,11 +12,11 @@ from nncov.capture.activations import Activations
 from nncov.criteria.hits import DenseHits, Hits
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
+from nncov.criteria.result import Result
 from nncov.criteria.share import ShareCriterion
 from nncov.criteria.statistics import NeuronStatistics, exact_values
-from nncov.errors import format_list
-from nncov.criteria.result import Result
 from nncov.data.tensors import nonzero_flat, nonzero_pairs
+from nncov.errors import format_list
 
 
 class RangeCriterion(ShareCriterion):

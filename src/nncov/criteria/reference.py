@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nncov.capture.activations import Activations
+from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
 from nncov.criteria.sampling import Reservoir, sampling_priorities
 from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
-from nncov.errors import CannotFit
 from nncov.data.tensors import map_leaves, to_device
+from nncov.errors import CannotFit
 
 T = TypeVar("T")
 
@@ -19,7 +19,6 @@ MAX_TRACES = 100_000
 MAX_TRACE_VALUES = 2**28
 SAMPLE_ROWS = 1000
 MAX_SAMPLE_VALUES = 2**24
-FLOAT32_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,10 +13,10 @@ from nncov.criteria.hits import Hits
 from nncov.criteria.neighbours import CHUNK_VALUES, Neighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.criteria.share import ShareCriterion
-from nncov.errors import CannotFit
 from nncov.criteria.result import Result
-from nncov.data.tensors import to_float64, to_arrays
+from nncov.criteria.share import ShareCriterion
+from nncov.data.tensors import to_arrays, to_float64
+from nncov.errors import CannotFit
 
 
 @register

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from functools import cache
 from typing import TypeVar
 
-from nncov.criteria.base import Criterion
-from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
 from nncov.config.parameters import from_text
 from nncov.config.specs import split_spec
+from nncov.criteria.base import Criterion
+from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
 
 C = TypeVar("C", bound=type[Criterion])
 CriterionLike = str | Criterion | type[Criterion]
@@ -44,7 +44,9 @@ def criterion_class(name: str) -> type[Criterion]:
         try:
             register(installed[name].load())
         except ImportError as error:
-            raise NncovError(f"The plug-in for '{name}' failed to load: {describe_error(error)}. Reinstall it.") from error
+            raise NncovError(
+                f"The plug-in for '{name}' failed to load: {describe_error(error)}. Reinstall it."
+            ) from error
     return _registered[name]
 
 

@@ -1,11 +1,12 @@
 """What a criterion reports. Free of torch, so that stored results open quickly."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+
+from nncov.results import to_json_dict
 
 ValueKind = Literal["share", "count", "score"]
 
@@ -68,21 +69,6 @@ class Result:
         layers = {name: LayerResult(**layer) for name, layer in tree["layers"].items()}
         lists = {key: tuple(tree[key]) for key in ("notes", "warnings")}
         return cls(**{**tree, **lists, "layers": layers})
-
-
-def to_json_value(value: Any) -> Any:
-    """Plain JSON values: NaN and infinity become None, arrays become lists."""
-    if isinstance(value, np.ndarray | np.generic):
-        return to_json_value(value.tolist())
-    if isinstance(value, Mapping):
-        return to_json_dict(value)
-    if isinstance(value, list | tuple):
-        return [to_json_value(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def to_json_dict(values: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key): to_json_value(item) for key, item in values.items()}
 
 
 def _present(source: object, *names: str) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.growth import growth
 from nncov.criteria.hits import Hits
 from nncov.criteria.reference import Reference
-from nncov.errors import NncovError
-from nncov.criteria.result import ValueKind, LayerResult, Result
+from nncov.criteria.result import LayerResult, Result, ValueKind
 from nncov.data.tensors import nonzero_flat
+from nncov.errors import NncovError
 
 MAX_CELLS = 2**28
 MAX_CLASS_CELLS = 2**25

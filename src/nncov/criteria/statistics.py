@@ -32,7 +32,9 @@ class NeuronStatistics:
     def of(cls, batch: Activations, name: str) -> "NeuronStatistics":
         values, exact = batch.layers[name], exact_values(batch, name)
         mean = exact.mean(0)
-        return cls(len(exact), to_float64(values.amin(0)), to_float64(values.amax(0)), mean, (exact - mean).square_().sum(0))
+        return cls(
+            len(exact), to_float64(values.amin(0)), to_float64(values.amax(0)), mean, (exact - mean).square_().sum(0)
+        )
 
     def merged(self, other: "NeuronStatistics") -> "NeuronStatistics":
         other = other.to(self.lo.device)
@@ -47,13 +49,17 @@ class NeuronStatistics:
         )
 
     def to(self, device: torch.device) -> "NeuronStatistics":
-        return NeuronStatistics(self.count, *(to_device(x, device) for x in (self.lo, self.hi, self.mean, self.squares)))
+        return NeuronStatistics(
+            self.count, *(to_device(x, device) for x in (self.lo, self.hi, self.mean, self.squares))
+        )
 
 
 def exact_values(batch: Activations, name: str) -> Tensor:
     """A layer's values in float64, converted once for all criteria. Do not change them."""
     values = batch.layers[name]
-    return batch.memo(("exact", name), lambda: to_float64(values)) if values.numel() <= KEPT_VALUES else to_float64(values)
+    return (
+        batch.memo(("exact", name), lambda: to_float64(values)) if values.numel() <= KEPT_VALUES else to_float64(values)
+    )
 
 
 def add_statistics(layers: dict[str, NeuronStatistics], batch: Activations) -> None:

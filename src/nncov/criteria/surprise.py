@@ -15,10 +15,10 @@ from nncov.criteria.dsa import DistanceSurprise
 from nncov.criteria.hits import Hits
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
-from nncov.criteria.share import ShareCriterion
-from nncov.errors import CannotFit, NncovError, UsageError, format_count
 from nncov.criteria.result import Result
+from nncov.criteria.share import ShareCriterion
 from nncov.data.tensors import to_float64
+from nncov.errors import CannotFit, NncovError, UsageError, format_count
 
 Scorer = Callable[[Tensor, Tensor], Tensor]
 

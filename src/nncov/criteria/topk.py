@@ -13,9 +13,9 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.growth import growth
 from nncov.criteria.hits import Hits
 from nncov.criteria.registry import register
+from nncov.criteria.result import LayerResult, Result
 from nncov.criteria.sampling import scramble
 from nncov.criteria.share import ShareCriterion
-from nncov.criteria.result import LayerResult, Result
 
 # Up to so many, taking the maximum again and again is faster than torch's topk.
 FEW = 3

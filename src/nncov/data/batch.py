@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from nncov.data.records import Records
-from nncov.errors import NncovError
 from nncov.data.tensors import leaves, map_leaves
+from nncov.errors import NncovError
 
 
 class Arguments(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from nncov.data.npy import whole_npz
 from nncov.errors import NncovError, describe_error
-from nncov.io.files import first_bytes, atomic_folder
+from nncov.io.files import atomic_folder, first_bytes
 
 MANIFEST, FINDINGS, ORIGINALS = "findings.json", "findings.npz", "originals.npz"
 # Sentences and rows are also written as tables, with a row for each finding in both.

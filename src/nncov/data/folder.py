@@ -46,7 +46,9 @@ class FolderSource(Source):
             labels = labels_from_names(names, str(sheet or path), options.classes, options.model_classes)
             self._labels, self.guessed_classes = labels.values, labels.guessed
             if bare := [name for name, label in zip(self.files, names, strict=True) if not label]:
-                self.warnings.append(f"{format_count(len(bare), 'image')} in {path} without a label: {format_list(bare)}.")
+                self.warnings.append(
+                    f"{format_count(len(bare), 'image')} in {path} without a label: {format_list(bare)}."
+                )
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         skipped: list[str] = []

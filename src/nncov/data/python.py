@@ -20,8 +20,8 @@ from nncov.data.records import Records
 from nncov.data.sheets import Sheet, frame_sheet
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.tabular import SheetSource
-from nncov.errors import NncovError, describe_error
 from nncov.data.tensors import leaves, map_leaves, tensors_in
+from nncov.errors import NncovError, describe_error
 
 CHUNK_SAMPLES = 64
 _COUNTERS = ("id", "idx", "index")
@@ -185,7 +185,9 @@ def _guarded(items: Iterable[Any], name: str) -> Iterator[Any]:
     except NncovError:
         raise
     except Exception as error:
-        raise NncovError(f"Reading {name} failed: {type(error).__name__}: {describe_error(error)}. Check its code.") from error
+        raise NncovError(
+            f"Reading {name} failed: {type(error).__name__}: {describe_error(error)}. Check its code."
+        ) from error
 
 
 def _is_texts(value: Any) -> bool:

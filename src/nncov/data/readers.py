@@ -70,7 +70,9 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         return ArraySource(str(path), x, _label_array(labels), options, str(labels))
     source = ArraySource(str(path), x, y.as_labels() if y else None, options, y.name if y else "")
     if y is None and options.role == "test" and (unused := [name for name in unused if name not in _FROM_NNCOV]):
-        source.warnings.append(f"{path} is read without labels. If one of {format_list(unused)} holds them, call it 'y'.")
+        source.warnings.append(
+            f"{path} is read without labels. If one of {format_list(unused)} holds them, call it 'y'."
+        )
     return source
 
 
@@ -82,7 +84,12 @@ def _label_array(path: Path) -> np.ndarray:
         return idx_array(path).as_labels()
     rows = read_rows(path)
     titles = ("label", "labels", "class", "target", "y")
-    found = [(at, c) for at, row in enumerate(rows[:20]) for c, cell in enumerate(row.cells) if normalise_column_name(cell) in titles]
+    found = [
+        (at, c)
+        for at, row in enumerate(rows[:20])
+        for c, cell in enumerate(row.cells)
+        if normalise_column_name(cell) in titles
+    ]
     if not found and len(rows[0].cells) > 1:
         raise NncovError(f"{path} has several columns. Give the one with the labels the title 'label'.")
     header, column = found[0] if found else (-1, 0)

@@ -48,7 +48,9 @@ def read_sheet(path: Path, wanted: list[str]) -> Sheet:
         return _json(path, text)
     # Excel calls its tab-separated files .txt.
     titles = {normalise_column_name(cell) for cell in text.lstrip().partition("\n")[0].split("\t")}
-    if suffix == ".txt" and not (len(titles) > 1 and titles & {*TEXT_TITLES, "label", *map(normalise_column_name, wanted)}):
+    if suffix == ".txt" and not (
+        len(titles) > 1 and titles & {*TEXT_TITLES, "label", *map(normalise_column_name, wanted)}
+    ):
         lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
         return Sheet(str(path), {"text": list(lines.values())}, list(lines), is_plain=True)
     return _delimited(path, text, wanted)
@@ -86,7 +88,9 @@ def _parquet(path: Path) -> Sheet:
                 parts.append(part)
             columns = arrow.Table.from_batches(parts, file.schema_arrow).to_pydict()
     except (arrow.ArrowException, OSError) as error:
-        raise NncovError(f"{path} is truncated or damaged ({describe_error(error)}). Save or download it again.") from error
+        raise NncovError(
+            f"{path} is truncated or damaged ({describe_error(error)}). Save or download it again."
+        ) from error
     return _typed(str(path), {k: v for k, v in columns.items() if not k.startswith("__index_level_")}, about.num_rows)
 
 
@@ -132,7 +136,9 @@ def _delimited(path: Path, text: str, wanted: list[str]) -> Sheet:
         for at, count in enumerate(filled)
         if count >= max(min(2, usual), usual - 1) and not rows[at][0].startswith("# ")
     ]
-    start = next((at for at in starts[:10] if known & set(map(normalise_column_name, rows[at].cells))), (starts or [0])[0])
+    start = next(
+        (at for at in starts[:10] if known & set(map(normalise_column_name, rows[at].cells))), (starts or [0])[0]
+    )
     header, warnings = rows[start].cells, []
     counting = [str(number) for number in range(len(header))]
     if (
@@ -143,7 +149,9 @@ def _delimited(path: Path, text: str, wanted: list[str]) -> Sheet:
         header, start = counting, start - 1
         warnings.append(f"{path} seems to have no header, so its columns are called 0 to {len(header) - 1}.")
     body = [row for row in rows[start + 1 :] if row.cells != header or start < 0]
-    while len(body) > 1 and (normalise_column_name(body[-1][0]) in _TOTALS or (usual > 2 and sum(map(bool, body[-1].cells)) == 1)):
+    while len(body) > 1 and (
+        normalise_column_name(body[-1][0]) in _TOTALS or (usual > 2 and sum(map(bool, body[-1].cells)) == 1)
+    ):
         warnings.append(f"{path}, line {body.pop().line} looks like a footer, and is left out.")
     width = max(at + 1 for at, title in enumerate(header) if title)
     if width > MAX_COLUMNS or width * len(body) > MAX_CELLS:

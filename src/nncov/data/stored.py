@@ -33,7 +33,9 @@ def reading(name: object) -> Iterator[None]:
         NotImplementedError,
         RuntimeError,
     ) as error:
-        raise NncovError(f"{name} is truncated or damaged ({describe_error(error)}). Save or download it again.") from error
+        raise NncovError(
+            f"{name} is truncated or damaged ({describe_error(error)}). Save or download it again."
+        ) from error
 
 
 @dataclass(frozen=True)

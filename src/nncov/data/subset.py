@@ -15,7 +15,7 @@ from nncov.data.folder import FolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
-from nncov.io.files import check_writable, atomic_folder, atomic_file, write_text
+from nncov.io.files import atomic_file, atomic_folder, check_writable, write_text
 from nncov.io.spreadsheet import as_csv
 
 _TABLES = (".csv", ".tsv", ".jsonl")

@@ -84,7 +84,9 @@ class SheetSource(Source):
             )
         if empty:
             lines = format_list((sheet.lines[row] for row in empty), 20)
-            self.warnings.append(f"Skipped {format_count(len(empty), 'row')} of {sheet.name} with an empty cell: {lines}.")
+            self.warnings.append(
+                f"Skipped {format_count(len(empty), 'row')} of {sheet.name} with an empty cell: {lines}."
+            )
         return set(empty)
 
 
@@ -93,7 +95,11 @@ def _shown(sheet: Sheet) -> str:
 
 
 def _column(sheet: Sheet, wanted: str, flag: str) -> str:
-    found = [wanted] if wanted in sheet.columns else [t for t in sheet.columns if normalise_column_name(t) == normalise_column_name(wanted)]
+    found = (
+        [wanted]
+        if wanted in sheet.columns
+        else [t for t in sheet.columns if normalise_column_name(t) == normalise_column_name(wanted)]
+    )
     if len(found) != 1:
         problem = f"several columns like '{wanted}'" if found else f"no column '{wanted}'"
         raise NncovError(f"{sheet.name} has {problem}. Give {flag} one of: {_shown(sheet)}.")
@@ -104,7 +110,11 @@ def _label_column(sheet: Sheet, titles: list[str], options: ReadOptions) -> str 
     if options.label is not None:
         return None if sheet.is_plain or options.label.lower() == "none" else _column(sheet, options.label, "--label")
     inputs = set(map(normalise_column_name, (*options.columns, *options.text)))
-    found = [title for title in titles if normalise_column_name(title) in _LABEL_TITLES and normalise_column_name(title) not in inputs]
+    found = [
+        title
+        for title in titles
+        if normalise_column_name(title) in _LABEL_TITLES and normalise_column_name(title) not in inputs
+    ]
     if len(found) > 1:
         raise NncovError(
             f"The labels of {sheet.name} could be in {format_list(found)}. Give --label one of: {_shown(sheet)}."

@@ -50,7 +50,9 @@ def copy_tree(tree: Any) -> Any:
         try:
             return copy.deepcopy(leaf)
         except Exception as error:
-            raise NncovError(f"An argument of type {type(leaf).__name__} cannot be copied: {describe_error(error)}.") from error
+            raise NncovError(
+                f"An argument of type {type(leaf).__name__} cannot be copied: {describe_error(error)}."
+            ) from error
 
     return map_leaves(one, tree)
 

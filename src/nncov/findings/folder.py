@@ -14,16 +14,16 @@ from nncov.data.findings_folder import (
     MANIFEST,
     ORIGINALS,
     ORIGINALS_TABLE,
-    findings_folder,
-    read_arrays,
     atomic_files,
+    findings_folder,
     finish_interrupted_write,
+    read_arrays,
 )
 from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, format_list
 from nncov.io.files import PathLike, check_writable, read_text, write_text
-from nncov.criteria.result import to_json_value
 from nncov.io.storage import FORMATS, check_format, checksum, damaged_file_error
+from nncov.results import to_json_value
 from nncov.version import __version__
 
 REPORT = "report.html"
@@ -82,7 +82,9 @@ def _write_files(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
             write_text(folder / name, json_lines(Records.from_form(form).unpacked(x).as_dicts(y.tolist(), **more)))
     head = {"format": FORMATS["findings"], "version": __version__, "made_by": made_by}
     sums = {name: checksum(arrays) for name, arrays in files.items()}
-    write_text(folder / MANIFEST, json.dumps(to_json_value({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n")
+    write_text(
+        folder / MANIFEST, json.dumps(to_json_value({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n"
+    )
 
 
 def read_folder(path: PathLike) -> tuple[dict[str, Any], FindingInputs | None]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
-from nncov.findings.subject import Subject
 from nncov.io.user_code import load_object
 
 OracleFunction = Callable[[Any, Tensor, Tensor], Any]
@@ -78,20 +78,22 @@ class Disagreement(Oracle):
 
     name = "against"
 
-    def __init__(self, second: Subject, limit: float | None) -> None:
+    def __init__(self, second: ActivationExtractor, limit: float | None) -> None:
         self.second, self.limit, self.by_class = second, limit, limit is None
         self.needs_classes = limit is None
 
     def judge(self, trial: OracleInput) -> Verdict:
-        theirs = self.second.answer(trial.batch).outputs
+        theirs = self.second.predict(trial.batch).outputs
         if theirs.shape != trial.outputs.shape:
             raise NncovError(
-                f"{self.second.name} gives {theirs.shape[1]:,} outputs, and the model under test "
+                f"{self.second.runner.model.name} gives {theirs.shape[1]:,} outputs, and the model under test "
                 f"{trial.outputs.shape[1]:,}. Compare two versions of one model."
             )
         theirs = theirs.nan_to_num(torch.finfo(theirs.dtype).max)
         if self.limit is not None:
-            return Tolerance(self.limit).judge(OracleInput(trial.batch, trial.outputs, trial.expected, theirs, trial.slack))
+            return Tolerance(self.limit).judge(
+                OracleInput(trial.batch, trial.outputs, trial.expected, theirs, trial.slack)
+            )
         (mine, firm, gaps), (other, also_firm, other_gaps) = (
             _decision(x, trial.slack) for x in (trial.outputs, theirs)
         )
@@ -133,7 +135,7 @@ class UserOracle(Oracle):
 
 
 def choose_oracles(
-    asked: OracleLike | Iterable[OracleLike] | None, second: Subject | None, tolerance: float | None
+    asked: OracleLike | Iterable[OracleLike] | None, second: ActivationExtractor | None, tolerance: float | None
 ) -> list[Oracle]:
     """`finite` always comes first. `label` is the default only where nothing else says what fails."""
     wanted = [asked] if isinstance(asked, str) or callable(asked) else list(asked or ())
@@ -146,11 +148,11 @@ def choose_oracles(
     return built
 
 
-def check_oracles(oracles: Iterable[Oracle], subject: Subject) -> None:
+def check_oracles(oracles: Iterable[Oracle], extractor: ActivationExtractor) -> None:
     """Once the model has run, and so has shown whether it has classes."""
-    if subject.classes is None and any(oracle.needs_classes for oracle in oracles):
+    if extractor.task.classes is None and any(oracle.needs_classes for oracle in oracles):
         raise NncovError(
-            f"{subject.name} has no classes, so say what a failure is: --tolerance X for an output that moves by "
+            f"{extractor.runner.model.name} has no classes, so say what a failure is: --tolerance X for an output that moves by "
             "more than X, or --oracle file.py:function."
         )
 
@@ -167,7 +169,7 @@ def apply_oracles(oracles: Iterable[Oracle], trial: OracleInput) -> list[Verdict
     return found
 
 
-def _oracle(item: OracleLike, second: Subject | None, tolerance: float | None) -> Oracle:
+def _oracle(item: OracleLike, second: ActivationExtractor | None, tolerance: float | None) -> Oracle:
     if not isinstance(item, str) or ":" in item:
         return UserOracle(load_object(item) if isinstance(item, str) else item)
     if item not in BUILT_IN:

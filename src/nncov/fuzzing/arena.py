@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor, Predictions
 from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, apply_oracles
-from nncov.findings.subject import Answers, Subject
 from nncov.fuzzing.chains import Mutant, Workshop
 
 Failure = tuple[int, int, int]
@@ -19,7 +19,7 @@ Failure = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Judgement:
-    answers: Answers
+    answers: Predictions
     ways: np.ndarray
     """(inputs, oracles)"""
     gaps: np.ndarray
@@ -31,10 +31,15 @@ class Judgement:
 
 class Arena:
     def __init__(
-        self, subject: Subject, oracles: Sequence[Oracle], workshop: Workshop, expected: Tensor, outputs: Tensor
+        self,
+        extractor: ActivationExtractor,
+        oracles: Sequence[Oracle],
+        workshop: Workshop,
+        expected: Tensor,
+        outputs: Tensor,
     ) -> None:
         """`expected` and `outputs` are the seeds' right classes and the model's answers to them."""
-        self.subject, self.oracles, self.workshop = subject, oracles, workshop
+        self.extractor, self.oracles, self.workshop = extractor, oracles, workshop
         self.expected, self.outputs = expected, outputs
         self.seeds = workshop.seeds
         # Not the batch size, which must not change the findings. Few seeds need feedback more often.
@@ -44,9 +49,11 @@ class Arena:
 
     def judge(self, inputs: Any, seeds: Sequence[int]) -> Judgement:
         batch, rows = self.seeds.like(inputs), torch.tensor(seeds)
-        answers = self.subject.answer(batch)
-        slack = max(ROUNDING_MARGIN, self.subject.instrument.tolerance)
-        found = apply_oracles(self.oracles, OracleInput(batch, answers.outputs, self.expected[rows], self.outputs[rows], slack))
+        answers = self.extractor.predict(batch)
+        slack = max(ROUNDING_MARGIN, self.extractor.tolerance)
+        found = apply_oracles(
+            self.oracles, OracleInput(batch, answers.outputs, self.expected[rows], self.outputs[rows], slack)
+        )
         gaps = torch.zeros(len(batch), 0)
         for number, verdict in enumerate(found):
             if verdict.gaps is not None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nncov.errors import NncovError, describe_error
 from nncov.data.mutators.base import DRAWS, Change
+from nncov.errors import NncovError, describe_error
 from nncov.fuzzing.seeds import Seeds
 from nncov.fuzzing.validity import Validity
 
@@ -96,7 +96,9 @@ def guarded(mutator: Change) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise NncovError(f"The mutator {mutator.name} failed: {type(error).__name__}: {describe_error(error)}.") from error
+        raise NncovError(
+            f"The mutator {mutator.name} failed: {type(error).__name__}: {describe_error(error)}."
+        ) from error
 
 
 def _tuned(step: Step, rng: np.random.Generator) -> Step:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nncov.errors import NncovError, UsageError, format_list
-from nncov.io.files import PathLike
 from nncov.findings.folder import CHECKPOINT, check_folder_unused
 from nncov.fuzzing.search import Search
-from nncov.criteria.result import to_json_value
+from nncov.io.files import PathLike
 from nncov.io.storage import damaged_file_error, read_tree, write_tree
+from nncov.results import to_json_value
 
 SECONDS = 10.0
 # Writing may take at most a twentieth of the time.

@@ -5,33 +5,31 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
+from nncov.config.specs import split_column_names
 from nncov.criteria.registry import CriterionLike
 from nncov.errors import NncovError, UsageError, format_list
-from nncov.io.files import PathLike, check_document
-from nncov.fuzzing.results import Campaign
+from nncov.findings.models import replay_settings, second_model
 from nncov.findings.oracles import OracleLike, choose_oracles
-from nncov.findings.subject import Subject
 from nncov.fuzzing.checkpoints import Checkpoints
 from nncov.fuzzing.harvest import harvest
 from nncov.fuzzing.outfitting import MutatorLike, Outfit
+from nncov.fuzzing.results import Campaign
 from nncov.fuzzing.search import CURVE, Search
 from nncov.fuzzing.seeds import read_seeds
 from nncov.fuzzing.shrinking import shrink_all
 from nncov.fuzzing.staging import Stage, set_stage, with_start
 from nncov.fuzzing.strategy import choose_strategy
+from nncov.io.files import PathLike, check_document
 from nncov.models.loader import ModelLike
 from nncov.reports.campaigns import campaign_page
 from nncov.reports.pages import write_page
-from nncov.runs.reference_fit import reference_for
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
+from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
-from nncov.config.specs import split_column_names
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from nncov.runs.reference_fit import reference_for
 
 BUDGET = 20_000
 Watcher = Callable[[dict[str, Any]], None]
@@ -63,7 +61,7 @@ def fuzz(
     html: PathLike | None = None,
     resume: bool = False,
     watch: Watcher | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> Campaign:
     """Mutate the images, texts or rows in `test` in search of inputs that the model fails on.
 
@@ -86,22 +84,22 @@ def fuzz(
     checkpoints = Checkpoints(out, resume)
     if html is not None:
         check_document(html)
-    instrument = Instrument(model, options, pictures=False)
-    subject, suite = Subject(instrument), instrument.open(test)
+    extractor = ActivationExtractor(model, ModelOptions.parse(options))
+    suite = extractor.reader.open(test)
     suite.check_order()
-    second = None if against is None else subject.companion(against, against_weights)
-    witness = None if judge is None else subject.companion(judge, judge_weights)
+    second = None if against is None else second_model(extractor, against, against_weights)
+    witness = None if judge is None else second_model(extractor, judge, judge_weights)
     judges = choose_oracles(oracles, second, tolerance)
     with ExitStack() as stack:
-        fit = stack.enter_context(reference_for(instrument, train, profile, [strategy.criterion]))
-        for each in filter(None, (subject, second, witness)):
+        fit = stack.enter_context(reference_for(extractor, train, profile, [strategy.criterion]))
+        for each in filter(None, (extractor, second, witness)):
             stack.enter_context(each.running())
-        seeds = read_seeds(instrument, suite)
+        seeds = read_seeds(extractor, suite)
         if witness:
-            witness.answer(seeds.batch.take(slice(2)))  # So that a wrong model fails before the search.
-        stage = set_stage(subject, judges, strategy, outfit, suite, seeds, fitted := fit())
+            witness.predict(seeds.batch.take(slice(2)))  # So that a wrong model fails before the search.
+        stage = set_stage(extractor, judges, strategy, outfit, suite, seeds, fitted := fit())
         settings = {
-            **subject.settings(seeds.batch),
+            **replay_settings(extractor, seeds.batch),
             **strategy.settings(),
             **stage.arena.workshop.settings(),
             "free": outfit.free,
@@ -113,14 +111,14 @@ def fuzz(
             "oracles": [oracle.name for oracle in judges],
             "tolerance": tolerance,
             "samples": options.get("samples", True),
-            "against": second and second.name,
-            "against_weights": second and second.instrument.origin().weights,
-            **{"seed": instrument.seed, "budget": budget, "time": time, "control": control},
+            "against": second and second.runner.model.name,
+            "against_weights": second and Origin.of(second).weights,
+            **{"seed": extractor.options.seed, "budget": budget, "time": time, "control": control},
         }
         checkpoints.adopt(settings)
         with _stopping() as stopped:
             searches, reason = _campaign(stage, checkpoints, budget, time, control, shrink, stopped, watch)
-        campaign = harvest(stage, searches["search"], searches.get("control"), reason, witness or subject, settings)
+        campaign = harvest(stage, searches["search"], searches.get("control"), reason, witness or extractor, settings)
     if out is not None:
         campaign._save(Path(out))
     write_page(lambda: campaign_page(campaign), html, out)
@@ -137,7 +135,7 @@ def _campaign(
     stopped: threading.Event,
     watch: Watcher | None,
 ) -> tuple[dict[str, Search], str]:
-    report, searches = stage.arena.subject.instrument.report, {}
+    report, searches = stage.arena.extractor.report_progress, {}
 
     def run(name: str, budget: int | None, seconds: float | None) -> str:
         search = searches[name] = checkpoints.restore(name, stage.search(control=name == "control"))

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.source import chunks
 from nncov.errors import format_count, format_list
-from nncov.fuzzing.results import Campaign, Finding
 from nncov.findings.folder import FindingInputs
-from nncov.findings.subject import Subject
 from nncov.fuzzing.arena import Failure
 from nncov.fuzzing.chains import Mutant
 from nncov.fuzzing.naturalness import MAX_SAMPLES, naturalness
+from nncov.fuzzing.results import Campaign, Finding
 from nncov.fuzzing.search import Search
 from nncov.fuzzing.staging import Stage
 
@@ -37,10 +37,15 @@ class Confirmed:
 
 
 def harvest(
-    stage: Stage, search: Search, control: Search | None, reason: str, judge: Subject, settings: Mapping[str, Any]
+    stage: Stage,
+    search: Search,
+    control: Search | None,
+    reason: str,
+    judge: ActivationExtractor,
+    settings: Mapping[str, Any],
 ) -> Campaign:
     arena, tally, confirmed = stage.arena, search.tally, _confirmed(search)
-    subject, curve, criterion = arena.subject, search.curve(), search.criterion
+    extractor, curve, criterion = arena.extractor, search.curve(), search.criterion
     return Campaign(
         findings=tuple(confirmed.findings),
         evaluations=tally.evaluations,
@@ -65,11 +70,11 @@ def harvest(
         curve=curve,
         control=_control(control) if control and control.tally.evaluations else None,
         naturalness=_naturalness(search, confirmed, judge, scores=reason != "interrupted"),
-        classes=subject.classes,
-        class_names=subject.instrument.class_names,
+        classes=extractor.task.classes,
+        class_names=extractor.reader.class_names,
         settings=settings,
-        warnings=(*stage.warnings, *subject.warnings(), *_warnings(search, confirmed, reason)),
-        inputs=_inputs(search, confirmed) if subject.instrument.options.get("samples", True) else None,
+        warnings=(*stage.warnings, *extractor.warnings(), *_warnings(search, confirmed, reason)),
+        inputs=_inputs(search, confirmed) if extractor.options.samples else None,
     )
 
 
@@ -89,14 +94,14 @@ def _confirmed(search: Search) -> Confirmed:
         outputs.append(judged.answers.outputs[kept])
         seeds += [some[at][0] for at in kept]
         findings += [_finding(search, some[at], judged.answers.outputs[at], similarities[at]) for at in kept]
-        arena.subject.instrument.report("Checking", rows.stop, len(failures))
+        arena.extractor.report_progress("Checking", rows.stop, len(failures))
     return Confirmed(findings, torch.tensor(seeds, dtype=torch.long), x[: len(seeds)], torch.cat(outputs))
 
 
 def _finding(search: Search, failure: Failure, output: Tensor, similarity: float | None) -> Finding:
     (seed, number, way), found, arena = failure, search.found[failure], search.arena
     oracle, batch, mutators = arena.oracles[number], arena.seeds.batch, arena.workshop.mutators
-    classes = arena.subject.classes is not None
+    classes = arena.extractor.task.classes is not None
     answered = classes and bool(output.isfinite().all())
     steps = tuple(
         {
@@ -109,7 +114,7 @@ def _finding(search: Search, failure: Failure, output: Tensor, similarity: float
     )
     return Finding(
         source=int(batch.indices[seed]),
-        name=batch.names[seed] if batch.names and arena.subject.instrument.options.get("samples", True) else None,
+        name=batch.names[seed] if batch.names and arena.extractor.options.samples else None,
         oracle=oracle.name,
         expected=int(arena.expected[seed]) if classes else None,
         predicted=int(output.argmax()) if answered else None,
@@ -126,7 +131,7 @@ def _inputs(search: Search, confirmed: Confirmed) -> FindingInputs:
     arena, seeds = search.arena, confirmed.seeds
     batch, unique = arena.seeds.batch, seeds.unique()
     y, predicted = arena.outputs[seeds].numpy(), confirmed.outputs.numpy()
-    if arena.subject.classes:
+    if arena.extractor.task.classes:
         y = arena.expected[seeds].numpy()
         predicted = np.array([-1 if f.predicted is None else f.predicted for f in confirmed.findings], np.int64)
     x, originals = map(arena.seeds.stored, (confirmed.x, arena.seeds.values[unique.tolist()]))
@@ -134,9 +139,9 @@ def _inputs(search: Search, confirmed: Confirmed) -> FindingInputs:
     return FindingInputs(x, y, predicted, source, originals, original_source)
 
 
-def _naturalness(search: Search, confirmed: Confirmed, judge: Subject, scores: bool) -> dict[str, Any]:
+def _naturalness(search: Search, confirmed: Confirmed, judge: ActivationExtractor, scores: bool) -> dict[str, Any]:
     arena, count = search.arena, len(confirmed.findings)
-    found: dict[str, Any] = {"model": judge.name, **dict.fromkeys(_NATURALNESS)}
+    found: dict[str, Any] = {"model": judge.runner.model.name, **dict.fromkeys(_NATURALNESS)}
     if similarities := [finding.ssim for finding in confirmed.findings if finding.ssim is not None]:
         found["ssim"] = sum(similarities) / count
     if count and scores:
@@ -144,7 +149,7 @@ def _naturalness(search: Search, confirmed: Confirmed, judge: Subject, scores: b
         unique, seed_of = confirmed.seeds[rows].unique(return_inverse=True)
         batches = (arena.seeds.like(x) for x in (confirmed.x[rows], arena.seeds.values[unique.tolist()]))
         found |= naturalness(judge, next(batches), next(batches), seed_of, arena.expected[confirmed.seeds[rows]])
-    if judge is arena.subject:
+    if judge is arena.extractor:
         found["agreement"] = None  # The model under test is no witness for its own failures.
     return found
 

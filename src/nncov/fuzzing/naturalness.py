@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
-from nncov.findings.subject import Subject
 
 MAX_SAMPLES = 5000
 
@@ -20,8 +20,8 @@ class View:
     features: Tensor | None
 
 
-def view_of(judge: Subject, batch: Batch) -> View:
-    parts = [part for chunk in batch.split(256) for part in judge.answer(chunk).parts]
+def view_of(judge: ActivationExtractor, batch: Batch) -> View:
+    parts = [part for chunk in batch.split(256) for part in judge.predict(chunk).activations]
 
     def joined(values: list[Tensor | None]) -> Tensor | None:
         there = [value.cpu() for value in values if value is not None]
@@ -30,7 +30,9 @@ def view_of(judge: Subject, batch: Batch) -> View:
     return View(joined([part.outputs for part in parts]), joined([part.trace for part in parts]))
 
 
-def naturalness(judge: Subject, findings: Batch, seeds: Batch, seed_of: Tensor, expected: Tensor) -> dict[str, Any]:
+def naturalness(
+    judge: ActivationExtractor, findings: Batch, seeds: Batch, seed_of: Tensor, expected: Tensor
+) -> dict[str, Any]:
     """`seed_of` is each finding's row in `seeds`, and `expected` its right class."""
     new, old = view_of(judge, findings), view_of(judge, seeds)
     scores: dict[str, Any] = {}

@@ -4,20 +4,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nncov.errors import NncovError, UsageError, format_list, suggest_choice
-from nncov.fuzzing.chains import Workshop
+from nncov.config.parameters import from_text
+from nncov.config.specs import split_spec
 from nncov.data.mutators import BUILT_IN
 from nncov.data.mutators.base import Change, Mutator
 from nncov.data.mutators.paper import paper_mutators
 from nncov.data.mutators.rows import CategorySwap, NumericStep, RowMutator
 from nncov.data.mutators.text import TEXT_MUTATORS, TextMutator
+from nncov.errors import NncovError, UsageError, format_list, suggest_choice
+from nncov.fuzzing.chains import Workshop
 from nncov.fuzzing.picturing import PictureWorkshop
 from nncov.fuzzing.rewriting import RowWorkshop, TextWorkshop, observed_columns
 from nncov.fuzzing.seeds import PictureSeeds, RecordSeeds, Seeds
 from nncov.fuzzing.validity import Conservative, Paper, RowValidity, TextValidity
-from nncov.config.parameters import from_text
-from nncov.config.specs import split_spec
-from nncov.io.user_code import names_user_code, load_object
+from nncov.io.user_code import load_object, names_user_code
 
 MutatorLike = str | Change | type[Change]
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nncov.errors import NncovError
 from nncov.data.image_ops import ssim
-from nncov.fuzzing.chains import Chain, Mutant, Rendered, Step, Workshop, guarded
 from nncov.data.mutators.base import Mutator
+from nncov.errors import NncovError
+from nncov.fuzzing.chains import Chain, Mutant, Rendered, Step, Workshop, guarded
 from nncov.fuzzing.seeds import PictureSeeds
 from nncov.fuzzing.validity import PictureValidity
 

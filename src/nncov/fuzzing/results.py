@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from nncov.errors import NncovError
-from nncov.io.files import PathLike
 from nncov.findings.folder import FindingInputs, read_folder, write_folder
-from nncov.criteria.result import to_json_dict
+from nncov.io.files import PathLike
 from nncov.io.storage import damaged_file_error
+from nncov.results import to_json_dict
 
 
 @dataclass(frozen=True)

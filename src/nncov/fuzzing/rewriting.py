@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from nncov.data.mutators.rows import Column, RowMutator
+from nncov.data.mutators.text import TextMutator
 from nncov.data.records import Row
 from nncov.errors import NncovError
 from nncov.fuzzing.chains import Mutant, Rendered, Step, Workshop, guarded
-from nncov.data.mutators.rows import Column, RowMutator
-from nncov.data.mutators.text import TextMutator
 from nncov.fuzzing.seeds import RecordSeeds
 from nncov.fuzzing.validity import RowValidity, TextValidity
 

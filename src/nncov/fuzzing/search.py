@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from nncov.criteria.base import Criterion
+from nncov.data.tensors import to_arrays, to_tensors
 from nncov.findings.folder import MAX_BYTES
 from nncov.findings.oracles import PASSED
 from nncov.fuzzing.arena import Arena, Failure, Judgement
 from nncov.fuzzing.chains import Chain, Mutant, chain_from
 from nncov.fuzzing.corpus import Corpus, Round
-from nncov.data.tensors import to_arrays, to_tensors
 
 CONTROL_KEEPS = 0.1
 CURVE_POINTS = 200
@@ -123,7 +123,7 @@ class Search:
 
     def _valued(self, judged: Judgement) -> np.ndarray:
         """Every guide adds to the criterion in the same way, so that their curves can be compared."""
-        credits = torch.cat([self.criterion.admit(part) for part in judged.answers.parts]).numpy()
+        credits = torch.cat([self.criterion.admit(part) for part in judged.answers.activations]).numpy()
         if self._values == "random":
             return self._rng.random(len(credits)) < CONTROL_KEEPS
         return (credits > 0) & (self._values == "coverage")

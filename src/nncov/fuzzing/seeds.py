@@ -11,16 +11,16 @@ import torch
 import xxhash
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.image_ops import from_channels_first, to_channels_first
+from nncov.data.input_range import InputRange
 from nncov.data.records import Records, Row
 from nncov.data.source import default_chunk_size
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, format_list
-from nncov.data.image_ops import from_channels_first, to_channels_first
-from nncov.data.input_range import InputRange
-from nncov.models.input_layout import ChannelAxis
-from nncov.runs.instrument import Instrument
 from nncov.data.tensors import tensors_in
+from nncov.errors import NncovError, format_list
+from nncov.models.input_layout import ChannelAxis
 
 MAX_BYTES = 2**31
 
@@ -119,13 +119,18 @@ class PictureSeeds(Seeds):
         return from_channels_first(x, self.colour_axis).contiguous()
 
 
-def read_seeds(instrument: Instrument, suite: Suite) -> Seeds:
-    name, feeder, parts, held = format_list(suite.names), instrument.feeder, list[Batch](), 0
-    for batch in instrument.start(suite):
+def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
+    name, runner, parts, held = format_list(suite.names), extractor.runner, list[Batch](), 0
+    for batch in extractor.batches(suite):
         x = batch.inputs
         if batch.records is None:
-            is_matrix = isinstance(x, Tensor) and x.ndim == 2 and x.dtype != torch.uint8 and not feeder.takes_tokens(x)
-            if not (is_matrix or feeder.colour_axis(batch)):
+            is_matrix = (
+                isinstance(x, Tensor)
+                and x.ndim == 2
+                and x.dtype != torch.uint8
+                and not runner.preprocessor.takes_tokens(x)
+            )
+            if not (is_matrix or runner.channel_axis(batch)):
                 shapes = " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(x))
                 raise NncovError(
                     f"The mutators are for images, texts and tables, and the inputs of {name} have shape {shapes}. "
@@ -139,11 +144,11 @@ def read_seeds(instrument: Instrument, suite: Suite) -> Seeds:
             raise NncovError(f"The seeds in {name} take more than {MAX_BYTES // 2**30} GiB. Use fewer, with --limit.")
     if not parts:
         raise NncovError(f"There are no seeds in {name}. Give at least one input.")
-    instrument.note_warnings(suite)
+    extractor.reader.collect_warnings(suite)
     whole = Batch.join(parts)
-    if whole.records is not None or (axis := feeder.colour_axis(whole)) is None:
+    if whole.records is not None or (axis := runner.channel_axis(whole)) is None:
         return RecordSeeds(whole)
-    scale = InputRange.of(whole.inputs, instrument.options.get("bounds"))
+    scale = InputRange.of(whole.inputs, extractor.options.bounds)
     scale.check(whole.inputs, name)
     return PictureSeeds(whole, scale, axis)
 

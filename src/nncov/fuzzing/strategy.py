@@ -50,4 +50,6 @@ def _criterion(spec: CriterionLike) -> Criterion:
     except UsageError as error:
         if not str(error).startswith("Unknown criterion"):
             raise
-        raise UsageError(f"Unknown guide '{spec}'. {suggest_choice(str(spec), [*PLAIN_GUIDES, *registered_criteria()])}") from None
+        raise UsageError(
+            f"Unknown guide '{spec}'. {suggest_choice(str(spec), [*PLAIN_GUIDES, *registered_criteria()])}"
+        ) from None

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from nncov.data.records import Row
+from nncov.config.parameters import Parameterised
 from nncov.data.mutators.rows import Column
 from nncov.data.mutators.text import protected
-from nncov.config.parameters import Parameterised
+from nncov.data.records import Row
 
 
 class Validity(Parameterised):

@@ -187,4 +187,6 @@ def _unshared(worker: str, path: Path) -> NncovError:
 
 
 def _lost(error: BaseException) -> NncovError:
-    return NncovError(f"The scheduler was lost ({describe_error(error)}). Start it again; a study keeps its finished tasks.")
+    return NncovError(
+        f"The scheduler was lost ({describe_error(error)}). Start it again; a study keeps its finished tasks."
+    )

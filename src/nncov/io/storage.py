@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from nncov.errors import NncovError, describe_error
-from nncov.io.files import PathLike, check_writable, first_bytes, atomic_file
+from nncov.io.files import PathLike, atomic_file, check_writable, first_bytes
 from nncov.version import __version__
 
 FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1, "training": 1, "study": 1, "measuring": 1}

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from nncov.data.records import Records
-from nncov.errors import NncovError, describe_error, format_list
 from nncov.data.tensors import map_leaves
+from nncov.errors import NncovError, describe_error, format_list
 
 
 class Encoder(ABC):

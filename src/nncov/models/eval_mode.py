@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from nncov.data.tensors import full_precision
 from nncov.errors import NncovError, UsageError, describe_error
 from nncov.models.model import Model
-from nncov.data.tensors import full_precision
 
 
 def choose_device(model: Model, asked: str | torch.device | None) -> torch.device:
@@ -28,7 +28,9 @@ def choose_device(model: Model, asked: str | torch.device | None) -> torch.devic
         return torch.zeros(1, device=device).device
     except Exception as error:
         here = ", ".join(kind for kind, there in present.items() if there)
-        raise NncovError(f"Device {device} is not available ({describe_error(error)}). This machine has: {here}.") from error
+        raise NncovError(
+            f"Device {device} is not available ({describe_error(error)}). This machine has: {here}."
+        ) from error
 
 
 def module_device(module: nn.Module) -> torch.device:
@@ -63,9 +65,6 @@ def eval_mode(module: nn.Module, device: torch.device, seed: int, learning: bool
         restore.enter_context(torch.no_grad())
         restore.enter_context(full_precision())
         module.eval()
-        # glibc hands large blocks back to the system, and each pass pays to fault them in again, until it has
-        # once seen a larger block freed. This one, just under its limit of 32 MiB, is never touched.
-        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         yield
 
 

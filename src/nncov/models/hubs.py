@@ -6,9 +6,9 @@ from torch import nn
 
 from nncov.data.classes import Classes
 from nncov.errors import NncovError, describe_error, suggest_choice
+from nncov.io.user_code import import_extra
 from nncov.models.model import Model
 from nncov.models.weights import Weights, head_size
-from nncov.io.user_code import import_extra
 
 
 def timm_model(name: str, weights: Weights | None) -> Model:

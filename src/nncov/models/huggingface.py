@@ -13,10 +13,10 @@ from PIL import Image
 from nncov.data.classes import Classes
 from nncov.data.records import Records
 from nncov.errors import NncovError, describe_error, format_list
+from nncov.io.user_code import import_extra
 from nncov.models.encoders import Encoder
 from nncov.models.model import Model
 from nncov.models.weights import Weights
-from nncov.io.user_code import import_extra
 
 DEFAULT_LENGTH = 512
 _CLASSIFIERS = re.compile("For(Sequence|Image)Classification")
@@ -82,7 +82,8 @@ def hf_model(name: str, weights: Weights | None) -> Model:
             module,
             f"hf:{name}",
             classes=Classes.from_rows(rows, f"hf:{name}") if named else None,
-            warnings=(f"hf:{name} has no stored weights for {format_list(missing, 3)}, which are random.",) * bool(missing),
+            warnings=(f"hf:{name} has no stored weights for {format_list(missing, 3)}, which are random.",)
+            * bool(missing),
             task="classification" if classifies else "other",
         )
         if module.main_input_name == "pixel_values":

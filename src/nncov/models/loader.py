@@ -13,16 +13,16 @@ from torch import nn
 
 from nncov.errors import NncovError, UsageError
 from nncov.io.files import PathLike, first_bytes
+from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.models.encoders import Encoder, UserEncoder
 from nncov.models.exported import exported_model
 from nncov.models.hubs import timm_model, torchvision_model
 from nncov.models.huggingface import hf_encoder, hf_model
 from nncov.models.model import Model
 from nncov.models.onnx.loader import onnx_model
-from nncov.models.wrappers import unwrap
 from nncov.models.weights import SCRIPT_ROUTE, Weights, foreign_format, load_weights, read_weights
+from nncov.models.wrappers import unwrap
 from nncov.models.zoo import zoo_model
-from nncov.io.user_code import call_factory, names_user_code, load_object
 
 ModelLike = nn.Module | Model | PathLike
 EncoderLike = str | Callable[[Any], Any]

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from nncov.data.batch import Arguments, Batch
-from nncov.errors import NncovError
+from nncov.data.tensors import copy_tree, map_leaves
+from nncov.errors import NncovError, ResultWarning
 from nncov.models.input_layout import Arrangement, input_channels, rearranged
 from nncov.models.model import Model
 from nncov.models.wrappers import unwrap
-from nncov.data.tensors import copy_tree, map_leaves
 
 ROUNDING = 1e-4
 
@@ -23,7 +23,7 @@ class Preprocessor:
         self.model, self.device, self.module = model, device, unwrap(model.module)
         self.dtype = next((p.dtype for p in self.module.parameters() if p.is_floating_point()), torch.float32)
         self.channels = input_channels(self.module)
-        self.warnings: list[str] = []
+        self.warnings: list[ResultWarning] = []
         self._bounds = bounds
         self._takes_ids = any("Embedding" in type(m).__name__ for m in self.module.modules()) or (
             isinstance(self.module, torch.fx.GraphModule) and "aten.embedding" in self.module.code
@@ -107,6 +107,9 @@ class Preprocessor:
         expected = self._bounds is not None or (self.model.mean is not None and x.ndim > 2) or unscaled
         if expected and (least < low - ROUNDING or most > high + ROUNDING):
             self.warnings.append(
-                f"Inputs range from {least:.3g} to {most:.3g}, outside {low:g} to {high:g}. Only 8-bit arrays are "
-                "scaled; check that these are not unscaled or normalised twice, or declare the range with --bounds."
+                ResultWarning(
+                    "input-range",
+                    f"Inputs range from {least:.3g} to {most:.3g}, outside {low:g} to {high:g}. Only 8-bit arrays are "
+                    "scaled; check that these are not unscaled or normalised twice, or declare the range with --bounds.",
+                )
             )

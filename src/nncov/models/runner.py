@@ -1,20 +1,27 @@
 """Finds the layout in which the model takes a batch and the way to call it, and calls it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, UsageError, describe_error
-from nncov.models.input_layout import MAX_CHANNELS, Arrangement, ChannelAxis, candidates, rearranged
-from nncov.models.signatures import Call, arity, conventions
-from nncov.models.preprocessor import Preprocessor
-from nncov.models.memory import OutOfMemory, is_out_of_memory
-from nncov.models.model import Model
 from nncov.data.tensors import leaves, tensors_in
+from nncov.errors import NncovError, UsageError, describe_error, option
+from nncov.models.eval_mode import choose_device, eval_mode
+from nncov.models.input_layout import MAX_CHANNELS, Arrangement, ChannelAxis, candidates, rearranged
+from nncov.models.memory import Halving, OutOfMemory, is_out_of_memory
+from nncov.models.memory_format import WeightFormat
+from nncov.models.model import Model
+from nncov.models.preprocessor import Preprocessor
+from nncov.models.signatures import Call, arity, conventions
+from nncov.models.wrappers import fingerprint, unwrap
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,24 +33,64 @@ class Route:
     channels_last: bool = False
 
 
-class ModelRunner(Preprocessor):
+class ModelRunner:
     """Layout and calling convention are found by trying two inputs, once for each form of batch."""
 
-    def __init__(
-        self, model: Model, device: torch.device, channels: str | None, bounds: tuple[float, float] | None
-    ) -> None:
-        if channels not in (None, "first", "last"):
-            raise UsageError(f"--channels is 'first' or 'last', not '{channels}'.")
-        super().__init__(model, device, bounds)
-        self._stated = channels
+    def __init__(self, model: Model, options: ModelOptions) -> None:
+        if options.channels not in (None, "first", "last"):
+            raise UsageError(f"{option('channels')} is 'first' or 'last', not '{options.channels}'.")
+        self.model = model
+        self.module = unwrap(model.module)
+        self.seed = options.seed
+        self.preprocessor = Preprocessor(model, choose_device(model, options.device), options.bounds)
+        self._stated = options.channels
+        self._weight_format = WeightFormat(self.module)
+        self._halving = Halving()
         self._conditional = arity(self.module).least == 2
         self._routes: dict[object, Route] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self.preprocessor.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.preprocessor.dtype
+
+    @property
+    def max_batch_size(self) -> int | None:
+        """The size that batches were cut to when memory ran out, or None if it never did."""
+        return self._halving.most
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Put the model into evaluation mode on the device, and hand it back as it was."""
+        with eval_mode(self.model.module, self.device, self.seed), self._weight_format.switchable():
+            yield
+
+    def fingerprint(self) -> str:
+        """Return a hash of the model's weights."""
+        return fingerprint(self.model.module)
+
+    def within_memory(self, work: Callable[[Batch], T], batch: Batch) -> list[T]:
+        """Call `work` on the batch, or on consecutive parts of it if the whole does not fit into memory."""
+        if self.model.fixed_batch:
+            return [work(batch)]
+        whole = slice(0, len(batch))
+        return self._halving(lambda rows: work(batch if rows == whole else batch.take(rows)), len(batch))
+
+    def pad_to_fixed_size(self, batch: Batch) -> Batch:
+        """Repeat the inputs of a batch that is shorter than the one size that the model takes."""
+        size = self.model.fixed_batch or 0
+        if len(batch) >= size:
+            return batch
+        return batch.take([row % len(batch) for row in range(size)])
 
     @property
     def convolves_on_cpu(self) -> bool:
         return self.device.type == "cpu" and any(isinstance(module, nn.Conv2d) for module in self.module.modules())
 
-    def encoded(self, batch: Batch) -> Batch:
+    def encode(self, batch: Batch) -> Batch:
         """With tensors for its sentences or rows, or with its classes as the second input of a generator."""
         if batch.inputs is None and batch.records is not None:
             inputs = self.model.encoder(batch.records)
@@ -56,7 +103,7 @@ class ModelRunner(Preprocessor):
         return batch
 
     def prepare(self, batch: Batch) -> Any:
-        batch = self.encoded(batch)
+        batch = self.encode(batch)
         return self._convert(batch, self._route(batch))
 
     def call(self, inputs: Any, batch: Batch) -> Any:
@@ -69,22 +116,22 @@ class ModelRunner(Preprocessor):
 
     def at_model_size(self, batch: Batch) -> Batch:
         """Pictures that the model's own resizing would change, resized."""
-        if not isinstance((batch := self.encoded(batch)).inputs, Tensor):
+        if not isinstance((batch := self.encode(batch)).inputs, Tensor):
             return batch
         arrangement = self._route(batch).arrangement
         x = rearranged(batch.inputs, arrangement)
-        if (resized := self.resized(x)) is x:
+        if (resized := self.preprocessor.resized(x)) is x:
             return batch
         back = {"channels to front": resized.movedim(1, -1), "add channel": resized[:, 0]}.get(arrangement, resized)
         return replace(batch, inputs=back.contiguous())
 
-    def slow_down(self, batch: Batch) -> bool:
+    def give_up_channels_last(self, batch: Batch) -> bool:
         """Give up the faster memory format, which a branch of the model may not take. False if not in use."""
         route = self._route(batch)
         self._routes[_form(batch)] = replace(route, channels_last=False)
         return route.channels_last
 
-    def colour_axis(self, batch: Batch) -> ChannelAxis | None:
+    def channel_axis(self, batch: Batch) -> ChannelAxis | None:
         """Where a batch that is one tensor of pictures keeps its colours. None for any other."""
         x = batch.inputs
         if not isinstance(x, Tensor) or x.ndim not in (3, 4):
@@ -95,10 +142,12 @@ class ModelRunner(Preprocessor):
                 isinstance(m, nn.RNNBase | nn.Conv1d | nn.MultiheadAttention) for m in self.module.modules()
             )
             return "none" if x.dtype == torch.uint8 or arrangement == "add channel" or not sequences else None
-        last = arrangement == "channels to front" or x.shape[-1] <= MAX_CHANNELS < x.shape[1] != self.channels
+        last = (
+            arrangement == "channels to front" or x.shape[-1] <= MAX_CHANNELS < x.shape[1] != self.preprocessor.channels
+        )
         return "last" if last else "first"
 
-    def pictures(self, batch: Batch) -> Tensor | None:
+    def as_images(self, batch: Batch) -> Tensor | None:
         """The inputs as (inputs, colours, height, width), if that is what they are."""
         x = batch.inputs
         if batch.records is not None:
@@ -114,7 +163,8 @@ class ModelRunner(Preprocessor):
         return x if x.ndim == 4 and x.shape[1] in (1, 3) and len(x) == len(batch) else None
 
     def _convert(self, batch: Batch, route: Route) -> Any:
-        return self.converted(batch, route.arrangement, route.channels_last)
+        self._weight_format.use_channels_last(route.channels_last)
+        return self.preprocessor.converted(batch, route.arrangement, route.channels_last)
 
     def _route(self, batch: Batch) -> Route:
         form = _form(batch)
@@ -132,14 +182,14 @@ class ModelRunner(Preprocessor):
                 route = None
             route = route or self._find_route(sample)
             self._routes[form] = route
-            self.check_range(batch)
+            self.preprocessor.check_range(batch)
         return self._routes[form]
 
     def _find_route(self, batch: Batch) -> Route:
         x = batch.inputs
         tiers: list[list[Arrangement]] = [["as is"]]
         if isinstance(x, Tensor) and not batch.time_first:
-            tiers = candidates(x, self.channels, batch.channels or self._stated)
+            tiers = candidates(x, self.preprocessor.channels, batch.channels or self._stated)
             if batch.made_for_model and x.dtype != torch.uint8 and self._stated is None:
                 others = [option for tier in tiers for option in tier if option != "as is"]
                 tiers = [["as is"]]
@@ -167,7 +217,7 @@ class ModelRunner(Preprocessor):
         raise errors[0]
 
     def _faster(self, batch: Batch, route: Route, expected: Any) -> Route:
-        """CPU convolutions are faster on channels-last memory. Only the input changes, never the weights."""
+        """CPU convolutions are faster on channels-last memory. It is used if the output stays the same."""
         if not self.convolves_on_cpu or not isinstance(batch.inputs, Tensor):
             return route
         fast = replace(route, channels_last=True)
@@ -190,7 +240,11 @@ class ModelRunner(Preprocessor):
         except Exception as error:
             if is_out_of_memory(error):
                 raise OutOfMemory(len(batch)) from error
-            takes = f" Its first convolution takes {self.channels} channel(s)." if self.channels else ""
+            takes = (
+                f" Its first convolution takes {self.preprocessor.channels} channel(s)."
+                if self.preprocessor.channels
+                else ""
+            )
             raise NncovError(
                 f"The model fails on inputs of shape {_shapes(batch)}: {describe_error(error)}.{takes} "
                 "Check the data's size and channels (--channels, --image-size)."

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from nncov.data.archives import zip_sizes
 from nncov.errors import NncovError, describe_error, format_list
 from nncov.io.files import PathLike, first_bytes, write_bytes
-from nncov.models.wrappers import unwrap
 from nncov.io.storage import stored_kind
+from nncov.models.wrappers import unwrap
 
 Weights = dict[str, Any]
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from nncov.errors import format_count, format_list
 from nncov.adversarial.results import AttackReport, AttackResult, DefenceResult
+from nncov.config.specs import join_spec
+from nncov.errors import format_count, format_list
 from nncov.reports import charts
-from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import page
 from nncov.reports.pictures import as_pixels, data_uri
+from nncov.reports.summary import Section, Summary
 from nncov.reports.text import NORM_NAMES, difference, number, percent, setting_text, share_text
-from nncov.config.specs import join_spec
 
 SHOWN = 60
 UPPER_BOUND = "Robust accuracy is an upper bound: a stronger attack may break more."

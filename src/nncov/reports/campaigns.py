@@ -10,9 +10,9 @@ from nncov.errors import format_count, format_list
 from nncov.fuzzing.results import Campaign, Finding
 from nncov.reports import charts
 from nncov.reports.differences import marked
-from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import page
 from nncov.reports.pictures import as_pixels, data_uri
+from nncov.reports.summary import Section, Summary
 from nncov.reports.text import amount, percent, setting_text
 
 if TYPE_CHECKING:

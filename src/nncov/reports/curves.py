@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from nncov.criteria.result import Result
 from nncov.reports.charts import short, svg_points
 from nncov.reports.text import amount
-from nncov.criteria.result import Result
 
 LEFT, RIGHT, TOP, BOTTOM = 40, 228, 8, 108
 

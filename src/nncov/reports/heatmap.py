@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nncov.reports.text import amount
 from nncov.criteria.result import ValueKind
+from nncov.reports.text import amount
 from nncov.runs.activity import LayerActivity
 from nncov.runs.run import Run
 

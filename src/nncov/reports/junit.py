@@ -15,9 +15,13 @@ def as_junit(outline: Summary, values: Mapping[str, float | None], gates: Sequen
     suite = ElementTree.SubElement(root, "testsuite", name=escape_control_characters(f"nncov: {outline.title}"))
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in values.items():
-        ElementTree.SubElement(properties, "property", name=escape_control_characters(name), value="" if value is None else repr(value))
+        ElementTree.SubElement(
+            properties, "property", name=escape_control_characters(name), value="" if value is None else repr(value)
+        )
     for gate in gates:
-        case = ElementTree.SubElement(suite, "testcase", classname=f"nncov.{gate.rule}", name=escape_control_characters(gate.name))
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=f"nncov.{gate.rule}", name=escape_control_characters(gate.name)
+        )
         message = escape_control_characters(gate_text(gate))
         detail = {} if gate.passed else {"message": message, "type": gate.rule}
         ElementTree.SubElement(case, "system-out" if gate.passed else "failure", detail).text = message

@@ -3,7 +3,7 @@
 import re
 
 from nncov.errors import escape_control_characters
-from nncov.reports.summary import Summary, Section
+from nncov.reports.summary import Section, Summary
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 # Code hosts turn these into links and notifications even when they are escaped. A word joiner stops that.

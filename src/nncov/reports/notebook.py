@@ -4,8 +4,8 @@ import html
 from typing import TYPE_CHECKING
 
 from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessResult
-from nncov.fuzzing.results import Campaign
 from nncov.capture.layer_list import LayerList
+from nncov.fuzzing.results import Campaign
 from nncov.reports import summaries
 from nncov.reports.attacks import assessment_page, defence_summary
 from nncov.reports.campaigns import campaign_page
@@ -15,8 +15,8 @@ from nncov.runs.comparison import Diff
 from nncov.runs.run import Run
 
 if TYPE_CHECKING:
-    from nncov.selection.subset import Subset
     from nncov.selection.priority import Ranking
+    from nncov.selection.subset import Subset
 
 
 def framed(page: str) -> str:

@@ -12,21 +12,21 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from nncov.errors import format_count, escape_control_characters
-from nncov.io.files import PathLike, write_text
+from nncov.errors import escape_control_characters, format_count
 from nncov.findings.folder import REPORT
-from nncov.reports import text as wording
+from nncov.io.files import PathLike, write_text
 from nncov.reports import galleries
+from nncov.reports import text as wording
 from nncov.reports.charts import Chart, Figure
 from nncov.reports.curves import growth_curve
 from nncov.reports.heatmap import Cell, heat_map
-from nncov.reports.summary import Summary, Section
 from nncov.reports.plates import side_by_side
 from nncov.reports.summaries import diff_summary, run_title
-from nncov.runs.per_class import by_class
+from nncov.reports.summary import Section, Summary
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.origin import format_setting
+from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
 from nncov.version import __version__
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nncov.io.files import PathLike, check_document, write_text
+from nncov.io.storage import report_damage
 from nncov.reports.junit import as_junit
 from nncov.reports.markdown import as_markdown
 from nncov.reports.notebook import framed
-from nncov.reports.summary import Summary
 from nncov.reports.pages import diff_page, run_page
 from nncov.reports.summaries import diff_summary, run_summary
+from nncov.reports.summary import Summary
 from nncov.reports.text import json_text
-from nncov.runs.per_class import by_class
 from nncov.runs.comparison import Diff, compare, drop_gates
 from nncov.runs.gates import ACCURACY, Gate, Limits, fail_under_gates
+from nncov.runs.per_class import by_class
 from nncov.runs.run import Run, as_run
-from nncov.io.storage import report_damage
 
 
 @dataclass(frozen=True)

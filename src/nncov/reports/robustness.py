@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from nncov.errors import format_count, format_list
 from nncov.adversarial.results import RobustnessResult
+from nncov.errors import format_count, format_list
 from nncov.reports import charts
-from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import outline_page
+from nncov.reports.summary import Section, Summary
 from nncov.reports.text import NORM_NAMES, number
 
 SHOWN, BINS = 500, 20

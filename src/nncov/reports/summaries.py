@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nncov.errors import format_count, format_list
 from nncov.capture.layer_list import LayerList
+from nncov.errors import format_count, format_list
 from nncov.reports import text as wording
-from nncov.reports.summary import Summary, Section
+from nncov.reports.summary import Section, Summary
 from nncov.reports.text import amount, difference, percent
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.run import Run
 
 if TYPE_CHECKING:
-    from nncov.selection.subset import Subset
     from nncov.selection.priority import Ranking
+    from nncov.selection.subset import Subset
 
 SHOWN = 10
 
@@ -157,7 +157,8 @@ def _failing(diff: Diff, shown: int) -> Section:
     if b.accuracy is None:
         changed = int((diff.a.table.predicted != table.predicted).sum())
         return Section(
-            "Predictions", [f"No labels. The prediction changes for {format_count(changed, 'input')}."] * bool(b.classes)
+            "Predictions",
+            [f"No labels. The prediction changes for {format_count(changed, 'input')}."] * bool(b.classes),
         )
     rows = [
         (
@@ -168,7 +169,5 @@ def _failing(diff: Diff, shown: int) -> Section:
         for at in np.searchsorted(table.index, diff.newly_failing[:shown]).tolist()
     ]
     rest = f" The first {shown}:" * (len(diff.newly_failing) > shown)
-    line = (
-        f"{format_count(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing.{rest}"
-    )
+    line = f"{format_count(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing.{rest}"
     return Section("Newly failing", [line], ["input", "label", "B predicts"], rows)

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nncov.errors import escape_control_characters
-from nncov.reports.summary import Summary, Section
+from nncov.reports.summary import Section, Summary
 
 LOG_WIDTH = 120
 

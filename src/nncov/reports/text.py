@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from nncov.config.specs import format_value
 from nncov.criteria.defaults import BY_EVIDENCE, DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
+from nncov.criteria.result import Result, ValueKind
 from nncov.errors import format_count
-from nncov.criteria.result import ValueKind, Result
 from nncov.runs.gates import Gate
 from nncov.runs.origin import format_setting
 from nncov.runs.run import Run
-from nncov.config.specs import format_value
 
 RULING_FRACTION = 0.5
 NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
@@ -72,7 +72,9 @@ def parameters(result: Result) -> str:
 
 def setting_text(value: Any) -> str:
     if isinstance(value, Mapping):
-        inner = (f"{k} ({setting_text(v)})" if isinstance(v, Mapping) else f"{k}={format_value(v)}" for k, v in value.items())
+        inner = (
+            f"{k} ({setting_text(v)})" if isinstance(v, Mapping) else f"{k}={format_value(v)}" for k, v in value.items()
+        )
         return ", ".join(inner).replace(" ()", "")
     return format_setting(value)
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nncov.errors import format_count, format_list
 from nncov.capture.layer_list import NEEDS_ATTENTION
+from nncov.errors import format_count, format_list
 
 if TYPE_CHECKING:
     from nncov.runs.run import Run

@@ -9,15 +9,15 @@ import numpy as np
 
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import criterion_class
+from nncov.criteria.result import Result
+from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError, UsageError, format_list
 from nncov.io.files import PathLike
-from nncov.criteria.result import Result
+from nncov.io.storage import check_replaceable, report_damage
 from nncov.runs.activity import LayerActivity
 from nncov.runs.run import Run, as_run
 from nncov.runs.samples import worth_keeping
 from nncov.runs.table import InputTable
-from nncov.io.storage import check_replaceable, report_damage
-from nncov.data.tensors import to_arrays, to_tensors
 
 
 def combine(*runs: Run | PathLike | list[Run | PathLike], out: PathLike | None = None, samples: bool = True) -> Run:

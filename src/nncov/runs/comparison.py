@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from nncov.criteria.result import Result, ValueKind
 from nncov.errors import NncovError, UsageError, format_list
-from nncov.criteria.result import ValueKind, Result, to_json_dict
-from nncov.runs.per_class import by_class
+from nncov.results import to_json_dict
 from nncov.runs.gates import ACCURACY, Gate, Limits, fail_under_gates, parse_limits, resolve
+from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
 
 # These belong to a version of the model. The other settings decide what a neuron is.
@@ -119,7 +120,9 @@ def compare(a: Run, b: Run, names: str) -> Diff:
     if odd := {r.label for r in a.criteria} ^ {r.label for r in b.criteria}:
         warnings.append(f"Not compared, because only one run has them: {format_list(sorted(odd), 12)}.")
     if rebounded := [first.label for first, second in pairs if first.params != second.params]:
-        warnings.append(f"The bounds of {format_list(rebounded)} differ between the runs. Give lower and upper to compare.")
+        warnings.append(
+            f"The bounds of {format_list(rebounded)} differ between the runs. Give lower and upper to compare."
+        )
     if a.neurons != b.neurons:
         warnings.append(
             f"The runs have {a.neurons:,} and {b.neurons:,} neurons, so their shares are of different wholes."

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from nncov.errors import UsageError
+from nncov.config.specs import parse_number
 from nncov.criteria.lookup import Described, find_criterion
 from nncov.criteria.result import ValueKind
+from nncov.errors import UsageError
 from nncov.runs.run import Run
-from nncov.config.specs import parse_number
 
 Limits = Mapping[str, float | str] | Iterable[str] | str | None
 """{"kmnc": 0.8}, or text such as "kmnc=80%"."""

@@ -3,30 +3,27 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nncov.capture.blocks import ActivationBlock, iter_blocks
+from nncov.capture.extractor import ActivationExtractor
+from nncov.capture.layer_list import LayerList, MeasuredLayer
 from nncov.capture.skipped_layers import skipped_layers
-from nncov.io.cluster import ClusterConfig
+from nncov.config.options import ModelOptions
 from nncov.criteria.base import Criterion
 from nncov.data.findings_folder import findings_folder, originals_of
 from nncov.data.suite import Shard, Suite
 from nncov.errors import NncovError, UsageError
+from nncov.io.cluster import ClusterConfig
 from nncov.io.files import PathLike
-from nncov.capture.layer_list import LayerList, MeasuredLayer
+from nncov.io.storage import check_replaceable
 from nncov.models.loader import ModelLike
-from nncov.capture.blocks import ActivationBlock
-from nncov.runs.run_builder import RunBuilder
-from nncov.runs.reference_fit import CriteriaLike, choose_criteria, guard_limits, reference_for
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
 from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import CriteriaLike, choose_criteria, guard_limits, reference_for
 from nncov.runs.resume import MeasureCheckpoint
 from nncov.runs.run import Run
+from nncov.runs.run_builder import RunBuilder
 from nncov.runs.shards import measure_sharded
-from nncov.io.storage import check_replaceable
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 LISTING_INPUTS = 32
 
@@ -44,7 +41,7 @@ def measure(
     resume: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> Run:
     """Measure what `test` exercises in `model`, every criterion in one pass.
 
@@ -67,12 +64,12 @@ def measure(
         data, named = {"test": test, "train": train, "originals": originals}, None if criteria is None else chosen
         run = measure_sharded(measure, where, model, data, profile, named, shard, options)
     else:
-        instrument = Instrument(model, options)
-        before = _open_originals(instrument, test, originals, [c for c in chosen if c.needs_originals], shard)
-        with suite_pass(instrument, test, train, profile, chosen, criteria is not None, shard, checkpoint) as job:
+        extractor = ActivationExtractor(model, ModelOptions.parse(options), thumbnails=True)
+        before = _open_originals(extractor, test, originals, [c for c in chosen if c.needs_originals], shard)
+        with suite_pass(extractor, test, train, profile, chosen, criteria is not None, shard, checkpoint) as job:
             for block in job.blocks:
                 job.builder.add(block)
-            for block in checkpoint.blocks(instrument, before, "Originals", job.builder) if before else ():
+            for block in checkpoint.blocks(extractor, before, "Originals", job.builder) if before else ():
                 job.builder.add_originals(block)
             if before and (extra := job.builder.without_originals):
                 more = "fewer" if extra > 0 else "more"
@@ -85,7 +82,7 @@ def measure(
 
 
 def _open_originals(
-    instrument: Instrument, test: Any, originals: Any, paired: list[Criterion], shard: str | Shard | None
+    extractor: ActivationExtractor, test: Any, originals: Any, paired: list[Criterion], shard: str | Shard | None
 ) -> Suite | None:
     if not paired:
         if originals is not None:
@@ -95,20 +92,22 @@ def _open_originals(
         originals = originals_of(folder)
     if originals is None:
         raise UsageError(f"{paired[0].label} needs --originals DATA, or a findings folder as --test.")
-    return instrument.open_other(originals, instrument.options.get("limit"), shard)
+    return extractor.reader.open_other(originals, extractor.options.limit, shard)
 
 
-def layers(model: ModelLike, test: Any, **options: "Unpack[Options]") -> LayerList:
+def layers(model: ModelLike, test: Any, **options: Any) -> LayerList:
     """What `measure` would measure and what it would skip, from the first 32 inputs or `limit` of them."""
-    instrument = Instrument(model, {**options, "limit": options.get("limit") or LISTING_INPUTS}, pictures=False)
-    suite, capture = instrument.open(test), instrument.capture
-    with instrument.running():
-        if not sum(len(block) for block in instrument.blocks(suite, "Trying")):
+    extractor = ActivationExtractor(
+        model, ModelOptions.parse({**options, "limit": options.get("limit") or LISTING_INPUTS})
+    )
+    suite = extractor.reader.open(test)
+    with extractor.running():
+        if not sum(len(block) for block in iter_blocks(extractor, suite, "Trying")):
             raise NncovError("The data is empty. Give at least one input.")
-        measured = [MeasuredLayer(name, capture.plan.kinds[name], width) for name, width in capture.widths.items()]
-        trace = str(capture.trace) if capture.trace else None
-        remarks = [*instrument.warnings(), *capture.notes()]
-        return LayerList(tuple(measured), tuple(skipped_layers(capture)), trace, tuple(remarks))
+        measured = [MeasuredLayer(name, extractor.plan.kinds[name], width) for name, width in extractor.widths.items()]
+        trace = str(extractor.trace) if extractor.trace else None
+        remarks = [*extractor.warnings(), *extractor.notes()]
+        return LayerList(tuple(measured), tuple(skipped_layers(extractor)), trace, tuple(remarks))
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class SuitePass:
 
 @contextmanager
 def suite_pass(
-    instrument: Instrument,
+    extractor: ActivationExtractor,
     test: Any,
     train: Any,
     profile: Profile | PathLike | None,
@@ -133,17 +132,17 @@ def suite_pass(
     checkpoint: MeasureCheckpoint | None = None,
 ) -> Iterator[SuitePass]:
     """Fits the criteria and opens the suite."""
-    suite, checkpoint = instrument.open(test, shard=shard), checkpoint or MeasureCheckpoint()
+    suite, checkpoint = extractor.reader.open(test, shard=shard), checkpoint or MeasureCheckpoint()
     known = all(source.length is not None for source in suite.sources)
-    guard_limits(instrument, criteria, strict, suite.estimate if known else None)
-    with reference_for(instrument, train, profile, criteria, checkpoint) as fit, instrument.running():
+    guard_limits(extractor, criteria, strict, suite.estimate if known else None)
+    with reference_for(extractor, train, profile, criteria, checkpoint) as fit, extractor.running():
         settings = {
             "criterion": [criterion.label for criterion in criteria],
             "shard": suite.shard and "{}/{}".format(*suite.shard),
             "train": train is not None,
         }
         given = fit() if train is None else None
-        checkpoint.adopt(instrument, settings, given.origin.reference if given else None)
-        batches = instrument.start(suite)
-        builder = RunBuilder(instrument, criteria, fit(), strict)
-        yield SuitePass(suite, builder, checkpoint.blocks(instrument, suite, "Suite", builder, batches))
+        checkpoint.adopt(extractor, settings, given.origin.reference if given else None)
+        batches = extractor.batches(suite)
+        builder = RunBuilder(extractor, criteria, fit(), strict)
+        yield SuitePass(suite, builder, checkpoint.blocks(extractor, suite, "Suite", builder, batches))

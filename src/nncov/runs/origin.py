@@ -3,11 +3,14 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from nncov.config.specs import format_value
+
+if TYPE_CHECKING:
+    from nncov.capture.extractor import ActivationExtractor
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,24 @@ class Origin:
     """Every setting that changes the values of neurons or their meaning."""
     reference: Mapping[str, Any] | None = None
     """The reference data's `fingerprint`, `inputs`, `sources` and sampling `seed`."""
+
+    @classmethod
+    def of(cls, extractor: "ActivationExtractor") -> "Origin":
+        """Describe what an extractor measures. The keys of `settings` are stored, and enter fingerprints."""
+        model, capture = extractor.runner.model, extractor.settings
+        settings = {
+            "layers": sorted(capture.layers),
+            "activations": capture.activations,
+            "reduce": capture.reduce,
+            "trace": capture.trace,
+            "mean": model.mean and list(model.mean),
+            "std": model.std and list(model.std),
+            "image_size": model.image_size and list(model.image_size),
+            "task": extractor.task.name,
+        }
+        if extractor.reader.columns:
+            settings["columns"] = extractor.reader.columns
+        return cls(model.name, extractor.runner.fingerprint(), settings)
 
     @property
     def fingerprints(self) -> dict[str, str | None]:

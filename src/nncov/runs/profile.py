@@ -8,13 +8,13 @@ import torch
 
 from nncov.capture.plan import TraceSite
 from nncov.criteria.reference import Reference
+from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.files import PathLike
+from nncov.io.schema import check_fields
+from nncov.io.storage import read_tree, report_damage, write_tree
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
 from nncov.runs.soundness import MAX_CLASSES, check_origin, expect
-from nncov.io.schema import check_fields
-from nncov.io.storage import report_damage, read_tree, write_tree
-from nncov.data.tensors import to_arrays, to_tensors
 
 
 @dataclass(frozen=True, eq=False, repr=False)

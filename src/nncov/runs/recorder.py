@@ -6,31 +6,29 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nncov.capture.activations import Activations
+from nncov.capture.blocks import BlockBuffer, make_block
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.data.batch import Arguments, Batch, count_inputs, index_range, time_first_leaves, transposed
 from nncov.data.labels import labels_from_array
+from nncov.data.tensors import copy_tree, full_precision, map_leaves
 from nncov.errors import NncovError, UsageError, format_count
 from nncov.io.files import PathLike
 from nncov.models.eval_mode import module_device
 from nncov.models.loader import ModelLike
-from nncov.runs.rerun import on_scratch_state
-from nncov.capture.blocks import BlockBuffer
-from nncov.runs.run_builder import RunBuilder
-from nncov.runs.reference_fit import CriteriaLike, adopt_profile, build_profile, choose_criteria
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
+from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import CriteriaLike, adopt_profile, build_profile, choose_criteria
+from nncov.runs.rerun import on_scratch_state
 from nncov.runs.run import Run
-from nncov.data.tensors import copy_tree, full_precision, map_leaves
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from nncov.runs.run_builder import RunBuilder
 
 _PREPROCESSING = ("mean", "std", "image_size")
 
@@ -41,7 +39,7 @@ def record(
     train: Any = None,
     profile: Profile | PathLike | None = None,
     criteria: CriteriaLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> "Recorder":
     """Record every call of `model` inside a `with` block. The calls return what they would have.
 
@@ -56,26 +54,28 @@ def record(
     if train is not None and profile is not None:
         raise UsageError("Both train and profile were given. Keep one; nncov.fit makes a profile.")
     chosen = choose_criteria(criteria, train is not None or profile is not None)
-    instrument, fitted = Instrument(model, options), None
-    instrument.move(module_device(instrument.model.module))
+    extractor, fitted = ActivationExtractor(model, ModelOptions.parse(options), thumbnails=True), None
+    extractor.runner.preprocessor.device = module_device(extractor.runner.model.module)
     if profile is not None:
         # The caller's own code preprocesses, so the profile's way of doing that is taken on trust.
         fitted = profile if isinstance(profile, Profile) else Profile.load(profile)
-        instrument.model = replace(instrument.model, **{key: fitted.origin.settings[key] for key in _PREPROCESSING})
-        adopt_profile(instrument, fitted)
-    with _own_work(instrument):
+        extractor.runner.model = replace(
+            extractor.runner.model, **{key: fitted.origin.settings[key] for key in _PREPROCESSING}
+        )
+        adopt_profile(extractor, fitted)
+    with _own_work(extractor):
         if train is not None:
-            with instrument.running():
-                fitted = build_profile(instrument, instrument.open(train, "train"), chosen)
-        return Recorder(instrument, RunBuilder(instrument, chosen, fitted, strict=criteria is not None))
+            with extractor.running():
+                fitted = build_profile(extractor, extractor.reader.open(train, "train"), chosen)
+        return Recorder(extractor, RunBuilder(extractor, chosen, fitted, strict=criteria is not None))
 
 
 class Recorder:
     """What `record` returns. It can be entered several times, and goes on counting."""
 
-    def __init__(self, instrument: Instrument, builder: RunBuilder) -> None:
-        self._instrument, self._builder, self._module = instrument, builder, instrument.feeder.module
-        self._weights = instrument.origin().weights
+    def __init__(self, extractor: ActivationExtractor, builder: RunBuilder) -> None:
+        self._extractor, self._builder, self._module = extractor, builder, extractor.runner.module
+        self._weights = Origin.of(extractor).weights
         self._gatherer = BlockBuffer()
         self._latest: list[tuple[Batch, Activations]] = []
         self._inputs = 0
@@ -108,7 +108,7 @@ class Recorder:
             raise UsageError("There is no call to label. Call the model first, inside the with block.")
         values = np.atleast_1d(labels.detach().cpu().double().numpy() if isinstance(labels, Tensor) else labels)
         count = sum(len(batch) for batch, _ in self._latest)
-        found = labels_from_array(values, count, "The call's label list", self._instrument.classes).values
+        found = labels_from_array(values, count, "The call's label list", self._extractor.reader.classes).values
         if found is not None:
             parts = found.split([len(batch) for batch, _ in self._latest])
             self._latest = [
@@ -126,12 +126,12 @@ class Recorder:
         """All that has been recorded so far."""
         if self._missed and not self._inputs:
             raise NncovError(f"No call of the model could be recorded. {self._missed[0]}")
-        with self._lock, _own_work(self._instrument):
+        with self._lock, _own_work(self._extractor):
             self._file_latest()
             for block in self._gatherer.flush():
                 self._builder.add(block)
             if self._inputs:
-                self._instrument.check_layers()
+                self._extractor.require_layers()
             run = self._builder.finish(["recorded calls"])
         warnings = list(run._warnings)
         if self._missed:
@@ -159,23 +159,23 @@ class Recorder:
                 return forward(*args, **kwargs)
             self._busy = True
             try:
-                with _own_work(self._instrument):
+                with _own_work(self._extractor):
                     self._file_latest()
                 return self._recorded_call(forward, args, kwargs)
             finally:
                 self._busy = False
 
     def _recorded_call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        capture = self._instrument.capture
+        extractor = self._extractor
         # Autocast's rounding would carry values past the bounds of a reference that was fitted without it.
-        rounding = torch.is_autocast_enabled(self._instrument.device.type)
+        rounding = torch.is_autocast_enabled(self._extractor.runner.device.type)
         watch = not (self._fused or rounding or any(module.training for module in self._module.modules()))
         try:
             batch = self._batch(args, kwargs, rounding)
-            if not watch or capture.would_survey(batch):
+            if not watch or extractor.needs_probe(batch):
                 with self._replays():  # Before the call itself, which may move the model's state on.
-                    capture.prepare(batch)
-                    found = [] if watch else capture.run(batch)
+                    extractor.probe(batch)
+                    found = [] if watch else extractor.extract_batch(batch)
         except NncovError as error:
             # If the input is at fault, the caller gets the model's own error, and nothing was missed.
             output = forward(*args, **kwargs)
@@ -185,13 +185,13 @@ class Recorder:
             output = forward(*args, **kwargs)
             self._latest, self._inputs = found, self._inputs + len(batch)
             return output
-        reading = capture.start_reading(batch)
-        with full_precision(), capture.installed():
-            output = capture.tap.watch(reading, forward, args, kwargs)
+        collector = extractor.new_collector(batch)
+        with full_precision(), extractor.tracer.installed():
+            output = extractor.tracer.watch(collector, forward, args, kwargs)
         try:
-            if (activations := capture.finish_reading(batch, reading, output)) is None:
+            if (activations := extractor.finish_pass(batch, collector, output)) is None:
                 with self._replays():
-                    self._latest = capture.run(batch)
+                    self._latest = extractor.extract_batch(batch)
             else:
                 self._latest = [(batch, activations)]
             self._inputs += len(batch)
@@ -203,7 +203,7 @@ class Recorder:
     def _replays(self) -> Iterator[None]:
         self._replaying = True
         try:
-            with torch.autocast(self._instrument.device.type, enabled=False), self._instrument.running():
+            with torch.autocast(self._extractor.runner.device.type, enabled=False), self._extractor.running():
                 yield
         finally:
             self._replaying = False
@@ -211,9 +211,9 @@ class Recorder:
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], widen: bool) -> Batch:
         inputs = copy_tree(Arguments(args, kwargs))
         if widen:
-            dtype = self._instrument.feeder.dtype
+            dtype = self._extractor.runner.dtype
             inputs = map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, inputs)
-        flags = time_first_leaves(inputs) if self._instrument.options.get("batch_axis") == 1 else ()
+        flags = time_first_leaves(inputs) if self._extractor.options.batch_axis == 1 else ()
         inputs = transposed(inputs, flags) if flags else inputs
         if not (count := count_inputs(inputs, "A call")):
             raise NncovError("A call had no inputs.")
@@ -224,7 +224,7 @@ class Recorder:
         """A call waits until the next one, so that it can still be labelled."""
         latest, self._latest = self._latest, []
         for batch, activations in latest:
-            for block in self._gatherer.add(self._instrument.block(batch, activations)):
+            for block in self._gatherer.add(make_block(self._extractor, batch, activations)):
                 self._builder.add(block)
 
 
@@ -242,7 +242,7 @@ class _Recorded:
 
 
 @contextmanager
-def _own_work(instrument: Instrument) -> Iterator[None]:
+def _own_work(extractor: ActivationExtractor) -> Iterator[None]:
     """A state made in the caller's inference mode could not be updated outside it."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(instrument.device.type, enabled=False):
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(extractor.runner.device.type, enabled=False):
         yield

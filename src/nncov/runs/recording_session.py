@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from nncov.runs.recorder import Recorder, record
-from nncov.config.options import Options
-from nncov.runs.run import Run
+from nncov.config.options import ModelOptions
 from nncov.config.specs import NUMERIC_OPTIONS, parse_numbers
 from nncov.io.user_code import load_module
+from nncov.runs.recorder import Recorder, record
+from nncov.runs.run import Run
 
 # These describe the suite's files or how to build the model, and the tests do both themselves.
 _NOT_FOR_RECORDING = ("weights", "labels", "limit", "device", "batch_size")
@@ -18,7 +18,7 @@ class Recorders:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         for plugin in settings.get("plugins", ()):
             load_module(plugin)
-        taken = (Options.__annotations__.keys() | {"train", "profile", "criteria"}) - set(_NOT_FOR_RECORDING)
+        taken = (ModelOptions.__annotations__.keys() | {"train", "profile", "criteria"}) - set(_NOT_FOR_RECORDING)
         self._defaults = {key: value for key, value in settings.items() if key in taken}
         for key in self._defaults.keys() & set(NUMERIC_OPTIONS):
             self._defaults[key] = parse_numbers(key, self._defaults[key])

@@ -14,25 +14,22 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
+from nncov.capture.blocks import ActivationBlock, iter_blocks
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
 from nncov.io.files import PathLike
-from nncov.criteria.result import to_json_value
-from nncov.capture.blocks import ActivationBlock
-from nncov.runs.instrument import Instrument
-from nncov.runs.origin import Origin, format_setting
 from nncov.io.storage import check_replaceable, damaged_file_error, read_tree, write_tree
+from nncov.results import to_json_value
+from nncov.runs.origin import Origin, format_setting
 
 KIND = "measuring"
 SECONDS = 30.0
 # Writing may take at most a fiftieth of the time.
 REST = 50
 # The options that change a run, beyond those of its `Origin`.
-_OPTIONS = {
-    **dict.fromkeys(["limit", "train_limit", "bounds", "channels", "batch_axis", "label", "encode"]),
-    **{"seed": 0, "samples": True},
-}
+_OPTIONS = ("limit", "train_limit", "bounds", "channels", "batch_axis", "label", "encode", "seed", "samples")
 _DATA = {"Reference": "the reference data", "Suite": "the suite", "Originals": "the originals"}
 
 
@@ -52,7 +49,7 @@ class _Stage:
     done: int = 0
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
     at_end: Mapping[str, Any] | None = None
-    """The instrument's state, once the pass is complete."""
+    """The extractor's state, once the pass is complete."""
 
     def note(self, hashes: np.ndarray, labels: np.ndarray) -> None:
         self.done += len(hashes)
@@ -74,14 +71,16 @@ class MeasureCheckpoint:
             check_replaceable(self._path, KIND)
             self._stored = read_tree(self._path, KIND) if resume and self._path.exists() else {}
 
-    def adopt(self, instrument: Instrument, settings: Mapping[str, Any], reference: Mapping[str, Any] | None) -> None:
+    def adopt(
+        self, extractor: ActivationExtractor, settings: Mapping[str, Any], reference: Mapping[str, Any] | None
+    ) -> None:
         """Say what is being measured. `reference` is that of a profile that is given rather than fitted."""
         if self._path is None:
             return
         # A function has no name that lasts from one process to the next.
-        options = {key: instrument.options.get(key, default) for key, default in _OPTIONS.items()}
+        options = {key: getattr(extractor.options, key) for key in _OPTIONS}
         options = {key: "a function" if callable(value) else value for key, value in options.items()}
-        self._identity = to_json_value({"origin": {**vars(instrument.origin()), "reference": reference}})
+        self._identity = to_json_value({"origin": {**vars(Origin.of(extractor)), "reference": reference}})
         self._identity["settings"] = to_json_value({**settings, **options})
         if not self._stored:
             return
@@ -89,54 +88,66 @@ class MeasureCheckpoint:
             differences = Origin(**self._stored["origin"]).differences(Origin(**self._identity["origin"]))
             for key, now in self._identity["settings"].items():
                 if (before := self._stored["settings"][key]) != now:
-                    differences.append(f"--{key.replace('_', '-')} ({format_setting(before)} and {format_setting(now)})")
+                    differences.append(
+                        f"--{key.replace('_', '-')} ({format_setting(before)} and {format_setting(now)})"
+                    )
         except (KeyError, TypeError, ValueError) as error:
             raise damaged_file_error(self._path, "checkpoint", error) from error
         if differences:
             raise self._refusal("; ".join(dict.fromkeys(differences)))
 
     def blocks(
-        self, instrument: Instrument, suite: Suite, name: str, work: Resumable, batches: Iterator[Batch] | None = None
+        self,
+        extractor: ActivationExtractor,
+        suite: Suite,
+        name: str,
+        work: Resumable,
+        batches: Iterator[Batch] | None = None,
     ) -> Iterator[ActivationBlock]:
         """The blocks that `work` has yet to be given. Add each to it before asking for the next."""
         if self._path is None:
-            yield from instrument.blocks(suite, name, batches)
+            yield from iter_blocks(extractor, suite, name, batches)
             return
         stage = self._stages[name] = _Stage(work)
         if (stored := self._stored.get("stages", {}).pop(name, None)) is not None:
             try:
-                batches = self._catch_up(instrument, suite, name, stored, batches or instrument.start(suite))
+                batches = self._catch_up(extractor, suite, name, stored, batches or extractor.batches(suite))
                 work.load_state(stored["work"])
             except (KeyError, TypeError) as error:
                 raise damaged_file_error(self._path, "checkpoint", error) from error
             del stored
-        for block in instrument.blocks(suite, name, batches, stage.done):
+        for block in iter_blocks(extractor, suite, name, batches, stage.done):
             yield block
             stage.note(block.hashes, block.labels.numpy())
             if time.monotonic() >= self._due:
-                self._save(self._path, instrument)
-        stage.at_end = instrument.state()
+                self._save(self._path, extractor)
+        stage.at_end = extractor.state()
 
     def remove(self) -> None:
         if self._path is not None:
             self._path.unlink(missing_ok=True)
 
     def _catch_up(
-        self, instrument: Instrument, suite: Suite, name: str, stored: Mapping[str, Any], batches: Iterator[Batch]
+        self,
+        extractor: ActivationExtractor,
+        suite: Suite,
+        name: str,
+        stored: Mapping[str, Any],
+        batches: Iterator[Batch],
     ) -> Iterator[Batch]:
         """Reads past the inputs that are done, and gives the others."""
         stage, rest = self._stages[name], list[Batch]()
         for chunk in batches:
-            instrument.capture.prepare(chunk)
+            extractor.probe(chunk)
             if not stage.done:
-                instrument.load_state(stored["instrument"])
+                extractor.load_state(stored["instrument"])
             left = stored["done"] - stage.done
             if left:
                 part = chunk.take(slice(left))
-                part = instrument.feeder.encoded(part) if part.records is None else part
-                given = part.labels if instrument.capture.head.classes and instrument.labels_hold(suite) else None
+                part = extractor.runner.encode(part) if part.records is None else part
+                given = part.labels if extractor.task.classes and extractor.labels_are_usable(suite) else None
                 stage.note(content_hashes(part), np.full(len(part), -1) if given is None else given.cpu().numpy())
-                instrument.report(name, stage.done, suite.estimate)
+                extractor.report_progress(name, stage.done, suite.estimate)
             if left < len(chunk):
                 rest = [chunk.take(slice(left, None))]
                 break
@@ -144,14 +155,14 @@ class MeasureCheckpoint:
             raise self._refusal(f"{_DATA[name]} (its inputs, their order or their labels)")
         return itertools.chain(rest, batches)
 
-    def _save(self, path: Path, instrument: Instrument) -> None:
+    def _save(self, path: Path, extractor: ActivationExtractor) -> None:
         start = time.monotonic()
         stages = {
             name: {
                 "done": stage.done,
                 "digest": stage.digest.hexdigest(),
                 "complete": stage.at_end is not None,
-                "instrument": stage.at_end or instrument.state(),
+                "instrument": stage.at_end or extractor.state(),
                 "work": stage.work.state(),
             }
             for name, stage in self._stages.items()

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from nncov.io.files import PathLike
 from nncov.capture.layer_list import SkippedLayer
 from nncov.criteria.lookup import find_criterion
-from nncov.criteria.result import Result, to_json_dict
+from nncov.criteria.result import Result
+from nncov.io.files import PathLike
+from nncov.io.storage import read_tree, report_damage, write_tree
+from nncov.results import to_json_dict
 from nncov.runs.activity import LayerActivity
 from nncov.runs.checks import run_warnings
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
 from nncov.runs.soundness import check_run
 from nncov.runs.table import InputTable
-from nncov.io.storage import report_damage, read_tree, write_tree
 from nncov.version import __version__
 
 

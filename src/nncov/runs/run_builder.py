@@ -7,30 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from nncov.capture.blocks import ActivationBlock
+from nncov.capture.extractor import ActivationExtractor
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.criteria.base import Criterion
 from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
 from nncov.data.suite import Shard
+from nncov.data.tensors import to_arrays, to_tensors
 from nncov.runs.activity import LayerActivity
-from nncov.runs.album import ThumbnailStore
-from nncov.capture.blocks import ActivationBlock
-from nncov.runs.reference_fit import fit_criteria
-from nncov.runs.instrument import Instrument
+from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import fit_criteria
 from nncov.runs.run import Run
 from nncov.runs.samples import worth_keeping
 from nncov.runs.table import InputTable
-from nncov.runs.uncertainty import uncertainty
-from nncov.data.tensors import to_arrays, to_tensors
+from nncov.runs.thumbnail_store import ThumbnailStore
 
 
 class RunBuilder:
     def __init__(
-        self, instrument: Instrument, criteria: Sequence[Criterion], profile: Profile | None, strict: bool
+        self, extractor: ActivationExtractor, criteria: Sequence[Criterion], profile: Profile | None, strict: bool
     ) -> None:
         """With `strict`, a criterion that cannot be fitted is an error; without, it is undefined."""
-        self._instrument, self._criteria, self._profile = instrument, criteria, profile
-        self._undefined = fit_criteria(instrument, profile, criteria, strict) if profile else {}
+        self._extractor, self._criteria, self._profile = extractor, criteria, profile
+        self._undefined = fit_criteria(extractor, profile, criteria, strict) if profile else {}
         self.defined = [criterion for at, criterion in enumerate(criteria) if at not in self._undefined]
         self._statistics: dict[str, NeuronStatistics] = {}
         self._tables: list[InputTable] = []
@@ -54,7 +54,8 @@ class RunBuilder:
         if len(batch):
             add_statistics(self._statistics, batch)
             if batch.outputs is not None:
-                predicted[finite], scores = batch.predicted.cpu().numpy(), uncertainty(batch.outputs)
+                predicted[finite] = self._extractor.task.predict(batch.outputs).cpu().numpy()
+                scores = self._extractor.task.uncertainty(batch.outputs)
             for criterion in self.defined:
                 criterion.update(batch)
                 scores |= criterion.scores(batch)
@@ -82,40 +83,40 @@ class RunBuilder:
         for criterion, own in zip(self.defined, state["criteria"], strict=True):
             criterion.load_state(to_tensors(own))
         statistics = statistics_from(to_tensors(state["statistics"]))
-        self._statistics = {name: layer.to(self._instrument.device) for name, layer in statistics.items()}
+        self._statistics = {name: layer.to(self._extractor.runner.device) for name, layer in statistics.items()}
         self._tables, self._pictured = [InputTable(**state["table"])], InputTable(**state["pictured"])
         self._album.load_state(state["album"])
         self.without_originals = state["without_originals"]
 
     def finish(self, sources: Sequence[str], shard: Shard | None = None) -> Run:
-        instrument, profile, capture = self._instrument, self._profile, self._instrument.capture
+        extractor, profile = self._extractor, self._profile
         results, states = [], []
         for at, criterion in enumerate(self._criteria):
             reason = self._undefined.get(at)
             results.append(criterion.result() if reason is None else criterion.undefined(reason))
             states.append(None if reason else {"params": criterion.params, "state": to_arrays(criterion.state())})
-        shown = profile is not None and instrument.options.get("samples", True)
+        shown = profile is not None and extractor.options.samples
         return Run(
             criteria=tuple(results),
-            layers=tuple(self._activity(name, width) for name, width in capture.widths.items()),
-            skipped=tuple(skipped_layers(capture)) if capture.ready else (),
+            layers=tuple(self._activity(name, width) for name, width in extractor.widths.items()),
+            skipped=tuple(skipped_layers(extractor)) if extractor.has_plan else (),
             table=InputTable.join(self._tables),
-            origin=replace(instrument.origin(), reference=profile.origin.reference if profile else None),
+            origin=replace(Origin.of(extractor), reference=profile.origin.reference if profile else None),
             sources=tuple(sources),
             shards=(shard,) if shard else (),
-            classes=capture.head.classes,
-            class_names=instrument.class_names,
-            trace=str(capture.trace) if capture.trace else None,
-            notes=tuple(capture.notes()) if capture.ready else (),
-            _warnings=tuple(dict.fromkeys([*(profile.warnings if profile else ()), *instrument.warnings()])),
+            classes=extractor.task.classes,
+            class_names=extractor.reader.class_names,
+            trace=str(extractor.trace) if extractor.trace else None,
+            notes=tuple(extractor.notes()),
+            _warnings=tuple(dict.fromkeys([*(profile.warnings if profile else ()), *extractor.warnings()])),
             _samples=self._album.samples(),
             _reference_samples=profile._samples if profile and shown else {},
             _states=tuple(states),
         )
 
     def _activity(self, name: str, width: int) -> LayerActivity:
-        capture, profile = self._instrument.capture, self._profile
-        types = {**(profile._types if profile else {}), **(capture.plan.kinds if capture.ready else {})}
+        extractor, profile = self._extractor, self._profile
+        types = {**(profile._types if profile else {}), **(extractor.plan.kinds if extractor.has_plan else {})}
         own, reference = self._statistics.get(name), profile._reference.layers.get(name) if profile else None
         return LayerActivity(name, types[name], width, own.count if own else 0, _range(own), _range(reference))
 

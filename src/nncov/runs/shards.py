@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nncov.io.cluster import Cluster, ClusterConfig, WorkerDied, connect_cluster
+from nncov.config.options import Progress
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import registered_criteria
 from nncov.data.suite import Shard, parse_shard
 from nncov.errors import UsageError, format_list
+from nncov.io.cluster import Cluster, ClusterConfig, WorkerDied, connect_cluster
 from nncov.io.files import PathLike
-from nncov.runs.combination import combine
-from nncov.runs.reference_fit import fit
-from nncov.config.options import Options, Progress
-from nncov.runs.profile import Profile
-from nncov.runs.run import Run
 from nncov.io.storage import check_replaceable
 from nncov.io.user_code import load_module
+from nncov.runs.combination import combine
+from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import fit
+from nncov.runs.run import Run
 
 # For a scheduler whose workers have yet to arrive.
 SHARDS = 8
@@ -35,7 +35,7 @@ def measure_sharded(
     profile: Profile | PathLike | None,
     criteria: Sequence[Criterion] | None,
     shard: str | Shard | None,
-    options: Options,
+    options: Mapping[str, Any],
 ) -> Run:
     """`data` has `test`, `train` and `originals`. Without `criteria`, the default set is measured."""
     _check(data, criteria or ())
@@ -65,7 +65,9 @@ def measure_sharded(
 
 def _check(data: Mapping[str, Any], criteria: Sequence[Criterion]) -> None:
     if ordered := [criterion.label for criterion in criteria if not criterion.order_free]:
-        raise UsageError(f"Shards of {format_list(ordered)} cannot be merged. Leave it out, or measure without workers.")
+        raise UsageError(
+            f"Shards of {format_list(ordered)} cannot be merged. Leave it out, or measure without workers."
+        )
     if unknown := [criterion.label for criterion in criteria if criterion.name not in registered_criteria()]:
         raise UsageError(f"Shards are merged by the criterion's name. Decorate {unknown[0]} with @nncov.register.")
     for name, given in data.items():

@@ -6,9 +6,9 @@ Each check raises TypeError, KeyError or ValueError.
 import json
 from typing import TYPE_CHECKING
 
+from nncov.io.schema import check_fields
 from nncov.runs.origin import Origin
 from nncov.runs.table import COLUMNS, InputTable
-from nncov.io.schema import check_fields
 
 if TYPE_CHECKING:
     from nncov.runs.run import Run

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from nncov.capture.blocks import ActivationBlock
 from nncov.criteria.base import Criterion
 from nncov.criteria.share import ShareCriterion
 from nncov.errors import NncovError, UsageError, format_list
-from nncov.capture.blocks import ActivationBlock
 
 MAX_HITS = 2**29
 

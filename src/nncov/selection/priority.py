@@ -2,28 +2,25 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.criteria.base import Criterion
-from nncov.criteria.registry import create_criterion, create_criteria
+from nncov.criteria.registry import create_criteria, create_criterion
 from nncov.data.tabular import SheetSource
 from nncov.errors import NncovError, UsageError, format_count, suggest_choice
 from nncov.io.files import PathLike
 from nncov.models.loader import ModelLike
-from nncov.criteria.result import to_json_dict
-from nncov.runs.reference_fit import CriteriaLike, choose_criteria
-from nncov.runs.instrument import Instrument
+from nncov.results import to_json_dict
 from nncov.runs.measurement import suite_pass
-from nncov.config.options import Options
 from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import CriteriaLike, choose_criteria
 from nncov.runs.run import Run
 from nncov.selection.cover import GreedyCover, share_criteria
 from nncov.selection.geometric_diversity import GeometricDiversity
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 UNCERTAINTIES = ("gini", "margin", "entropy")
 # Only the values are wanted, so the bounds are given and none has to be derived.
@@ -87,7 +84,7 @@ def rank(
     train: Any = None,
     profile: Profile | PathLike | None = None,
     criteria: CriteriaLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> Ranking:
     """Order inputs so that those likeliest to fail come first. Labels are not needed.
 
@@ -98,9 +95,9 @@ def rank(
     chosen = _criteria_for(method, criteria, train is not None or profile is not None)
     if not any(criterion.needs_reference for criterion in chosen):
         train = profile = None
-    instrument = Instrument(model, options, pictures=False)
+    extractor = ActivationExtractor(model, ModelOptions.parse(options))
     cover, spread = GreedyCover(share_criteria(chosen)), GeometricDiversity()
-    with suite_pass(instrument, test, train, profile, chosen) as job:
+    with suite_pass(extractor, test, train, profile, chosen) as job:
         job.suite.check_order()
         for block in job.blocks:
             if method in UNCERTAINTIES and block.activations.outputs is None:
@@ -112,7 +109,7 @@ def rank(
         run = job.finish()
     if not run.inputs:
         raise NncovError("The data is empty. Give at least one input.")
-    rows, scores = _ordered(method, run, cover, instrument.seed)
+    rows, scores = _ordered(method, run, cover, extractor.options.seed)
     # The warnings of criteria are about their buckets, which play no part here.
     warnings = [text for text in run.warnings if not text.startswith(tuple(c.label for c in chosen))]
     if undefined := int(np.isnan(scores).sum()):
@@ -134,7 +131,7 @@ def rank(
     )
 
 
-def diversity(model: ModelLike, test: Any, **options: "Unpack[Options]") -> float | None:
+def diversity(model: ModelLike, test: Any, **options: Any) -> float | None:
     """The geometric diversity of a suite's traces. Compare it only between suites of one size."""
     return rank(model, test, by="random", **options).diversity
 

@@ -2,24 +2,21 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.criteria.share import ShareCriterion
 from nncov.data.subset import check_destination, write_subset
 from nncov.errors import NncovError
 from nncov.io.files import PathLike
 from nncov.models.loader import ModelLike
-from nncov.runs.reference_fit import CriteriaLike, choose_criteria
-from nncov.runs.instrument import Instrument
 from nncov.runs.measurement import suite_pass
-from nncov.config.options import Options
 from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import CriteriaLike, choose_criteria
 from nncov.selection.cover import GreedyCover, share_criteria
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def minimize(
     criteria: CriteriaLike | None = None,
     keep_failures: bool = False,
     out: PathLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> Subset:
     """Choose few inputs that keep every share criterion at its value; by default, those of the default set.
 
@@ -61,10 +58,10 @@ def minimize(
     """
     chosen = choose_criteria(criteria, train is not None or profile is not None)
     shares = share_criteria([c for c in chosen if criteria is not None or isinstance(c, ShareCriterion)])
-    instrument = Instrument(model, options, pictures=False)
+    extractor = ActivationExtractor(model, ModelOptions.parse(options))
     if out is not None:
         check_destination(Path(out), test)
-    with suite_pass(instrument, test, train, profile, shares, strict=criteria is not None) as job:
+    with suite_pass(extractor, test, train, profile, shares, strict=criteria is not None) as job:
         job.suite.check_order()
         defined = share_criteria(job.builder.defined)
         cover = GreedyCover(defined)

@@ -20,7 +20,11 @@ def titled(sheet: Sheet, wanted: Iterable[str]) -> list[str]:
     """The sheet's own spelling of each title."""
     found = []
     for name in wanted:
-        matches = [name] if name in sheet.columns else [t for t in sheet.columns if normalise_column_name(t) == normalise_column_name(name)]
+        matches = (
+            [name]
+            if name in sheet.columns
+            else [t for t in sheet.columns if normalise_column_name(t) == normalise_column_name(name)]
+        )
         if len(matches) != 1:
             raise UsageError(f"{sheet.name} has no one column '{name}'. {suggest_choice(name, sheet.columns)}")
         found.append(matches[0])

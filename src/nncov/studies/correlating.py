@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from nncov.config.options import Progress
+from nncov.config.specs import split_column_names
 from nncov.data.sheets import Sheet, frame_sheet, read_sheet
 from nncov.errors import NncovError, UsageError, format_count, format_list
 from nncov.io.files import PathLike, check_document
 from nncov.reports.charts import Figure
 from nncov.reports.notebook import framed
-from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import study_page, write_page
-from nncov.criteria.result import to_json_dict
-from nncov.config.options import Progress
-from nncov.config.specs import split_column_names
+from nncov.reports.summary import Section, Summary
+from nncov.results import to_json_dict
 from nncov.studies.columns import numbers_in, titled
 from nncov.studies.matrices import MARKED, Recipe, heat_map
 from nncov.studies.presentation import Presentation, check_folder, grouped, with_interval
@@ -64,7 +64,9 @@ class Correlations:
             columns = ["a", "b", f"{self.method} [95%]", "p", "corrected", "n", "holds"]
             sections.append(Section("" if group is None else str(group), [said], columns, lines, range(2, 6)))
         notes = [f"Columns of text, left out: {format_list(self.skipped, 12)}."] * bool(self.skipped)
-        subtitle = f"{format_count(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
+        subtitle = (
+            f"{format_count(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
+        )
         return Summary(f"Correlations in {self.table}", subtitle, [*sections, Section("Notes", notes)], self.warnings)
 
     def _shown(self) -> Presentation:

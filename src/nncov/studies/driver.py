@@ -8,16 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nncov.io.cluster import ClusterConfig
-from nncov.errors import NncovError, UsageError, format_count, format_list, suggest_choice
-from nncov.io.files import PathLike, check_document, write_text
-from nncov.reports.notebook import framed
-from nncov.reports.summary import Summary, Section
-from nncov.reports.pages import study_page, write_page
-from nncov.reports.text import json_text
-from nncov.criteria.result import to_json_dict
 from nncov.config.options import Progress
+from nncov.errors import NncovError, UsageError, format_count, format_list, suggest_choice
+from nncov.io.cluster import ClusterConfig
+from nncov.io.files import PathLike, check_document, write_text
 from nncov.io.storage import report_damage
+from nncov.reports.notebook import framed
+from nncov.reports.pages import study_page, write_page
+from nncov.reports.summary import Section, Summary
+from nncov.reports.text import json_text
+from nncov.results import to_json_dict
 from nncov.studies import depth, depth_figures
 from nncov.studies.dong import analyses, grid
 from nncov.studies.folder import TABLE, StudyFolder

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nncov.errors import NncovError, format_list
-from nncov.io.files import read_text, write_text
 from nncov.findings.folder import check_folder_unused
-from nncov.criteria.result import to_json_value
+from nncov.io.files import read_text, write_text
 from nncov.io.scratch import remove_abandoned
 from nncov.io.storage import FORMATS, check_format, damaged_file_error
+from nncov.results import to_json_value
 from nncov.studies.table import KEY_LENGTH, read_table
 from nncov.version import __version__
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from nncov.errors import NncovError, UsageError
 from nncov.io.files import file_hash
+from nncov.io.storage import checksum
 from nncov.models.model import Model
 from nncov.models.wrappers import fingerprint
-from nncov.io.storage import checksum
 
 
 def identity(value: Any) -> Any:

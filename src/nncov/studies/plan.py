@@ -7,9 +7,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from nncov.config.settings import read_toml, resolve_path
 from nncov.errors import UsageError, format_list, suggest_choice
 from nncov.io.files import PathLike
-from nncov.config.settings import resolve_path, read_toml
 from nncov.studies.identity import folder_hash, identity
 
 _FILES = ("labels", "train_labels", "classes", "weights")
@@ -52,7 +52,9 @@ class Plan:
         for pattern in patterns:
             found = {at for at, own in enumerate(names) if any(fnmatchcase(n.lower(), pattern.lower()) for n in own)}
             if not found:
-                raise UsageError(f"--only '{pattern}' matches no model. They are: {format_list((n[0] for n in names), 30)}.")
+                raise UsageError(
+                    f"--only '{pattern}' matches no model. They are: {format_list((n[0] for n in names), 30)}."
+                )
             chosen |= found
         models = [self.models[at] for at in sorted(chosen)]
         return replace(self, models=models, data={model["data"]: self.data[model["data"]] for model in models})

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nncov.io.files import write_text
 from nncov.findings.folder import check_folder_unused
-from nncov.reports.charts import Figure
-from nncov.reports.summary import Section
-from nncov.reports.pages import figure_svg
+from nncov.io.files import write_text
 from nncov.io.spreadsheet import as_csv
+from nncov.reports.charts import Figure
+from nncov.reports.pages import figure_svg
+from nncov.reports.summary import Section
 from nncov.studies.table import Row
 
 

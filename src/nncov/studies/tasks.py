@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from nncov.io.cluster import ClusterConfig, WorkerDied, connect_cluster
-from nncov.errors import NncovError, describe_error
-from nncov.criteria.result import to_json_dict
 from nncov.config.options import Progress
+from nncov.errors import NncovError, describe_error
+from nncov.io.cluster import ClusterConfig, WorkerDied, connect_cluster
+from nncov.results import to_json_dict
 from nncov.studies.folder import MANIFEST, StudyFolder
 from nncov.studies.identity import digest, identity
 
@@ -125,7 +125,9 @@ def _run(task: Task, folder: StudyFolder, device: Any, progress: Progress | None
     except Exception as error:
         if _is_disk_full(error):
             raise NncovError(f"{error} The finished tasks are kept: make room, and run again.") from error
-        record["error"] = str(error) if isinstance(error, NncovError) else f"{type(error).__name__}: {describe_error(error)}."
+        record["error"] = (
+            str(error) if isinstance(error, NncovError) else f"{type(error).__name__}: {describe_error(error)}."
+        )
     return {**record, "seconds": time.perf_counter() - start}
 
 

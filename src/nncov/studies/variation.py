@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
+from nncov.data.image_ops import apply_kernels, from_channels_first, gaussian_kernels, to_channels_first
+from nncov.data.input_range import InputRange
 from nncov.data.source import Source
 from nncov.data.suite import Suite
-from nncov.data.image_ops import from_channels_first, to_channels_first, apply_kernels, gaussian_kernels
-from nncov.data.input_range import InputRange
-from nncov.runs.instrument import Instrument
 
 Rng = np.random.Generator
 # Yuan et al. clamp standard normal noise to this, after normalisation.
@@ -46,20 +46,24 @@ class Variation(ABC):
         """Inputs of the right form that mean nothing."""
 
 
-def variation_for(instrument: Instrument, sample: Batch) -> Variation | None:
-    """None for token ids and for inputs of several arrays. The instrument must be running."""
+def variation_for(extractor: ActivationExtractor, sample: Batch) -> Variation | None:
+    """None for token ids and for inputs of several arrays. The extractor must be running."""
     if sample.records is not None and sample.inputs is None:
         return Texts() if sample.records.is_text else Rows(sample)
-    if not isinstance(sample.inputs, Tensor) or sample.time_first or instrument.feeder.takes_tokens(sample.inputs):
+    if (
+        not isinstance(sample.inputs, Tensor)
+        or sample.time_first
+        or extractor.runner.preprocessor.takes_tokens(sample.inputs)
+    ):
         return None
-    has_colours = sample.inputs.ndim > 2 and instrument.feeder.colour_axis(sample)
-    return Pictures(instrument, sample) if has_colours else Vectors(sample)
+    has_colours = sample.inputs.ndim > 2 and extractor.runner.channel_axis(sample)
+    return Pictures(extractor, sample) if has_colours else Vectors(sample)
 
 
-def at_size(instrument: Instrument, batch: Batch) -> Batch:
+def at_size(extractor: ActivationExtractor, batch: Batch) -> Batch:
     """Pictures as large as the model takes them, since only 8-bit ones are resized on the way in."""
     is_pixels = isinstance(batch.inputs, Tensor) and batch.inputs.dtype == torch.uint8
-    return instrument.feeder.at_model_size(batch) if is_pixels else batch
+    return extractor.runner.at_model_size(batch) if is_pixels else batch
 
 
 def made_up(count: int | None = None) -> Suite:
@@ -79,10 +83,10 @@ def _normal(like: Tensor, rng: Rng) -> Tensor:
 class Pictures(Variation):
     kind = "images"
 
-    def __init__(self, instrument: Instrument, sample: Batch) -> None:
-        self._axis = instrument.feeder.colour_axis(sample)
-        self._std = torch.tensor(instrument.model.std or (1.0,)).view(-1, 1, 1)
-        x, declared = InputRange.units(sample.inputs), instrument.options.get("bounds")
+    def __init__(self, extractor: ActivationExtractor, sample: Batch) -> None:
+        self._axis = extractor.runner.channel_axis(sample)
+        self._std = torch.tensor(extractor.runner.model.std or (1.0,)).view(-1, 1, 1)
+        x, declared = InputRange.units(sample.inputs), extractor.options.bounds
         # Floats that were normalised already have a range of their own.
         self._low, self._high = declared or (min(0.0, float(x.min())), max(1.0, float(x.max())))
 

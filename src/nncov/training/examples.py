@@ -6,37 +6,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
-from nncov.data.suite import Suite
-from nncov.errors import NncovError, format_list
 from nncov.data.image_ops import to_channels_first
 from nncov.data.input_range import InputRange
+from nncov.data.suite import Suite
+from nncov.errors import NncovError, format_list
 from nncov.models.input_layout import MAX_CHANNELS
-from nncov.runs.instrument import Instrument
 
 MAX_BYTES = 2**32
 AUGMENTATIONS = ("shift", "flip")
 
 
-def read_examples(instrument: Instrument, suites: list[Suite], classes: int, through_model: bool = True) -> Batch:
+def read_examples(
+    extractor: ActivationExtractor, suites: list[Suite], classes: int, through_model: bool = True
+) -> Batch:
     """The labelled inputs: texts as they are, and the rest as one tensor with colours first."""
     parts, held = list[Batch](), 0
     for suite in suites:
         name = format_list(suite.names)
         for batch in suite.batches(None):
-            if batch.labels is None or not instrument.labels_hold(suite):
+            if batch.labels is None or not extractor.labels_are_usable(suite):
                 raise NncovError(
                     f"Training needs class labels, and {name} has none that fit. See --classes and --label."
                 )
             if (largest := int(batch.labels.max())) >= classes:
                 raise NncovError(f"{name} has the label {largest}, and the model has {classes} classes, from 0.")
-            part = _as_held(instrument, batch) if through_model else _as_pictures(batch)
+            part = _as_held(extractor, batch) if through_model else _as_pictures(batch)
             parts.append(part.take((batch.labels >= 0).nonzero()[:, 0].tolist()))
             if getattr(part.inputs, "shape", ())[1:] != getattr(parts[0].inputs, "shape", ())[1:]:
                 raise NncovError(f"The inputs of {name} differ in shape from the rest. Give all one size.")
             if (held := held + getattr(part.inputs, "nbytes", 0)) > MAX_BYTES:
                 raise NncovError(f"The data takes more than {MAX_BYTES // 2**30} GiB. Use less, with --train-limit.")
-        instrument.note_warnings(suite)
+        extractor.reader.collect_warnings(suite)
     if sum(map(len, parts)) < 2:
         raise NncovError(f"There are under two labelled inputs in {format_list(suites[0].names)}. Give labelled data.")
     if len({getattr(part.inputs, "dtype", None) for part in parts}) > 1:
@@ -44,13 +46,13 @@ def read_examples(instrument: Instrument, suites: list[Suite], classes: int, thr
     return replace(Batch.join(parts), names=None)
 
 
-def _as_held(instrument: Instrument, read: Batch) -> Batch:
+def _as_held(extractor: ActivationExtractor, read: Batch) -> Batch:
     if read.records is not None and read.records.is_text:
         return read
-    batch = instrument.feeder.at_model_size(read)
+    batch = extractor.runner.at_model_size(read)
     if not isinstance(batch.inputs, Tensor):
         return read
-    x = to_channels_first(batch.inputs.detach().cpu(), instrument.feeder.colour_axis(batch))
+    x = to_channels_first(batch.inputs.detach().cpu(), extractor.runner.channel_axis(batch))
     return replace(batch, inputs=x, records=None)
 
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid
 from nncov.adversarial.classifier import Classifier
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.input_range import InputRange
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
-from nncov.data.input_range import InputRange
-from nncov.findings.subject import Subject
 from nncov.models.zoo.generator import Autoencoder, Generator
 from nncov.training.examples import augmented, read_examples
 from nncov.training.loop import Loss
@@ -40,24 +40,24 @@ class Lesson:
 
 
 def lesson_for(
-    subject: Subject, suites: list[Suite], test: Suite | None, kinds: list[str], attack: Attack | None
+    extractor: ActivationExtractor, suites: list[Suite], test: Suite | None, kinds: list[str], attack: Attack | None
 ) -> Lesson:
-    instrument, module = subject.instrument, subject.instrument.feeder.module
-    if instrument.feeder.dtype.itemsize < 4:
+    module = extractor.runner.module
+    if extractor.runner.dtype.itemsize < 4:
         raise NncovError("Training needs a float32 model. Convert it with .float().")
     if isinstance(module, Generator):
         if attack or test:
             raise UsageError("A generator has no accuracy and cannot be attacked. Drop --test and --adversarial.")
-        return _generating(subject, module, suites, kinds)
-    with subject.running():
+        return _generating(extractor, module, suites, kinds)
+    with extractor.running():
         suite, first = suites[0].peeked()
         if first is None or not (isinstance(first.inputs, Tensor) or first.records is not None):
             raise NncovError("Training needs inputs that are one array, texts or a table. Check the data.")
-        classifier = Classifier(subject, instrument.feeder.at_model_size(first.take(slice(32))))
+        classifier = Classifier(extractor, extractor.runner.at_model_size(first.take(slice(32))))
         if classifier.classes is None or (kinds and classifier.colour_axis is None):
             raise NncovError("Training is for classifiers, and --augment for pictures. Check the data and the model.")
-        examples = read_examples(instrument, [suite, *suites[1:]], classifier.classes)
-        scored = examples if test is None else read_examples(instrument, [test], classifier.classes)
+        examples = read_examples(extractor, [suite, *suites[1:]], classifier.classes)
+        scored = examples if test is None else read_examples(extractor, [test], classifier.classes)
     if attack and examples.records is not None:
         raise UsageError("--adversarial needs inputs of real values, and these are texts. Drop it.")
 
@@ -86,33 +86,34 @@ def lesson_for(
 
 
 def _hardening(classifier: Classifier, examples: Batch, attack: Attack) -> Callable[..., Tensor]:
-    instrument = classifier.subject.instrument
-    scale = replace(InputRange.of(examples.inputs, instrument.options.get("bounds")), step=None)
+    extractor = classifier.extractor
+    scale = replace(InputRange.of(examples.inputs, extractor.options.bounds), step=None)
     scale.check(examples.inputs, "the training data")
 
     def harden(x: Tensor, y: Tensor, rows: Tensor, seed: int, done: float) -> Tensor:
-        instrument.feeder.module.eval()
+        extractor.runner.module.eval()
         with torch.no_grad():
             goal = attack.aim(AttackGoal(y, None, scale, rows.to(x.device), seed), classifier.logits(x))
-            return x.lerp(project_to_valid(attack.propose(classifier, x, goal), x, scale, attack.ball), min(1.0, done / RAMP))
+            return x.lerp(
+                project_to_valid(attack.propose(classifier, x, goal), x, scale, attack.ball), min(1.0, done / RAMP)
+            )
 
     return harden
 
 
-def _generating(subject: Subject, generator: Generator, suites: list[Suite], kinds: list[str]) -> Lesson:
-    instrument = subject.instrument
-    examples = read_examples(instrument, suites, generator.classes, through_model=False)
+def _generating(extractor: ActivationExtractor, generator: Generator, suites: list[Suite], kinds: list[str]) -> Lesson:
+    examples = read_examples(extractor, suites, generator.classes, through_model=False)
     if examples.inputs.ndim != 4 or examples.inputs.shape[1] != generator.channels:
         raise NncovError(
             f"The generator learns from labelled pictures of {generator.channels} colour(s). Check the data."
         )
     InputRange.of(examples.inputs, None).check(examples.inputs, "the training data")
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(instrument.seed)
+        torch.default_generator.manual_seed(extractor.options.seed)
         learner = Autoencoder(generator)
 
     def loss_of(rows: Tensor, seed: int, done: float) -> Any:
-        x = InputRange.units(examples.inputs[rows]).float().to(instrument.device)
+        x = InputRange.units(examples.inputs[rows]).float().to(extractor.runner.device)
         return learner(augmented(x, kinds), _labels(examples, rows).to(x.device))
 
     return Lesson(learner, examples, loss_of, lambda: None)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError
 from nncov.io.scratch import remove_abandoned
 from nncov.io.storage import damaged_file_error, read_tree, write_tree
-from nncov.data.tensors import to_arrays, to_tensors
 
 CHECKPOINT_SECONDS = 20.0
 WARM_UP, WEIGHT_DECAY = 0.15, 0.05

@@ -1,35 +1,32 @@
 """`train`."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nncov.adversarial.attacks import AttackLike, create_attacks
 from nncov.adversarial.attacks.base import Attack
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.data.items import Arity
 from nncov.data.suite import open_suite
 from nncov.errors import NncovError, UsageError, suggest_choice
 from nncov.io.files import PathLike
-from nncov.findings.subject import Subject
+from nncov.io.storage import check_replaceable
 from nncov.models.eval_mode import eval_mode
 from nncov.models.loader import ModelLike
 from nncov.models.model import Model
-from nncov.models.wrappers import fingerprint
 from nncov.models.weights import write_weights
+from nncov.models.wrappers import fingerprint
 from nncov.models.zoo import open_parameters
-from nncov.criteria.result import to_json_value, to_json_dict
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
-from nncov.io.storage import check_replaceable
+from nncov.results import to_json_dict, to_json_value
+from nncov.runs.origin import Origin
 from nncov.training.examples import AUGMENTATIONS
 from nncov.training.lessons import lesson_for
 from nncov.training.loop import Schedule, optimise
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 FRESH_RATE, TUNING_RATE, BATCH_SIZE = 5e-3, 3e-4, 64
 
@@ -63,7 +60,7 @@ def train(
     adversarial: AttackLike | None = None,
     out: PathLike | None = None,
     resume: bool = False,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> Training:
     """Train a classifier or the zoo's generator, and write safetensors to `out`. A module is trained in place.
 
@@ -75,24 +72,35 @@ def train(
     rate = (TUNING_RATE if pretrained else FRESH_RATE) if learning_rate is None else learning_rate
     attack = _checked(epochs, rate, kinds, adversarial, options)
     checkpoint = _checkpoint(out, resume, options.get("weights"))
-    instrument = Instrument(_sized_for_data(model, train, options), options, pictures=False, initial_seed=True)
-    subject, module, began = Subject(instrument), instrument.feeder.module, time.perf_counter()
-    instrument.arity = Arity()  # A generator takes classes too, but learns from (pictures, labels).
-    suites = [instrument.open(train, "train"), *([] if extra is None else [instrument.open_other(extra)])]
-    lesson = lesson_for(subject, suites, None if test is None else instrument.open(test), kinds, attack)
-    schedule = Schedule(len(lesson.examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, instrument.seed)
-    settings = {**vars(schedule), **instrument.origin().settings, "augment": kinds, "attack": attack and attack.label}
+    extractor = ActivationExtractor(
+        _sized_for_data(model, train, options),
+        ModelOptions.parse(options),
+        init_seed=options.get("seed", 0),
+    )
+    module, began = extractor.runner.module, time.perf_counter()
+    extractor.reader.arity = Arity()  # A generator takes classes too, but learns from (pictures, labels).
+    suites = [extractor.reader.open(train, "train"), *([] if extra is None else [extractor.reader.open_other(extra)])]
+    lesson = lesson_for(extractor, suites, None if test is None else extractor.reader.open(test), kinds, attack)
+    schedule = Schedule(
+        len(lesson.examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, extractor.options.seed
+    )
+    settings = {**vars(schedule), **Origin.of(extractor).settings, "augment": kinds, "attack": attack and attack.label}
     settings = to_json_value(settings | {"data": lesson.fingerprint, "weights": fingerprint(module)})
-    with eval_mode(lesson.learner, instrument.device, instrument.seed, learning=True):
+    with eval_mode(lesson.learner, extractor.runner.device, extractor.options.seed, learning=True):
         losses = optimise(
-            lesson.learner, lesson.loss_of, schedule, checkpoint, settings, partial(instrument.report, "Training")
+            lesson.learner,
+            lesson.loss_of,
+            schedule,
+            checkpoint,
+            settings,
+            partial(extractor.report_progress, "Training"),
         )
     if out is not None and checkpoint is not None:
         write_weights(module, out)
         checkpoint.unlink(missing_ok=True)
-    warnings = tuple(text for text in subject.warnings() if "is untrained" not in text)
+    warnings = tuple(text for text in extractor.warnings() if "is untrained" not in text)
     return Training(
-        model=replace(instrument.model, warnings=()),
+        model=replace(extractor.runner.model, warnings=()),
         inputs=schedule.inputs,
         epochs=epochs,
         accuracy=lesson.accuracy(),
@@ -103,7 +111,9 @@ def train(
     )
 
 
-def _checked(epochs: int, rate: float, kinds: list[str], attack: AttackLike | None, options: Options) -> Attack | None:
+def _checked(
+    epochs: int, rate: float, kinds: list[str], attack: AttackLike | None, options: Mapping[str, Any]
+) -> Attack | None:
     if not (1 <= epochs <= 100_000 and 0 < rate < float("inf")):
         raise UsageError("--epochs must be from 1 to 100,000, and --learning-rate above 0.")
     for kind in set(kinds) - set(AUGMENTATIONS):
@@ -128,15 +138,17 @@ def _checkpoint(out: PathLike | None, resume: bool, start: PathLike | None) -> P
     return checkpoint
 
 
-def _sized_for_data(model: ModelLike, data: Any, options: Options) -> ModelLike:
+def _sized_for_data(model: ModelLike, data: Any, options: Mapping[str, Any]) -> ModelLike:
     """A zoo network without weights takes the colours and classes of data that can be read twice."""
     if not (isinstance(model, str) and model.startswith("zoo:")) or options.get("weights") or hasattr(data, "__next__"):
         return model
     if not (wanted := open_parameters(model.removeprefix("zoo:")) & {"channels", "classes"}):
         return model
-    bare = Instrument(model, options)
+    bare = ActivationExtractor(model, ModelOptions.parse(options))
     # Only colours and labels are wanted, so pictures of any size will do.
-    reading = replace(bare.reading("train"), arity=Arity(), colours=None, resize=lambda image: image.resize((8, 8)))
+    reading = replace(
+        bare.reader.read_options("train"), arity=Arity(), colours=None, resize=lambda image: image.resize((8, 8))
+    )
     found = {"classes": 2, "channels": 0}
     for batch in open_suite(data, reading, options.get("train_labels")).batches(None):
         shape: tuple[int, ...] = getattr(batch.inputs, "shape", ())

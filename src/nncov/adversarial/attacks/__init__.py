@@ -6,10 +6,10 @@ from nncov.adversarial.attacks.base import Attack, AttackFunction, UserAttack
 from nncov.adversarial.attacks.cw import CarliniWagner
 from nncov.adversarial.attacks.gradient import Bim, Fgsm, Pgd
 from nncov.adversarial.attacks.jsma import Jsma
-from nncov.errors import UsageError, suggest_choice
 from nncov.config.parameters import from_text, parameters
 from nncov.config.specs import split_spec
-from nncov.io.user_code import names_user_code, load_object
+from nncov.errors import UsageError, suggest_choice
+from nncov.io.user_code import load_object, names_user_code
 
 AttackLike = str | AttackFunction
 

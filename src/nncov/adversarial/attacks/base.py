@@ -11,12 +11,12 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from nncov.adversarial.norms import Ball
 from nncov.adversarial.classifier import Classifier
+from nncov.adversarial.norms import Ball
+from nncov.config.parameters import Parameterised
+from nncov.data.input_range import InputRange
 from nncov.errors import NncovError, UsageError, describe_error
 from nncov.findings.oracles import ROUNDING_MARGIN
-from nncov.data.input_range import InputRange
-from nncov.config.parameters import Parameterised
 
 AttackFunction = Callable[[nn.Module, Tensor, Tensor], Any]
 

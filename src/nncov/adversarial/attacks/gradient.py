@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid
-from nncov.adversarial.norms import Ball, norm_name
 from nncov.adversarial.classifier import Classifier
+from nncov.adversarial.norms import Ball, norm_name
 
 
 class Pgd(Attack):

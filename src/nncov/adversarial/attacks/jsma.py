@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.adversarial.attacks.base import Attack, AttackGoal, runner_up, project_to_valid
+from nncov.adversarial.attacks.base import Attack, AttackGoal, project_to_valid, runner_up
 from nncov.adversarial.classifier import Classifier
 from nncov.errors import UsageError
 
@@ -38,7 +38,9 @@ class Jsma(Attack):
             found[done] = _pruned(model, x[done], found[done], goal.take(done))
         return found
 
-    def _grow(self, model: Classifier, x: Tensor, goal: AttackGoal, aims: Tensor, weighed: bool) -> tuple[Tensor, Tensor]:
+    def _grow(
+        self, model: Classifier, x: Tensor, goal: AttackGoal, aims: Tensor, weighed: bool
+    ) -> tuple[Tensor, Tensor]:
         """The changed inputs, and which of them succeed."""
         scale, size, sign = goal.scale, x.shape[1:].numel(), 1 if self.theta > 0 else -1
         if (most := int(self.gamma * size + 1e-9)) < 2:

@@ -14,8 +14,8 @@ from nncov.criteria.mcdc.rule import Rule, flips_between, together
 from nncov.criteria.mcdc.solving import find_witness, meeting, obligations_met
 from nncov.criteria.mcdc.store import Chunk, LayerPair, Store, chunk_of
 from nncov.criteria.registry import register
+from nncov.criteria.result import LayerResult, Result, ValueKind
 from nncov.errors import NncovError, UsageError, format_list, suggest_choice
-from nncov.criteria.result import ValueKind, LayerResult, Result
 
 MAX_OBLIGATIONS = 2**28
 MAX_VALUES = 2**29

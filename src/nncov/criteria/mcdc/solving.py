@@ -132,7 +132,9 @@ def find_witness(rule: Rule, conditions: np.ndarray, decision: np.ndarray, neuro
     while high - low > 1:  # The shortest run of inputs that holds a witness ends in one of its two.
         middle = (low + high) // 2
         low, high = (
-            (low, middle) if obligations_met(rule, conditions[:middle], decision[:middle])[neuron, 0] else (middle, high)
+            (low, middle)
+            if obligations_met(rule, conditions[:middle], decision[:middle])[neuron, 0]
+            else (middle, high)
         )
     if high > len(conditions):
         return None

@@ -76,4 +76,6 @@ def _smoothed(images: Tensor, kind: int, width: int) -> Tensor:
         padded = F.pad(images, (width // 2,) * 4, mode="replicate")
         return padded.unfold(2, width, 1).unfold(3, width, 1).flatten(4).median(4).values
     sigma = torch.full((len(images),), 0.35 + 0.15 * width)
-    return apply_kernels(images, gaussian_kernels(sigma, (width // 2 - 0.5) / 3) if kind else torch.ones(len(images), width))
+    return apply_kernels(
+        images, gaussian_kernels(sigma, (width // 2 - 0.5) / 3) if kind else torch.ones(len(images), width)
+    )

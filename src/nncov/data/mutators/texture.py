@@ -69,7 +69,9 @@ class Jpeg(Mutator):
         self._check("quality", 1, 100)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return jpeg_round_trip(images, [self._quality(amount, images.shape[2:]) for amount in strength.flatten().tolist()])
+        return jpeg_round_trip(
+            images, [self._quality(amount, images.shape[2:]) for amount in strength.flatten().tolist()]
+        )
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"JPEG quality {self._quality(strength, size)}"

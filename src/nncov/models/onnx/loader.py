@@ -12,11 +12,11 @@ from nncov.data.records import Records
 from nncov.data.table import normalise_column_name
 from nncov.errors import NncovError, describe_error, format_list
 from nncov.io.files import file_hash, first_bytes
+from nncov.io.user_code import import_extra
 from nncov.models.encoders import Encoder, NumericEncoder
 from nncov.models.model import Model
 from nncov.models.onnx.graph import Graph
 from nncov.models.onnx.module import OnnxModule, Port
-from nncov.io.user_code import import_extra
 
 OLDEST_OPSET = 7
 
@@ -65,7 +65,9 @@ def onnx_model(path: Path) -> Model:
         ports = [_port(onnx, entry) for entry in model.graph.input if entry.name not in stored]
         first = ports[0]
     except Exception as error:
-        raise NncovError(f"{path} is truncated, or is not an ONNX model ({describe_error(error)}). Export it again.") from error
+        raise NncovError(
+            f"{path} is truncated, or is not an ONNX model ({describe_error(error)}). Export it again."
+        ) from error
     digest = xxhash.xxh3_128_digest("".join(map(file_hash, [path, *_external_files(model, path)])).encode())
     names, unseen = _unzip(model), Graph(model).unseen()
     size = first.shape[1:3] if first.colours_last else first.shape[2:]

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from nncov.errors import NncovError, describe_error, format_list
-from nncov.models.onnx.graph import Graph, GraphLayer
 from nncov.io.user_code import import_extra
+from nncov.models.onnx.graph import Graph, GraphLayer
 
 # The first feature maps are several times as large as the picture.
 MAP_GROWTH = 8

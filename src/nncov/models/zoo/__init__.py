@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from nncov.config.specs import split_spec
 from nncov.errors import NncovError, UsageError, suggest_choice
 from nncov.models.model import Model
 from nncov.models.weights import Weights, head_size, weight_of
@@ -16,7 +17,6 @@ from nncov.models.zoo.digits import DigitsNet
 from nncov.models.zoo.generator import Generator
 from nncov.models.zoo.lstm import HashedWords, TextLstm
 from nncov.models.zoo.mobilenet import MobileNetV2
-from nncov.config.specs import split_spec
 
 _FAMILIES: dict[str, tuple[Callable[..., nn.Module], list[int]]] = {
     "lenet": (lenet.LeNet, list(lenet.PLANS)),

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from nncov.capture.activations import Activations
+from nncov.capture.blocks import ActivationBlock
 from nncov.criteria.base import Criterion
 from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.share import ShareCriterion
 from nncov.errors import NncovError
-from nncov.capture.blocks import ActivationBlock
-from nncov.runs.uncertainty import uncertainty
 from nncov.selection.cover import GreedyCover
+from nncov.tasks.classification import Classification
 
 MAX_VALUES = 2**29
 _STEP = 256
@@ -63,7 +63,7 @@ class Bank:
                     "label": block.labels.numpy(),
                     "predicted": np.where(finite, batch.predicted.cpu().numpy(), -1),
                     "hash": block.hashes.view(np.int64),
-                    "gini": np.where(finite, uncertainty(batch.outputs)["gini"].cpu().numpy(), 1),
+                    "gini": np.where(finite, Classification().uncertainty(batch.outputs)["gini"].cpu().numpy(), 1),
                 }
             )
             parts += [batch.take(slice(None))] if self._empty else []  # Without what criteria left in its memo.

@@ -3,23 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from nncov.capture.blocks import iter_blocks
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.criteria.base import Criterion
 from nncov.data.batch import Batch, index_range
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError, format_count, format_list
+from nncov.findings.models import low_accuracy_advice
 from nncov.io.files import PathLike, check_document, write_text
-from nncov.findings.subject import CHECK
 from nncov.models.loader import ModelLike
 from nncov.reports.pages import write_page
 from nncov.reports.text import json_text
-from nncov.runs.reference_fit import CriteriaLike, choose_criteria, fit_criteria, reference_for
-from nncov.runs.instrument import Instrument
-from nncov.config.options import Options
 from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import CriteriaLike, choose_criteria, fit_criteria, reference_for
 from nncov.selection.priority import apfd, random_range
 from nncov.studies.auditing.bank import Bank
 from nncov.studies.auditing.draws import Stock, facts
@@ -27,9 +28,6 @@ from nncov.studies.auditing.judging import CONTROLS, Entry, Judge, conclude, inf
 from nncov.studies.auditing.result import Audit
 from nncov.studies.presentation import check_folder
 from nncov.studies.variation import Rng, at_size, made_up, variation_for
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 SUITES, SIZE, PADDINGS = 200, 500, 10
 MIN_SUITES, MAX_SUITES = 20, 10_000
@@ -51,7 +49,7 @@ def audit(
     size: int | None = None,
     out: PathLike | None = None,
     html: PathLike | None = None,
-    **options: "Unpack[Options]",
+    **options: Any,
 ) -> Audit:
     """Find out which criterion, if any, follows the failures of this model.
 
@@ -72,24 +70,24 @@ def audit(
         check_document(html)
     if out is not None:
         check_folder(Path(out), "audit")
-    instrument = Instrument(model, options, pictures=False)
-    suite, rng = instrument.open(test), np.random.default_rng(instrument.seed)
-    with reference_for(instrument, train, profile, chosen) as fit, instrument.running():
-        batches = _labelled(instrument, suite)
+    extractor = ActivationExtractor(model, ModelOptions.parse(options))
+    suite, rng = extractor.reader.open(test), np.random.default_rng(extractor.options.seed)
+    with reference_for(extractor, train, profile, chosen) as fit, extractor.running():
+        batches = _labelled(extractor, suite)
         _checked_size(sum(map(len, batches)), size)  # Before the reference, which takes long.
-        reasons = fit_criteria(instrument, fitted, chosen, criteria is not None) if (fitted := fit()) else {}
+        reasons = fit_criteria(extractor, fitted, chosen, criteria is not None) if (fitted := fit()) else {}
         bank = Bank([criterion for at, criterion in enumerate(chosen) if at not in reasons])
-        bank.add(instrument.blocks(suite, "Suite", iter(batches)))
+        bank.add(iter_blocks(extractor, suite, "Suite", iter(batches)))
         real = np.sort(np.unique(bank.columns["hash"], return_index=True)[1])
-        size, failed = _checked_size(len(real), size), _failed(instrument, suite, bank, real)
-        orders, warnings = _orders(bank, real, failed, size, rng), instrument.warnings()
-        stock = _stock(instrument, bank, batches, real, size, rng)
+        size, failed = _checked_size(len(real), size), _failed(extractor, suite, bank, real)
+        orders, warnings = _orders(bank, real, failed, size, rng), list[str](extractor.warnings())
+        stock = _stock(extractor, bank, batches, real, size, rng)
     if failed.mean() > 0.75:
-        warnings.append(f"The model fails on {failed.mean():.0%} of the inputs. {CHECK}")
+        warnings.append(f"The model fails on {failed.mean():.0%} of the inputs. {low_accuracy_advice()}")
     if len(stock.junk) == 1:
         warnings.append("These inputs cannot be changed, so corrupted, noisy and invalid ones were not tried.")
     undefined = {chosen[at].label: reason for at, reason in reasons.items()}
-    result = _judged(instrument, bank, stock, suites, size, orders, undefined, warnings, rng)
+    result = _judged(extractor, bank, stock, suites, size, orders, undefined, warnings, rng)
     if out is not None:
         result._shown().write(Path(out), "audit")
         write_text(Path(out, "audit.json"), json_text(result.to_dict()))
@@ -97,12 +95,12 @@ def audit(
     return result
 
 
-def _labelled(instrument: Instrument, suite: Suite) -> list[Batch]:
+def _labelled(extractor: ActivationExtractor, suite: Suite) -> list[Batch]:
     """The inputs that have labels, numbered afresh."""
     batches, count, held = list[Batch](), 0, 0
-    for read in instrument.start(suite):
+    for read in extractor.batches(suite):
         if read.labels is not None and len(rows := (read.labels >= 0).nonzero()[:, 0]):
-            batch = at_size(instrument, read if len(rows) == len(read) else read.take(rows.tolist()))
+            batch = at_size(extractor, read if len(rows) == len(read) else read.take(rows.tolist()))
             batches.append(replace(batch, indices=index_range(range(count, count := count + len(batch)))))
             if (held := held + getattr(batch.inputs, "nbytes", 0)) > MAX_BYTES:
                 raise NncovError(f"The suite takes more than {MAX_BYTES // 2**30} GiB. Use less, with --limit.")
@@ -121,8 +119,8 @@ def _checked_size(inputs: int, size: int | None) -> int:
     return size or min(SIZE, inputs // POOL)
 
 
-def _failed(instrument: Instrument, suite: Suite, bank: Bank, real: np.ndarray) -> np.ndarray:
-    if not instrument.labels_hold(suite):
+def _failed(extractor: ActivationExtractor, suite: Suite, bank: Bank, real: np.ndarray) -> np.ndarray:
+    if not extractor.labels_are_usable(suite):
         raise NncovError(_NO_LABELS.format(format_list(suite.names)))
     failed = bank.columns["label"][real] != bank.columns["predicted"][real]
     if (count := int(failed.sum())) < MIN_FAILURES:
@@ -152,7 +150,7 @@ def _orders(bank: Bank, real: np.ndarray, failed: np.ndarray, size: int, rng: Rn
 
 
 def _stock(
-    instrument: Instrument, bank: Bank, batches: Sequence[Batch], real: np.ndarray, size: int, rng: Rng
+    extractor: ActivationExtractor, bank: Bank, batches: Sequence[Batch], real: np.ndarray, size: int, rng: Rng
 ) -> Stock:
     probes, corrupted = np.sort(rng.choice(real, size, replace=False)), np.full(len(real), -1)
     junk = {"duplicates": probes}
@@ -163,9 +161,9 @@ def _stock(
                 if len(own := np.flatnonzero(np.isin(batch.indices.numpy(), rows))):
                     yield change(batch.take(own.tolist()), rng)
 
-        return bank.add(instrument.blocks(made_up(len(rows)), stage, changed()))
+        return bank.add(iter_blocks(extractor, made_up(len(rows)), stage, changed()))
 
-    if variation := variation_for(instrument, batches[0]):
+    if variation := variation_for(extractor, batches[0]):
         half = np.sort(rng.choice(len(real), len(real) // 2, replace=False))
         corrupted[half] = added("Corrupted", real[half], variation.corrupted)
         junk["noise"], junk["invalid"] = (
@@ -176,7 +174,7 @@ def _stock(
 
 
 def _judged(
-    instrument: Instrument,
+    extractor: ActivationExtractor,
     bank: Bank,
     stock: Stock,
     suites: int,
@@ -191,15 +189,17 @@ def _judged(
         rows = stock.varied(bank.columns["label"], size, rng)
         known.append(facts(bank, rows))
         values.append(bank.values(rows))
-        instrument.report("Suites", done + 1, suites)
+        extractor.report_progress("Suites", done + 1, suites)
     for _ in range(PADDINGS):
         padded = {kind: np.array(bank.values(rows)) for kind, rows in stock.padded(rng)}
         for kind in list(padded)[1:]:
             gains.setdefault(kind, []).append(padded[kind] - padded[""])
     columns = {key: np.array([each[key] for each in known]) for key in known[0]}
-    judge = Judge(columns, instrument.capture.head.classes or 0, instrument.seed)
+    judge = Judge(columns, extractor.task.classes or 0, extractor.options.seed)
     if not judge.targets:
-        raise NncovError(f"All {format_count(suites, 'suite')} find equally many failures. Give more inputs, or --suites.")
+        raise NncovError(
+            f"All {format_count(suites, 'suite')} find equally many failures. Give more inputs, or --suites."
+        )
 
     def entry(at: int, criterion: Criterion) -> Entry:
         own = np.array(values)[:, at]
@@ -218,7 +218,7 @@ def _judged(
     conclude(entries, controls)
     labels = [criterion.label for criterion in bank.criteria]
     return Audit(
-        model=instrument.model.name,
+        model=extractor.runner.model.name,
         inputs=len(stock.real),
         failures=int(facts(bank, stock.real)["failures"]),
         size=size,

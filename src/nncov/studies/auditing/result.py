@@ -8,10 +8,10 @@ from nncov.errors import format_count
 from nncov.reports import plates
 from nncov.reports.charts import Figure
 from nncov.reports.notebook import framed
-from nncov.reports.summary import Summary, Section
 from nncov.reports.pages import study_page
 from nncov.reports.plates import Tile
-from nncov.criteria.result import to_json_dict
+from nncov.reports.summary import Section, Summary
+from nncov.results import to_json_dict
 from nncov.studies.auditing.judging import INFLATED, TARGETS, Entry
 from nncov.studies.presentation import Presentation, with_interval
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from nncov.adversarial.attacks import create_attacks
 from nncov.errors import NncovError, UsageError, suggest_choice
+from nncov.io.user_code import load_object, names_user_code
 from nncov.studies.dong import work
 from nncov.studies.dong.work import ATTACKS, CRITERIA
 from nncov.studies.plan import TRAINING_KEYS, Plan
 from nncov.studies.steps import about, criteria_of, subject_of
 from nncov.studies.tasks import Task
-from nncov.io.user_code import names_user_code, load_object
 
 BASE = "base"
 _CLEVER = ("clever_inputs", "clever_batches", "clever_samples", "clever_rivals")

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.attacks import create_attacks
 from nncov.adversarial.defence_metrics import defence
+from nncov.adversarial.evaluation import evaluate_attacks
+from nncov.adversarial.results import AttackResult
 from nncov.adversarial.robustness_estimates import robustness
+from nncov.capture.blocks import iter_blocks
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
 from nncov.io.files import write_bytes
-from nncov.adversarial.results import AttackResult
-from nncov.findings.subject import Subject
+from nncov.io.user_code import load_object
 from nncov.runs.reference_fit import build_profile, fit_criteria
 from nncov.studies.steps import criteria_of, opened, options_of, pool_of
 from nncov.studies.tasks import Workplace
 from nncov.training.trainer import train
-from nncov.io.user_code import load_object
 
 Outcome = dict[str, Any]
 ATTACKS = ("fgsm", "jsma", "cw")
@@ -36,8 +36,8 @@ _MEANS = ("acac", "actc", "ald0", "ald2", "aldinf", "ass", "psd", "nte", "rgb", 
 
 def attacked(place: Workplace, role: str, attacks: list[str], size: int, **subject: Any) -> Outcome:
     """The strengths of an attack take the inputs in turn. The file holds the examples, with their true labels."""
-    instrument, reference, suite = opened(place, subject, size)
-    whole, target = reference if role == "train" else _first(suite, size), Subject(instrument)
+    extractor, reference, suite = opened(place, subject, size)
+    whole, target = reference if role == "train" else _first(suite, size), extractor
     (first, step), count = whole.shard or (0, 1), len(attacks)
     results = [
         evaluate_attacks(target, replace(whole, shard=(first + at * step, count * step)), [attack])
@@ -96,16 +96,16 @@ def _coverage(
 ) -> tuple[dict[str, Any], dict[str, dict[str, float | None]], list[str]]:
     """Of the suite, and of the suite with the examples of each attack among the arguments."""
     added = {key: subject.pop(key) for key in ATTACKS if key in subject}
-    (instrument, training, suite), criteria = opened(place, subject, reference), criteria_of(specs)
+    (extractor, training, suite), criteria = opened(place, subject, reference), criteria_of(specs)
     suite, right, labelled = _first(suite, size), 0, 0
-    with instrument.running():
-        reasons = fit_criteria(instrument, build_profile(instrument, training, criteria), criteria, strict=False)
+    with extractor.running():
+        reasons = fit_criteria(extractor, build_profile(extractor, training, criteria), criteria, strict=False)
         defined = [criterion for at, criterion in enumerate(criteria) if at not in reasons]
 
         def values() -> dict[str, float | None]:
             return {c.label: c.value() if c in defined else None for c in criteria}
 
-        for block in instrument.blocks(suite, "Suite"):
+        for block in iter_blocks(extractor, suite, "Suite"):
             right += int((block.labels == block.activations.predicted.cpu()).sum())
             labelled += int((block.labels >= 0).sum())
             for criterion in defined:
@@ -114,11 +114,11 @@ def _coverage(
         for attack, file in added.items():
             for criterion, state in zip(defined, states, strict=True):
                 criterion.load_state(state)
-            for block in instrument.blocks(instrument.open_other(file), "Examples") if _count(file) else ():
+            for block in iter_blocks(extractor, extractor.reader.open_other(file), "Examples") if _count(file) else ():
                 for criterion in defined:
                     criterion.update(block.activations)
             found[f"coverage with {attack}"] = values()
-        widths, warnings = instrument.capture.widths, instrument.warnings()
+        widths, warnings = extractor.widths, extractor.warnings()
     facts = {"accuracy": right / labelled if labelled else None, "layers": len(widths), "neurons": sum(widths.values())}
     return facts, found, [*warnings, *(f"{criteria[at].label} is undefined: {why}." for at, why in reasons.items())]
 
@@ -145,8 +145,8 @@ def estimated(place: Workplace, sizes: list[int], **subject: Any) -> Outcome:
 
 
 def withstood(place: Workplace, attacks: list[str], size: int, **subject: Any) -> Outcome:
-    instrument, _, suite = opened(place, {**subject, "samples": False}, 1)
-    result = evaluate_attacks(Subject(instrument), _first(suite, size), create_attacks(attacks, None, subject.get("bounds")))
+    extractor, _, suite = opened(place, {**subject, "samples": False}, 1)
+    result = evaluate_attacks(extractor, _first(suite, size), create_attacks(attacks, None, subject.get("bounds")))
     return _outcome({"robustness": {"pgd": result.robust_accuracy}})
 
 
@@ -159,10 +159,10 @@ def compared(place: Workplace, defended: Path, size: int, **subject: Any) -> Out
 
 def scored(place: Workplace, metric: str, size: int, **subject: Any) -> Outcome:
     """A user's `function(model, x, y)`, which gives a number or a dict of numbers."""
-    instrument, _, suite = opened(place, subject, 1)
-    with instrument.running():
-        pool = pool_of(instrument, _first(suite, size))
-    found = load_object(metric)(instrument.model, pool.inputs, pool.labels)
+    extractor, _, suite = opened(place, subject, 1)
+    with extractor.running():
+        pool = pool_of(extractor, _first(suite, size))
+    found = load_object(metric)(extractor.runner.model, pool.inputs, pool.labels)
     named = found if isinstance(found, Mapping) else {metric.rpartition(":")[2]: found}
     try:
         values = {str(key): math.nan if value is None else float(value) for key, value in named.items()}

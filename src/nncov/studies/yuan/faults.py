@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.attacks import create_attacks
+from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.data.batch import index_range
-from nncov.errors import NncovError, UsageError
 from nncov.data.input_range import InputRange
-from nncov.findings.subject import Subject
+from nncov.errors import NncovError, UsageError
 from nncov.studies.plan import Plan
 from nncov.studies.steps import about, opened, pool_of, subject_of
 from nncov.studies.tasks import Task, Workplace
@@ -40,10 +39,10 @@ def _task(model: Mapping[str, Any], plan: Plan) -> Task:
 def attacked(
     place: Workplace, sizes: Mapping[str, int], attacks: list[str], criteria: list[str], **subject: Any
 ) -> dict[str, Any]:
-    instrument, reference, suite = opened(place, subject, sizes["reference"])
-    with instrument.running():
-        pool = pool_of(instrument, suite)
-        instrument.capture.prepare(pool)
+    extractor, reference, suite = opened(place, subject, sizes["reference"])
+    with extractor.running():
+        pool = pool_of(extractor, suite)
+        extractor.probe(pool)
     if not isinstance(pool.inputs, Tensor):
         raise NncovError("The faults study attacks pictures or other real values, and these are texts or a table.")
     # Repeats are disjoint parts of the data, so that their spread means something.
@@ -52,18 +51,18 @@ def attacked(
         raise NncovError(f"{sizes['repeats']} repeats need {2 * sizes['repeats']} inputs, and there are {len(pool)}.")
     chosen = np.random.default_rng(subject["seed"]).permutation(len(pool))[: size * sizes["repeats"]]
     pool = replace(pool.take(chosen.tolist()), indices=index_range(range(len(chosen))), names=None)
-    pool = pool if instrument.labels_hold(suite) else replace(pool, labels=None)
+    pool = pool if extractor.labels_are_usable(suite) else replace(pool, labels=None)
     versions, remarks = {CLEAN: pool}, list[str]()
     for attack in create_attacks(attacks):
         # The paper's examples are floats. An input that the attack cannot break, or that fails anyway, stays.
-        result = evaluate_attacks(Subject(instrument), replace(suite, _started=pool.split(CHUNK)), [attack], rounding=False)
+        result = evaluate_attacks(extractor, replace(suite, _started=pool.split(CHUNK)), [attack], rounding=False)
         assert result.examples is not None
         x = InputRange.units(pool.inputs).float().clone()
         x[result.examples.source] = torch.from_numpy(result.examples.x).float()
         versions[attack.name] = replace(pool, inputs=x)
         remarks += [text for text in result.warnings if "exact=true" not in text]
-    with instrument.running():
-        panel = Panel(instrument, reference, criteria)
+    with extractor.running():
+        panel = Panel(extractor, reference, criteria)
         rows = [
             {"suite": name, "repeat": repeat, **row}
             for name, version in versions.items()

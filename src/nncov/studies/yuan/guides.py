@@ -53,9 +53,9 @@ def _tasks(model: Mapping[str, Any], plan: Plan) -> list[Task]:
 
 
 def fitted(place: Workplace, reference: int, **subject: Any) -> dict[str, Any]:
-    instrument, suite, _ = opened(place, subject, reference)
-    with instrument.running():
-        profile = build_profile(instrument, suite, criteria_of(["nlc:prior=true", "nlc:greedy=true,prior=true"]))
+    extractor, suite, _ = opened(place, subject, reference)
+    with extractor.running():
+        profile = build_profile(extractor, suite, criteria_of(["nlc:prior=true", "nlc:greedy=true,prior=true"]))
     profile.save(place.file)
     return profile.to_dict()
 
@@ -64,18 +64,18 @@ def fuzzed(
     place: Workplace, profile: Any, guide: str, repeat: int, seeds: int, budget: int, **subject: Any
 ) -> dict[str, Any]:
     """Within a repeat every guide gets the same seeds, so that guides are compared in pairs."""
-    instrument, _, suite = opened(place, subject, 1)
-    with instrument.running():
-        pool = pool_of(instrument, suite)
-        instrument.capture.prepare(pool)
+    extractor, _, suite = opened(place, subject, 1)
+    with extractor.running():
+        pool = pool_of(extractor, suite)
+        extractor.probe(pool)
     if pool.inputs is None:
         raise NncovError("The paper's fuzzer is for pictures, and these are texts or a table. Try 'nncov fuzz'.")
     rng = np.random.default_rng([subject["seed"], repeat])
     pool = pool.take(rng.permutation(len(pool))[:seeds].tolist())
-    labelled = pool.labels is not None and instrument.labels_hold(suite)
+    labelled = pool.labels is not None and extractor.labels_are_usable(suite)
     options = {key: value for key, value in options_of(subject).items() if key in ("layers", "bounds")}
     campaign = fuzz(
-        instrument.model,
+        extractor.runner.model,
         (pool.inputs, pool.labels) if labelled else pool.inputs,
         guide=guide if guide in PLAIN else criteria_of([guide])[0],
         budget=budget,

@@ -5,8 +5,8 @@ from typing import Any
 
 from nncov.reports import plates
 from nncov.reports.charts import Figure
-from nncov.reports.summary import Section
 from nncov.reports.plates import Tile
+from nncov.reports.summary import Section
 from nncov.studies.presentation import Presentation, grouped, with_interval
 from nncov.studies.statistics import correlation, mean_interval
 from nncov.studies.table import Row

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from nncov.capture.blocks import iter_blocks
+from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.base import Criterion
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
 from nncov.runs.reference_fit import build_profile, fit_criteria
-from nncov.runs.instrument import Instrument
 from nncov.selection.geometric_diversity import GeometricDiversity
 from nncov.studies.plan import Plan
 from nncov.studies.steps import criteria_of
@@ -26,23 +27,23 @@ def specs_of(plan: Plan) -> list[str]:
 
 
 class Panel:
-    """Make and use it while the instrument is running."""
+    """Make and use it while the extractor is running."""
 
-    def __init__(self, instrument: Instrument, reference: Suite, specs: Sequence[str]) -> None:
-        self._instrument = instrument
+    def __init__(self, extractor: ActivationExtractor, reference: Suite, specs: Sequence[str]) -> None:
+        self._extractor = extractor
         self._empty = list({criterion.label: criterion for criterion in criteria_of(specs)}.values())
         self._primed = {c.label: _twin(c) for c in self._empty if c.name in FROM_REFERENCE and not c.needs_prior}
         everyone = [*self._empty, *self._primed.values()]
-        reasons = fit_criteria(instrument, build_profile(instrument, reference, everyone), everyone, strict=False)
+        reasons = fit_criteria(extractor, build_profile(extractor, reference, everyone), everyone, strict=False)
         self._unfitted = {self._empty[at].label: reason for at, reason in reasons.items() if at < len(self._empty)}
         self._problems = dict(self._unfitted)
         merging = [twin for twin in self._primed.values() if twin.order_free]
-        for block in instrument.blocks(reference, "Reference") if merging else ():
+        for block in iter_blocks(extractor, reference, "Reference") if merging else ():
             for twin in merging:
                 twin.update(block.activations)
         self._starts = [(c, copy.deepcopy(c.state())) for at, c in enumerate(everyone) if at not in reasons]
         self._before = {label: twin.value() or 0.0 for label, twin in self._primed.items()}
-        self.warnings = instrument.warnings()
+        self.warnings = extractor.warnings()
 
     def problems(self) -> list[str]:
         return [f"{label} is undefined: {reason}" for label, reason in self._problems.items()]
@@ -63,7 +64,7 @@ class Panel:
                 return None
 
         updated = [(c.label, c) for c in self._empty] + [p for p in self._primed.items() if not p[1].order_free]
-        for block in self._instrument.blocks(made_up(), "Suite", iter(batches)):
+        for block in iter_blocks(self._extractor, made_up(), "Suite", iter(batches)):
             inputs += len(block)
             wrong += int(((block.labels >= 0) & (block.labels != block.activations.predicted.cpu())).sum())
             spread.add(block.activations)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, index_range
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
 from nncov.models.zoo.generator import LATENT, Generator
-from nncov.runs.instrument import Instrument
 from nncov.studies.plan import Plan
 from nncov.studies.steps import about, opened, pool_of, subject_of
 from nncov.studies.tasks import Task, Workplace
@@ -44,20 +44,20 @@ def _task(model: Mapping[str, Any], plan: Plan) -> Task:
 
 
 def varied(place: Workplace, sizes: Mapping[str, int], criteria: list[str], **subject: Any) -> dict[str, Any]:
-    instrument, reference, suite = opened(place, subject, sizes["reference"])
-    generating, rows = instrument.arity.least == 2, list[dict[str, Any]]()
-    with instrument.running():
-        if isinstance(instrument.feeder.module, Generator):
-            reference, pool = _latent(instrument, instrument.feeder.module.classes, sizes)
+    extractor, reference, suite = opened(place, subject, sizes["reference"])
+    generating, rows = extractor.reader.arity.least == 2, list[dict[str, Any]]()
+    with extractor.running():
+        if isinstance(extractor.runner.module, Generator):
+            reference, pool = _latent(extractor, extractor.runner.module.classes, sizes)
         else:
-            pool = pool_of(instrument, suite)
-        variation = variation_for(instrument, pool.take(slice(1024)))
+            pool = pool_of(extractor, suite)
+        variation = variation_for(extractor, pool.take(slice(1024)))
         if variation is None or len(pool) < MIN_INPUTS or (generating and pool.labels is None):
             raise NncovError(
                 f"The study needs {MIN_INPUTS} pictures, texts, rows or vectors, with classes for a generator. "
                 f"The suite has {len(pool):,} inputs; check its kind too."
             )
-        panel, kind = Panel(instrument, reference, criteria), "generator" if generating else variation.kind
+        panel, kind = Panel(extractor, reference, criteria), "generator" if generating else variation.kind
         labels = np.zeros(len(pool), int) if pool.labels is None else pool.labels.numpy()
         scored: dict[bytes, list[dict[str, Any]]] = {}
         for repeat in range(sizes["repeats"]):
@@ -106,12 +106,12 @@ def _graded(labels: np.ndarray, size: int, rng: Rng) -> Iterator[Recipe]:
             yield Recipe("graded", np.resize(rng.permutation(allowed)[: max(2, size // fewer)], size), True)
 
 
-def _latent(instrument: Instrument, classes: int, sizes: Mapping[str, int]) -> tuple[Suite, Batch]:
+def _latent(extractor: ActivationExtractor, classes: int, sizes: Mapping[str, int]) -> tuple[Suite, Batch]:
     """The zoo's generator learnt from pictures, but is given standard normal vectors."""
-    rng = np.random.default_rng(instrument.seed)
+    rng = np.random.default_rng(extractor.options.seed)
 
     def drawn(count: int) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.from_numpy(rng.standard_normal((count, LATENT), np.float32)), torch.arange(count) % classes
 
-    reference, (z, y) = instrument.open_other(drawn(sizes["reference"])), drawn(2 * sizes["size"])
+    reference, (z, y) = extractor.reader.open_other(drawn(sizes["reference"])), drawn(2 * sizes["size"])
     return reference, Batch(z, index_range(range(len(z))), y, made_for_model=True)

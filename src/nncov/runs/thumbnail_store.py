@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nncov.capture.blocks import ActivationBlock
+from nncov.data.thumbnails import jpegs
 from nncov.runs.samples import Sample, Samples
-from nncov.runs.thumbnails import jpegs
 
 
 class ThumbnailStore:

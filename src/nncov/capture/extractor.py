@@ -1,0 +1,418 @@
+"""Runs batches through a model and returns the activations of its layers."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
+from nncov.capture.collector import ActivationCollector
+from nncov.capture.plan import CapturePlan, TraceSite, find_trace, select
+from nncov.capture.probe import probe_shapes
+from nncov.capture.repeatability import PROBE_INPUTS, check_repeatable, depends_on_batch
+from nncov.capture.selection import CaptureSettings
+from nncov.capture.suite_reader import SuiteReader
+from nncov.capture.text_batches import batches_by_length, restore_order
+from nncov.capture.tracer import ForwardTracer, Listener
+from nncov.config.options import ModelOptions
+from nncov.data.batch import Batch, content_hashes
+from nncov.data.suite import Suite
+from nncov.errors import NncovError, ResultWarning, command, format_count, format_list, option
+from nncov.models.loader import ModelLike, load_model
+from nncov.models.memory import OutOfMemory
+from nncov.models.onnx.module import OnnxModule
+from nncov.models.runner import ModelRunner
+from nncov.results import warnings_from_json, warnings_to_json
+from nncov.tasks.base import ModelOutput
+from nncov.tasks.registry import Undecided, create_task, infer_task
+
+# The shape probe compares this many different inputs, if there are that many.
+_PROBE_ROWS = 3
+
+Extracted = tuple[Batch, Activations]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """This is what `ActivationExtractor.predict` returns for a batch."""
+
+    outputs: Tensor
+    """The task's decoded outputs on the CPU, with one row for each input."""
+    activations: list[Activations]
+    """The activations of consecutive inputs. There are several parts if inputs took different paths."""
+
+
+class ActivationExtractor:
+    """Watches a `ModelRunner`'s forward passes, and returns each layer's activations and the task's outputs.
+
+    Example:
+        extractor = ActivationExtractor(model, options)
+        suite = extractor.reader.open(test)
+        with extractor.running():
+            for chunk in extractor.batches(suite):
+                for batch, activations in extractor.extract(chunk):
+                    ...
+    """
+
+    def __init__(self, model: ModelLike, options: ModelOptions, thumbnails: bool = False, init_seed: int = 0) -> None:
+        """Load the model. `init_seed` decides the weights of a model that has none saved."""
+        self.options = options
+        self.keeps_thumbnails = thumbnails and options.samples
+        patterns = [options.layers] if isinstance(options.layers, str) else options.layers or ()
+        self.settings = CaptureSettings(tuple(patterns), options.activations, options.reduce, options.trace)
+        self.task = create_task(options.task)
+        loaded = load_model(
+            model,
+            weights=options.weights,
+            mean=options.mean,
+            std=options.std,
+            image_size=options.image_size,
+            encode=options.encode,
+            seed=init_seed,
+        )
+        if isinstance(self.task, Undecided):
+            self.task = create_task(loaded.task)
+        self.runner = ModelRunner(loaded, options)
+        self.reader = SuiteReader(self.runner, options)
+        self.tracer = ForwardTracer(
+            self.runner.module, self.settings.wants_module, self.settings.activations, self.settings.reduce
+        )
+        self.widths: dict[str, int] = {}
+        """The number of neurons in every layer measured so far, in the order first seen."""
+        self.trace: TraceSite | None = None
+        """Where the trace is taken. Set it before the first batch to use a profile's trace."""
+        self.check_widths: Callable[[dict[str, int]], None] | None = None
+        """Is called with the layers' widths before the first batch, so that what is too large is refused early."""
+        self.one_at_a_time = False
+        """Whether `predict` found that an input's output depends on the rest of its batch."""
+        self._plan: CapturePlan | None = None
+        self._probed_rows = 0
+        self._checked_repeatable = False
+        self._trace_width: int | None = None
+        self._truncated_texts: set[int] = set()
+
+    @property
+    def has_plan(self) -> bool:
+        """Whether the model has run, so that its layers are known."""
+        return self._plan is not None
+
+    @property
+    def plan(self) -> CapturePlan:
+        assert self._plan is not None, "No batch has been run yet."
+        return self._plan
+
+    @property
+    def tolerance(self) -> float:
+        """The relative difference that rounding alone can cause in the model's precision."""
+        return max(FLOAT32_TOLERANCE, 4 * torch.finfo(self.runner.dtype).eps)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Put the model into evaluation mode with the hooks installed, and hand it back as it was."""
+        with self.runner.running(), self.tracer.installed():
+            yield
+
+    def batches(self, suite: Suite) -> Iterator[Batch]:
+        """Return the suite's batches. The first is tried at once, so that wrong data fails before any long work."""
+        batches = suite.batches(self.options.batch_size)
+        first = next(batches, None)
+        if first is None:
+            return batches
+        self.runner.prepare(first.take(slice(2)) if first.inputs is None else first)
+        return itertools.chain([first], batches)
+
+    def needs_probe(self, batch: Batch) -> bool:
+        """Return whether this batch can show more of the model's layout than the earlier ones did."""
+        return min(_PROBE_ROWS, len(batch)) > self._probed_rows
+
+    def probe(self, batch: Batch) -> None:
+        """Find the model's layers and their axes by trial passes on a few of these inputs, if that is still needed."""
+        if not self.needs_probe(batch):
+            return
+        fixed_size = self.runner.model.fixed_batch
+        sample = batch
+        if fixed_size or batch.inputs is None:  # Texts may be long, so only a few are encoded.
+            sample = batch.take(slice(fixed_size or _PROBE_ROWS))
+        sample = self.runner.pad_to_fixed_size(self.runner.encode(sample))
+        shapes = probe_shapes(self._forward, sample, may_compare=not fixed_size)
+        if self._plan is None:
+            module = self.runner.module
+            self.trace = self.trace or find_trace(module, self.settings, shapes)
+            plan = CapturePlan(shapes, select(module, self.settings, shapes), self.settings.reduce, self.trace)
+            if self.check_widths:
+                self.check_widths(plan.widths())
+            self._plan = plan
+        self._plan.shapes = shapes
+        self._probed_rows = min(_PROBE_ROWS, len(batch))
+
+    def fast_batch_size(self) -> int | None:
+        """Return a batch size that runs fast, or None if the model only takes the size that it was given."""
+        if not self.plan.shapes.compared:
+            return self.runner.model.fixed_batch
+        module = self.runner.module
+        hidden_values = module.largest if isinstance(module, OnnxModule) else 1
+        return self.plan.batch_size(self.runner.device, hidden_values)
+
+    def extract(
+        self,
+        chunk: Batch,
+        on_progress: Callable[[int], None] = lambda done: None,
+        batch_size: int | None = None,
+        decode: bool = False,
+    ) -> Iterator[Extracted]:
+        """Cut a chunk of data into batches, and yield them in order with their activations.
+
+        `on_progress` is told how many inputs have run. With `decode`, the activations also hold the task's outputs.
+        """
+        self.probe(chunk)
+        size = self.runner.model.fixed_batch or batch_size or self.options.batch_size
+        if chunk.inputs is None and chunk.records is not None and chunk.records.is_text:
+            yield from self._extract_texts(chunk, on_progress, size, decode)
+            return
+        done = 0
+        for batch in self.runner.encode(chunk).split(size or self.fast_batch_size()):
+            yield from self.extract_batch(batch, decode)
+            done += len(batch)
+            on_progress(done)
+
+    def extract_batch(self, batch: Batch, decode: bool = False) -> list[Extracted]:
+        """Run one batch. It comes back in parts if memory is short, or if the model mixes its rows."""
+        batch = self.runner.encode(batch)
+        self.probe(batch)
+        parts = self.runner.within_memory(lambda part: self._extract_part(part, decode), batch)
+        return [pair for part in parts for pair in part]
+
+    def predict(self, chunk: Batch) -> Predictions:
+        """Return the task's outputs for a chunk of inputs, together with their activations.
+
+        A finding has to fail again in any batch, so the first call checks that the model is deterministic, and
+        whether its inputs have to run one at a time.
+        """
+        if not self._checked_repeatable:
+            self._check_repeatable(chunk)
+        return self._predict(chunk, 1 if self.one_at_a_time else None)
+
+    def expected(self, batch: Batch, outputs: Tensor, suite: Suite) -> Tensor:
+        """Return what the task expects for changed copies of these inputs of `suite`."""
+        return self.task.expected(batch.labels if self.labels_are_usable(suite) else None, outputs)
+
+    def labels_are_usable(self, suite: Suite) -> bool:
+        """Return whether the suite's labels can be matched with the model's classes."""
+        return self.reader.labels_are_usable(suite, self.task.classes)
+
+    def new_collector(self, batch: Batch) -> ActivationCollector:
+        """Make the listener that reduces each layer's output during one forward pass of this batch."""
+        mask = None
+        if self.options.mask is not None:
+            mask = torch.as_tensor(self.options.mask(batch.inputs)).bool()
+            if mask.ndim != 2 or len(mask) != len(batch):
+                raise NncovError(
+                    f"The mask function returned shape {tuple(mask.shape)}. It must return (inputs, steps)."
+                )
+        return ActivationCollector(self.plan, len(batch), mask)
+
+    def finish_pass(
+        self, batch: Batch, collector: ActivationCollector, output: Any, decode: bool = False
+    ) -> Activations | None:
+        """Return the activations of a completed forward pass, or None if the batch has to be run again."""
+        if collector.padding.late and not self.plan.wait_for_masks:
+            self.plan.wait_for_masks = True
+            return None
+        if collector.mixed or (len(batch) > 1 and self.plan.known_to_mix()):
+            collector.mixed = True
+            return None
+        layers, trace = collector.finish()
+        self._require_same_widths(layers, trace)
+        returned = ModelOutput(output, batch, self.tracer.ended_in_sigmoid)
+        if isinstance(self.task, Undecided):
+            self.task = infer_task(returned)
+        logits = self.task.logits(returned)
+        decoded = None
+        if decode:
+            decoded = self.task.decode(returned) if logits is None else logits
+        if not layers and trace is None and logits is None:
+            trace = torch.zeros(len(batch), 0, device=self.runner.device)  # This keeps count of the inputs.
+        labels = None
+        if batch.labels is not None and logits is not None:
+            labels = batch.labels.to(logits.device)
+        return Activations(layers, trace, logits, labels, decoded=decoded)
+
+    def require_layers(self) -> None:
+        """Raise an error if inputs have run and no layer was measured."""
+        if self.widths:
+            return
+        if self.settings.layers:
+            problem = "No selected layer ran"
+        elif self.settings.activations:
+            problem = "The model ran no non-linearity"
+        else:
+            problem = "The model ran no convolution, linear or recurrent layer"
+        raise NncovError(
+            f"{problem} on these inputs. See {command('layers')}, and choose modules with {option('layers')}."
+        )
+
+    def report_progress(self, stage: str, done: int, total: int | None) -> None:
+        """Call the user's `progress` function, if there is one."""
+        if self.options.progress:
+            self.options.progress(stage, done, total)
+
+    def warnings(self) -> list[ResultWarning]:
+        """Return everything seen so far that may make the results mislead."""
+        model = self.runner.model
+        found = [*self.reader.warnings, *self.runner.preprocessor.warnings]
+        if self.has_plan:
+            # `predict` has shown that the model is deterministic, and has dealt with any dependence on the batch.
+            found += self.plan.warnings(include_unsteady=not self._checked_repeatable)
+        if self._truncated_texts:
+            texts = format_count(len(self._truncated_texts), "text")
+            found.append(ResultWarning("texts-truncated", f"{texts} truncated to {model.encoder.max_length:,} tokens."))
+        found += self.reader.class_list_warnings(self.task.classes)
+        if self.one_at_a_time:
+            message = f"The outputs of {model.name} depend on the rest of the batch, so it ran one input at a time."
+            found.append(ResultWarning("one-input-at-a-time", message))
+        return list(dict.fromkeys(found))
+
+    def notes(self) -> list[str]:
+        """Return remarks on how the model had to be run, which do not affect the results."""
+        notes = []
+        if self.has_plan and (self.plan.mixed or self.plan.known_to_mix()):
+            layers = format_list(sorted(self.plan.mixed or self.plan.known_to_mix()))
+            notes.append(f"Inputs were run one at a time, because the model routes or reorders rows in {layers}.")
+        if self.runner.max_batch_size:
+            notes.append(f"Memory ran out, so batches were cut to {self.runner.max_batch_size}.")
+        return notes
+
+    def state(self) -> dict[str, Any]:
+        """Return what the passes so far have shown, as JSON values. The keys are part of the checkpoint format."""
+        capture: dict[str, Any] = {"widths": dict(self.widths), "task": self.task.name, "classes": self.task.classes}
+        if self.has_plan:
+            capture |= {"kinds": dict(self.plan.kinds), "used_weights": dict(self.tracer.names.used_weights)}
+            capture |= {key: sorted(names) for key, names in self._layer_sets().items()}
+        return {
+            "capture": capture,
+            "truncated": sorted(self._truncated_texts),
+            "data_warnings": warnings_to_json(self.reader.warnings),
+            "input_warnings": warnings_to_json(self.runner.preprocessor.warnings),
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state` returned. Call `probe` first."""
+        if "warnings" in state:
+            state = {
+                **state,
+                "data_warnings": {"warnings": state["warnings"][0]},
+                "input_warnings": {"warnings": state["warnings"][1]},
+            }
+        capture = state["capture"]
+        self.widths |= capture["widths"]
+        self.task = create_task(capture["task"])
+        self.task.classes = capture["classes"]
+        self.plan.kinds |= capture.get("kinds", {})
+        self.tracer.names.used_weights |= capture.get("used_weights", {})
+        for key, names in self._layer_sets().items():
+            names.update(capture.get(key, ()))
+        self._truncated_texts.update(state["truncated"])
+        self.reader.warnings = list(warnings_from_json(state["data_warnings"]))
+        self.runner.preprocessor.warnings = list(warnings_from_json(state["input_warnings"]))
+
+    def _layer_sets(self) -> dict[str, set[str]]:
+        return {
+            "mixed": self.plan.mixed,
+            "unmasked": self.plan.unmasked,
+            "unclear": self.plan.unclear,
+            "called": self.tracer.names.called,
+            "multiplied": self.tracer.names.multiplied,
+        }
+
+    def _extract_texts(
+        self, chunk: Batch, on_progress: Callable[[int], None], size: int | None, decode: bool
+    ) -> Iterator[Extracted]:
+        assert chunk.records is not None
+        encoder = self.runner.model.encoder
+        lengths = encoder.lengths(chunk.records)
+        max_length = encoder.max_length or sys.maxsize
+        too_long = [row for row, length in enumerate(lengths) if length > max_length]
+        self._truncated_texts.update(content_hashes(chunk.take(too_long)).tolist())
+        order: list[int] = []
+        parts: list[Activations] = []
+        for rows in batches_by_length([min(length, max_length) for length in lengths], size, self.runner.device):
+            parts += [activations for _, activations in self.extract_batch(chunk.take(rows), decode)]
+            order += rows
+            on_progress(len(order))
+        yield from restore_order(chunk, order, parts)
+
+    def _extract_part(self, batch: Batch, decode: bool) -> list[Extracted]:
+        padded = self.runner.pad_to_fixed_size(batch)
+        if padded is not batch:
+            ((_, activations),) = self._extract_part(padded, decode)
+            return [(batch, activations.take(slice(len(batch))))]
+        if len(batch) == 1 or not self.plan.known_to_mix():
+            collector, output = self._collect(batch)
+            collected = self.finish_pass(batch, collector, output, decode)
+            if collected is not None:
+                return [(batch, collected)]
+            if not collector.mixed:  # A padding mask turned up late, and the next pass waits for it.
+                return self._extract_part(batch, decode)
+        return [pair for row in range(len(batch)) for pair in self._extract_part(batch.take([row]), decode)]
+
+    def _collect(self, batch: Batch) -> tuple[ActivationCollector, Any]:
+        collector = self.new_collector(batch)
+        try:
+            return collector, self._forward(batch, collector)
+        except NncovError as error:
+            # A branch that the probe did not take may fail on channels-last memory.
+            if isinstance(error, OutOfMemory) or not self.runner.give_up_channels_last(batch):
+                raise
+        return self._collect(batch)
+
+    def _forward(self, batch: Batch, listener: Listener) -> Any:
+        module = self.runner.module
+        with module.having_the_cores() if isinstance(module, OnnxModule) else nullcontext():
+            inputs = self.runner.prepare(batch)
+            with self.tracer.listening(listener):
+                return self.runner.call(inputs, batch)
+
+    def _predict(self, chunk: Batch, batch_size: int | None = None) -> Predictions:
+        groups: list[list[Activations]] = []
+        for _, part in self.extract(chunk, batch_size=batch_size, decode=True):
+            if not groups or not groups[-1][0].fits(part):
+                groups.append([])
+            groups[-1].append(part)
+        parts = [Activations.join(group) for group in groups]
+        outputs = [part.decoded.cpu() for part in parts if part.decoded is not None]
+        if len({output.shape[1] for output in outputs}) != 1 or not outputs[0].shape[1]:
+            raise NncovError(
+                f"{self.runner.model.name} does not return the same amount of numbers for each input, so its outputs "
+                "cannot be compared. Give a module that calls it and returns one row of a fixed size for each input."
+            )
+        return Predictions(torch.cat(outputs), parts)
+
+    def _check_repeatable(self, chunk: Batch) -> None:
+        self._checked_repeatable = True
+        self.probe(chunk)
+        takes_any_size = self.plan.shapes.compared
+        sample = chunk.take(slice(PROBE_INPUTS)) if takes_any_size else chunk
+        outputs = self._predict(sample).outputs
+        check_repeatable(self.runner.model.name, outputs, self._predict(sample).outputs, self.tolerance)
+        if takes_any_size:
+            self.one_at_a_time = depends_on_batch(outputs, self._predict(sample, 1).outputs, self.tolerance)
+
+    def _require_same_widths(self, layers: dict[str, Tensor], trace: Tensor | None) -> None:
+        for name, values in layers.items():
+            _require_width(name, self.widths.setdefault(name, values.shape[1]), values.shape[1])
+        if trace is not None:
+            self._trace_width = self._trace_width or trace.shape[1]
+            _require_width("The trace", self._trace_width, trace.shape[1])
+
+
+def _require_width(name: str, before: int, now: int) -> None:
+    if before != now:
+        raise NncovError(
+            f"{name} had {before:,} neurons and now has {now:,}. Use inputs of one size, a {option('reduce')} other "
+            f"than none, or leave the layer out with {option('layers')}."
+        )

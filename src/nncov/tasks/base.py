@@ -1,0 +1,63 @@
+"""The contract that every task keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from nncov.data.batch import Batch
+
+NO_LABEL = -1
+"""Stands for a missing label, and for the prediction of an input on which the model gave no usable output."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelOutput:
+    """This is what one forward pass returned, before a task has read it."""
+
+    value: Any
+    batch: Batch
+    ended_in_sigmoid: bool = False
+    """Whether the last operation of the pass was a sigmoid, which shows that one score is a probability."""
+
+
+class Task(ABC):
+    """A task decodes a model's output, makes predictions of it, and says which of them are failures.
+
+    Measuring, fuzzing, attacks and replay all ask the same methods, so they cannot disagree on what has failed.
+    `outputs` is always what `decode` returned, with one row for each input. One instance serves one model.
+    """
+
+    name: ClassVar[str]
+    classes: int | None = None
+    """The number of classes, once the model has run. It stays None for a task without classes."""
+
+    @abstractmethod
+    def decode(self, output: ModelOutput) -> Tensor:
+        """Return the numbers on which predictions rest, as an (inputs, values) tensor."""
+
+    def logits(self, output: ModelOutput) -> Tensor | None:
+        """Return the class logits that criteria group inputs by, or None if the task has no classes."""
+        return None
+
+    @abstractmethod
+    def predict(self, outputs: Tensor) -> Tensor:
+        """Return the prediction for each input."""
+
+    @abstractmethod
+    def expected(self, labels: Tensor | None, outputs: Tensor) -> Tensor:
+        """Return what changed copies of these inputs should be predicted as, whether or not they have labels."""
+
+    @abstractmethod
+    def failed(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """Return, for each input, whether its prediction is a failure. An input without a label cannot fail."""
+
+    def uncertainty(self, outputs: Tensor) -> dict[str, Tensor]:
+        """Return named scores that say, for each input, how sure the model is."""
+        return {}
+
+    def metrics(self, predictions: Tensor, labels: Tensor) -> Mapping[str, float | None]:
+        """Return the task's metrics over a whole data set. A metric is None where it is undefined."""
+        return {}

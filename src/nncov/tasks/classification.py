@@ -1,0 +1,107 @@
+"""Single-label classification: the prediction is the class with the highest score."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from nncov.data.tensors import tensors_in, to_float64
+from nncov.errors import NncovError, option
+from nncov.models.outputs import as_logits, scores_in
+from nncov.tasks.base import NO_LABEL, ModelOutput, Task
+
+# Probabilities in half precision sum to 1 only within this.
+_PROBABILITY_SUM_TOLERANCE = 5e-3
+
+
+class Classification(Task):
+    """The model returns logits or probabilities for each class, or one score for the second of two classes."""
+
+    name = "classification"
+
+    def __init__(self) -> None:
+        self.returns_probabilities = False
+        """Whether the scores of the latest batch were probabilities."""
+
+    @staticmethod
+    def matches(output: ModelOutput) -> bool:
+        """Return whether this output, with the batch's labels, looks like a classifier's."""
+        batch = output.batch
+        scores = scores_in(output.value, len(batch))
+        if scores is None or batch.has_other_targets:
+            return False
+        if scores.shape[1] > 1:
+            return True
+        if batch.labels is None:
+            return output.ended_in_sigmoid
+        return bool((batch.labels <= 1).all())
+
+    def decode(self, output: ModelOutput) -> Tensor:
+        """Return (inputs, classes) logits whose softmax is the model's probabilities."""
+        scores = scores_in(output.value, len(output.batch))
+        if scores is None or self.classes not in (None, max(2, scores.shape[1])):
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(output.value)) or "no tensor"
+            raise NncovError(
+                f"A classifier returns (inputs, classes), and this model gave {shapes}. "
+                f"If it is not a classifier, use {option('task', 'other')}."
+            )
+        self.classes = max(2, scores.shape[1])
+        dtype = torch.promote_types(scores.dtype, torch.float32)
+        scores = scores.detach().to(dtype, copy=True)
+        if scores.shape[1] == 1:
+            self.returns_probabilities = output.ended_in_sigmoid
+        else:
+            self.returns_probabilities = _are_probabilities(scores)
+        return as_logits(scores, self.returns_probabilities)
+
+    def logits(self, output: ModelOutput) -> Tensor:
+        return self.decode(output)
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        """Return the top class, or NO_LABEL where a logit is NaN."""
+        return outputs.argmax(1).masked_fill(outputs.isnan().any(1), NO_LABEL)
+
+    def expected(self, labels: Tensor | None, outputs: Tensor) -> Tensor:
+        """Return the labels, with the model's own top class where there is none."""
+        own = outputs.argmax(1)
+        return own if labels is None else torch.where(labels == NO_LABEL, own, labels)
+
+    def failed(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        return (labels != NO_LABEL) & (predictions != labels)
+
+    def uncertainty(self, outputs: Tensor) -> dict[str, Tensor]:
+        probabilities = to_float64(outputs).softmax(1)
+        first, second = probabilities.topk(2).values.unbind(1)
+        return {
+            "confidence": first,
+            "gini": 1 - probabilities.square().sum(1),
+            "margin": first - second,
+            "entropy": torch.special.entr(probabilities).sum(1),
+        }
+
+    def metrics(self, predictions: Tensor, labels: Tensor) -> Mapping[str, float | None]:
+        labelled = int((labels != NO_LABEL).sum())
+        correct = labelled - int(self.failed(predictions, labels).sum())
+        return {"accuracy": correct / labelled if labelled else None}
+
+    def is_decisive(self, outputs: Tensor, rounding: float) -> Tensor:
+        """Return whether the top class leads by at least `rounding` times the largest logit.
+
+        A smaller lead could be undone by another batch size or device, so searchers do not report it as a failure.
+        """
+        first, second = outputs.topk(2).values.unbind(1)
+        return first - second >= rounding * outputs.abs().amax(1)
+
+    def margins(self, outputs: Tensor) -> Tensor:
+        """Return, as (inputs, classes), how far each class is behind the best other class."""
+        top = outputs.topk(2).values
+        is_top = torch.arange(outputs.shape[1], device=outputs.device) == outputs.argmax(1, keepdim=True)
+        best_other = torch.where(is_top, top[:, 1:], top[:, :1])
+        return best_other - outputs
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    finite = scores[scores.isfinite().all(1)]
+    if not len(finite):
+        return False
+    return bool((finite >= 0).all() and ((finite.sum(1) - 1).abs() < _PROBABILITY_SUM_TOLERANCE).all())

@@ -1,0 +1,27 @@
+"""Finds a task by its name, or infers it from a model's first output."""
+
+from nncov.errors import UsageError, suggest_choice
+from nncov.tasks.base import ModelOutput, Task
+from nncov.tasks.classification import Classification
+from nncov.tasks.other import Other
+
+
+class Undecided(Other):
+    """This stands in for the task until the model has run and `infer_task` can be asked."""
+
+    name = "auto"
+
+
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Undecided, Classification, Other)}
+
+
+def create_task(name: str) -> Task:
+    """Return a new task of this name."""
+    if name not in TASKS:
+        raise UsageError(f"Unknown task '{name}'. {suggest_choice(name, TASKS)}")
+    return TASKS[name]()
+
+
+def infer_task(output: ModelOutput) -> Task:
+    """Choose the task from the shape of the model's output and from the labels."""
+    return Classification() if Classification.matches(output) else Other()
