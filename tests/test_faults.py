@@ -96,7 +96,7 @@ def test_an_interrupted_demo_keeps_the_last_one(stage, demo, tmp_path, monkeypat
 
 @posix
 def test_scratch_is_kept_while_its_writer_lives_and_removed_after(tmp_path):
-    script = "import sys, nncov.files as f\nwith f.replacing(sys.argv[1]) as p: print(p, flush=True); input()"
+    script = "import sys, nncov.io.files as f\nwith f.atomic_file(sys.argv[1]) as p: print(p, flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "a[1]"], **pipes) as process:
         scratch = Path(process.stdout.readline().strip())

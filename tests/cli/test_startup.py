@@ -9,7 +9,7 @@ from nncov.cli.app import NAMES
 from tests.support.outside import ROOT
 
 RUN = str(ROOT / "tests/fixtures/format-1.nncov")
-MODELS = {"torch", "scipy", "sklearn", "pandas", "dask", "nncov.models", "nncov.capture"}
+MODELS = {"torch", "scipy", "sklearn", "pandas", "dask", "nncov.models", "nncov.capture.extractor"}
 
 
 @pytest.mark.parametrize(

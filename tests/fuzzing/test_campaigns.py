@@ -140,7 +140,7 @@ def test_a_quantised_model_is_run_one_input_at_a_time_so_that_findings_replay(di
     small = torch.ao.quantization.quantize_dynamic(copy.deepcopy(digits[0].module))
     found = nncov.fuzz(small, digits[2], limit=60, budget=300, out=tmp_path / "out")
     assert found.warnings == (
-        "The answers of DigitsNet depend on the rest of the batch, so it ran one input at a time.",
+        "The outputs of DigitsNet depend on the rest of the batch, so it ran one input at a time.",
     )
     assert nncov.replay(tmp_path / "out", small).still_failing == found.distinct_failures > 0
 

@@ -84,7 +84,7 @@ def _totals(first: ActivationExtractor, second: ActivationExtractor, suite: Suit
     totals, seen = torch.zeros(6, dtype=torch.float64), 0
     for batch in first.batches(suite):
         p, q = (extractor.predict(batch).outputs.double().softmax(1) for extractor in (first, second))
-        if first.task.classes is None or first.task.classes != second.classes:
+        if first.task.classes is None or first.task.classes != second.task.classes:
             counts = " and ".join(str(extractor.task.classes or "no") for extractor in (first, second))
             raise NncovError(f"The models have {counts} classes. Give two classifiers with the same classes.")
         first.report_progress("Comparing", seen := seen + len(batch), suite.estimate)

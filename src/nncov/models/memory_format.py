@@ -7,6 +7,17 @@ import torch
 from torch import Tensor, nn
 
 
+def suits_channels_last(module: nn.Module) -> bool:
+    """Return whether the model has convolutions, and none that is unsafe on channels-last memory."""
+    convolutions = [part for part in module.modules() if isinstance(part, nn.Conv2d)]
+    return bool(convolutions) and not any(map(_crashes_onednn, convolutions))
+
+
+def _crashes_onednn(convolution: nn.Conv2d) -> bool:
+    """With AVX2, the weight gradient of a strided 1x1 convolution of 2 to 7 channels corrupts memory (torch 2.14)."""
+    return convolution.kernel_size == (1, 1) and max(convolution.stride) > 1 and 1 < convolution.in_channels < 8
+
+
 class WeightFormat:
     """Switches the memory format of the weights, and gives every parameter its own storage back afterwards.
 

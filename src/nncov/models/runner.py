@@ -15,7 +15,7 @@ from nncov.errors import NncovError, UsageError, describe_error, option
 from nncov.models.eval_mode import choose_device, eval_mode
 from nncov.models.input_layout import MAX_CHANNELS, Arrangement, ChannelAxis, candidates, rearranged
 from nncov.models.memory import Halving, OutOfMemory, is_out_of_memory
-from nncov.models.memory_format import WeightFormat
+from nncov.models.memory_format import WeightFormat, suits_channels_last
 from nncov.models.model import Model
 from nncov.models.preprocessor import Preprocessor
 from nncov.models.signatures import Call, arity, conventions
@@ -85,10 +85,6 @@ class ModelRunner:
         if len(batch) >= size:
             return batch
         return batch.take([row % len(batch) for row in range(size)])
-
-    @property
-    def convolves_on_cpu(self) -> bool:
-        return self.device.type == "cpu" and any(isinstance(module, nn.Conv2d) for module in self.module.modules())
 
     def encode(self, batch: Batch) -> Batch:
         """With tensors for its sentences or rows, or with its classes as the second input of a generator."""
@@ -218,7 +214,7 @@ class ModelRunner:
 
     def _faster(self, batch: Batch, route: Route, expected: Any) -> Route:
         """CPU convolutions are faster on channels-last memory. It is used if the output stays the same."""
-        if not self.convolves_on_cpu or not isinstance(batch.inputs, Tensor):
+        if self.device.type != "cpu" or not suits_channels_last(self.module) or not isinstance(batch.inputs, Tensor):
             return route
         fast = replace(route, channels_last=True)
         try:
