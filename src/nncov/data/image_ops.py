@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from nncov.models.input_layout import ChannelAxis
+ChannelAxis = Literal["first", "last", "none"]
 
 WINDOW = 7
 MAX_JPEG_SIDE = 65_500
