@@ -1,4 +1,7 @@
-"""Results as HTML fragments, for Jupyter and its like."""
+"""Tells notebooks how to show each kind of result. Importing this module registers the functions in it.
+
+Every public function imports this module, so it loads the templates only when a notebook shows a result.
+"""
 
 import html
 from typing import TYPE_CHECKING
@@ -7,10 +10,8 @@ from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessRes
 from nncov.capture.layer_list import LayerList
 from nncov.fuzzing.results import Campaign
 from nncov.reports import summaries
-from nncov.reports.attacks import assessment_page, defence_summary
-from nncov.reports.campaigns import campaign_page
-from nncov.reports.pages import fragment
-from nncov.reports.robustness import robustness_page
+from nncov.reports.summary import Summary
+from nncov.results import notebook_html
 from nncov.runs.comparison import Diff
 from nncov.runs.run import Run
 
@@ -20,44 +21,66 @@ if TYPE_CHECKING:
 
 
 def framed(page: str) -> str:
-    """A whole page, kept from the notebook's styles and scripts."""
+    """Wrap a whole HTML page in a frame, which keeps it apart from the notebook's styles and scripts."""
     style = "width:100%;height:720px;border:0"
     return (
         f'<iframe title="nncov report" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
     )
 
 
-def campaign_html(campaign: Campaign) -> str:
-    return framed(campaign_page(campaign))
+def summary_html(summary: Summary) -> str:
+    """Render a summary as plain paragraphs and tables, which take the notebook's own style."""
+    from nncov.reports.pages import fragment
+
+    return fragment(summary)
 
 
-def assessment_html(result: AttackReport) -> str:
-    return framed(assessment_page(result))
-
-
-def robustness_html(result: RobustnessResult) -> str:
-    return framed(robustness_page(result))
-
-
-def defence_html(result: DefenceResult) -> str:
-    return fragment(defence_summary(result))
-
-
+@notebook_html.register
 def run_html(run: Run) -> str:
-    return fragment(summaries.run_summary(run))
+    return summary_html(summaries.run_summary(run))
 
 
+@notebook_html.register
 def diff_html(diff: Diff) -> str:
-    return fragment(summaries.diff_summary(diff))
+    return summary_html(summaries.diff_summary(diff))
 
 
-def layers_html(found: LayerList) -> str:
-    return fragment(summaries.layer_summary(found))
+@notebook_html.register
+def layers_html(layers: LayerList) -> str:
+    return summary_html(summaries.layer_summary(layers))
 
 
 def ranking_html(ranking: "Ranking") -> str:
-    return fragment(summaries.ranking_summary(ranking))
+    return summary_html(summaries.ranking_summary(ranking))
 
 
 def subset_html(subset: "Subset") -> str:
-    return fragment(summaries.subset_summary(subset))
+    return summary_html(summaries.subset_summary(subset))
+
+
+@notebook_html.register
+def campaign_html(campaign: Campaign) -> str:
+    from nncov.reports.campaigns import campaign_page
+
+    return framed(campaign_page(campaign))
+
+
+@notebook_html.register
+def assessment_html(result: AttackReport) -> str:
+    from nncov.reports.attacks import assessment_page
+
+    return framed(assessment_page(result))
+
+
+@notebook_html.register
+def robustness_html(result: RobustnessResult) -> str:
+    from nncov.reports.robustness import robustness_page
+
+    return framed(robustness_page(result))
+
+
+@notebook_html.register
+def defence_html(result: DefenceResult) -> str:
+    from nncov.reports.attacks import defence_summary
+
+    return summary_html(defence_summary(result))
