@@ -1,4 +1,4 @@
-"""Checks on the files that users name, and writes that never leave half a file."""
+"""Reads the files that users name, and writes files so that half of one is never left behind."""
 
 import os
 import re
@@ -8,16 +8,19 @@ from pathlib import Path
 
 import xxhash
 
-from nncov.errors import NncovError, describe_error
+from nncov.errors import NncovError, UsageError, describe_error
 from nncov.io.scratch import scratch_beside
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 2**28
+# With more candidates than these, short Windows-1252 files are misread.
+_TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def first_bytes(path: Path, count: int = 16) -> bytes:
-    """The start of a file that must exist, be readable and hold something."""
+    """Return the start of a file, after checking that it exists, is readable and is not empty."""
     try:
         # A pipe would lose these bytes to the check, and a device may never end.
         if _is_stream(path):
@@ -35,33 +38,56 @@ def first_bytes(path: Path, count: int = 16) -> bytes:
     return start
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return the text of a file, with a newline for every kind of line end.
+
+    Without an `encoding`, the file may be in UTF-8, UTF-16 or Windows-1252.
+    """
     start = first_bytes(path)
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise NncovError(f"{path} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text file. Split it.")
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if start.startswith(_WORKBOOK_SIGNATURES):
         raise NncovError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    data = path.read_bytes()
-    encodings = ["utf-8-sig", "cp1252"]
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encodings = ["utf-16"]
-    elif b"\0" in start[:2]:
-        encodings = ["utf-16-be" if start[0] == 0 else "utf-16-le"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-        if encoding == "utf-8-sig":
-            line = text.count("\n", 0, text.index("\0")) + 1
-            raise NncovError(f"{path} is not text: line {line} holds a NUL byte. Remove it, or check the path.")
-    raise NncovError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    text = _decode(path.read_bytes(), encoding)
+    if text is None:
+        raise NncovError(f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save it as UTF-8.")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise NncovError(f"{path} is not text: line {line} holds a NUL byte. Remove it, or check the path.")
+    # Some Windows programs end a file with Ctrl-Z.
+    return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a")
+
+
+def _decode(data: bytes, encoding: str | None) -> str | None:
+    """Convert bytes to text, or return None if they are not in `encoding` or in any of the usual encodings."""
+    if encoding is None and b"\0" in data[:2]:  # This is UTF-16 without a byte order mark.
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    # Valid UTF-8 is never guessed at, because the guess can prefer "aÂ°" in Windows-1252 to "a°".
+    try:
+        return data.decode(encoding or "utf-8")
+    except LookupError:
+        raise UsageError(f"Unknown encoding '{encoding}'. Give a name such as utf-8 or cp1252.") from None
+    except UnicodeError:
+        if encoding is not None:
+            return None
+    from charset_normalizer import from_bytes
+
+    # The default threshold rejects short files that are full of symbols, such as "€5;ü", as implausible text.
+    match = from_bytes(data, cp_isolation=_TEXT_ENCODINGS, threshold=float("inf")).best()
+    return None if match is None else str(match)
+
+
+def file_hash(path: Path) -> str:
+    """Return a fingerprint of a file's content."""
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def check_writable(path: PathLike) -> None:
-    """Fail now on an output that would fail after the work is done."""
+    """Raise an error at once if writing `path` would fail after the work is done."""
     target = Path(path)
     if target.is_dir():
         raise NncovError(f"{target} is a folder. Give a file name.")
@@ -71,7 +97,7 @@ def check_writable(path: PathLike) -> None:
 
 
 def check_document(path: PathLike) -> None:
-    """A report may replace text, but never a run, weights or data named by a slip."""
+    """Check that a report may be written to `path`. It may replace text, but never a run, weights or data."""
     check_writable(path)
     if Path(path).is_file():
         with Path(path).open("rb") as file:
@@ -79,9 +105,24 @@ def check_document(path: PathLike) -> None:
                 raise NncovError(f"{path} exists and is not text, so it is kept. Choose another name.")
 
 
+def write_text(path: PathLike, text: str) -> None:
+    """Write text as UTF-8, atomically."""
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    """Write bytes atomically, or directly if `path` is a pipe or a device."""
+    if _is_stream(Path(path)):
+        with writing(path):
+            Path(path).write_bytes(data)
+        return
+    with atomic_file(path) as scratch:
+        scratch.write_bytes(data)
+
+
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` if the block ends without an error."""
+    """Yield a scratch file that replaces `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
     with writing(path), scratch_beside(target) as scratch:
         scratch.touch()
@@ -96,9 +137,9 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path, of: Path | None = None) -> Iterator[Path]:
-    """A scratch folder that becomes `path`, which is absent or empty, if the block ends without an error.
+    """Yield a scratch folder that becomes `path` if the block ends without an error.
 
-    Messages name `of`, if `path` is only a step on the way there.
+    `path` must be absent or empty. If it is only a step on the way to the folder `of`, messages name that instead.
     """
     target = Path(os.path.realpath(path))
     with writing(of or path), scratch_beside(target) as scratch:
@@ -115,40 +156,20 @@ def atomic_folder(path: Path, of: Path | None = None) -> Iterator[Path]:
 
 
 @contextmanager
-def writing(what: object) -> Iterator[None]:
+def writing(target: object) -> Iterator[None]:
+    """Report an operating system error inside the block as a failure to write `target`."""
     try:
         yield
     except OSError as error:
-        raise NncovError(f"Cannot write {what}: {describe_error(error)}. Any earlier file is unchanged.") from error
+        raise NncovError(f"Cannot write {target}: {describe_error(error)}. Any earlier file is unchanged.") from error
 
 
 def _flush(path: Path) -> None:
-    """Some file systems report a full disk only now."""
+    """Force a file onto the disk, because some file systems report a full disk only then."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
-def write_text(path: PathLike, text: str) -> None:
-    write_bytes(path, text.encode("utf-8", "backslashreplace"))
-
-
-def write_bytes(path: PathLike, data: bytes) -> None:
-    if _is_stream(Path(path)):
-        with writing(path):
-            Path(path).write_bytes(data)
-        return
-    with atomic_file(path) as scratch:
-        scratch.write_bytes(data)
-
-
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout: renaming over it would destroy it."""
+    """Return whether `path` is a pipe or a device, such as /dev/stdout, which renaming over it would destroy."""
     return path.is_char_device() or path.is_fifo()
-
-
-def file_hash(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            state.update(block)
-    return state.hexdigest()

@@ -9,7 +9,7 @@ import numpy as np
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import NncovError, UsageError, format_list
 from nncov.results import to_json_dict
-from nncov.runs.gates import ACCURACY, Gate, Limits, fail_under_gates, parse_limits, resolve
+from nncov.runs.gates import ACCURACY, Gate, Limits, fail_under_gates, parse_limits, resolve_limit
 from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
 
@@ -170,7 +170,7 @@ def _change(first: Result, second: Result, runs: tuple[Run, Run] | None) -> Chan
 def drop_gates(diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failures: int | None) -> tuple[Gate, ...]:
     changes = {change.label: change for change in (*diff.criteria, diff.accuracy)}
     shared = [result for result in diff.b.criteria if result.label in changes]
-    asked = parse_limits(max_drop, "--max-drop")
+    asked = parse_limits(max_drop, "max_drop")
     # A bare number applies to every share that the first run has on the same scale. A named limit takes its place.
     rebounded = {result.label for result in shared if result.params != diff.a[result.label].params}
     shares = [c.label for c in changes.values() if c.kind == "share" and c.a is not None and c.label not in rebounded]
@@ -179,7 +179,7 @@ def drop_gates(diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failure
         raise UsageError("--max-drop without a name applies to shares, and these runs have none. Name a criterion.")
     drops = {}
     for name, limit in [*named, *((name, limit) for name, limit in asked if name)]:
-        label, kind = resolve(name, limit, shared, "--max-drop")
+        label, kind = resolve_limit(name, limit, shared, "max_drop")
         change = changes[label].change
         drops[label] = Gate(label, "max-drop", kind, limit, None if change is None else 0.0 - change)
     gates = [*fail_under_gates(diff.b, fail_under), *drops.values()]

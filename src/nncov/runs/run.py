@@ -1,22 +1,26 @@
 """The result of a measurement, and its file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nncov.capture.layer_list import SkippedLayer
-from nncov.criteria.lookup import find_criterion
+from nncov.criteria.lookup import NotMeasured, find_criterion
 from nncov.criteria.result import Result
 from nncov.io.files import PathLike
 from nncov.io.storage import read_tree, report_damage, write_tree
-from nncov.results import to_json_dict
+from nncov.results import data_frame, to_json_dict
 from nncov.runs.activity import LayerActivity
 from nncov.runs.checks import run_warnings
+from nncov.runs.gates import Gate
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
 from nncov.runs.soundness import check_run
 from nncov.runs.table import InputTable
 from nncov.version import __version__
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +46,13 @@ class Run:
     """For each criterion that is defined, the `params` it was asked with and its `state`."""
     _file: str | None = None
     """Where it was loaded from."""
+    gates: tuple[Gate, ...] = ()
+    """The limits that the run was checked against. They are not stored in its file."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether every gate passed. A run without gates passes."""
+        return all(gate.passed for gate in self.gates)
 
     @property
     def inputs(self) -> int:
@@ -66,7 +77,26 @@ class Run:
         return find_criterion(spec, self.criteria)
 
     def __contains__(self, spec: str) -> bool:
-        return any(result.label == spec or result.name == spec for result in self.criteria)
+        try:
+            self[spec]
+        except NotMeasured:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self.criteria)
+
+    def __len__(self) -> int:
+        return len(self.criteria)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a DataFrame with a row for each criterion."""
+        rows = [(r.label, r.name, r.kind, r.value, r.covered, r.total, r.reason) for r in self.criteria]
+        frame = data_frame(rows, ["label", "name", "kind", "value", "covered", "total", "reason"])
+        return frame.astype({"value": "float64", "covered": "Int64", "total": "Int64"})
 
     def __repr__(self) -> str:
         values = ", ".join(

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
+
+from nncov.results import data_frame
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 COLUMNS = {
     "index": np.int64,
@@ -48,6 +53,14 @@ class InputTable:
     @property
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.hash.astype("<u8").tobytes())
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a DataFrame with a row for each input, and a column for each score."""
+        columns: dict[str, Any] = {"index": self.index}
+        if self.names:
+            columns["name"] = list(self.names)
+        columns |= {"label": self.label, "predicted": self.predicted, "failed": self.failed, "finite": self.finite}
+        return data_frame({**columns, **self.scores})
 
     def describe(self, row: int) -> str:
         """The input's file name, or else its index."""
