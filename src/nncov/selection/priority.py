@@ -1,7 +1,6 @@
 """`rank`: the order in which to label inputs. And `diversity`."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,66 +13,18 @@ from nncov.data.tabular import SheetSource
 from nncov.errors import NncovError, UsageError, format_count, suggest_choice
 from nncov.io.files import PathLike
 from nncov.models.loader import ModelLike
-from nncov.results import to_json_dict
 from nncov.runs.measurement import suite_pass
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import CriteriaLike, choose_criteria
 from nncov.runs.run import Run
 from nncov.selection.cover import GreedyCover, share_criteria
 from nncov.selection.geometric_diversity import GeometricDiversity
+from nncov.selection.results import Ranking as Ranking
 
 UNCERTAINTIES = ("gini", "margin", "entropy")
 # Only the values are wanted, so the bounds are given and none has to be derived.
 SURPRISES = {"dsa": "dsc", "lsa": "lsc:lower=0,upper=1", "mdsa": "mdsc:lower=0,upper=1"}
 METHODS = (*UNCERTAINTIES, *SURPRISES, "surprise", "coverage", "random")
-
-
-@dataclass(frozen=True, eq=False)
-class Ranking:
-    by: str
-    order: tuple[int, ...] = field(repr=False)
-    """Input indices, the first to label first."""
-    scores: tuple[float, ...] = field(repr=False)
-    """What each was ranked by, in the same order. NaN where it is undefined."""
-    apfd: float | None
-    """Over the labelled inputs: near 1 if failures come first, 0.5 for a random order, None without failures."""
-    apfd_random: tuple[float, float] | None
-    """The range in which 95% of random orders fall."""
-    failures: int
-    diversity: float | None
-    warnings: tuple[str, ...]
-    _run: Run = field(repr=False)
-    _named_by: str = field(repr=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The ranking as plain values, as `--json` writes it."""
-        keys = ("by", "order", "scores", "apfd", "failures", "diversity", "warnings")
-        random = {"apfd_random": 0.5 if self.apfd_random else None, "apfd_random_range": self.apfd_random}
-        return to_json_dict(
-            {"format": 1, "inputs": len(self.order), **{key: getattr(self, key) for key in keys}, **random}
-        )
-
-    def rows(self) -> list[dict[str, Any]]:
-        """One dict per input, in order, with the columns of the CSV file. None marks what does not apply."""
-        run, table = self._run, self._run.table
-        return [
-            {
-                "rank": rank,
-                "index": index,
-                self._named_by: table.names[at] if table.names else None,
-                "score": None if math.isnan(score) else score,
-                "predicted": None if table.predicted[at] < 0 else run.class_name(int(table.predicted[at])),
-                "label": None if table.label[at] < 0 else run.class_name(int(table.label[at])),
-            }
-            for rank, (index, score, at) in enumerate(
-                zip(self.order, self.scores, np.searchsorted(table.index, self.order).tolist(), strict=True), 1
-            )
-        ]
-
-    def _repr_html_(self) -> str:
-        from nncov.reports.notebook import ranking_html
-
-        return ranking_html(self)
 
 
 def rank(

@@ -1,6 +1,5 @@
 """`minimize`: a small part of a suite that covers all that the whole does."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +16,7 @@ from nncov.runs.measurement import suite_pass
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import CriteriaLike, choose_criteria
 from nncov.selection.cover import GreedyCover, share_criteria
-
-
-@dataclass(frozen=True)
-class Subset:
-    kept: tuple[int, ...] = field(repr=False)
-    """Input indices, ascending."""
-    inputs: int
-    """The size of the whole suite."""
-    criteria: tuple[dict[str, Any], ...]
-    """For each: `name`, `label`, `total`, `covered` and `value` of the subset, and `value_before`."""
-    failures: int
-    failures_kept: int
-    warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The subset as plain values, as `--json` writes it."""
-        return {"format": 1, **{key: list(v) if isinstance(v, tuple) else v for key, v in vars(self).items()}}
-
-    def _repr_html_(self) -> str:
-        from nncov.reports.notebook import subset_html
-
-        return subset_html(self)
+from nncov.selection.results import Subset as Subset
 
 
 def minimize(
