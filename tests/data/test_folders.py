@@ -134,7 +134,7 @@ def test_a_name_that_two_classes_have_finds_neither():
 def test_an_unreadable_image_is_named_and_skipped_only_on_request(tmp_path):
     folder(tmp_path, "a.png", "b.png", "c.png")
     (tmp_path / "b.png").write_bytes((tmp_path / "b.png").read_bytes()[:45])
-    with pytest.raises(nncov.NncovError, match=r"b\.png.*--skip-unreadable"):
+    with pytest.raises(nncov.NncovError, match=r"b\.png.*skip_unreadable=True"):
         nncov.measure(small_cnn(), tmp_path)
     run = nncov.measure(small_cnn(), tmp_path, skip_unreadable=True)
     assert run.table.index.tolist() == [0, 2] and "b.png" in run.warnings[0]
@@ -142,7 +142,7 @@ def test_an_unreadable_image_is_named_and_skipped_only_on_request(tmp_path):
 
 def test_images_of_several_sizes_need_a_size(tmp_path):
     folder(folder(tmp_path, "a.png"), "b.png", size=(9, 7))
-    with pytest.raises(nncov.NncovError, match=r"a.png is 6x6, b.png is 7x9.*--image-size"):
+    with pytest.raises(nncov.NncovError, match=r"a.png is 6x6, b.png is 7x9.*image_size="):
         nncov.measure(small_cnn(), tmp_path)
     assert nncov.measure(small_cnn(), tmp_path, image_size=5).inputs == 2
 

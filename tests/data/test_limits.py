@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save
 
 import nncov
-from nncov.data import sheets
 from nncov.data.classes import read_classes
+from nncov.data.formats import parquet
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
 from nncov.models.weights import head_size, read_weights
@@ -126,10 +126,10 @@ def test_parquet_is_limited_by_what_it_expands_to(tmp_path, monkeypatch):
     import pandas as pd
 
     pd.DataFrame({"text": ["long " * 200] * 2000}).to_parquet(tmp_path / "a.parquet")
-    assert len(sheets.read_sheet(tmp_path / "a.parquet", []).columns["text"]) == 2000
-    monkeypatch.setattr(sheets, "MAX_PARQUET_BYTES", 10**6)
+    assert len(parquet.read_parquet(tmp_path / "a.parquet", []).columns["text"]) == 2000
+    monkeypatch.setattr(parquet, "MAX_PARQUET_BYTES", 10**6)
     with pytest.raises(nncov.NncovError, match="over the limit"):
-        sheets.read_sheet(tmp_path / "a.parquet", [])
+        parquet.read_parquet(tmp_path / "a.parquet", [])
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

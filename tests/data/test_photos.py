@@ -10,7 +10,7 @@ from PIL import Image
 
 from nncov import NncovError
 from nncov.data import folder
-from nncov.data.ahead import map_ahead
+from nncov.data.prefetch import map_ahead
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
 from tests.support import outside
@@ -149,7 +149,7 @@ def test_what_systems_leave_is_ignored_and_odd_class_names_are_not(tmp_path):
 
 def test_a_picture_too_large_for_one_input_needs_a_size(tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "MAX_INPUT_BYTES", 11)
-    with pytest.raises(NncovError, match=r"over the limit.*--image-size"):
+    with pytest.raises(NncovError, match=r"over the limit.*image_size="):
         next(batches(shades(tmp_path, 1)))
     assert len(next(batches(tmp_path, resize=lambda image: image.resize((1, 1))))) == 1
 

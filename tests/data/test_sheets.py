@@ -113,9 +113,9 @@ def test_columns_labels_and_gaps(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (CLEAN, {"label": "income"}, "no column 'income'. Give --label one of: age, share, town, label"),
+        (CLEAN, {"label": "income"}, "no column 'income'. Give label= one of: age, share, town, label"),
         (CLEAN.replace("share", "target"), {}, "could be in target, label"),
-        ("a,b\nx y,z\n", {"takes_text": True}, "Give --text one of: a, b"),
+        ("a,b\nx y,z\n", {"takes_text": True}, "Give text= one of: a, b"),
         (CLEAN.replace("share", "age"), {}, "two columns called 'age'"),
         (CLEAN.replace("Örby", ""), {}, "line 3: town has no value"),
         (CLEAN.replace("Örby", "Ör,by"), {}, "line 3 has more cells"),
@@ -186,3 +186,28 @@ def test_json_numbers_may_be_quoted_among_numbers(tmp_path):
 def test_a_stray_value_is_named_by_its_place(tmp_path, text, name, message):
     with pytest.raises(nncov.NncovError, match=message):
         read(saved(tmp_path, text, name))
+
+
+def test_no_cell_is_changed_by_the_habits_of_pandas(tmp_path):
+    texts = ["NA", "null", "007", "1e3", "True"]
+    assert read(saved(tmp_path, "\n".join(["text", *texts])), takes_text=True)[0] == [(text,) for text in texts]
+    rows = [(2**53 + 1, 0.1 + 0.2), (None, 1 / 3)]
+    frame = pandas.DataFrame(rows, columns=["a", "b"], dtype=object)
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_parquet(tmp_path / "a.parquet")
+    saved(tmp_path, json.dumps([{"a": a, "b": b} for a, b in rows]), "a.json")
+    for name in ("a.csv", "a.parquet", "a.json"):
+        assert repr(read(tmp_path / name, takes_gaps=True)[0]) == repr(rows), name
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\nx,1,2\ny,3,4\nz,5,6,7\n", "line 2 has more cells"),
+        ('text,label\n"two\nlines",1\n\nx,1,2\n', "line 5 has more cells"),
+        ('text,label\n"open,1\nx,0\n"quoted",1\n', "line 2.*quote marks"),
+    ],
+)
+def test_rows_are_never_shifted_or_joined(tmp_path, text, message):
+    with pytest.raises(nncov.NncovError, match=message):
+        read(saved(tmp_path, text))

@@ -1,4 +1,4 @@
-"""Some inputs, as they were read."""
+"""A batch holds some inputs as they were read, with their indices and labels."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +14,11 @@ from nncov.data.records import Records
 from nncov.data.tensors import leaves, map_leaves
 from nncov.errors import NncovError
 
+UNLABELLED = -1
+
 
 class Arguments(NamedTuple):
-    """Inputs that are the very arguments of a call to the model."""
+    """These inputs are passed to the model exactly as they are, as `model(*args, **kwargs)`."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -24,42 +26,48 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """A batch holds some inputs of a data set, before any preprocessing."""
+
     inputs: Any
     """A tensor, or tuples, lists and dicts of them, with one row per input."""
     indices: Tensor
     """Each input's position in its data set."""
     labels: Tensor | None = None
-    """Class indices; -1 where an input has none."""
+    """The class index of each input, or `UNLABELLED`."""
     names: Sequence[str] | None = None
+    """What reports call each input: a file name, or the start of a text."""
     has_other_targets: bool = False
     """The data came with targets that are not classes."""
     made_for_model: bool = False
     """The user's code made these tensors, so they are most likely laid out as the model wants."""
     channels: str | None = None
-    """'first' or 'last', if the reader knows."""
+    """Whether the channels come 'first' or 'last', if the reader knows."""
     time_first: tuple[bool, ...] = ()
     """For each leaf of `inputs`, whether it came as (steps, batch, ...) and has been transposed."""
     targets: np.ndarray | None = None
     """The targets as they came, where they are one array of numbers."""
     records: Records | None = None
-    """Sentences or rows. `inputs` is None until the model's encoder has made it of them."""
+    """Sentences or rows. `inputs` is None until the model's encoder has turned them into tensors."""
 
     @classmethod
     def of_records(cls, records: Records, indices: Tensor) -> "Batch":
+        """Make a batch of texts or of rows of a table."""
         return cls(None, indices, names=records.descriptions(), made_for_model=True, records=records)
 
     @staticmethod
     def join(parts: Sequence["Batch"]) -> "Batch":
-        """Of batches that are each one tensor, or records, and alike."""
-        first, labelled = parts[0], any(part.labels is not None for part in parts)
-        labels = [torch.full((len(part),), -1) if part.labels is None else part.labels for part in parts]
+        """Concatenate batches that each hold one tensor, or records, of the same kind. Targets are dropped."""
+        first = parts[0]
+        has_labels = any(part.labels is not None for part in parts)
+        has_names = all(part.names for part in parts)
+        labels = [torch.full((len(part),), UNLABELLED) if part.labels is None else part.labels for part in parts]
         rows = [row for part in parts if part.records is not None for row in part.records.rows]
         return replace(
             first,
             inputs=None if first.inputs is None else torch.cat([part.inputs for part in parts]),
             indices=torch.cat([part.indices for part in parts]),
-            labels=torch.cat(labels) if labelled else None,
-            names=[name for part in parts for name in part.names or ()] if all(p.names for p in parts) else None,
+            labels=torch.cat(labels) if has_labels else None,
+            names=[name for part in parts for name in part.names or ()] if has_names else None,
             targets=None,
             records=None if first.records is None else replace(first.records, rows=rows),
         )
@@ -68,27 +76,31 @@ class Batch:
         return len(self.indices)
 
     def take(self, rows: Sequence[int] | slice) -> "Batch":
-        picks = list(range(len(self))[rows]) if isinstance(rows, slice) else list(rows)
-        at = rows if isinstance(rows, slice) else picks
+        """Return a batch of the inputs at the positions `rows`."""
+        positions = list(range(len(self))[rows]) if isinstance(rows, slice) else list(rows)
+        selection = rows if isinstance(rows, slice) else positions
 
-        def pick(leaf: Any) -> Any:
+        def select(leaf: Any) -> Any:
             if isinstance(leaf, PackedSequence):
                 padded, lengths = pad_packed_sequence(leaf, batch_first=True)
-                return pack_padded_sequence(padded[at], lengths[at], batch_first=True, enforce_sorted=False)
+                return pack_padded_sequence(
+                    padded[selection], lengths[selection], batch_first=True, enforce_sorted=False
+                )
             # Whatever has no row per input, such as a causal mask, is shared by all of them.
-            return leaf[at] if isinstance(leaf, Tensor | np.ndarray) and leaf.shape[:1] == (len(self),) else leaf
+            return leaf[selection] if isinstance(leaf, Tensor | np.ndarray) and leaf.shape[:1] == (len(self),) else leaf
 
         return replace(
             self,
-            inputs=map_leaves(pick, self.inputs),
-            indices=self.indices[at],
-            labels=None if self.labels is None else self.labels[at],
-            targets=None if self.targets is None else self.targets[at],
-            names=None if self.names is None else [self.names[row] for row in picks],
-            records=None if self.records is None else self.records.take(picks),
+            inputs=map_leaves(select, self.inputs),
+            indices=self.indices[selection],
+            labels=None if self.labels is None else self.labels[selection],
+            targets=None if self.targets is None else self.targets[selection],
+            names=None if self.names is None else [self.names[row] for row in positions],
+            records=None if self.records is None else self.records.take(positions),
         )
 
     def split(self, size: int | None) -> Iterator["Batch"]:
+        """Yield consecutive batches of at most `size` inputs."""
         if size is None or len(self) <= size:
             yield self
             return
@@ -96,20 +108,23 @@ class Batch:
             yield self.take(slice(start, start + size))
 
     def original_inputs(self) -> Any:
+        """Return the inputs with their axes in the order in which the user gave them."""
         return transposed(self.inputs, self.time_first) if self.time_first else self.inputs
 
 
-def transposed(inputs: Any, which: Sequence[bool]) -> Any:
-    flags = iter(which)
+def transposed(inputs: Any, time_first: Sequence[bool]) -> Any:
+    """Swap the first two axes of each leaf whose flag in `time_first` is set."""
+    flags = iter(time_first)
     return map_leaves(lambda leaf: leaf.transpose(0, 1) if next(flags) else leaf, inputs)
 
 
 def index_range(rows: range) -> Tensor:
+    """Return a range as a tensor of indices on the CPU."""
     return torch.arange(rows.start, rows.stop, rows.step, device="cpu")
 
 
 def content_hashes(batch: Batch) -> np.ndarray:
-    """64 bits for each input, from its bytes as they were read."""
+    """Hash each input's bytes, as they were read, to 64 bits. Stored fingerprints depend on these values."""
     if batch.records is not None:
         return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in batch.records.packed()], dtype=np.uint64)
     hashes = [0] * len(batch)
@@ -123,6 +138,7 @@ def content_hashes(batch: Batch) -> np.ndarray:
 
 
 def first_tensor(inputs: Any, origin: str) -> Tensor | PackedSequence:
+    """Return the first tensor among the inputs, or raise an error that names `origin` if there is none."""
     first = next((leaf for leaf in leaves(inputs) if isinstance(leaf, Tensor | PackedSequence)), None)
     if first is None or (isinstance(first, Tensor) and first.ndim == 0):
         raise NncovError(f"{origin} gives no batch of tensors or arrays. Give inputs, or (inputs, labels).")
@@ -130,12 +146,13 @@ def first_tensor(inputs: Any, origin: str) -> Tensor | PackedSequence:
 
 
 def count_inputs(inputs: Any, origin: str) -> int:
+    """Return the number of inputs in a batch of tensors."""
     first = first_tensor(inputs, origin)
     return int(first.batch_sizes[0]) if isinstance(first, PackedSequence) else len(first)
 
 
 def time_first_leaves(inputs: Any) -> tuple[bool, ...]:
-    """For inputs whose first tensor is (steps, batch, ...), which leaves are laid out so."""
+    """Tell for each leaf whether it is (steps, batch, ...), given that the first tensor is."""
     first = first_tensor(inputs, "The data")
     if not isinstance(first, Tensor) or first.ndim < 2:
         return ()

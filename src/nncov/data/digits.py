@@ -1,4 +1,4 @@
-"""The handwritten digits that come with scikit-learn, for the demo and the smoke presets."""
+"""Write the handwritten digits that come with scikit-learn as files, for the demo and the smoke presets."""
 
 import io
 from pathlib import Path
@@ -12,14 +12,18 @@ FORGOTTEN_DIGIT = 7
 
 
 def write_digits(folder: Path, seed: int = 0, enlarge: int = 1) -> Path:
-    """train.npz; full.npz, the rest; and test.npz, which is full.npz without its sevens."""
+    """Write train.npz, full.npz with the other digits, and test.npz, which is full.npz without its sevens."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     order = np.random.default_rng(seed).permutation(len(digits.target))
-    x, y = (digits.images[order] * (255 / 16)).round().astype(np.uint8), digits.target[order]
-    x, held_out = x.repeat(enlarge, 1).repeat(enlarge, 2), np.arange(len(y)) >= TRAINING_INPUTS
-    for name, rows in {"train": ~held_out, "test": held_out & (y != FORGOTTEN_DIGIT), "full": held_out}.items():
-        np.savez_compressed(archive := io.BytesIO(), x=x[rows], y=y[rows])
+    x = (digits.images[order] * (255 / 16)).round().astype(np.uint8)
+    x = x.repeat(enlarge, 1).repeat(enlarge, 2)
+    y = digits.target[order]
+    held_out = np.arange(len(y)) >= TRAINING_INPUTS
+    splits = {"train": ~held_out, "test": held_out & (y != FORGOTTEN_DIGIT), "full": held_out}
+    for name, rows in splits.items():
+        archive = io.BytesIO()
+        np.savez_compressed(archive, x=x[rows], y=y[rows])
         write_bytes(folder / f"{name}.npz", archive.getvalue())
     return folder

@@ -1,4 +1,4 @@
-"""A folder that `fuzz` or `attack` wrote, as data."""
+"""Read a folder that `fuzz` or `attack` wrote as data, and replace its files all at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,29 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.npy import whole_npz
+from nncov.data.formats.npy import load_npz
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import atomic_folder, first_bytes
 
-MANIFEST, FINDINGS, ORIGINALS = "findings.json", "findings.npz", "originals.npz"
-# Sentences and rows are also written as tables, with a row for each finding in both.
-FINDINGS_TABLE, ORIGINALS_TABLE = "findings.jsonl", "originals.jsonl"
+MANIFEST = "findings.json"
+FINDINGS = "findings.npz"
+ORIGINALS = "originals.npz"
+# Texts and rows are also written as tables, with a row for each finding in both.
+FINDINGS_TABLE = "findings.jsonl"
+ORIGINALS_TABLE = "originals.jsonl"
 _INCOMING = ".nncov-incoming"
 
 
 def findings_folder(data: Any) -> Path | None:
-    """The folder, if `data` names it or its findings."""
-    named = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
-    if not isinstance(named, str | Path):
+    """Return the findings folder that `data` names, directly or by one of its files, or else None."""
+    path = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
+    if not isinstance(path, str | Path):
         return None
-    folder = Path(named).parent if Path(named).name in (MANIFEST, FINDINGS) else Path(named)
+    folder = Path(path).parent if Path(path).name in (MANIFEST, FINDINGS) else Path(path)
     finish_interrupted_write(folder)
     return folder if (folder / MANIFEST).is_file() else None
 
 
 @contextmanager
 def atomic_files(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files replace those in `folder`: all of them, or after an error or a kill none.
+    """Yield a scratch folder whose files replace those in `folder`: all of them, or none after an error or a kill.
 
     No system renames several files in one step. So they arrive together as a hidden folder, and if the
     process dies while it moves them out of that, the next reader does the rest.
@@ -59,15 +62,17 @@ def finish_interrupted_write(folder: Path) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Check that an .npz file exists, and read all its arrays."""
     first_bytes(path)
-    return whole_npz(path)
+    return load_npz(path)
 
 
 def originals_of(folder: Path) -> np.ndarray | Path:
-    """For each finding, the input that it came from."""
+    """Return the input that each finding came from, as an array or as the path of a table."""
     if (folder / ORIGINALS_TABLE).exists():
         return folder / ORIGINALS_TABLE
-    findings, originals = read_arrays(folder / FINDINGS), read_arrays(folder / ORIGINALS)
+    findings = read_arrays(folder / FINDINGS)
+    originals = read_arrays(folder / ORIGINALS)
     if "source" not in findings or not np.isin(findings["source"], originals.get("source", ())).all():
         raise NncovError(f"The files in {folder} do not belong together. Copy or make the folder again.")
     return np.asarray(originals["x"][np.searchsorted(originals["source"], findings["source"])])

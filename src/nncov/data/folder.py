@@ -1,4 +1,4 @@
-"""A folder of images: class sub-folders, a table of labels, or no labels."""
+"""Read a folder of images, with labels from its sub-folders, from a table, or none."""
 
 import itertools
 import os
@@ -9,112 +9,136 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nncov.data.ahead import map_ahead
 from nncov.data.batch import Batch
-from nncov.data.images import EXTENSIONS, UnreadableImage, is_grey, open_image, to_pixels
-from nncov.data.labels import labels_from_names
-from nncov.data.labelsheet import read_label_sheet
+from nncov.data.images import UnreadableImage, is_greyscale, is_image_name, open_image, to_pixels
+from nncov.data.label_files import read_image_labels
+from nncov.data.labels import Labels, labels_from_names
+from nncov.data.prefetch import map_ahead
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
-from nncov.data.stored import MAX_INPUT_BYTES
-from nncov.errors import NncovError, format_count, format_list
+from nncov.data.stored_array import MAX_INPUT_BYTES
+from nncov.errors import NncovError, ResultWarning, format_count, format_list, option
 
 CHUNK_IMAGES = 64
 MAX_DEPTH = 32
+# A file with one of these names holds the labels of its folder.
 SHEETS = ("labels.csv", "labels.tsv", "metadata.csv")
-_CLUTTER = ("__macosx", "__pycache__", "$recycle.bin", "#recycle", "system volume information")
+_SYSTEM_FOLDERS = ("__macosx", "__pycache__", "$recycle.bin", "#recycle", "system volume information")
 
 
-class FolderSource(Source):
+class ImageFolderSource(Source):
+    """This source decodes the images below a folder in the order of their paths, or one image file."""
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.root, self._options = path if path.is_dir() else path.parent, options
-        self.files = sorted(_images(path), key=lambda name: name.split("/")) if path.is_dir() else [path.name]
+        if path.is_dir():
+            self.root = path
+            self.files = sorted(_list_images(path), key=lambda file: file.split("/"))
+        else:
+            self.root = path.parent
+            self.files = [path.name]
         if not self.files:
             raise NncovError(f"{path} holds no images. For arrays, name the .npz, .npy or IDX file itself.")
         super().__init__(str(path), len(self.files))
-        self._colours = options.colours
-        self._first: tuple[str, tuple[int, ...]] | None = None
-        self._labels = None
-        sheet = options.labels
-        if sheet is None and path.is_dir():
-            sheet = next((file for file in sorted(path.iterdir()) if file.name.lower() in SHEETS), None)
-        if sheet is not None:
-            table = read_label_sheet(sheet, self.files)
-            names = [table.get(name, "") for name in self.files]
-        else:
-            names = [name.partition("/")[0] if "/" in name else "" for name in self.files]
-        if any(names):
-            labels = labels_from_names(names, str(sheet or path), options.classes, options.model_classes)
-            self._labels, self.guessed_classes = labels.values, labels.guessed
-            if bare := [name for name, label in zip(self.files, names, strict=True) if not label]:
-                self.warnings.append(
-                    f"{format_count(len(bare), 'image')} in {path} without a label: {format_list(bare)}."
-                )
+        self._options = options
+        self._channels = options.colours
+        self._first_image: tuple[str, tuple[int, ...]] | None = None
+        """The file name and shape of the first image that was read. All others must have that shape."""
+        self._labels = self._read_labels(path)
+        self.guessed_classes = self._labels.guessed_classes
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
-        skipped: list[str] = []
-        rest = self.clipped(rows)
-        # The first picture settles the colours and the size, and so how many may be held at once.
-        first = None
-        while rest and (first := self._picture(rest[0])) is None:
-            skipped.append(self.files[rest[0]])
-            rest = rest[1:]
-        if first is not None:
-            self._first = self._first or (self.files[rest[0]], first.shape)
-            handy = min(CHUNK_IMAGES, default_chunk_size(first.nbytes))
-            # Whole batches are decoded ahead, so that the next is ready when the model has done with this one.
-            with closing(map_ahead(self._picture, rest[1:], size or handy)) as others:
-                decoded = itertools.chain([first], others)
-                for part in chunks(rest, size or handy):
-                    pictures = dict(zip(part, decoded, strict=False))
-                    skipped += [self.files[row] for row in part if pictures[row] is None]
-                    if readable := {row: pixels for row, pixels in pictures.items() if pixels is not None}:
-                        yield self._batch(readable)
-        if skipped:
-            self.warnings.append(
-                f"Skipped {format_count(len(skipped), 'unreadable image')} in {self.name}: {format_list(skipped, 20)}."
-            )
+        rows = self.clip(rows)
+        skipped_files: list[str] = []
+        # The first image is decoded alone. It settles the channels and the size, and so how many fit in memory.
+        for position, row in enumerate(rows):
+            first_image = self._decode(row)
+            if first_image is not None:
+                yield from self._read_batches(rows[position:], first_image, size, skipped_files)
+                break
+            skipped_files.append(self.files[row])
+        if skipped_files:
+            count = format_count(len(skipped_files), "unreadable image")
+            message = f"Skipped {count} in {self.name}: {format_list(skipped_files, 20)}."
+            self.warnings.append(ResultWarning("unreadable-images-skipped", message))
 
-    def _batch(self, pictures: dict[int, np.ndarray]) -> Batch:
-        at, names = torch.tensor(list(pictures)), [self.files[row] for row in pictures]
-        labels = None if self._labels is None else self._labels[at]
-        return Batch(torch.from_numpy(np.stack(list(pictures.values()))), at, labels, names, channels="last")
+    def _read_batches(
+        self, rows: range, first_image: np.ndarray, size: int | None, skipped_files: list[str]
+    ) -> Iterator[Batch]:
+        """Yield the images at `rows`, whose first is decoded already, and add unreadable ones to `skipped_files`."""
+        if self._first_image is None:
+            self._first_image = (self.files[rows[0]], first_image.shape)
+        size = size or min(CHUNK_IMAGES, default_chunk_size(first_image.nbytes))
+        # A whole batch is decoded ahead, so that it is ready when the model has finished the one before.
+        with closing(map_ahead(self._decode, rows[1:], size)) as other_images:
+            all_images = itertools.chain([first_image], other_images)
+            for chunk in chunks(rows, size):
+                images = {row: image for row, image in zip(chunk, all_images, strict=False) if image is not None}
+                skipped_files += [self.files[row] for row in chunk if row not in images]
+                if images:
+                    yield self._make_batch(images)
 
-    def _picture(self, row: int) -> np.ndarray | None:
-        """None for one that is skipped."""
-        name = self.files[row]
+    def _make_batch(self, images: dict[int, np.ndarray]) -> Batch:
+        rows = list(images)
+        inputs = torch.from_numpy(np.stack(list(images.values())))
+        batch = Batch(inputs, torch.tensor(rows), names=[self.files[row] for row in rows], channels="last")
+        return self._labels.attach(batch, rows)
+
+    def _read_labels(self, path: Path) -> Labels:
+        """Take the labels from a label file if there is one, and else from the names of the sub-folders."""
+        label_file = self._options.labels
+        if label_file is None and path.is_dir():
+            label_file = next((file for file in sorted(path.iterdir()) if file.name.lower() in SHEETS), None)
+        if label_file is not None:
+            names_by_file = read_image_labels(label_file, self.files)
+            names = [names_by_file.get(file, "") for file in self.files]
+        else:
+            names = [file.partition("/")[0] if "/" in file else "" for file in self.files]
+        if not any(names):
+            return Labels(None)
+        unlabelled = [file for file, name in zip(self.files, names, strict=True) if not name]
+        if unlabelled:
+            message = f"{path} has {format_count(len(unlabelled), 'image')} without a label: {format_list(unlabelled)}."
+            self.warnings.append(ResultWarning("unlabelled-images", message))
+        return labels_from_names(names, str(label_file or path), self._options.classes, self._options.model_classes)
+
+    def _decode(self, row: int) -> np.ndarray | None:
+        """Return an image as (height, width, channels), or None if it is unreadable and may be skipped."""
+        file = self.files[row]
         try:
-            image = open_image(self.root / name)
+            image = open_image(self.root / file)
         except UnreadableImage:
             if self._options.skip_unreadable:
                 return None
             raise
-        self._colours = self._colours or (1 if is_grey(image) else 3)
-        if self._options.resize is None and image.width * image.height * self._colours > MAX_INPUT_BYTES:
+        if not self._channels:
+            self._channels = 1 if is_greyscale(image) else 3
+        if self._options.resize is None and image.width * image.height * self._channels > MAX_INPUT_BYTES:
             raise NncovError(
-                f"{self.root / name} is {image.height}x{image.width}, over the limit of {MAX_INPUT_BYTES // 2**20} MiB "
-                "for one input. Give the model's size with --image-size."
+                f"{self.root / file} is {image.height}x{image.width}, over the limit of {MAX_INPUT_BYTES // 2**20} MiB "
+                f"for one input. Give the model's size with {option('image_size')}."
             )
-        pixels = to_pixels(image, self._colours, self._options.resize)
-        first, shape = self._first or (name, pixels.shape)
+        pixels = to_pixels(image, self._channels, self._options.resize)
+        first_file, shape = self._first_image or (file, pixels.shape)
         if pixels.shape != shape:
             raise NncovError(
-                f"The images in {self.name} differ in size: {first} is {shape[0]}x{shape[1]}, {name} is "
-                f"{pixels.shape[0]}x{pixels.shape[1]}. Give the model's size with --image-size."
+                f"The images in {self.name} differ in size: {first_file} is {shape[0]}x{shape[1]}, {file} is "
+                f"{pixels.shape[0]}x{pixels.shape[1]}. Give the model's size with {option('image_size')}."
             )
         return pixels
 
 
-def _images(root: Path) -> Iterator[str]:
-    """Relative paths. Hidden files, and the folders that archivers and file servers leave, do not count."""
+def _list_images(root: Path) -> Iterator[str]:
+    """Yield the relative paths of all images, except in hidden folders and those of archivers and file servers."""
 
-    def refuse(error: OSError) -> None:
+    def raise_error(error: OSError) -> None:
         raise NncovError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
 
-    for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+    for folder, subfolders, files in os.walk(root, onerror=raise_error, followlinks=True):
         relative = Path(folder).relative_to(root)
         if len(relative.parts) > MAX_DEPTH:
             raise NncovError(f"{root} is nested more than {MAX_DEPTH} deep. Look for a link to a parent folder.")
-        folders[:] = [name for name in folders if not name.startswith((".", "@")) and name.lower() not in _CLUTTER]
+        subfolders[:] = [
+            name for name in subfolders if not name.startswith((".", "@")) and name.lower() not in _SYSTEM_FOLDERS
+        ]
         for name in files:
-            if not name.startswith(".") and Path(name).suffix.lower() in EXTENSIONS:
+            if not name.startswith(".") and is_image_name(name):
                 yield (relative / name).as_posix()

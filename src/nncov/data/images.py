@@ -1,31 +1,36 @@
-"""Decodes image files. Safe to call from several threads."""
+"""Decode image files with Pillow. Several threads may do so at once."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from nncov.errors import NncovError, describe_error
+from nncov.errors import NncovError, describe_error, option
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .mpo .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif .heic .heif .hif"
 EXTENSIONS = frozenset(_SUFFIXES.split())
 MAX_PIXELS = 2**27
-# Pillow picks a decoder by content. Some of the others start outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
+# Pillow picks a decoder by content. Some decoders that are not listed here start outside programs.
+_DECODERS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
 
 
 class UnreadableImage(NncovError):
-    pass
+    """An image file cannot be decoded."""
+
+
+def is_image_name(name: str) -> bool:
+    """Tell whether a file name has the suffix of an image."""
+    return PurePosixPath(name).suffix.lower() in EXTENSIONS
 
 
 def open_image(path: Path) -> Image.Image:
-    """Decoded, and turned upright as its EXIF data says."""
+    """Decode an image, and turn it upright as its EXIF data says."""
     Image.init()
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        with Image.open(path, formats=[name for name in _DECODERS if name in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
@@ -35,11 +40,12 @@ def open_image(path: Path) -> Image.Image:
             return image
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
         raise UnreadableImage(
-            f"Cannot read the image {path}: {_advice(path, error)}, or pass --skip-unreadable."
+            f"Cannot read the image {path}: {_describe_failure(path, error)}, or pass {option('skip_unreadable', True)}."
         ) from error
 
 
-def _advice(path: Path, error: Exception) -> str:
+def _describe_failure(path: Path, error: Exception) -> str:
+    """Say why an image could not be decoded, and what to do about it."""
     if isinstance(error, Image.DecompressionBombError):
         return f"it is over the limit of {MAX_PIXELS:,} pixels. Scale it down"
     if not isinstance(error, UnidentifiedImageError):
@@ -53,12 +59,13 @@ def _advice(path: Path, error: Exception) -> str:
     return "not a known image format. Replace it"
 
 
-def is_grey(image: Image.Image) -> bool:
+def is_greyscale(image: Image.Image) -> bool:
+    """Tell whether an image has one channel of grey. A palette may hold any colours."""
     return Image.getmodebase(image.mode) == "L" and not image.mode.startswith("P")
 
 
-def to_pixels(image: Image.Image, colours: int, resize: Callable[[Image.Image], Image.Image] | None) -> np.ndarray:
-    """8-bit (height, width, colours). Transparency is dropped, as training pipelines drop it."""
+def to_pixels(image: Image.Image, channels: int, resize: Callable[[Image.Image], Image.Image] | None) -> np.ndarray:
+    """Convert an image to uint8 (height, width, channels). Transparency is dropped, as in training pipelines."""
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit values at 255, where they have to be scaled.
         image = Image.fromarray(((np.asarray(image, np.int32).clip(0, 65535) + 128) // 257).astype(np.uint8))
@@ -66,6 +73,7 @@ def to_pixels(image: Image.Image, colours: int, resize: Callable[[Image.Image], 
         image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")
-    if image.mode != (mode := {1: "L", 4: "RGBA"}.get(colours, "RGB")):
+    mode = {1: "L", 4: "RGBA"}.get(channels, "RGB")
+    if image.mode != mode:
         image = image.convert(mode)
     return np.atleast_3d(np.asarray(image if resize is None else resize(image)))

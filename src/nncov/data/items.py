@@ -1,4 +1,4 @@
-"""Tells inputs from labels in what a Dataset or a DataLoader yields."""
+"""Tell inputs from labels in the items that a Dataset or a DataLoader yields."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,29 +12,34 @@ _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Arity(NamedTuple):
-    """How many positional arguments the model takes."""
+    """This is the range of the number of positional arguments that a model takes."""
 
     least: int = 1
     most: int = 1
 
 
 def split_item(item: Any, arity: Arity) -> tuple[Any, Any]:
-    """The inputs, and the targets or None."""
+    """Split an item into its inputs and its targets, which are None if it has none."""
     if isinstance(item, Mapping):
         key = next((key for key in _LABEL_KEYS if key in item), None)
         return {name: value for name, value in item.items() if name != key}, item[key] if key else None
     if not isinstance(item, tuple | list) or isinstance(item, PackedSequence) or isinstance(item[0], str):
         return item, None
+    # The model's required arguments come first. Optional ones follow, up to what looks like labels.
     count = 1
     if isinstance(item[0], Tensor | np.ndarray):
         count = min(arity.least, len(item))
-        while count < min(arity.most, len(item)) and not _looks_like_labels(item[count], count == len(item) - 1):
+        while count < min(arity.most, len(item)):
+            if count == len(item) - 1 and _looks_like_labels(item[count]):
+                break
             count += 1
-    return item[0] if count == 1 else tuple(item[:count]), item[count] if count < len(item) else None
+    inputs = item[0] if count == 1 else tuple(item[:count])
+    targets = item[count] if count < len(item) else None
+    return inputs, targets
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """Also for the byte orders, strides and types that torch cannot take or compute with."""
+    """Convert an array to a tensor, also if torch cannot take its byte order, strides or type as they are."""
     dtype = array.dtype.newbyteorder("=")
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int64)
@@ -43,10 +48,11 @@ def as_tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 
-def _looks_like_labels(value: Any, last: bool) -> bool:
+def _looks_like_labels(value: Any) -> bool:
+    """Tell whether the last part of an item holds one number, or one row of probabilities, for each input."""
     if not isinstance(value, Tensor | np.ndarray):
-        return last
+        return True
     if value.ndim < 2 or value.shape[1:] == (1,):
-        return last
-    floating = value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f"
-    return last and floating and value.ndim == 2 and bool((abs(value.sum(1) - 1) < 1e-3).all())
+        return True
+    is_float = value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f"
+    return is_float and value.ndim == 2 and bool((abs(value.sum(1) - 1) < 1e-3).all())

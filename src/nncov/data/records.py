@@ -1,4 +1,4 @@
-"""Sentences, or rows of a table, as they were read. A model's encoder turns them into tensors."""
+"""Records are texts, or rows of a table, as they were read. A model's encoder turns them into tensors."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -8,35 +8,42 @@ from typing import Any
 import numpy as np
 
 Row = tuple[Any, ...]
-"""Text, numbers, and None for an empty cell."""
+"""The values of one record: strings, numbers, and None for an empty cell."""
 
 MAX_DESCRIPTION = 300
+# Columns that nncov adds to a table start with this, and are left out when the table is read as data.
+RESERVED_PREFIX = "nncov_"
 
 
 @dataclass(frozen=True, eq=False)
 class Records:
+    """This is a list of records that have the same columns."""
+
     columns: tuple[str, ...]
     rows: Sequence[Row]
     is_text: bool
-    """Then there is one column, or two for pairs of texts."""
+    """Whether the records are texts. There is then one column, or two for pairs of texts."""
     label: str = "label"
-    """What the column of labels is called."""
+    """The name of the label column, which is not among `columns`."""
 
     @classmethod
     def of_texts(cls, texts: Iterable[str]) -> "Records":
-        return cls(("text",), [(str(text),) for text in texts], True)
+        """Make one record of each text."""
+        return cls(("text",), [(str(text),) for text in texts], is_text=True)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, rows: Iterable[int]) -> "Records":
+        """Return the records at the positions `rows`."""
         return replace(self, rows=[self.rows[row] for row in rows])
 
-    def column(self, at: int) -> list[Any]:
-        return [row[at] for row in self.rows]
+    def column(self, position: int) -> list[Any]:
+        """Return the values of one column."""
+        return [row[position] for row in self.rows]
 
     def for_user(self) -> Any:
-        """A list of texts, or a pandas DataFrame of rows or of pairs of texts."""
+        """Return the records as a user's encoder or oracle gets them: a list of texts, or else a DataFrame."""
         if self.is_text and len(self.columns) == 1:
             return self.column(0)
         import pandas
@@ -44,38 +51,42 @@ class Records:
         return pandas.DataFrame(self.rows, columns=self.columns).fillna(np.nan).infer_objects()
 
     def descriptions(self) -> list[str]:
-        """What reports call each."""
+        """Describe each record in a short text for reports."""
         texts = (" | ".join(row) if self.is_text else describe(self.columns, row) for row in self.rows)
         return [text if len(text) <= MAX_DESCRIPTION else text[: MAX_DESCRIPTION - 1] + "…" for text in texts]
 
     def packed(self) -> np.ndarray:
-        """Each as a JSON list, so that they fit an array."""
+        """Encode each record as a JSON list, so that all fit in one array. Content hashes are made of these."""
         return np.array([json.dumps(row) for row in self.rows], dtype=object)
 
-    def unpacked(self, packed: Iterable[str | bytes]) -> "Records":
-        return replace(self, rows=[tuple(json.loads(text)) for text in packed])
+    def unpacked(self, json_rows: Iterable[str | bytes]) -> "Records":
+        """Return records with the same columns as these, and with rows decoded from JSON lists."""
+        return replace(self, rows=[tuple(json.loads(text)) for text in json_rows])
 
     def form(self) -> dict[str, Any]:
-        """All but the rows."""
+        """Return everything but the rows, as it is stored in a findings folder."""
         return {"columns": list(self.columns), "is_text": self.is_text, "label": self.label}
 
     @classmethod
-    def from_form(cls, form: dict[str, Any]) -> "Records":
-        return cls(tuple(form["columns"]), [], form["is_text"], form["label"])
+    def from_form(cls, schema: dict[str, Any]) -> "Records":
+        """Make an empty list of records with the stored columns."""
+        return cls(tuple(schema["columns"]), [], schema["is_text"], schema["label"])
 
-    def as_dicts(self, labels: Iterable[Any], **more: Iterable[Any]) -> list[dict[str, Any]]:
-        """With their labels, and with `more` under names that the readers leave out."""
-        columns = {self.label: labels, **{f"nncov_{name}": values for name, values in more.items()}}
-        rests = zip(*columns.values(), strict=True)
+    def as_dicts(self, labels: Iterable[Any], **extra_columns: Iterable[Any]) -> list[dict[str, Any]]:
+        """Return each record as a dict with its label, and with `extra_columns` under reserved names."""
+        added = {self.label: labels, **{RESERVED_PREFIX + name: values for name, values in extra_columns.items()}}
+        names = (*self.columns, *added)
         return [
-            dict(zip((*self.columns, *columns), (*row, *rest), strict=True))
-            for row, rest in zip(self.rows, rests, strict=True)
+            dict(zip(names, (*row, *added_values), strict=True))
+            for row, *added_values in zip(self.rows, *added.values(), strict=True)
         ]
 
 
 def describe(columns: Sequence[str], row: Row) -> str:
+    """Write a row of a table as in "age=39, town=Oslo"."""
     return ", ".join(f"{column}={'' if value is None else value}" for column, value in zip(columns, row, strict=True))
 
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+    """Encode rows as the text of a JSON Lines file."""
     return "".join(json.dumps(row) + "\n" for row in rows)

@@ -1,4 +1,4 @@
-"""What all readers have in common."""
+"""A source is one file, folder or Python object that gives inputs in batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,60 +10,80 @@ from PIL import Image
 from nncov.data.batch import Batch
 from nncov.data.classes import Classes
 from nncov.data.items import Arity
+from nncov.errors import ResultWarning
 
-CHUNK_INPUTS = 256
+MIN_CHUNK_INPUTS = 4
+MAX_CHUNK_INPUTS = 256
 CHUNK_BYTES = 2**24
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """These are the user's choices and the facts about the model that decide how data is read."""
+
     role: str = "test"
-    """'test' or 'train': chooses among the arrays of a file that holds both."""
+    """Either 'test' or 'train'. It chooses among the arrays of a file that holds both."""
     labels: Path | None = None
+    """A separate file with the labels."""
     classes: Classes | None = None
+    """The class names that the user gave."""
     model_classes: Classes | None = None
     """The model's own class names. They are used only if they explain every label."""
     skip_unreadable: bool = False
+    """Whether a damaged image, or a row with an empty cell, is skipped rather than an error."""
     resize: Callable[[Image.Image], Image.Image] | None = None
+    """Brings a decoded image to the model's size."""
     colours: int | None = None
+    """The number of channels that the model takes, if it is known."""
     arity: Arity = field(default_factory=Arity)
     batch_axis: int | None = None
+    """The axis of Python data that counts the inputs, or None to work it out."""
     label: str | None = None
+    """The name of a table's label column."""
     text: Sequence[str] = ()
+    """The names of a table's text columns."""
     columns: Sequence[str] = ()
+    """The names of a table's input columns."""
     takes_text: bool = False
+    """Whether the model has a tokenizer."""
     takes_gaps: bool = False
+    """Whether the user's encoder deals with the empty cells of a table."""
 
 
 class Source(ABC):
-    """One file, folder or Python object."""
+    """A source gives the inputs of one file, folder or Python object. Subclasses implement `read`."""
 
     def __init__(self, name: str, length: int | None) -> None:
         self.name = name
         self.length = length
-        """None for an iterable, until it has been read to its end."""
+        """The number of inputs. For an iterable it is None until the end has been read."""
         self.estimate = length
-        """The likely length, for progress bars."""
-        self.warnings: list[str] = []
+        """The likely number of inputs, for progress bars."""
+        self.warnings: list[ResultWarning] = []
         self.columns: list[str] | None = None
-        """The input columns, for a table."""
+        """The names of the input columns, for a table."""
         self.shuffled = False
-        """The order changes from one reading to the next."""
+        """Whether the order changes from one reading to the next."""
         self.guessed_classes: list[str] | None = None
-        """Class names that were numbered in alphabetical order, for want of a mapping."""
+        """The class names, if they had to be numbered in alphabetical order."""
 
     @abstractmethod
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
-        """The inputs at `rows`, which may reach past the end, in batches of `size` or of a handy size."""
+        """Yield the inputs at `rows`, which may reach past the end. Without a batch `size`, the source chooses."""
 
-    def clipped(self, rows: range) -> range:
-        return rows if self.length is None else range(rows.start, min(rows.stop, self.length), rows.step)
+    def clip(self, rows: range) -> range:
+        """Cut `rows` off at the end of the source, if that is known."""
+        if self.length is None:
+            return rows
+        return range(rows.start, min(rows.stop, self.length), rows.step)
 
 
 def chunks(rows: range, size: int) -> Iterator[range]:
+    """Split a range into consecutive ranges of at most `size` rows."""
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def default_chunk_size(input_bytes: int) -> int:
-    """A power of two, so that it splits evenly into the batches that the model is given."""
-    return min(CHUNK_INPUTS, 1 << (max(4, CHUNK_BYTES // max(1, input_bytes)).bit_length() - 1))
+    """Choose how many inputs to read at once. It is a power of two, so that it splits evenly into batches."""
+    fitting_inputs = max(MIN_CHUNK_INPUTS, CHUNK_BYTES // max(1, input_bytes))
+    return min(MAX_CHUNK_INPUTS, 1 << (fitting_inputs.bit_length() - 1))

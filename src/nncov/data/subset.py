@@ -1,4 +1,4 @@
-"""Writes part of a suite as data that can be read again."""
+"""Write part of a suite as data that can be read again."""
 
 import csv
 import io
@@ -11,21 +11,22 @@ import numpy as np
 import torch
 
 from nncov.data.batch import content_hashes
-from nncov.data.folder import FolderSource
+from nncov.data.folder import ImageFolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
 from nncov.io.files import atomic_file, atomic_folder, check_writable, write_text
 from nncov.io.spreadsheet import as_csv
 
-_TABLES = (".csv", ".tsv", ".jsonl")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 
 def check_destination(path: Path, data: Any) -> None:
+    """Raise an error before any work if a subset of `data` cannot go to `path`, or would destroy something there."""
     parts = data if isinstance(data, list | tuple) else [data]
     if any(isinstance(part, str | Path) and Path(part).resolve() == path.resolve() for part in parts):
         raise NncovError(f"{path} is the suite itself, and writing it would lose inputs. Choose another name.")
-    if path.suffix.lower() in (".npz", *_TABLES):
+    if path.suffix.lower() in (".npz", *_TABLE_SUFFIXES):
         check_writable(path)
         if path.is_file() and not _is_subset(path):
             raise NncovError(f"{path} exists and is not a subset, so it is kept. Remove it, or choose another name.")
@@ -43,12 +44,15 @@ def check_destination(path: Path, data: Any) -> None:
 
 
 def write_subset(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray, hashes: np.ndarray) -> None:
-    """`indices` ascend; `labels` and `hashes` are of those inputs."""
+    """Write the inputs at the ascending `indices` in the format that `path` names.
+
+    `labels` and `hashes` belong to those inputs. The hashes show whether the data has changed since it was measured.
+    """
     if not len(indices):
         raise NncovError(
             "The suite covers nothing under these criteria, so there is no subset to write. Choose others."
         )
-    if path.suffix.lower() in _TABLES:
+    if path.suffix.lower() in _TABLE_SUFFIXES:
         _write_table(path, suite, indices, labels)
     elif path.suffix.lower() == ".npz":
         _write_arrays(path, suite, indices, labels, hashes)
@@ -57,7 +61,8 @@ def write_subset(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
 
 
 def _is_subset(path: Path) -> bool:
-    if path.suffix.lower() in _TABLES:
+    """Tell whether nncov wrote this file as a subset, so that it may be replaced."""
+    if path.suffix.lower() in _TABLE_SUFFIXES:
         return b"nncov_source" in path.read_bytes().partition(b"\n")[0]
     try:
         with zipfile.ZipFile(path) as archive:
@@ -67,10 +72,14 @@ def _is_subset(path: Path) -> bool:
 
 
 def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray, hashes: np.ndarray) -> None:
+    """Write the inputs, their labels and their indices as an .npz file."""
     remedy = "Leave out the output, and pick the inputs at `kept` yourself."
-    inputs, targets, found = [], [], []
+    inputs = []
+    targets = []
+    hashes_read = []
     for batch in suite.batches(None):
-        if rows := np.flatnonzero(np.isin(batch.indices.numpy(), indices)).tolist():
+        rows = np.flatnonzero(np.isin(batch.indices.numpy(), indices)).tolist()
+        if rows:
             part = batch.take(rows)
             if part.records is not None:
                 raise UsageError(f"Text and tables are written as .csv, .tsv or .jsonl, not as {path}.")
@@ -79,14 +88,15 @@ def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndar
             x = part.inputs.detach().cpu()
             inputs.append((x.float() if x.dtype == torch.bfloat16 else x).numpy())
             targets.append(part.targets)
-            found += content_hashes(part).tolist()
-    if found != hashes.tolist():
+            hashes_read += content_hashes(part).tolist()
+    if hashes_read != hashes.tolist():
         raise NncovError(f"The data differs on a second reading, as a generator or a shuffling loader does. {remedy}")
     if len({(x.shape[1:], x.dtype) for x in inputs}) > 1:
         raise NncovError(f"The inputs differ in shape or type, and do not fit one array. {remedy}")
     arrays: dict[str, Any] = {"x": np.concatenate(inputs), "source": indices}
-    if known := [part for part in targets if part is not None]:
-        arrays["y"] = np.concatenate(known)
+    targets_read = [part for part in targets if part is not None]
+    if targets_read:
+        arrays["y"] = np.concatenate(targets_read)
     if (labels >= 0).any():
         arrays["y"] = labels
     with atomic_file(path) as scratch, scratch.open("wb") as file:
@@ -94,26 +104,29 @@ def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndar
 
 
 def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:
+    """Write texts or rows as a table, with their labels and their indices."""
     rows: list[dict[str, Any]] = []
-    known = dict(zip(indices.tolist(), labels.tolist(), strict=True))
+    label_by_index = dict(zip(indices.tolist(), labels.tolist(), strict=True))
     for batch in suite.batches(None):
-        part = batch.take([row for row, index in enumerate(batch.indices.tolist()) if index in known])
+        part = batch.take([row for row, index in enumerate(batch.indices.tolist()) if index in label_by_index])
         if part.records is None:
             raise UsageError(f"Only text and tables can be written as {path.suffix}. Give a name that ends in .npz.")
-        own = [known[index] if known[index] >= 0 else None for index in part.indices.tolist()]
+        row_labels = [label_by_index[index] if label_by_index[index] >= 0 else None for index in part.indices.tolist()]
         if part.targets is not None and labels.max() < 0:
-            own = [None if np.isnan(value) else value for value in part.targets.tolist()]
-        rows += part.records.as_dicts(own, source=part.indices.tolist())
+            row_labels = [None if np.isnan(value) else value for value in part.targets.tolist()]
+        rows += part.records.as_dicts(row_labels, source=part.indices.tolist())
     if len(rows) != len(indices):
         raise NncovError("The data differs on a second reading, as a generator does. Use the indices in `kept`.")
-    suffix = path.suffix.lower()
-    write_text(
-        path, json_lines(rows) if suffix == ".jsonl" else as_csv(rows, "," if suffix == ".csv" else "\t", exact=True)
-    )
+    if path.suffix.lower() == ".jsonl":
+        write_text(path, json_lines(rows))
+    else:
+        separator = "," if path.suffix.lower() == ".csv" else "\t"
+        write_text(path, as_csv(rows, separator, exact=True))
 
 
 def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:
-    folders = [source for source in suite.sources if isinstance(source, FolderSource)]
+    """Copy the image files to a new folder, with a table of their labels."""
+    folders = [source for source in suite.sources if isinstance(source, ImageFolderSource)]
     files = [
         (folder.root / name, f"{number}/{name}" if len(folders) > 1 else name)
         for number, folder in enumerate(folders)

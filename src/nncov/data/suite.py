@@ -1,60 +1,83 @@
-"""Several sources read as one, with a limit and a shard."""
+"""Open the data that a user names, and read its sources as one suite of inputs."""
 
 import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
-from nncov.data.readers import open_source
+from nncov.data.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
+from nncov.data.folder import ImageFolderSource
+from nncov.data.formats.python import open_python_data
+from nncov.data.images import is_image_name
+from nncov.data.label_files import read_label_array
+from nncov.data.sheets import TABLE_FORMATS, find_array_format, list_formats, read_sheet
 from nncov.data.source import ReadOptions, Source
-from nncov.errors import UsageError
+from nncov.data.tabular import SheetSource
+from nncov.errors import NncovError, UsageError, option
+from nncov.io.files import first_bytes
+from nncov.io.user_code import call_factory, load_object
 
 Shard = tuple[int, int]
+"""The shard (i, n) is every n-th input, from input i on."""
+
+_PICKLE_START = b"\x80"
+# Two characters before the colon, so that a Windows drive letter does not count.
+_FACTORY_SPEC = re.compile(r"[^:]{2}:[\w.]+$")
+_PATH_OR_FACTORY = re.compile(r"\S*(\w\.\w+|/\S*|\w:\w[\w.]*)")
 
 
 @dataclass(frozen=True, eq=False)
 class Suite:
+    """A suite reads several sources as one data set, up to a limit, and perhaps only one shard of it."""
+
     sources: Sequence[Source]
     limit: int | None = None
     shard: Shard | None = None
-    """(i, n): every n-th input, from input i on."""
-    _started: Iterator[Batch] | None = None
+    _started_batches: Iterator[Batch] | None = None
 
     @property
     def names(self) -> list[str]:
+        """The names of the sources."""
         return [source.name for source in self.sources]
 
     @property
     def estimate(self) -> int | None:
+        """The likely number of inputs, or None if a source cannot tell."""
         lengths = [source.estimate for source in self.sources]
         if None in lengths:
             return None
+        total = sum(length or 0 for length in lengths)
         first, step = self.shard or (0, 1)
-        return len(range(first, min(sum(filter(None, lengths)), self.limit or sys.maxsize), step))
+        return len(range(first, min(total, self.limit or sys.maxsize), step))
 
     def check_order(self) -> None:
-        """For results that name inputs by their index."""
-        for source in self.sources:
-            if source.shuffled:
-                raise UsageError(f"Indices would mean nothing, because {source.name} shuffles. Use shuffle=False.")
+        """Raise an error if a source shuffles. Results that name inputs by their index need a fixed order."""
+        shuffled = [source.name for source in self.sources if source.shuffled]
+        if shuffled:
+            raise UsageError(f"Indices would mean nothing, because {shuffled[0]} shuffles. Use shuffle=False.")
 
     def peeked(self) -> tuple["Suite", Batch | None]:
-        """The first batch, and a suite that still gives it, even if the data can be read only once."""
+        """Read the first batch. Return a suite that still gives it, even if the data can be read only once, and it."""
         batches = self.batches(None)
         first = next(batches, None)
-        return replace(self, _started=itertools.chain([first] if first else [], batches)), first
+        if first:
+            batches = itertools.chain([first], batches)
+        return replace(self, _started_batches=batches), first
 
     def batches(self, size: int | None) -> Iterator[Batch]:
-        return self._started or self._read(size)
+        """Yield all inputs, with indices that count through all sources. Without a `size`, each source chooses."""
+        return self._started_batches or self._read(size)
 
     def _read(self, size: int | None) -> Iterator[Batch]:
         first, step = self.shard or (0, 1)
-        offset, stop = 0, self.limit or sys.maxsize
+        stop = self.limit or sys.maxsize
+        offset = 0
         for source in self.sources:
             if offset >= stop:
                 return
@@ -70,37 +93,98 @@ def open_suite(
     limit: int | None = None,
     shard: str | Shard | None = None,
 ) -> Suite:
-    """`data` is one source, or a list of paths; `labels` likewise."""
+    """Open one source, or a list of paths, as a suite. `labels` is the path of a label file for each of them."""
     if limit is not None and limit < 1:
         raise UsageError(f"A limit must be at least 1, not {limit}.")
-    part = parse_shard(shard)
-    several = isinstance(data, list | tuple) and data and all(isinstance(item, str | Path) for item in data)
-    several = several and all(map(_names_data, data))
-    parts = list(data) if several else [data]
-    sheets = list(labels) if isinstance(labels, list | tuple) else [labels] * (len(parts) if labels is None else 1)
-    if not all(sheet is None or isinstance(sheet, str | os.PathLike) for sheet in sheets):
-        raise UsageError("labels= takes the path of a file. For labels in memory, give the data as (inputs, labels).")
-    if len(sheets) != len(parts):
-        raise UsageError(f"There are {len(sheets)} label files for {len(parts)} data sets. Give one for each.")
+    parsed_shard = parse_shard(shard)
+    is_list_of_paths = isinstance(data, list | tuple) and len(data) > 0 and all(map(_is_path_or_factory, data))
+    data_sets = list(data) if is_list_of_paths else [data]
+    label_files = _list_label_files(labels, len(data_sets))
     sources = [
-        open_source(item, replace(options, labels=Path(sheet) if sheet else None))
-        for item, sheet in zip(parts, sheets, strict=True)
+        open_source(data_set, replace(options, labels=label_file))
+        for data_set, label_file in zip(data_sets, label_files, strict=True)
     ]
-    return Suite(sources, limit, part)
+    return Suite(sources, limit, parsed_shard)
 
 
-def _names_data(item: str | Path) -> bool:
-    """A list of text is a list of sentences, unless all of it looks like paths or factories."""
-    return isinstance(item, Path) or bool(re.fullmatch(r"\S*(\w\.\w+|/\S*|\w:\w[\w.]*)", item)) or os.path.exists(item)  # noqa: PTH110
+def open_source(data: Any, options: ReadOptions) -> Source:
+    """Open a path, a factory such as "data.py:test_set", or a Python object."""
+    is_name = isinstance(data, str | Path)
+    if is_name and (Path(data).exists() or not _FACTORY_SPEC.search(str(data))):
+        return _open_path(Path(data), options)
+    if options.labels is not None:
+        raise UsageError(f"{option('labels')} goes with a file or a folder. Let Python data yield (inputs, labels).")
+    if not is_name:
+        return open_python_data(data, f"the {type(data).__name__} given as {options.role}", options)
+    spec = str(data)
+    loaded = load_object(spec)
+    # A Dataset object may be callable, and a Dataset class may look iterable.
+    if isinstance(loaded, type) or (callable(loaded) and not isinstance(loaded, Iterable)):
+        loaded = call_factory(spec, loaded)
+    return open_python_data(loaded, spec, options)
 
 
 def parse_shard(shard: str | Shard | None) -> Shard | None:
+    """Check a shard that is written as "0/4" or (0, 4), and return it as a pair."""
     if shard is None:
         return None
+    problem = f"Cannot use shard '{shard}'. Write I/N with I from 0 to N-1, as in 0/4."
     try:
         index, count = map(int, shard.split("/")) if isinstance(shard, str) else shard
     except ValueError:
-        index = count = 0
+        raise UsageError(problem) from None
     if not 0 <= index < count:
-        raise UsageError(f"Cannot use shard '{shard}'. Write I/N with I from 0 to N-1, as in 0/4.")
+        raise UsageError(problem)
     return index, count
+
+
+def _open_path(path: Path, options: ReadOptions) -> Source:
+    """Open a folder, or a file in one of the formats that `formats/registry.py` lists."""
+    folder = findings_folder(path)
+    if folder is not None:
+        path = folder / FINDINGS_TABLE if (folder / FINDINGS_TABLE).exists() else folder / FINDINGS
+    if path.is_dir():
+        return ImageFolderSource(path, options)
+    start = first_bytes(path)
+    if path.suffix.lower() in TABLE_FORMATS:
+        named_columns = [name for name in (options.label, *options.text, *options.columns) if name]
+        table = read_sheet(path, named_columns)
+        return SheetSource(table, options, None if options.labels is None else read_label_array(options.labels))
+    array_format = find_array_format(start)
+    if array_format is not None:
+        return open_array_file(path, array_format, options)
+    if is_image_name(path.name):
+        return ImageFolderSource(path, options)
+    if start.startswith(_PICKLE_START):
+        raise NncovError(
+            f"{path} is a pickle, and loading one could run code. If you trust it, load it yourself "
+            "and save the arrays with numpy.savez(path, x=inputs, y=labels)."
+        )
+    if path.suffix == ".py":
+        raise UsageError(f"Name the function in {path} that gives the data too, as in {path}:test_data.")
+    raise NncovError(
+        f"{path} is damaged, or in a format that nncov does not read. "
+        f"Use {list_formats()}, a folder of images, or file.py:factory."
+    )
+
+
+def _list_label_files(labels: Any, data_sets: int) -> list[Path | None]:
+    """Return the label file, or None, of each of the data sets."""
+    if labels is None:
+        return [None] * data_sets
+    files = list(labels) if isinstance(labels, list | tuple) else [labels]
+    if not all(file is None or isinstance(file, str | os.PathLike) for file in files):
+        raise UsageError(
+            f"{option('labels')} takes the path of a file. For labels in memory, give the data as (inputs, labels)."
+        )
+    if len(files) != data_sets:
+        raise UsageError(f"There are {len(files)} label files for {data_sets} data sets. Give one for each.")
+    return [Path(file) if file else None for file in files]
+
+
+def _is_path_or_factory(item: Any) -> bool:
+    """Tell a name of data from a sentence, since a list of strings may hold either."""
+    if not isinstance(item, str):
+        return isinstance(item, Path)
+    # Unlike Path.exists, this raises no error for a sentence that is too long to be a file name.
+    return _PATH_OR_FACTORY.fullmatch(item) is not None or os.path.exists(item)  # noqa: PTH110

@@ -1,76 +1,82 @@
-"""Small tables of text, as spreadsheets and editors save them."""
+"""A table is a set of named columns that remembers where in its file each row came from."""
 
-import csv
-import io
+import math
 import re
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from nncov.errors import NncovError, describe_error
-from nncov.io.files import read_text
+from nncov.errors import NncovError, ResultWarning
 
 MAX_CELLS = 2**26
-_SEPARATORS = "\t;,|"
+TEXT_COLUMN_NAMES = ("text", "sentence", "prompt", "review", "comment", "content", "input", "question", "message")
+LABEL_COLUMN_NAMES = ("label", "labels", "class", "target", "y")
 
 
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: list[str]
+@dataclass
+class Sheet:
+    """This is a table as it was read, from a file of any format or from a DataFrame."""
 
-    def __getitem__(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+    name: str
+    columns: dict[str, list[Any]]
+    """The cells are plain Python values, with None for an empty cell. Content hashes are made from them."""
+    lines: list[int]
+    """The line on which each row starts, or the row's number in a format without lines. Both count from 1."""
+    separator: str | None = None
+    """The separator of delimited text. If it is set, all cells are still strings: see `cells.typed_column`."""
+    is_plain: bool = False
+    """Whether this is a list of texts without a header. Its one column is called "text"."""
+    warnings: list[str] = field(default_factory=list)
 
+    def where(self, row: int) -> str:
+        """Name the place of a row for a message, as in "test.csv, line 12"."""
+        unit = "line" if self.separator or self.is_plain else "row"
+        return f"{self.name}, {unit} {self.lines[row]}"
 
-def read_rows(path: Path, text: str | None = None) -> list[Row]:
-    """The rows that hold something, without surrounding spaces or columns that are wholly empty."""
-    text = read_text(path) if text is None else text
-    separator, text = stated_separator(text)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            if any(cell.count("\n") > 1 for cell in cells):
-                raise csv.Error("a quoted cell runs over several lines")
-            if any(map(str.strip, cells)) and not cells[0].startswith("# "):
-                rows.append(Row(line, [" ".join(cell.split("\n")).strip() for cell in cells]))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise NncovError(f"{path}, line {line}: {describe_error(error)}. Check its quote marks.") from error
-    if not rows:
-        raise NncovError(f"{path} has no rows. Check the path.")
-    used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
-    if len(used) * len(rows) > MAX_CELLS:
-        raise NncovError(f"{path} is over the limit of {MAX_CELLS:,} cells. Remove the columns that are not needed.")
-    return [Row(row.line, [row[column] for column in used]) for row in rows]
+    def match_columns(self, name: str) -> list[str]:
+        """Return the column with exactly this name, or else all whose names differ only in case and punctuation."""
+        if name in self.columns:
+            return [name]
+        return [column for column in self.columns if normalise_column_name(column) == normalise_column_name(name)]
 
-
-def stated_separator(text: str) -> tuple[str, str]:
-    """The separator that Excel's first line names, or else the likeliest; and the text without that line."""
-    if stated := re.match(r'"?sep=(.)"?\n', text):
-        return stated[1], text[stated.end() - 1 :]
-    return max(_SEPARATORS, key=lambda option: _regularity(text[:100_000], option)), text
+    def warn(self, warning: ResultWarning) -> None:
+        """Add a warning about how the table was read."""
+        self.warnings.append(warning)
 
 
-def normalise_column_name(cell: str) -> str:
-    """A column's title in one spelling."""
-    return re.sub(r"[\W_]", "", cell.lower())
+def frame_sheet(frame: Any, name: str) -> Sheet:
+    """Make a table of a pandas DataFrame. The frame's index is left out."""
+    names = [str(column) for column in frame.columns]
+    check_unique_names(names, name)
+    cells = frame.astype(object).where(frame.notna(), None).to_numpy()
+    columns = {column: list(map(_to_plain_value, values)) for column, values in zip(names, cells.T, strict=True)}
+    return Sheet(name, columns, list(range(1, len(frame) + 1)))
 
 
-def whole_number(cell: str) -> int | None:
-    """Spreadsheets and pandas write 3 as 3.0, 3,00 or '3."""
-    found = re.fullmatch(r"'?([-+]?\d{1,15})(?:[.,]0{1,2})?", cell)
-    return int(found[1]) if found else None
+def table_from_texts(texts: Iterable[str], name: str, lines: Iterable[int]) -> Sheet:
+    """Make a table with one column of a list of texts."""
+    return Sheet(name, {"text": [str(text) for text in texts]}, list(lines), is_plain=True)
 
 
-def _regularity(text: str, separator: str) -> int:
-    """How many rows share the commonest number of cells, when that is more than one."""
-    try:
-        quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, quoting=quoting)
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-    except csv.Error:
-        return 0
-    return max(widths.values(), default=0)
+def normalise_column_name(name: str) -> str:
+    """Reduce a column name to its lower-case letters and digits, so that "File Name" equals "file_name"."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def check_unique_names(names: Sequence[str], table_name: str) -> None:
+    """Raise an error if two columns have the same name."""
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise NncovError(f"{table_name} has two columns called '{repeated[0]}'. Rename one.")
+
+
+def _to_plain_value(value: Any) -> Any:
+    """Convert a cell to a value that JSON can hold. Dates and the like become text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if value is None or isinstance(value, str | int | float | list | dict):
+        return value
+    return str(value)

@@ -1,4 +1,4 @@
-"""Tensors in nested tuples, lists and dicts, and the precision in which they are worked on."""
+"""Work on tensors in nested tuples, lists and dicts, and choose their precision and device."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ MAX_NESTING = 32
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
-    """The same nesting with `function` applied to each leaf. A packed sequence is one leaf."""
+    """Apply `function` to each leaf, and keep the nesting. A packed sequence is one leaf."""
     if depth > MAX_NESTING:
         raise NncovError(f"Tuples, lists and dicts are nested more than {MAX_NESTING} deep. Flatten them.")
     if isinstance(tree, Mapping):
@@ -30,19 +30,21 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
+    """List the leaves of nested tuples, lists and dicts, in order."""
+    all_leaves: list[Any] = []
+    map_leaves(all_leaves.append, tree)
+    return all_leaves
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """List the leaves that are tensors."""
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def copy_tree(tree: Any) -> Any:
-    """Arguments that a model may change in place, such as a cache of keys and values, as copies."""
+    """Copy arguments that a model may change in place, such as a cache of keys and values."""
 
-    def one(leaf: Any) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.detach().clone()
         if callable(leaf) or isinstance(leaf, PackedSequence):
@@ -54,44 +56,46 @@ def copy_tree(tree: Any) -> Any:
                 f"An argument of type {type(leaf).__name__} cannot be copied: {describe_error(error)}."
             ) from error
 
-    return map_leaves(one, tree)
+    return map_leaves(copy_leaf, tree)
 
 
 def to_arrays(tree: Any) -> Any:
+    """Convert each leaf that is a tensor to a NumPy array."""
     return map_leaves(lambda leaf: leaf.detach().cpu().numpy() if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def to_tensors(tree: Any) -> Any:
+    """Convert each leaf that is a NumPy array to a tensor."""
     return map_leaves(lambda leaf: torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """In float64, on the same device. MPS has no float64, so there it is on the CPU."""
+    """Convert a tensor to float64 on its device, or on the CPU if it is on MPS, which has no float64."""
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 
 def nonzero_flat(mask: Tensor) -> Tensor:
-    """The positions in the flattened mask that are true. On a CPU, NumPy finds them five times as fast."""
+    """Return the positions in the flattened mask that are true. On a CPU, NumPy finds them five times as fast."""
     return torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.flatten().nonzero()[:, 0]
 
 
 def nonzero_pairs(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows and columns of a matrix that are true."""
+    """Return the row and the column of each true entry of a matrix."""
     if not mask.is_cpu:
         rows, columns = mask.nonzero(as_tuple=True)
         return rows, columns
-    down, across = np.divmod(np.flatnonzero(mask.numpy()), max(1, mask.shape[1]))
-    return torch.from_numpy(down), torch.from_numpy(across)
+    row_indices, column_indices = np.divmod(np.flatnonzero(mask.numpy()), max(1, mask.shape[1]))
+    return torch.from_numpy(row_indices), torch.from_numpy(column_indices)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """On `device`, unless it is float64 and the device cannot hold that."""
+    """Move a tensor to `device`, unless it is float64 and the device cannot hold that."""
     return tensor if device.type == "mps" and tensor.dtype == torch.float64 else tensor.to(device)
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Make float32 products use all their bits: TF32 keeps ten, which moves values across bounds."""
+    """Make float32 products use all their bits: TF32 keeps ten, which moves values column_indices bounds."""
     backends: Any = torch.backends
     if hasattr(backends.cudnn, "conv"):
         owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]

@@ -1,0 +1,278 @@
+"""Read data that is given as Python objects: tensors, arrays, DataFrames, texts, Datasets and loaders."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transposed
+from nncov.data.images import is_greyscale, to_pixels
+from nncov.data.items import as_tensor, split_item
+from nncov.data.labels import Labels, labels_from_array
+from nncov.data.records import Records
+from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
+from nncov.data.table import Sheet, frame_sheet, table_from_texts
+from nncov.data.tabular import SheetSource
+from nncov.data.tensors import leaves, map_leaves, tensors_in
+from nncov.errors import NncovError, describe_error, option
+
+CHUNK_SAMPLES = 64
+# A longer tuple is taken for a sequence of samples or batches, not for the arguments of one call.
+_MAX_ITEM_PARTS = 8
+_COUNTER_KEYS = ("id", "idx", "index")
+
+
+def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
+    """Choose the source for a Python object. `name` is what messages call it."""
+    is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str)
+    x, y = data if is_pair else (data, None)
+    table = _to_table(x, name)
+    if table is not None:
+        return SheetSource(table, options, None if y is None else np.array(list(y)))
+    if isinstance(data, Tensor | np.ndarray | Mapping | PackedSequence) or _is_one_item(data):
+        return InMemorySource(data, name, options)
+    if isinstance(data, IterableDataset):
+        return IterableSource(data, name, options, yields_samples=True)
+    if isinstance(data, list | tuple):
+        if data and _is_sample(data[0]):
+            return DatasetSource(data, name, options)
+        return IterableSource(data, name, options)
+    if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
+        return DatasetSource(data, name, options)
+    if isinstance(data, Iterable):
+        return IterableSource(data, name, options)
+    raise NncovError(f"{name} is a {type(data).__name__}. Give a path, an array, a Dataset or an iterable of batches.")
+
+
+class PythonSource(Source):
+    """This base class turns the batches and samples that a user's code gives into `Batch` objects."""
+
+    def __init__(self, name: str, length: int | None, options: ReadOptions) -> None:
+        super().__init__(name, length)
+        self._options = options
+        self._batch_axis = options.batch_axis
+
+    def _make_batch(self, inputs: Any, targets: Any, first_index: int) -> Batch:
+        """Make a batch of inputs and targets that are already stacked."""
+        inputs = self._pick_texts(inputs)
+        if _is_texts(inputs):
+            labelled = self._make_batch(_make_placeholder(len(inputs)), targets, first_index)
+            records = Records.of_texts(inputs)
+            return replace(labelled, inputs=None, names=records.descriptions(), records=records)
+        made_for_model = not isinstance(inputs, np.ndarray)
+        inputs = map_leaves(_convert_array, inputs)
+        first = first_tensor(inputs, self.name)
+        targets = _targets_to_array(targets)
+        if self._batch_axis is None and isinstance(first, Tensor) and isinstance(targets, np.ndarray):
+            self._batch_axis = _find_batch_axis(first, targets)
+        time_first = time_first_leaves(inputs) if self._batch_axis == 1 else ()
+        if time_first:
+            inputs = transposed(inputs, time_first)
+        count = count_inputs(inputs, self.name)
+        indices = index_range(range(first_index, first_index + count))
+        batch = Batch(inputs, indices, made_for_model=made_for_model, time_first=time_first)
+        return self._read_labels(targets, count).attach(batch, slice(None))
+
+    def _pick_texts(self, inputs: Any) -> Any:
+        """Return the texts of a dict that has one text column and no tensors, and any other inputs unchanged."""
+        if not isinstance(inputs, Mapping):
+            return inputs
+        if tensors_in([value for key, value in inputs.items() if key not in _COUNTER_KEYS]):
+            return inputs
+        text_columns = {key: list(values) for key, values in inputs.items() if _is_texts(values)}
+        keys = [key for key in self._options.text or text_columns if key in text_columns]
+        return text_columns[keys[0]] if len(keys) == 1 else inputs
+
+    def _read_labels(self, targets: Any, count: int) -> Labels:
+        if not isinstance(targets, np.ndarray) or not count:
+            return Labels(None, has_other_targets=targets is not None)
+        if targets.ndim > 1 and len(targets) != count:
+            return Labels(None, has_other_targets=True)
+        labels = labels_from_array(targets, count, self.name, self._options.classes, self._options.model_classes)
+        # One batch does not show all the names, so their alphabetical order would mean nothing.
+        if labels.guessed_classes:
+            raise NncovError(f"{self.name} has class names for labels. Give their order with {option('classes')}.")
+        return labels
+
+    def _collate(self, samples: list[Any], rows: list[int]) -> Iterator[Batch]:
+        """Stack samples into batches. Only neighbours of one shape share a batch, so sequences need no padding."""
+        samples = [map_leaves(self._convert_leaf, sample) for sample in samples]
+        start = 0
+        for _, group in itertools.groupby(samples, lambda sample: [np.shape(leaf) for leaf in leaves(sample)]):
+            same_shape = list(group)
+            try:
+                item = default_collate(same_shape)
+            except (TypeError, RuntimeError) as error:
+                raise NncovError(
+                    f"Cannot batch the samples of {self.name}: {describe_error(error)}. Pass a DataLoader."
+                ) from error
+            self._batch_axis = 0
+            inputs, targets = split_item(item, self._options.arity)
+            batch = self._make_batch(inputs, targets, 0)
+            yield replace(batch, indices=torch.tensor(rows[start : start + len(same_shape)]))
+            start += len(same_shape)
+
+    def _convert_leaf(self, leaf: Any) -> Any:
+        """Turn a PIL image or a numeric array into a tensor."""
+        if isinstance(leaf, Image.Image):
+            channels = self._options.colours or (1 if is_greyscale(leaf) else 3)
+            leaf = to_pixels(leaf, channels, self._options.resize)
+        return _convert_array(leaf)
+
+
+class InMemorySource(PythonSource):
+    """This source slices one array, or one tuple or dict of arrays, that holds all the inputs."""
+
+    def __init__(self, data: Any, name: str, options: ReadOptions) -> None:
+        super().__init__(name, None, options)
+        self._inputs, targets = split_item(data, options.arity)
+        # A single array may be a memory map, so it is converted one chunk at a time.
+        self._is_lazy = isinstance(self._inputs, np.ndarray) and self._inputs.ndim > 0 and options.batch_axis != 1
+        if self._is_lazy and not _is_numeric_array(self._inputs):
+            raise NncovError(f"{name} holds {self._inputs.dtype} values. Inputs must be numbers.")
+        inputs = _make_placeholder(len(self._inputs)) if self._is_lazy else self._inputs
+        self._full_batch = self._make_batch(inputs, targets, 0)
+        self.length = len(self._full_batch)
+        self.estimate = self.length
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        total_bytes = sum(leaf.nbytes for leaf in leaves(self._inputs) if isinstance(leaf, Tensor | np.ndarray))
+        size = size or default_chunk_size(total_bytes // max(1, len(self._full_batch)))
+        for chunk in chunks(self.clip(rows), size):
+            selection = slice(chunk.start, chunk.stop, chunk.step)
+            batch = self._full_batch.take(selection)
+            if self._is_lazy:
+                batch = replace(batch, inputs=as_tensor(self._inputs[selection]), made_for_model=False)
+            yield batch
+
+
+class DatasetSource(PythonSource):
+    """This source fetches samples by index, from a Dataset or a list."""
+
+    def __init__(self, dataset: Any, name: str, options: ReadOptions) -> None:
+        super().__init__(name, len(dataset), options)
+        self._dataset = dataset
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        for chunk in chunks(self.clip(rows), size or CHUNK_SAMPLES):
+            samples = _report_user_errors((self._dataset[row] for row in chunk), self.name)
+            yield from self._collate(list(samples), list(chunk))
+
+
+class IterableSource(PythonSource):
+    """This source reads batches, or single samples, from start to end. Its length is known only afterwards."""
+
+    def __init__(self, items: Iterable[Any], name: str, options: ReadOptions, yields_samples: bool = False) -> None:
+        super().__init__(name, None, options)
+        self._items = items
+        self._yields_samples = yields_samples
+        if isinstance(items, DataLoader) and not isinstance(items.dataset, IterableDataset):
+            sampler: Any = items.sampler
+            self.estimate = len(sampler) if hasattr(sampler, "__len__") else None
+            self.shuffled = "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        items = _report_user_errors(self._items, self.name)
+        if self._yields_samples:
+            return self._read_samples(items, rows, size or CHUNK_SAMPLES)
+        return self._read_batches(items, rows)
+
+    def _read_samples(self, items: Iterator[Any], rows: range, size: int) -> Iterator[Batch]:
+        seen = 0
+        while samples := list(itertools.islice(items, min(size, rows.stop - seen))):
+            wanted = [row for row in range(seen, seen + len(samples)) if row in rows]
+            yield from self._collate([samples[row - seen] for row in wanted], wanted)
+            seen += len(samples)
+        self.length = seen
+
+    def _read_batches(self, items: Iterator[Any], rows: range) -> Iterator[Batch]:
+        seen = 0
+        for item in items:
+            inputs, targets = split_item(item, self._options.arity)
+            batch = self._make_batch(inputs, targets, seen)
+            wanted = [position for position in range(len(batch)) if seen + position in rows]
+            seen += len(batch)
+            if wanted:
+                yield batch if len(wanted) == len(batch) else batch.take(wanted)
+            if seen >= rows.stop:
+                break
+        self.length = seen
+
+
+def _to_table(x: Any, name: str) -> Sheet | None:
+    """Make a table of a DataFrame, or of a Series or list of texts. Return None for anything else."""
+    if hasattr(x, "iloc"):
+        if x.ndim == 2:
+            return frame_sheet(x, name)
+        x = list(x)
+    return table_from_texts(x, name, range(1, len(x) + 1)) if _is_texts(x) else None
+
+
+def _report_user_errors(items: Iterable[Any], name: str) -> Iterator[Any]:
+    """Yield the items, and turn an error in the user's code into one that names the data."""
+    try:
+        yield from items
+    except NncovError:
+        raise
+    except Exception as error:
+        raise NncovError(
+            f"Reading {name} failed: {type(error).__name__}: {describe_error(error)}. Check its code."
+        ) from error
+
+
+def _targets_to_array(targets: Any) -> Any:
+    """Convert a tensor or a list of scalars to an array, and leave other targets unchanged."""
+    if isinstance(targets, Tensor):
+        if targets.is_floating_point():
+            targets = targets.float()
+        return targets.detach().cpu().numpy()
+    if isinstance(targets, list | tuple) and all(np.isscalar(target) for target in targets):
+        return np.asarray(targets)
+    return targets
+
+
+def _find_batch_axis(inputs: Tensor, targets: np.ndarray) -> int:
+    """Return 1 for sequences whose second axis, and not their first, matches the labels. Otherwise return 0."""
+    matches_second_axis = targets.ndim == 1 and len(inputs) != len(targets) and inputs.shape[1:2] == targets.shape
+    return 1 if matches_second_axis and inputs.ndim <= 3 else 0
+
+
+def _make_placeholder(count: int) -> Tensor:
+    """Make a tensor without values that stands in for `count` inputs while their labels are read."""
+    return torch.empty(count, 0, device="cpu")
+
+
+def _convert_array(leaf: Any) -> Any:
+    return as_tensor(leaf) if _is_numeric_array(leaf) else leaf
+
+
+def _is_texts(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_list and len(value) > 0 and all(isinstance(item, str) for item in value)
+
+
+def _is_numeric_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "buif"
+
+
+def _is_one_item(data: Any) -> bool:
+    """Tell a tuple such as (x, y) or ((a, b), y) from a tuple of batches."""
+    if not isinstance(data, tuple) or not 0 < len(data) <= _MAX_ITEM_PARTS:
+        return False
+    all_are_batches = all(isinstance(part, tuple | list | Mapping) and not _is_sample(part) for part in data)
+    return len(data) == 1 or not all_are_batches
+
+
+def _is_sample(item: Any) -> bool:
+    """Tell a sample from a batch. Only a sample holds a PIL image or a single number."""
+    parts = item if isinstance(item, tuple | list) else leaves(item)
+    return any(
+        isinstance(part, Image.Image | int | float | np.number) or getattr(part, "ndim", None) == 0 for part in parts
+    )
