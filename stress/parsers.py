@@ -1,4 +1,4 @@
-"""python -m stress.parsers fuzzes the parsers with atheris. Corpora and failing inputs are kept in .stress/.
+"""Fuzz the parsers with atheris: `python -m stress.parsers`. Corpora and failing inputs are kept in .stress/.
 
 A failure is an error other than NncovError, ten seconds on one input, or a demand for 2 GiB more memory.
 """
@@ -19,17 +19,19 @@ with atheris.instrument_imports(include=["nncov"], enable_loader_override=False)
     from nncov import NncovError
     from stress.targets import TARGETS
 
-HEADROOM = 2**31
+EXTRA_MEMORY_BYTES = 2**31
 
 
 def fuzz(name: str, seconds: int, scratch: Path) -> None:
-    """Goes on after an error, and keeps the first input for each line that raises one. libFuzzer ends the process."""
-    target, corpus, seen = TARGETS[name], Path(".stress", name), set()
+    """Fuzz one parser until libFuzzer ends the process, and keep the first input for each line that raises an error."""
+    target = TARGETS[name]
+    corpus = Path(".stress", name)
+    failed_places = set()
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in target.seeds():
         (corpus / xxhash.xxh3_64_hexdigest(seed)).write_bytes(seed)
 
-    def one(data: bytes) -> None:
+    def run_input(data: bytes) -> None:
         try:
             target.run(data, scratch)
         except NncovError:
@@ -37,34 +39,37 @@ def fuzz(name: str, seconds: int, scratch: Path) -> None:
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             last = [frame for frame in frames if "/nncov/" in frame.filename or frame is frames[1]][-1]
-            if (place := f"{Path(last.filename).name}-{last.lineno}") not in seen:
-                seen.add(place)
+            place = f"{Path(last.filename).name}-{last.lineno}"
+            if place not in failed_places:
+                failed_places.add(place)
                 Path(f"{corpus}-failed-{place}").write_bytes(data)
                 print(f"FAILED {name} at {place}: {error!r:.200}", flush=True)
 
     warnings.simplefilter("ignore")
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (mapped + HEADROOM, mapped + HEADROOM))
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + EXTRA_MEMORY_BYTES, mapped + EXTRA_MEMORY_BYTES))
     flags = [f"-max_total_time={seconds}", "-timeout=10", "-max_len=1024", f"-artifact_prefix={corpus}-failed-"]
-    atheris.Setup([name, str(corpus), "-verbosity=0", "-print_final_stats=1", "-print_funcs=0", *flags], one)
+    atheris.Setup([name, str(corpus), "-verbosity=0", "-print_final_stats=1", "-print_funcs=0", *flags], run_input)
     atheris.Fuzz()
 
 
 def main() -> int:
+    """Fuzz each parser in a process of its own, and return 1 if any failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="PARSER", help=", ".join(TARGETS))
     parser.add_argument("--seconds", type=int, default=120, help="for each")
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run one kept input, and show its traceback")
-    given, failed = parser.parse_args(), False
+    arguments = parser.parse_args()
+    failed = False
     with tempfile.TemporaryDirectory() as scratch:
-        if given.replay:
-            TARGETS[given.replay.name.partition("-")[0]].run(given.replay.read_bytes(), Path(scratch))
+        if arguments.replay:
+            TARGETS[arguments.replay.name.partition("-")[0]].run(arguments.replay.read_bytes(), Path(scratch))
             return 0
-        for name in given.names or TARGETS:
+        for name in arguments.names or TARGETS:
             for earlier in Path(".stress").glob(f"{name}-failed-*"):
                 earlier.replace(Path(".stress", name, earlier.name))  # So that it is tried again.
             process = multiprocessing.get_context("fork").Process(
-                target=fuzz, args=(name, given.seconds, Path(scratch))
+                target=fuzz, args=(name, arguments.seconds, Path(scratch))
             )
             process.start()
             process.join()

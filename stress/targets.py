@@ -1,4 +1,7 @@
-"""For each parser, its first inputs and a function of bytes. Any error but NncovError that leaves one is a bug."""
+"""These are the fuzzing targets: for each parser, a function of bytes and its first inputs.
+
+Any error other than NncovError that leaves a target is a bug.
+"""
 
 import copy
 import gzip
@@ -33,22 +36,27 @@ from nncov.runs.profile import Profile
 from tests.fixtures import stored
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
-RUN, PROFILE = FIXTURES / "format-1.nncov", FIXTURES / "format-1.profile"
-X, Y = np.arange(24, dtype=np.uint8).reshape(3, 2, 4), np.arange(3)
-ODD = [None, True, 0, -1, 1, 2, 10**4, 2**31 - 1, 10**12, 10**400, 0.5, -0.5, 1e308, float("nan"), float("inf")]
-ODD += ["", "x", "share", "region", "\ud800", [], [[]], [0, 1], ["x"], {}, {"x": 1}, np.zeros(0), np.array(1)]
+RUN = FIXTURES / "format-1.nncov"
+PROFILE = FIXTURES / "format-1.profile"
+X = np.arange(24, dtype=np.uint8).reshape(3, 2, 4)
+Y = np.arange(3)
+ODD_VALUES = [None, True, 0, -1, 1, 2, 10**4, 2**31 - 1, 10**12, 10**400, 0.5, -0.5, 1e308, float("nan"), float("inf")]
+ODD_VALUES += ["", "x", "share", "region", "\ud800", [], [[]], [0, 1], ["x"], {}, {"x": 1}, np.zeros(0), np.array(1)]
 
 
 @dataclass(frozen=True)
 class Target:
+    """A target is one parser to fuzz, with valid inputs to start from."""
+
     run: Callable[[bytes, Path], object]
-    """The path is a folder for scratch files."""
+    """Parses the bytes. The path is a folder for scratch files."""
     seeds: Callable[[], list[bytes]]
 
 
 def criterion(data: bytes, _: Path) -> None:
-    """The same notation names gates and a run's results."""
-    text, run = data.decode(errors="surrogateescape"), _stored_run()
+    """Parse the bytes as a criterion, and as the gates, result keys and numbers that share its notation."""
+    text = data.decode(errors="surrogateescape")
+    run = _stored_run()
     uses = [
         lambda: run[text],
         lambda: fail_under_gates(run, [text]),
@@ -57,8 +65,8 @@ def criterion(data: bytes, _: Path) -> None:
     for use in uses:
         with suppress(nncov.NncovError):
             use()
-    made = create_criterion(text)
-    assert create_criterion(made.label).params == made.params
+    created = create_criterion(text)
+    assert create_criterion(created.label).params == created.params
 
 
 def criterion_seeds() -> list[bytes]:
@@ -72,16 +80,17 @@ def _read(name: str, data: bytes, folder: Path, **options: Any) -> None:
         pass
 
 
-def _as_inputs_and_labels(data: bytes, folder: Path) -> None:
+def _read_as_inputs_and_labels(data: bytes, folder: Path) -> None:
     with suppress(nncov.NncovError):
         _read("inputs", data, folder)
-    open_suite(_inputs(folder), ReadOptions(), folder / "inputs")
+    open_suite(_write_inputs(folder), ReadOptions(), folder / "inputs")
 
 
 def idx(data: bytes, folder: Path) -> None:
+    """Read the bytes as an IDX file, plain and gzipped."""
     with suppress(nncov.NncovError):
         _read("packed", gzip.compress(data, 1), folder)
-    _as_inputs_and_labels(data, folder)
+    _read_as_inputs_and_labels(data, folder)
 
 
 def idx_seeds() -> list[bytes]:
@@ -90,24 +99,31 @@ def idx_seeds() -> list[bytes]:
 
 
 def npy(data: bytes, folder: Path) -> None:
-    """In an archive too, behind a right checksum."""
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+    """Read the bytes as a .npy file, and inside an archive whose checksum is right."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr("x.npy", data)
     with suppress(nncov.NncovError):
         _read("packed", packed.getvalue(), folder)
-    _as_inputs_and_labels(data, folder)
+    _read_as_inputs_and_labels(data, folder)
 
 
 def npy_seeds() -> list[bytes]:
-    def saved(save: Callable[..., None], *arrays: np.ndarray) -> bytes:
-        save(file := io.BytesIO(), *arrays)
+    def to_bytes(save: Callable[..., None], *arrays: np.ndarray) -> bytes:
+        file = io.BytesIO()
+        save(file, *arrays)
         return file.getvalue()
 
     kinds = (X, np.asfortranarray(X, ">f4"), X.astype(np.longdouble), Y, Y.astype("U1"), np.eye(3), Y.astype("i1,f2"))
-    return [*(saved(np.save, array) for array in kinds), saved(np.savez, X, Y), saved(np.savez_compressed, X, Y)]
+    return [
+        *(to_bytes(np.save, array) for array in kinds),
+        to_bytes(np.savez, X, Y),
+        to_bytes(np.savez_compressed, X, Y),
+    ]
 
 
 def tables(data: bytes, folder: Path) -> None:
+    """Read the bytes as data and as a class file, in each text format."""
     for name in ("a.csv", "a.jsonl", "a.json", "a.txt"):
         with suppress(nncov.NncovError):
             _read(name, data, folder)
@@ -122,8 +138,9 @@ def table_seeds() -> list[bytes]:
 
 
 def settings(data: bytes, folder: Path) -> None:
-    """As far as a command's parsed flags."""
-    (file := folder / "nncov.toml").write_bytes(data)
+    """Read the bytes as a settings file, as far as a command's parsed flags."""
+    file = folder / "nncov.toml"
+    file.write_bytes(data)
     name = next(iter(read_settings(file).sections.keys() & set(COMMANDS)), "measure")
     try:
         _commands()[name].make_context(name, ["--config", str(file)])
@@ -141,18 +158,21 @@ def settings_seeds() -> list[bytes]:
 
 
 def container(data: bytes, folder: Path) -> None:
+    """Read the bytes as the file format in which runs are stored."""
     (folder / "run").write_bytes(data)
     read_tree(folder / "run", "run")
 
 
 def container_seeds() -> list[bytes]:
-    write_tree(file := Path(".stress/seed"), "run", {"a": X, "b": [Y, X.astype("f2")]})
+    file = Path(".stress/seed")
+    write_tree(file, "run", {"a": X, "b": [Y, X.astype("f2")]})
     return [file.read_bytes()]
 
 
 def run(data: bytes, folder: Path) -> None:
-    """A run whose content is changed, and whose checksum is right."""
-    write_tree(file := folder / "run", "run", _edited(RUN, "run", data))
+    """Report, diff and combine a run whose content is changed, and whose checksum is right."""
+    file = folder / "run"
+    write_tree(file, "run", _edit_stored_tree(RUN, "run", data))
     documents = dict.fromkeys(("html", "markdown", "junit", "json"), Path("/dev/null"))
     for use in (
         lambda: nncov.report(file, fail_under="nc=0.5", **documents),
@@ -164,28 +184,33 @@ def run(data: bytes, folder: Path) -> None:
 
 
 def profile(data: bytes, folder: Path) -> None:
-    write_tree(folder / "profile", "profile", _edited(PROFILE, "profile", data))
+    """Load a profile whose content is changed, and whose checksum is right."""
+    write_tree(folder / "profile", "profile", _edit_stored_tree(PROFILE, "profile", data))
     Profile.load(folder / "profile").to_dict()
 
 
-def _edited(path: Path, kind: str, data: bytes) -> dict[str, Any]:
-    """The bytes choose up to three places in the stored tree, and what happens there."""
-    tree, choices = copy.deepcopy(_stored_tree(path, kind)), atheris.FuzzedDataProvider(data)
+def _edit_stored_tree(path: Path, kind: str, data: bytes) -> dict[str, Any]:
+    """Return a stored tree with up to three changes. The bytes choose the places and what happens there."""
+    tree = copy.deepcopy(_stored_tree(path, kind))
+    choices = atheris.FuzzedDataProvider(data)
 
     def pick(options: Any) -> Any:
         return choices.PickValueInList(list(options))
 
     for _ in range(choices.ConsumeIntInRange(1, 3)):
-        parent, key = tree, pick(tree)
+        parent = tree
+        key = pick(tree)
         while isinstance(node := parent[key], dict | list) and node and choices.ConsumeIntInRange(0, 7):
-            parent, key = node, pick(node if isinstance(node, dict) else range(len(node)))
-        if not (way := choices.ConsumeIntInRange(0, 7)):
+            parent = node
+            key = pick(node if isinstance(node, dict) else range(len(node)))
+        action = choices.ConsumeIntInRange(0, 7)
+        if action == 0:
             del parent[key]
-        elif isinstance(node, np.ndarray) and node.ndim and node.size and way > 2:
+        elif isinstance(node, np.ndarray) and node.ndim and node.size and action > 2:
             filled = np.full_like(node, np.array(pick([-2, 0, 2**31 - 1, 2**40, np.nan])).astype(node.dtype))
             parent[key] = pick([filled, node[:1], node[..., :1], node[None], node.astype(pick("?bfQ"))])
         else:
-            parent[key] = copy.deepcopy(pick(ODD))
+            parent[key] = copy.deepcopy(pick(ODD_VALUES))
     return tree
 
 
@@ -194,7 +219,7 @@ def _random_seeds() -> list[bytes]:
 
 
 @cache
-def _inputs(folder: Path) -> Path:
+def _write_inputs(folder: Path) -> Path:
     np.save(folder / "three.npy", X)
     return folder / "three.npy"
 

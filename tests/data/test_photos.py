@@ -13,6 +13,7 @@ from nncov.data import folder
 from nncov.data.prefetch import map_ahead
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
+from nncov.errors import option, use_option_formatter
 from tests.support import outside
 
 BEST = {"quality": 98, "subsampling": 0}
@@ -191,3 +192,8 @@ def test_results_keep_their_order_when_later_ones_finish_first(monkeypatch):
         return number
 
     assert list(map_ahead(work, range(5), 2)) == [0, 1, 2, 3, 4]
+
+
+def test_threads_name_options_in_the_callers_terms():
+    with use_option_formatter(lambda name, value: f"--{name}"):
+        assert list(map_ahead(option, ["labels", "classes", "text"], 2)) == ["--labels", "--classes", "--text"]

@@ -80,7 +80,7 @@ class Batch:
         positions = list(range(len(self))[rows]) if isinstance(rows, slice) else list(rows)
         selection = rows if isinstance(rows, slice) else positions
 
-        def select(leaf: Any) -> Any:
+        def select_rows(leaf: Any) -> Any:
             if isinstance(leaf, PackedSequence):
                 padded, lengths = pad_packed_sequence(leaf, batch_first=True)
                 return pack_padded_sequence(
@@ -91,7 +91,7 @@ class Batch:
 
         return replace(
             self,
-            inputs=map_leaves(select, self.inputs),
+            inputs=map_leaves(select_rows, self.inputs),
             indices=self.indices[selection],
             labels=None if self.labels is None else self.labels[selection],
             targets=None if self.targets is None else self.targets[selection],

@@ -40,7 +40,8 @@ def open_image(path: Path) -> Image.Image:
             return image
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
         raise UnreadableImage(
-            f"Cannot read the image {path}: {_describe_failure(path, error)}, or pass {option('skip_unreadable', True)}."
+            f"Cannot read the image {path}: {_describe_failure(path, error)}, "
+            f"or pass {option('skip_unreadable', True)}."
         ) from error
 
 

@@ -48,8 +48,8 @@ class InputRange:
         if least < self.low - BOUNDS_TOLERANCE * self.span or most > self.high + BOUNDS_TOLERANCE * self.span:
             raise NncovError(
                 f"The values of {name} range from {least:.4g} to {most:.4g}, outside the bounds {self.low:g} to "
-                f"{self.high:g}. If they are normalised already, give the raw data with {option('mean')} and {option('std')}; "
-                f"or declare the valid range with {option('bounds')}."
+                f"{self.high:g}. If they are normalised already, give the raw data with "
+                f"{option('mean')} and {option('std')}, or declare the valid range with {option('bounds')}."
             )
 
     @staticmethod

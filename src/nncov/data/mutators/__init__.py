@@ -1,13 +1,14 @@
-"""The built-in mutators, in the order in which a chain applies them."""
+"""Mutators make small changes to an input that should not change a model's prediction.
 
+`base.py` has the contract. `geometry.py` and `appearance.py` change images, `text.py` texts, and `rows.py` rows of
+a table. `paper.py` has the image mutators of the NLC paper.
+"""
+
+from nncov.data.mutators.appearance import Blur, Brightness, Contrast, Gamma, Jpeg, Noise, Occlusion, Style
 from nncov.data.mutators.base import Mutator
 from nncov.data.mutators.geometry import Rotate, Scale, Shear, Shift
-from nncov.data.mutators.texture import Blur, Jpeg, Noise, Occlusion, Style
-from nncov.data.mutators.tone import Brightness, Contrast, Gamma
 
-# The scene, then the lens, the sensor and the file.
-_ORDER: tuple[type[Mutator], ...] = (
-    *(Shift, Scale, Rotate, Shear, Style, Occlusion),
-    *(Blur, Contrast, Brightness, Gamma, Noise, Jpeg),
-)
-BUILT_IN = {kind.name: kind for kind in _ORDER}
+# Image mutators are applied in the order in which a photograph is made: scene, lens, sensor and file.
+_SCENE: list[type[Mutator]] = [Shift, Scale, Rotate, Shear, Style, Occlusion]
+_CAMERA: list[type[Mutator]] = [Blur, Contrast, Brightness, Gamma, Noise, Jpeg]
+BUILT_IN = {mutator.name: mutator for mutator in _SCENE + _CAMERA}

@@ -1,4 +1,4 @@
-"""The contract that every mutator keeps."""
+"""These base classes state the contract that every mutator keeps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,45 +8,67 @@ from torch import Tensor
 
 from nncov.config.parameters import Parameterised
 
+# The number of random values that each step of a mutation gets.
 DRAWS = 4
 
 Size = tuple[int, int]
+"""An image's height and width."""
 
 
 class Change(Parameterised, ABC):
-    """What the mutators of pictures, texts and rows share: each is a pure function of a strength and four draws.
+    """This is the base of all mutators. Each is a pure function of an input, a strength and four random draws.
 
     That lets a mutant be stored as its steps, made again at any time, and shrunk by lowering the strength.
     """
 
     geometric: ClassVar[bool] = False
-    """It moves the content. A mutant has at most one such step, and is compared with its seed moved alike."""
+    """Whether it moves the content. A mutant has at most one such step, and is compared with its seed moved alike."""
     graded: ClassVar[bool] = True
-    """Its strength matters."""
+    """Whether the strength has any effect."""
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
-        """The step in words. `size` is a picture's height and width."""
+        """Put one step into words, for reports. `size` is an image's height and width."""
         return f"{self.name} at {strength:.0%}"
 
 
 class Mutator(Change):
-    """A change to pictures."""
+    """Subclass this to add a mutator of images. Give it a `name`, and implement `apply`.
+
+    Example:
+        >>> class Darken(nncov.Mutator):
+        ...     name = "darken"
+        ...
+        ...     def apply(self, images, strength, draws):
+        ...         return images * (1 - 0.3 * strength)
+    """
 
     def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
-        """Called once. `seeds(rows)` gives any of the `count` seeds as pictures."""
+        """Look at the seeds once, before the first call of `apply`.
+
+        Args:
+            seeds: A function from a tensor of seed indices to those seeds, as images.
+            count: The number of seeds.
+        """
 
     @abstractmethod
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        """Change float (inputs, colours, height, width) in [0, 1]. The result is clipped and rounded afterwards.
+        """Change a batch of images.
 
-        `strength` is (inputs, 1, 1, 1), from 0 (no change) to 1. `draws` is (inputs, 4), uniform in [0, 1).
+        Args:
+            images: Floats in [0, 1], of shape (inputs, channels, height, width). They may be changed in place.
+            strength: Values from 0 (no change) to 1, of shape (inputs, 1, 1, 1).
+            draws: Random values, uniform in [0, 1), of shape (inputs, 4).
+
+        Returns:
+            The changed images. They are clipped and rounded afterwards.
         """
 
 
-def signs(draws: Tensor) -> Tensor:
-    """-1 or 1 for each input, by its first draw."""
+def draw_signs(draws: Tensor) -> Tensor:
+    """Return -1 or 1 for each image of a batch, by its first draw."""
     return (draws[:, 0] >= 0.5).view(-1, 1, 1, 1) * 2.0 - 1
 
 
-def sign(draws: Sequence[float]) -> int:
+def draw_sign(draws: Sequence[float]) -> int:
+    """Return -1 or 1 for one input, by its first draw."""
     return 1 if draws[0] >= 0.5 else -1

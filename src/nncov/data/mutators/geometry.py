@@ -1,4 +1,4 @@
-"""Mutators that move the content. What comes into view repeats the picture's edge."""
+"""These mutators move an image's content. What comes into view repeats the image's edge."""
 
 import math
 from abc import abstractmethod
@@ -8,22 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nncov.data.mutators.base import Mutator, Size, sign
+from nncov.data.mutators.base import Mutator, Size, draw_sign
 
 Matrix = tuple[float, float, float, float, float, float]
 
 
 class Affine(Mutator):
+    """This base class resamples each image under its own affine map."""
+
     geometric = True
 
     @abstractmethod
-    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
-        """Two rows that take a pixel's (x, y, 1), counted from the centre, to where its value comes from."""
+    def inverse_matrix(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        """Return the 2x3 matrix from a pixel's (x, y, 1), counted from the centre, to where its value comes from."""
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
         height, width = images.shape[2:]
         steps = zip(strength.flatten().tolist(), draws.tolist(), strict=True)
-        matrices = torch.tensor([self.source(*step, (height, width)) for step in steps]).view(-1, 2, 3)
+        matrices = torch.tensor([self.inverse_matrix(*step, (height, width)) for step in steps]).view(-1, 2, 3)
         # The sampler counts each axis from -1 to 1.
         theta = matrices * torch.tensor([[1, height / width, 2 / width], [width / height, 1, 2 / height]])
         grid = F.affine_grid(theta.to(images), list(images.shape), align_corners=False)
@@ -31,7 +33,7 @@ class Affine(Mutator):
 
 
 class Shift(Affine):
-    """By whole pixels, in any direction, up to the share `most` of the shorter side."""
+    """Shift by whole pixels in any direction, up to the share `most` of the shorter side."""
 
     name = "shift"
 
@@ -40,20 +42,27 @@ class Shift(Affine):
         self._check("most", 0, 1)
 
     def offset(self, strength: float, draws: Sequence[float], size: Size) -> tuple[int, int]:
-        reach, angle = strength * int(self.most * min(size)), 2 * math.pi * draws[0]
-        return round(reach * math.cos(angle)), round(reach * math.sin(angle))
+        """Return how many pixels the content moves to the right and down."""
+        distance = strength * int(self.most * min(size))
+        angle = 2 * math.pi * draws[0]
+        return round(distance * math.cos(angle)), round(distance * math.sin(angle))
 
-    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+    def inverse_matrix(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
         right, down = self.offset(strength, draws, size)
         return 1, 0, -right, 0, 1, -down
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
-        moves = zip(self.offset(strength, draws, size), [("left", "right"), ("up", "down")], strict=True)
-        return "shifted " + (" and ".join(f"{abs(by)} px {words[by > 0]}" for by, words in moves if by) or "0 px")
+        right, down = self.offset(strength, draws, size)
+        moves = []
+        if right:
+            moves.append(f"{abs(right)} px {'right' if right > 0 else 'left'}")
+        if down:
+            moves.append(f"{abs(down)} px {'down' if down > 0 else 'up'}")
+        return f"shifted {' and '.join(moves)}" if moves else "shifted 0 px"
 
 
 class Scale(Affine):
-    """About the centre, larger or smaller by up to the share `most`."""
+    """Enlarge or shrink about the centre, by up to the share `most`."""
 
     name = "scale"
 
@@ -62,9 +71,10 @@ class Scale(Affine):
         self._check("most", 0, 0.9)
 
     def factor(self, strength: float, draws: Sequence[float]) -> float:
-        return 1 + sign(draws) * strength * self.most
+        """Return the factor by which the content grows."""
+        return 1 + draw_sign(draws) * strength * self.most
 
-    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+    def inverse_matrix(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
         inverse = 1 / self.factor(strength, draws)
         return inverse, 0, 0, 0, inverse, 0
 
@@ -73,31 +83,35 @@ class Scale(Affine):
 
 
 class Rotate(Affine):
+    """Rotate about the centre, by up to `degrees` either way."""
+
     name = "rotate"
 
     def __init__(self, degrees: float = 15.0) -> None:
         self.degrees = degrees
         self._check("degrees", 0, 180)
 
-    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
-        angle = math.radians(sign(draws) * strength * self.degrees)
+    def inverse_matrix(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        angle = math.radians(draw_sign(draws) * strength * self.degrees)
         return math.cos(angle), math.sin(angle), 0, -math.sin(angle), math.cos(angle), 0
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
-        return f"rotated {strength * self.degrees:.1f}° {'clockwise' if sign(draws) > 0 else 'anticlockwise'}"
+        return f"rotated {strength * self.degrees:.1f}° {'clockwise' if draw_sign(draws) > 0 else 'anticlockwise'}"
 
 
 class Shear(Affine):
+    """Shear horizontally or vertically, by up to `degrees` either way."""
+
     name = "shear"
 
     def __init__(self, degrees: float = 10.0) -> None:
         self.degrees = degrees
         self._check("degrees", 0, 60)
 
-    def source(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
-        slope = math.tan(math.radians(sign(draws) * strength * self.degrees))
+    def inverse_matrix(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
+        slope = math.tan(math.radians(draw_sign(draws) * strength * self.degrees))
         return (1, slope, 0, 0, 1, 0) if draws[1] < 0.5 else (1, 0, 0, slope, 1, 0)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         axis = "horizontally" if draws[1] < 0.5 else "vertically"
-        return f"sheared {sign(draws) * strength * self.degrees:+.1f}° {axis}"
+        return f"sheared {draw_sign(draws) * strength * self.degrees:+.1f}° {axis}"

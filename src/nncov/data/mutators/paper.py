@@ -1,4 +1,4 @@
-"""The mutators of the NLC authors' fuzzer. Their ranges do not start at "no change", nor follow the size."""
+"""These are the mutators of the NLC authors' fuzzer. Their ranges neither start at no change nor follow the size."""
 
 from collections.abc import Sequence
 
@@ -7,30 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nncov.data.image_ops import apply_kernels, gaussian_kernels
+from nncov.data.mutators.appearance import Style
 from nncov.data.mutators.base import Mutator, Size
 from nncov.data.mutators.geometry import Rotate, Scale, Shift
-from nncov.data.mutators.texture import Style
 
 _DIRECTIONS = [(right, down) for right in (-5, 0, 5) for down in (-5, 0, 5) if right or down]
+_FILTERS = ("box", "Gaussian", "median")
 
 
 class PaperShift(Shift):
+    """Shift by 5 pixels in one of eight directions."""
+
     def offset(self, strength: float, draws: Sequence[float], size: Size) -> tuple[int, int]:
         return _DIRECTIONS[int(draws[0] * len(_DIRECTIONS))]
 
 
 class PaperScale(Scale):
+    """Shrink to between 95% and 80%."""
+
     def factor(self, strength: float, draws: Sequence[float]) -> float:
         return 0.95 - 0.15 * strength
 
 
 class PaperStyle(Style):
+    """Take on 40%, 60% or 80% of another seed's style."""
+
     def share(self, strength: Tensor) -> Tensor:
         return 0.4 + 0.2 * (3 * strength).floor().clamp(max=2)
 
 
 class PaperContrast(Mutator):
-    """Values are multiplied by 0.8 to 2."""
+    """Multiply the values by 0.8 to 2."""
 
     name = "contrast"
 
@@ -42,6 +49,8 @@ class PaperContrast(Mutator):
 
 
 class PaperBrightness(Mutator):
+    """Add 10 to 70 levels of 255."""
+
     name = "brightness"
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
@@ -52,30 +61,33 @@ class PaperBrightness(Mutator):
 
 
 class PaperBlur(Mutator):
-    """A box, Gaussian or median filter of 3 or 5 pixels."""
+    """Apply a box, Gaussian or median filter of 3 or 5 pixels."""
 
     name = "blur"
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        kinds, wide = (3 * draws[:, 0]).long(), strength.flatten() >= 0.5
-        for kind, width in {(int(k), 5 if w else 3) for k, w in zip(kinds, wide, strict=True)}:
-            rows = (kinds == kind) & (wide == (width == 5))
-            images[rows] = _smoothed(images[rows], kind, width)
+        filter_indices = (len(_FILTERS) * draws[:, 0]).long()
+        widths = torch.where(strength.flatten() >= 0.5, 5, 3)
+        for index, width in set(zip(filter_indices.tolist(), widths.tolist(), strict=True)):
+            rows = (filter_indices == index) & (widths == width)
+            images[rows] = _smooth(images[rows], _FILTERS[index], width)
         return images
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
-        return f"{('box', 'Gaussian', 'median')[int(3 * draws[0])]} blur of {5 if strength >= 0.5 else 3} px"
+        return f"{_FILTERS[int(len(_FILTERS) * draws[0])]} blur of {5 if strength >= 0.5 else 3} px"
 
 
 def paper_mutators() -> list[Mutator]:
+    """Make the paper's mutators, in the order in which they are applied."""
     return [PaperShift(), PaperScale(), Rotate(30), PaperStyle(), PaperBlur(), PaperContrast(), PaperBrightness()]
 
 
-def _smoothed(images: Tensor, kind: int, width: int) -> Tensor:
-    if kind == 2:
+def _smooth(images: Tensor, filter_name: str, width: int) -> Tensor:
+    if filter_name == "median":
         padded = F.pad(images, (width // 2,) * 4, mode="replicate")
         return padded.unfold(2, width, 1).unfold(3, width, 1).flatten(4).median(4).values
+    if filter_name == "box":
+        return apply_kernels(images, torch.ones(len(images), width))
     sigma = torch.full((len(images),), 0.35 + 0.15 * width)
-    return apply_kernels(
-        images, gaussian_kernels(sigma, (width // 2 - 0.5) / 3) if kind else torch.ones(len(images), width)
-    )
+    # Kernels reach three times `largest`, rounded up, so this gives them `width` entries.
+    return apply_kernels(images, gaussian_kernels(sigma, largest=(width // 2 - 0.5) / 3))

@@ -1,4 +1,4 @@
-"""Changes to a row of a table."""
+"""These mutators change one value in a row of a table."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -12,47 +12,72 @@ from nncov.data.mutators.base import Change
 
 @dataclass(frozen=True)
 class Column:
-    """What the seeds show of a column, and what may be done to it."""
+    """This summarises the values that the seeds have in one column, and says whether it may change."""
 
     numeric: bool
     movable: bool
+    """Whether a mutator may change the column."""
     values: Sequence[Any] = ()
-    """Of a category."""
+    """The values of a categorical column."""
     low: float = 0
     high: float = 0
     sd: float = 0
     whole: bool = False
+    """Whether all values are integers."""
 
     @classmethod
-    def of(cls, title: str, cells: list[Any], free: Collection[str], frozen: Collection[str]) -> "Column":
-        """A freed column is a category, even if its values are numbers."""
-        known = [cell for cell in cells if cell is not None]
-        if title in free or not known or not all(type(cell) in (int, float) for cell in known):
-            values = sorted({cell for cell in known if not isinstance(cell, list | dict)}, key=str)
-            return cls(False, title in free and title not in frozen and len(values) > 1, values)
-        numbers, whole = np.array(known, float), all(float(cell).is_integer() for cell in known)
+    def of(cls, name: str, cells: list[Any], free: Collection[str], frozen: Collection[str]) -> "Column":
+        """Summarise a column's cells. A column in `free` is categorical, even if its values are numbers."""
+        present = [cell for cell in cells if cell is not None]
+        if name in free or not present or not all(type(cell) in (int, float) for cell in present):
+            values = sorted({cell for cell in present if not isinstance(cell, list | dict)}, key=str)
+            return cls(numeric=False, movable=name in free and name not in frozen and len(values) > 1, values=values)
+        numbers = np.array(present, float)
         return cls(
-            True, title not in frozen and np.ptp(numbers) > 0, (), min(known), max(known), float(numbers.std()), whole
+            numeric=True,
+            movable=name not in frozen and np.ptp(numbers) > 0,
+            low=min(present),
+            high=max(present),
+            sd=float(numbers.std()),
+            whole=all(float(cell).is_integer() for cell in present),
         )
 
 
 class RowMutator(Change):
-    """A change to a row that is a pure function of a strength and four random numbers."""
+    """Subclass this to add a mutator of table rows. Give it a `name`, and implement `apply`.
+
+    Example:
+        >>> class Older(nncov.RowMutator):
+        ...     name = "older"
+        ...
+        ...     def apply(self, row, strength, draws):
+        ...         return {**row, "age": row["age"] + round(2 * strength)}
+    """
 
     columns: Mapping[str, Column]
-    """Set before the first call."""
+    """A summary of each column, by name. It is set before the first call of `apply`."""
 
     @abstractmethod
     def apply(self, row: dict[str, Any], strength: float, draws: Sequence[float]) -> dict[str, Any]:
-        """`row` is a copy. `strength` runs from 0 (no change) to 1, and `draws` are uniform in [0, 1)."""
+        """Change one row.
 
-    def _chosen(self, numeric: bool, draw: float) -> str | None:
-        titles = [title for title, column in self.columns.items() if column.movable and column.numeric == numeric]
-        return titles[int(draw * len(titles))] if titles else None
+        Args:
+            row: A copy of the row, from column names to values.
+            strength: A value from 0 (no change) to 1.
+            draws: Four random values, uniform in [0, 1).
+
+        Returns:
+            The changed row.
+        """
+
+    def _choose_column(self, draw: float, numeric: bool) -> str | None:
+        """Choose one of the numeric or categorical columns that may change, if there is any."""
+        names = [name for name, column in self.columns.items() if column.movable and column.numeric == numeric]
+        return names[int(draw * len(names))] if names else None
 
 
 class NumericStep(RowMutator):
-    """Moves a number by up to `sd` of its column's standard deviation, within the observed range."""
+    """Move a number by up to `sd` times its column's standard deviation, within the observed range."""
 
     name = "step"
 
@@ -61,24 +86,29 @@ class NumericStep(RowMutator):
         self._check("sd", 0, 100)
 
     def apply(self, row: dict[str, Any], strength: float, draws: Sequence[float]) -> dict[str, Any]:
-        if (title := self._chosen(True, draws[0])) is not None and row[title] is not None:
-            column = self.columns[title]
+        name = self._choose_column(draws[0], numeric=True)
+        if name is not None and row[name] is not None:
+            column = self.columns[name]
             step = strength * self.sd * column.sd * (1 if draws[1] >= 0.5 else -1)
-            row[title] = min(column.high, max(column.low, row[title] + (int(step) if column.whole else step)))
+            row[name] = min(column.high, max(column.low, row[name] + (int(step) if column.whole else step)))
         return row
 
     def describe(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
-        return f"step in {self._chosen(True, draws[0])}"
+        return f"step in {self._choose_column(draws[0], numeric=True)}"
 
 
 class CategorySwap(RowMutator):
-    name, graded = "category", False
+    """Give a categorical column another of its values."""
+
+    name = "category"
+    graded = False
 
     def apply(self, row: dict[str, Any], strength: float, draws: Sequence[float]) -> dict[str, Any]:
-        if (title := self._chosen(False, draws[0])) is not None:
-            others = [value for value in self.columns[title].values if value != row[title]]
-            row[title] = others[int(draws[1] * len(others))]
+        name = self._choose_column(draws[0], numeric=False)
+        if name is not None:
+            others = [value for value in self.columns[name].values if value != row[name]]
+            row[name] = others[int(draws[1] * len(others))]
         return row
 
     def describe(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
-        return f"another {self._chosen(False, draws[0])}"
+        return f"another {self._choose_column(draws[0], numeric=False)}"

@@ -1,4 +1,4 @@
-"""Slips that people make when they type. Negations and numbers are left alone."""
+"""These mutators make the mistakes that people make when they type. Negations and numbers are left alone."""
 
 import re
 from abc import abstractmethod
@@ -16,26 +16,47 @@ _PROTECTED = re.compile(
     rf"\d+(?:[.,:]\d+)*|n['\u2019]t\b|\b(?:{'|'.join((_NEGATIONS + ' ' + _NUMBERS).split())})\b", re.I
 )
 _WORD = re.compile(r"(?<![\w'\u2019])[^\W\d_]+(?![\w'\u2019])")
-_KEYS = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
-_NEIGHBOURS = {key: row[max(0, at - 1) : at] + row[at + 1 : at + 2] for row in _KEYS for at, key in enumerate(row)}
+_KEYBOARD_ROWS = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
+_NEIGHBOURS = {
+    key: row[max(0, position - 1) : position] + row[position + 1 : position + 2]
+    for row in _KEYBOARD_ROWS
+    for position, key in enumerate(row)
+}
 _CONTRACTIONS = {"it is": "it's", "that is": "that's", "there is": "there's", "i am": "i'm", "let us": "let's"}
-_CONTRACTIONS |= {f"{who} are": f"{who}'re" for who in ("you", "we", "they")}
-_CONTRACTIONS |= {f"{who} will": f"{who}'ll" for who in ("i", "you", "we", "they", "it")}
-_CONTRACTIONS |= {f"{who} have": f"{who}'ve" for who in ("i", "you", "we", "they")}
+_CONTRACTIONS |= {f"{subject} are": f"{subject}'re" for subject in ("you", "we", "they")}
+_CONTRACTIONS |= {f"{subject} will": f"{subject}'ll" for subject in ("i", "you", "we", "they", "it")}
+_CONTRACTIONS |= {f"{subject} have": f"{subject}'ve" for subject in ("i", "you", "we", "they")}
 # In a shorter word, one letter too often makes another word.
 LONG_WORD = 6
 
 
 class TextMutator(Change):
-    """A change to a text that is a pure function of a strength and four random numbers."""
+    """Subclass this to add a mutator of texts. Give it a `name`, and implement `apply`.
+
+    Example:
+        >>> class Shout(nncov.TextMutator):
+        ...     name = "shout"
+        ...
+        ...     def apply(self, text, strength, draws):
+        ...         return text.upper()
+    """
 
     @abstractmethod
     def apply(self, text: str, strength: float, draws: Sequence[float]) -> str:
-        """`strength` runs from 0 to 1, and `draws` are uniform in [0, 1). Return the text itself if nothing fits."""
+        """Change one text.
+
+        Args:
+            text: The text to change.
+            strength: A value from 0 (no change) to 1.
+            draws: Four random values, uniform in [0, 1).
+
+        Returns:
+            The changed text, or the text itself if the change fits nowhere.
+        """
 
 
-class Slip(TextMutator):
-    """It is made or not, so it has no strength."""
+class TextEdit(TextMutator):
+    """This base class replaces one match in a text. An edit is made or not, so it has no strength."""
 
     graded = False
 
@@ -43,98 +64,113 @@ class Slip(TextMutator):
         return self.name
 
     def apply(self, text: str, strength: float, draws: Sequence[float]) -> str:
-        if not (places := self.places(text)):
+        matches = self.find_matches(text)
+        if not matches:
             return text
-        place = places[int(draws[0] * len(places))]
-        return text[: place.start()] + self.replacement(place[0], draws) + text[place.end() :]
+        match = matches[int(draws[0] * len(matches))]
+        return text[: match.start()] + self.replacement(match[0], draws) + text[match.end() :]
 
-    def places(self, text: str) -> list[re.Match[str]]:
+    def find_matches(self, text: str) -> list[re.Match[str]]:
+        """Return the places where the edit can be made. By default these are the long words."""
         return [word for word in _WORD.finditer(text) if len(word[0]) >= LONG_WORD and not _PROTECTED.match(word[0])]
 
     @abstractmethod
-    def replacement(self, found: str, draws: Sequence[float]) -> str: ...
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        """Return what takes the place of the matched text."""
 
 
 def protected(text: str) -> list[str]:
-    """The negations and numbers, in order."""
-    return [found.lower() for found in _PROTECTED.findall(text)]
+    """List the negations and numbers of a text, in order."""
+    return [word.lower() for word in _PROTECTED.findall(text)]
 
 
-def _inner(word: str, draw: float, width: int = 1) -> int:
-    """Readers go by the first letters and the last, which therefore stay."""
+def _choose_inner_position(word: str, draw: float, width: int = 1) -> int:
+    """Choose where to change `width` letters. The first two letters and the last stay, since readers go by them."""
     return 2 + int(draw * (len(word) - 2 - width))
 
 
-class Typo(Slip):
+class Typo(TextEdit):
+    """Replace a letter with its neighbour on the keyboard."""
+
     name = "typo"
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        at = _inner(found, draws[1])
-        near = _NEIGHBOURS.get(found[at].lower(), found[at])
-        key = near[int(draws[2] * len(near))]
-        return found[:at] + (key.upper() if found[at].isupper() else key) + found[at + 1 :]
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        position = _choose_inner_position(original, draws[1])
+        neighbours = _NEIGHBOURS.get(original[position].lower(), original[position])
+        key = neighbours[int(draws[2] * len(neighbours))]
+        return original[:position] + (key.upper() if original[position].isupper() else key) + original[position + 1 :]
 
 
-class SwappedLetters(Slip):
+class SwappedLetters(TextEdit):
+    """Swap two adjacent letters."""
+
     name = "swap"
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        at = _inner(found, draws[1], 2)
-        return found[:at] + found[at + 1] + found[at] + found[at + 2 :]
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        position = _choose_inner_position(original, draws[1], 2)
+        return original[:position] + original[position + 1] + original[position] + original[position + 2 :]
 
 
-class DroppedLetter(Slip):
+class DroppedLetter(TextEdit):
+    """Leave out a letter."""
+
     name = "drop"
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        at = _inner(found, draws[1])
-        return found[:at] + found[at + 1 :]
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        position = _choose_inner_position(original, draws[1])
+        return original[:position] + original[position + 1 :]
 
 
-class Case(Slip):
+class Case(TextEdit):
+    """Change the letter case of a word."""
+
     name = "case"
 
-    def places(self, text: str) -> list[re.Match[str]]:
+    def find_matches(self, text: str) -> list[re.Match[str]]:
         return [word for word in _WORD.finditer(text) if not _PROTECTED.match(word[0])]
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        return found.lower() if not found.islower() else found.upper() if draws[1] < 0.3 else found.capitalize()
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        if not original.islower():
+            return original.lower()
+        return original.upper() if draws[1] < 0.3 else original.capitalize()
 
 
-class Punctuation(Slip):
-    """Drops a comma or a final stop, or adds a stop. Question marks and quotes carry meaning, and stay."""
+class Punctuation(TextEdit):
+    """Drop a comma or a final stop, or add a stop. Question marks and quotes carry meaning, and stay."""
 
     name = "punctuation"
 
-    def places(self, text: str) -> list[re.Match[str]]:
+    def find_matches(self, text: str) -> list[re.Match[str]]:
         return list(re.finditer(r"(?<=\S) ?,(?= )|(?<=[^\s.]) ?\.$|(?<=[^\W\d])$", text))
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        return "" if found else "."
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        return "" if original else "."
 
 
-class Spacing(Slip):
-    """Doubles a space, or adds or drops one beside punctuation. Words are never split or joined."""
+class Spacing(TextEdit):
+    """Double a space, or add or drop one beside punctuation. Words are never split or joined."""
 
     name = "spacing"
 
-    def places(self, text: str) -> list[re.Match[str]]:
+    def find_matches(self, text: str) -> list[re.Match[str]]:
         return list(re.finditer(r"(?<=\w) (?=\w)|(?<=[^\W\d]) ?[,.!?;:](?!\w)", text))
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        return found[1:] if len(found) == 2 else f" {found}"
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        return original[1:] if len(original) == 2 else f" {original}"
 
 
-class Contraction(Slip):
+class Contraction(TextEdit):
+    """Write a phrase such as "it is" as its contraction, or the other way round."""
+
     name = "contraction"
-    _OTHER = _CONTRACTIONS | {short: long for long, short in _CONTRACTIONS.items()}
-    _PATTERN = re.compile(r"\b(?:" + "|".join(_OTHER).replace("'", " ?'") + r")\b", re.I | re.A)
+    _OTHER_FORM = _CONTRACTIONS | {short: long for long, short in _CONTRACTIONS.items()}
+    _PATTERN = re.compile(r"\b(?:" + "|".join(_OTHER_FORM).replace("'", " ?'") + r")\b", re.I | re.A)
 
-    def places(self, text: str) -> list[re.Match[str]]:
+    def find_matches(self, text: str) -> list[re.Match[str]]:
         return list(self._PATTERN.finditer(text))
 
-    def replacement(self, found: str, draws: Sequence[float]) -> str:
-        return found[0] + self._OTHER[found.lower().replace(" '", "'")][1:]
+    def replacement(self, original: str, draws: Sequence[float]) -> str:
+        return original[0] + self._OTHER_FORM[original.lower().replace(" '", "'")][1:]
 
 
 TEXT_MUTATORS: tuple[type[TextMutator], ...] = (
