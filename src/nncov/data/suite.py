@@ -39,7 +39,8 @@ class Suite:
     sources: Sequence[Source]
     limit: int | None = None
     shard: Shard | None = None
-    _started_batches: Iterator[Batch] | None = None
+    _started: Iterator[Batch] | None = None
+    """The batches, if reading has begun already."""
 
     @property
     def names(self) -> list[str]:
@@ -68,11 +69,11 @@ class Suite:
         first = next(batches, None)
         if first:
             batches = itertools.chain([first], batches)
-        return replace(self, _started_batches=batches), first
+        return replace(self, _started=batches), first
 
     def batches(self, size: int | None) -> Iterator[Batch]:
         """Yield all inputs, with indices that count through all sources. Without a `size`, each source chooses."""
-        return self._started_batches or self._read(size)
+        return self._started or self._read(size)
 
     def _read(self, size: int | None) -> Iterator[Batch]:
         first, step = self.shard or (0, 1)
