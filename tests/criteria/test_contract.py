@@ -100,6 +100,24 @@ def test_saved_state_scores_unfitted_and_goes_on_when_fitted(spec, tmp_path):
     assert_alike(bare, half)
 
 
+def test_the_keys_of_the_state_are_those_of_stored_files(spec):
+    share = {"inputs", "counts", "by_class"}
+    families = {
+        ("nc", "tknc", "signs"): share,
+        ("kmnc", "nbc", "snac"): share | {"rangeless"},
+        ("lsc", "dsc", "mdsc"): share | {"bounds", "notes", "missed"},
+        ("region",): share | {"anchors"},
+        ("tknp",): {"patterns", "layers"},
+        ("cc",): {"radii", "centres", "radiusless"},
+        ("nlc",): {"layers", "priors", "waiting", "too_wide"},
+        ("ss", "sv", "vs", "vv"): {"chunks", "originals", "counts"},
+    }
+    criterion = measured(spec, SUITE)
+    for names, keys in families.items():
+        if criterion.name in names:
+            assert set(criterion.state()) == keys
+
+
 def test_empty_suite_scores_zero(spec):
     criterion = measured(spec, SUITE.take(slice(0)))
     result = criterion.result()

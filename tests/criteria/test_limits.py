@@ -20,7 +20,7 @@ def counting(model):
 
 
 def maps(side):
-    """With --reduce none, layers of 8 and 4 times side² neurons, and one of 3."""
+    """With reduce='none', layers of 8 and 4 times side² neurons, and one of 3."""
     pooling = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)]
     return nn.Sequential(nn.Conv2d(1, 8, 1), nn.Conv2d(8, 4, 1), *pooling), torch.randn(12, 1, side, side)
 
@@ -40,7 +40,7 @@ def test_a_parameter_of_a_billion_is_refused_before_the_model_runs(spec):
     ("criteria", "message"),
     [
         ("kmnc:k=10000", "would need 1,966,110,000 cells, over the limit of 268,435,456"),  # 12 * 128² + 3 neurons.
-        ("nlc", r"With --reduce none, 0 has 131,072 neurons, and nlc.* would take 65,665 MB for it alone"),
+        ("nlc", r"With reduce='none', 0 has 131,072 neurons, and nlc.* would take 65,665 MB for it alone"),
         ("nlc:prior=true", "131,072 neurons"),
         ("ss", "has 8,590,131,200 obligations"),  # 2^17 * 2^16 + 2^16 * 3.
     ],
@@ -78,7 +78,7 @@ def test_a_suite_too_long_for_mcdc_is_refused_from_its_length():
 
 
 def test_the_centres_of_cc_are_limited(monkeypatch):
-    monkeypatch.setattr(cc, "MAX_VALUES", 5)
+    monkeypatch.setattr(cc, "MAX_CENTRE_VALUES", 5)
     assert result_of("cc:radius=1", layer([[0, 0], [5, 5], [5, 5]])).value == 2
     with pytest.raises(nncov.NncovError, match="limit of 5 values"):
         result_of("cc:radius=1", layer([[0, 0], [5, 5], [9, 9]]))

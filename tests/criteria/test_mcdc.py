@@ -118,18 +118,18 @@ def test_bad_input(monkeypatch):
         ({"model": nn.Linear(4, 2)}, "needs two. Measured: linear"),
         (
             {"model": nn.Sequential(nn.Linear(4, 20_000), nn.AdaptiveAvgPool1d(1), nn.Linear(1, 20_000))},
-            "400,000,000 obligations.*--layers",
+            "400,000,000 obligations.*layers=",
         ),
         ({"criteria": "ss:flips=1.5"}, "whole number"),
         ({"criteria": "ss:ratio=1"}, "above 1"),
-        ({"criteria": "ss:pairs=given"}, "needs --originals"),
+        ({"criteria": "ss:pairs=given"}, "needs (--originals|originals=)"),
         ({"criteria": "ss:pairs=given", "originals": x[:3]}, "2 fewer originals"),
         ({"originals": x}, "pairs=given"),
     ]:
         with pytest.raises(nncov.NncovError, match=message):
             nncov.measure(**{"model": mlp(), "test": x, "criteria": "ss", **arguments})
-    monkeypatch.setattr(criteria, "MAX_VALUES", 40)
-    with pytest.raises(nncov.NncovError, match="--limit"):
+    monkeypatch.setattr(criteria, "MAX_STORED_VALUES", 40)
+    with pytest.raises(nncov.NncovError, match="limit="):
         nncov.measure(mlp(), x, criteria="vv")
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from nncov import CannotFit
-from nncov.criteria.neighbours import Neighbours
+from nncov.criteria.numerics.neighbours import NearestNeighbours
 from nncov.criteria.sampling import Reservoir, sampling_priorities
 from tests.support import naive
 from tests.support.batches import fitted, result_of, traces
@@ -48,13 +48,13 @@ def test_neighbours_are_exact_where_float32_products_are_not(scale):
     if scale == 1:
         rough = (points**2).sum(1) - 2 * queries @ points.T
         assert (rough.argmin(1) != exact.argmin(1)).any()
-    distances, indices = Neighbours(torch.from_numpy(points)).nearest(torch.from_numpy(queries), k=3)
+    distances, indices = NearestNeighbours(torch.from_numpy(points)).nearest(torch.from_numpy(queries), k=3)
     assert indices.tolist() == exact.argsort(1, kind="stable")[:, :3].tolist()
     np.testing.assert_allclose(distances, np.sort(exact, 1)[:, :3], rtol=1e-12)
 
 
 def test_a_query_beyond_float32_products_is_still_measured():
-    distances, _ = Neighbours(torch.randn(300, 2)).nearest(torch.tensor([[3e30, 4e30]]))
+    distances, _ = NearestNeighbours(torch.randn(300, 2)).nearest(torch.tensor([[3e30, 4e30]]))
     assert distances.item() == pytest.approx(5e30)
 
 

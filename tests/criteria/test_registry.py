@@ -1,7 +1,7 @@
 import pytest
 
 import nncov
-from nncov.criteria.registry import create_criterion
+from nncov.criteria.registry import UnknownCriterion, create_criterion
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,11 @@ def test_one_label_for_every_spelling(text, label):
 def test_bad_specifications(text, message):
     with pytest.raises(nncov.UsageError, match=message):
         create_criterion(text)
+
+
+def test_an_unknown_name_has_its_own_error():
+    with pytest.raises(UnknownCriterion):
+        create_criterion("zzz")
 
 
 def test_a_built_in_name_cannot_be_taken():

@@ -1,7 +1,8 @@
-"""The default criteria. Reports read this too, so it imports nothing."""
+"""The names of the default criteria. Reports read them too, so this module imports nothing."""
 
 # Scripts may rely on this order, which is that of the JSON.
 DEFAULTS = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc", "mdsc", "nlc", "region")
 DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
-# The order in which people are shown them, from the results in docs/choosing-a-criterion.md.
+
+# Reports show the most informative criteria first, going by the results in docs/choosing-a-criterion.md.
 BY_EVIDENCE = ("region", "tknc", "nc", "kmnc", "snac", "nbc", "dsc", "lsc", "mdsc", "nlc", "tknp")

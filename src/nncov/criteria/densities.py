@@ -1,4 +1,4 @@
-"""Per-class Gaussian models of the reference traces, which give LSA and MDSA."""
+"""Fits a density to the reference traces of each class, which gives the surprise values LSA and MDSA."""
 
 import math
 from collections.abc import Callable, Container, Iterator
@@ -10,23 +10,35 @@ from torch import Tensor
 from nncov.data.tensors import to_float64
 from nncov.errors import format_count, format_list
 
+# Features with a lower variance are dropped, and of the others those with the highest variance are kept.
 MIN_VARIANCE = 1e-5
 MAX_FEATURES = 300
+# Smaller classes share a pooled covariance.
 MIN_CLASS_SIZE = 10
-SINGULAR = 1e-10
+# A covariance is singular if the features before it explain all but this part of some feature's variance.
+SINGULAR_THRESHOLD = 1e-10
+# A singular covariance gets this part of its mean variance added to the diagonal.
 RIDGE = 1e-2
 CHUNK_VALUES = 2**19
 
 
 def rows_by_class(classes: Tensor) -> Iterator[tuple[int, Tensor]]:
-    ordered, order = classes.sort(stable=True)
-    labels, sizes = ordered.unique_consecutive(return_counts=True)
+    """Yield each class that occurs, in ascending order, with the indices of its rows."""
+    sorted_classes, order = classes.sort(stable=True)
+    labels, sizes = sorted_classes.unique_consecutive(return_counts=True)
     return zip(labels.tolist(), order.split(sizes.tolist()), strict=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Whitening:
-    """Maps deviations to coordinates in which their covariance is the identity."""
+    """Maps deviations from a mean to coordinates in which their covariance is the identity.
+
+    Args:
+        features: The indices of the features that are kept.
+        matrix: The matrix that the kept features are multiplied by.
+        log_determinant: The logarithm of the covariance's determinant.
+        regularised: Whether the covariance was singular.
+    """
 
     features: Tensor
     matrix: Tensor
@@ -34,16 +46,18 @@ class Whitening:
     regularised: bool
 
     @classmethod
-    def of(cls, deviations: Tensor, freedom: int) -> "Whitening":
+    def fit(cls, deviations: Tensor, degrees_of_freedom: int) -> "Whitening":
+        """Fit on deviations of shape (traces, features). The covariance has the divisor `degrees_of_freedom`."""
         variance = deviations.square().mean(0)
-        ranked = variance.argsort(descending=True, stable=True)[:MAX_FEATURES]
-        features = ranked[variance[ranked] >= MIN_VARIANCE].sort().values
-        kept = deviations[:, features]
-        covariance = kept.T @ kept / max(1, freedom)
+        by_variance = variance.argsort(descending=True, stable=True)[:MAX_FEATURES]
+        features = by_variance[variance[by_variance] >= MIN_VARIANCE].sort().values
+        selected = deviations[:, features]
+        covariance = selected.T @ selected / max(1, degrees_of_freedom)
+
         factor, failed = torch.linalg.cholesky_ex(covariance)
         # A squared pivot is the variance that a feature has left, given the features before it.
-        singular = bool(failed) or bool((factor.diagonal() ** 2 < SINGULAR * covariance.diagonal()).any())
-        singular |= len(features) > freedom
+        has_tiny_pivot = (factor.diagonal() ** 2 < SINGULAR_THRESHOLD * covariance.diagonal()).any()
+        singular = bool(failed) or bool(has_tiny_pivot) or len(features) > degrees_of_freedom
         if singular:
             covariance.diagonal().add_(RIDGE * covariance.diagonal().mean())
             factor = torch.linalg.cholesky(covariance)
@@ -51,108 +65,144 @@ class Whitening:
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         return cls(features, inverse.T, 2 * float(factor.diagonal().log().sum()), singular)
 
-    def __call__(self, deviations: Tensor) -> Tensor:
+    def transform(self, deviations: Tensor) -> Tensor:
         return deviations[:, self.features] @ self.matrix
 
 
 @dataclass(frozen=True, eq=False)
 class ClassDensity:
+    """The distribution of one class's reference traces.
+
+    Args:
+        mean: The mean trace.
+        whitening: The whitening by the class's covariance, or by the pooled one.
+        points: The class's traces, whitened.
+        pooled: Whether the class was too small for a covariance of its own.
+    """
+
     mean: Tensor
     whitening: Whitening
     points: Tensor
-    """The class's reference traces, whitened."""
     pooled: bool
 
     def mahalanobis(self, traces: Tensor) -> Tensor:
+        """Return each trace's Mahalanobis distance to the mean, which is its MDSA."""
         n = len(self.points)
-        # The whitening has divisor n - 1; MDSA is defined with n.
+        # A class's whitening has the divisor n - 1, and MDSA is defined with n.
         scale = 1.0 if self.pooled else math.sqrt(n / (n - 1))
-        distance: Tensor = self.whitening(traces - self.mean).norm(dim=1) * scale
-        return distance
+        distances: Tensor = self.whitening.transform(traces - self.mean).norm(dim=1) * scale
+        return distances
 
     def negative_log_density(self, traces: Tensor) -> Tensor:
+        """Return minus the logarithm of the Gaussian kernel density at each trace, which is its LSA."""
         n, d = self.points.shape
-        bandwidth = n ** (-2 / (d + 4))
-        constant = math.log(n) + (d * math.log(2 * math.pi * bandwidth) + self.whitening.log_determinant) / 2
-        offset = self.points.square().sum(1) / (-2 * bandwidth)
+        kernel_variance = n ** (-2 / (d + 4))  # This is Scott's rule.
+        normaliser = math.log(n) + (d * math.log(2 * math.pi * kernel_variance) + self.whitening.log_determinant) / 2
+        # The exponent is -|q - p|^2 / (2 variance). Its term in |q|^2 is the same for all p, and is added last.
+        point_terms = self.points.square().sum(1) / (-2 * kernel_variance)
         parts = []
-        for white in self.whitening(traces - self.mean).split(max(1, CHUNK_VALUES // n)):
-            exponents = torch.addmm(offset, white, self.points.T, alpha=1 / bandwidth)
-            top = exponents.amax(1, keepdim=True)
+        for queries in self.whitening.transform(traces - self.mean).split(max(1, CHUNK_VALUES // n)):
+            exponents = torch.addmm(point_terms, queries, self.points.T, alpha=1 / kernel_variance)
+            largest = exponents.amax(1, keepdim=True)
             # Terms below e^-100 of the largest change nothing, and exp is slow where it underflows.
-            total = exponents.sub_(top).clamp_(min=-100).exp_().sum(1)
-            parts.append(white.square().sum(1) / (2 * bandwidth) - top[:, 0] - total.log())
-        return torch.cat(parts) + constant
+            total = exponents.sub_(largest).clamp_(min=-100).exp_().sum(1)
+            parts.append(queries.square().sum(1) / (2 * kernel_variance) - largest[:, 0] - total.log())
+        return torch.cat(parts) + normaliser
 
 
 class Densities:
-    """One density for each class of the reference."""
+    """Holds a `ClassDensity` for each class of the reference traces."""
 
     def __init__(self, traces: Tensor, classes: Tensor) -> None:
-        self.classes = dict(_fitted(traces, classes))
+        self._by_class = dict(_fit_each_class(traces, classes))
 
     def lsa(self, traces: Tensor, classes: Tensor) -> Tensor:
+        """Return each trace's likelihood-based surprise, or NaN if its class has no reference."""
         return self._score(ClassDensity.negative_log_density, traces, classes)
 
     def mdsa(self, traces: Tensor, classes: Tensor) -> Tensor:
+        """Return each trace's Mahalanobis surprise, or NaN if its class has no reference."""
         return self._score(ClassDensity.mahalanobis, traces, classes)
 
     def notes(self) -> list[str]:
-        remarks: dict[str, Callable[[ClassDensity], bool]] = {
-            f"Pooled covariance for {{}} with under {MIN_CLASS_SIZE} references": lambda c: c.pooled,
-            "Singular covariance, regularised, for {}": lambda c: c.whitening.regularised,
-            "Constant traces, so no surprise, for {}": lambda c: not len(c.whitening.features),
-            "Constant features left out for {}": lambda c: 0 < len(c.whitening.features) < _width(c),
+        """Say which classes needed special treatment."""
+        pooled = []
+        regularised = []
+        constant = []
+        partly_constant = []
+        for label, density in self._by_class.items():
+            num_features = len(density.whitening.features)
+            if density.pooled:
+                pooled.append(label)
+            if density.whitening.regularised:
+                regularised.append(label)
+            if num_features == 0:
+                constant.append(label)
+            elif num_features < min(MAX_FEATURES, len(density.mean)):
+                partly_constant.append(label)
+
+        templates = {
+            "Pooled covariance for {count} with under {minimum} references: {labels}.": pooled,
+            "Singular covariance, regularised, for {count}: {labels}.": regularised,
+            "Constant traces, so no surprise, for {count}: {labels}.": constant,
+            "Constant features left out for {count}: {labels}.": partly_constant,
         }
-        found = {text: [label for label, c in self.classes.items() if test(c)] for text, test in remarks.items()}
-        return [
-            f"{text.format(format_count(len(labels), 'class', 'classes'))}: {format_list(labels)}."
-            for text, labels in found.items()
-            if labels
-        ]
+        notes = []
+        for template, labels in templates.items():
+            if labels:
+                count = format_count(len(labels), "class", "classes")
+                notes.append(template.format(count=count, minimum=MIN_CLASS_SIZE, labels=format_list(labels)))
+        return notes
 
     def _score(self, method: Callable[[ClassDensity, Tensor], Tensor], traces: Tensor, classes: Tensor) -> Tensor:
-        exact = to_float64(traces)
-        values = exact.new_full((len(traces),), torch.nan)
-        for label, rows in rows_by_class(classes.to(exact.device)):
-            if label in self.classes:
-                values[rows] = method(self.classes[label], exact[rows])
-        return values
+        traces = to_float64(traces)
+        scores = traces.new_full((len(traces),), torch.nan)
+        for label, rows in rows_by_class(classes.to(traces.device)):
+            if label in self._by_class:
+                scores[rows] = method(self._by_class[label], traces[rows])
+        return scores
 
 
-def held_out_scores(traces: Tensor, classes: Tensor, held: Tensor) -> dict[str, Tensor]:
-    """LSA and MDSA of the rows `held` against the others, by class. Only one class's density exists at a time."""
-    rest = torch.ones_like(classes, dtype=torch.bool).index_fill_(0, held, False)
-    wanted = {label: held[rows] for label, rows in rows_by_class(classes[held])}
-    lsa, mdsa = [], []
-    for label, density in _fitted(traces[rest], classes[rest], wanted):
-        own = to_float64(traces[wanted[label]])
-        lsa.append(density.negative_log_density(own))
-        mdsa.append(density.mahalanobis(own))
+def score_held_out(traces: Tensor, classes: Tensor, held_out: Tensor) -> dict[str, Tensor]:
+    """Return the `lsa` and `mdsa` of the rows `held_out` against the other rows, in the order of their classes."""
+    is_fitted = torch.ones_like(classes, dtype=torch.bool).index_fill_(0, held_out, False)
+    held_out_by_class = {label: held_out[rows] for label, rows in rows_by_class(classes[held_out])}
+    lsa = []
+    mdsa = []
+    # To save memory, only one class's density exists at a time.
+    for label, density in _fit_each_class(traces[is_fitted], classes[is_fitted], only=held_out_by_class):
+        class_traces = to_float64(traces[held_out_by_class[label]])
+        lsa.append(density.negative_log_density(class_traces))
+        mdsa.append(density.mahalanobis(class_traces))
     return {"lsa": torch.cat(lsa), "mdsa": torch.cat(mdsa)}
 
 
-def _fitted(traces: Tensor, classes: Tensor, only: Container[int] | None = None) -> Iterator[tuple[int, ClassDensity]]:
-    members, pooled = dict(rows_by_class(classes)), None
-    for label, rows in members.items():
+def _fit_each_class(
+    traces: Tensor, classes: Tensor, only: Container[int] | None = None
+) -> Iterator[tuple[int, ClassDensity]]:
+    """Yield each class with its density, or only the classes in `only`."""
+    class_rows = dict(rows_by_class(classes))
+    pooled_whitening = None
+    for label, rows in class_rows.items():
         if only is not None and label not in only:
             continue
-        own = to_float64(traces[rows])
-        mean, small = own.mean(0), len(rows) < MIN_CLASS_SIZE
-        if small:
-            whitening = pooled = pooled or _pooled(traces, members)
+        class_traces = to_float64(traces[rows])
+        mean = class_traces.mean(0)
+        is_small = len(rows) < MIN_CLASS_SIZE
+        if is_small:
+            if pooled_whitening is None:
+                pooled_whitening = _fit_pooled_whitening(traces, class_rows)
+            whitening = pooled_whitening
         else:
-            whitening = Whitening.of(own - mean, len(rows) - 1)
-        yield label, ClassDensity(mean, whitening, whitening(own - mean), small)
+            whitening = Whitening.fit(class_traces - mean, len(rows) - 1)
+        yield label, ClassDensity(mean, whitening, whitening.transform(class_traces - mean), is_small)
 
 
-def _width(density: ClassDensity) -> int:
-    return min(MAX_FEATURES, len(density.mean))
-
-
-def _pooled(traces: Tensor, members: dict[int, Tensor]) -> Whitening:
-    """The covariance within classes; if classes are too small even for that, the overall one."""
-    freedom = len(traces) - len(members)
-    groups = [traces[rows] for rows in members.values()] if freedom >= MIN_CLASS_SIZE else [traces]
+def _fit_pooled_whitening(traces: Tensor, class_rows: dict[int, Tensor]) -> Whitening:
+    """Fit on the covariance within classes, or on the overall one if the classes are too small even for that."""
+    if len(traces) - len(class_rows) >= MIN_CLASS_SIZE:
+        groups = [traces[rows] for rows in class_rows.values()]
+    else:
+        groups = [traces]
     deviations = torch.cat([to_float64(group) - to_float64(group).mean(0) for group in groups])
-    return Whitening.of(deviations, len(traces) - len(groups))
+    return Whitening.fit(deviations, len(traces) - len(groups))

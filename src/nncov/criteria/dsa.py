@@ -1,41 +1,53 @@
-"""Distance-based surprise."""
+"""Computes distance-based surprise adequacy (DSA)."""
 
 import torch
 from torch import Tensor
 
 from nncov.criteria.densities import rows_by_class
-from nncov.criteria.neighbours import Neighbours
+from nncov.criteria.numerics.neighbours import NearestNeighbours
 from nncov.data.tensors import to_float64
 
 
 class DistanceSurprise:
-    """dist(t, r) / dist(r, r'): r is t's nearest reference of its class, r' is r's nearest of another."""
+    """Computes dist(t, r) / dist(r, r') for a trace t, given the reference `traces` and their `classes`.
+
+    r is the reference of t's class that is nearest to t, and r' is the reference of another class that is nearest to r.
+    """
 
     def __init__(self, traces: Tensor, classes: Tensor) -> None:
-        # In class order, a class is a slice. The sort is stable, so ties still go to the earlier reference.
+        # Sorting makes each class a slice. The sort is stable, so ties still go to the earlier reference.
         self._classes, order = classes.sort(stable=True)
         traces = traces[order]
-        self._everything = Neighbours(traces)
-        spans = {label: slice(int(rows[0]), int(rows[-1]) + 1) for label, rows in rows_by_class(self._classes)}
-        self._members = {label: (span.start, Neighbours(traces[span])) for label, span in spans.items()}
-        # Filled on demand: only the references that are some input's nearest are ever needed.
-        self._to_other_class = torch.full_like(to_float64(traces[:, 0]), torch.nan)
+        self._all_references = NearestNeighbours(traces)
+        self._class_starts: dict[int, int] = {}
+        self._class_references: dict[int, NearestNeighbours] = {}
+        for label, rows in rows_by_class(self._classes):
+            start = int(rows[0])
+            self._class_starts[label] = start
+            self._class_references[label] = NearestNeighbours(traces[start : start + len(rows)])
+        # This is dist(r, r'). It is NaN until it is needed, since only some references are ever an input's nearest.
+        self._distances_to_other_class = torch.full_like(to_float64(traces[:, 0]), torch.nan)
 
     def __call__(self, traces: Tensor, classes: Tensor) -> Tensor:
-        distance = torch.full_like(to_float64(traces[:, 0]), torch.nan)
-        nearest = torch.zeros_like(distance, dtype=torch.long)
-        for label, rows in rows_by_class(classes.to(distance.device)):
-            if label in self._members:
-                start, search = self._members[label]
-                found, at = search.nearest(traces[rows.to(traces.device)])
-                distance[rows], nearest[rows] = found[:, 0], start + at[:, 0].to(nearest.device)
-        self._fill(nearest[self._to_other_class[nearest].isnan()].unique())
-        divisor = self._to_other_class[nearest]
-        return torch.where(divisor > 0, distance / divisor, torch.nan)
+        """Return each trace's DSA, or NaN if its class has no reference or r' coincides with r."""
+        distances = torch.full_like(to_float64(traces[:, 0]), torch.nan)
+        nearest = torch.zeros_like(distances, dtype=torch.long)
+        for label, rows in rows_by_class(classes.to(distances.device)):
+            if label in self._class_references:
+                class_distances, indices = self._class_references[label].nearest(traces[rows.to(traces.device)])
+                distances[rows] = class_distances[:, 0]
+                nearest[rows] = self._class_starts[label] + indices[:, 0].to(nearest.device)
 
-    def _fill(self, references: Tensor) -> None:
-        if len(references):
-            rows = references.to(self._classes.device)
-            starts, stops = (torch.searchsorted(self._classes, self._classes[rows], right=end) for end in (False, True))
-            found, _ = self._everything.nearest(self._everything.points[rows], apart=(starts, stops))
-            self._to_other_class[references] = found[:, 0]
+        missing = nearest[self._distances_to_other_class[nearest].isnan()].unique()
+        if len(missing):
+            self._distances_to_other_class[missing] = self._measure_to_other_class(missing)
+        divisors = self._distances_to_other_class[nearest]
+        return torch.where(divisors > 0, distances / divisors, torch.nan)
+
+    def _measure_to_other_class(self, references: Tensor) -> Tensor:
+        """Return the distance from each of these references to the nearest reference of another class."""
+        rows = references.to(self._classes.device)
+        starts = torch.searchsorted(self._classes, self._classes[rows])
+        stops = torch.searchsorted(self._classes, self._classes[rows], right=True)
+        distances, _ = self._all_references.nearest(self._all_references.points[rows], exclude=(starts, stops))
+        return distances[:, 0]

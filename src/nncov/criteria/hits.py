@@ -1,4 +1,4 @@
-"""Which inputs of a batch hit which cells."""
+"""Describes which inputs of a batch hit which cells. A cell is one thing to cover, such as a neuron."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,20 @@ from nncov.data.tensors import nonzero_flat, nonzero_pairs
 
 @dataclass(frozen=True, eq=False)
 class Hits:
-    """Which inputs of a batch hit which of a layer's `total` cells. No pair occurs twice."""
+    """The pairs of an input and a cell that it hits, for one layer. No pair may occur twice.
+
+    `Hits.where` and `Hits.at` are the usual ways to make one.
+
+    Args:
+        rows: For each pair, the input's row in the batch.
+        cells: For each pair, the cell's number, from 0.
+        total: The number of cells in the layer.
+
+    Example:
+        >>> hits = nncov.Hits.where(torch.tensor([[True, False, True], [False, False, True]]))
+        >>> hits.rows.tolist(), hits.cells.tolist(), hits.total
+        ([0, 0, 1], [0, 2, 2], 3)
+    """
 
     rows: Tensor
     cells: Tensor
@@ -19,24 +32,47 @@ class Hits:
 
     @classmethod
     def where(cls, mask: Tensor) -> "Hits":
-        """From booleans of shape (inputs, neurons), or (inputs, neurons, cells of a neuron)."""
+        """Make hits from a boolean mask.
+
+        Args:
+            mask: Booleans of shape (inputs, neurons), or (inputs, neurons, cells of a neuron).
+
+        Returns:
+            A hit for each true entry.
+        """
         flat = mask.flatten(1)
-        return cls(*nonzero_pairs(flat.detach()), flat.shape[1])
+        rows, cells = nonzero_pairs(flat.detach())
+        return cls(rows, cells, flat.shape[1])
 
     @classmethod
     def at(cls, cells: Tensor, total: int) -> "Hits":
-        """From cell numbers of shape (inputs, any), with -1 for no cell."""
-        flat = cells.flatten()
-        found = nonzero_flat(flat >= 0)
-        rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
-        return cls(rows.index_select(0, found), flat.index_select(0, found), total)
+        """Make hits from the numbers of the cells that each input hits.
 
-    def _count(self, counts: Tensor) -> None:
+        Args:
+            cells: Cell numbers of shape (inputs, any), with -1 for no cell.
+            total: The number of cells in the layer.
+
+        Returns:
+            A hit for each entry that is not negative.
+
+        Example:
+            >>> hits = nncov.Hits.at(torch.tensor([[4], [-1], [2]]), total=10)
+            >>> hits.rows.tolist(), hits.cells.tolist()
+            ([0, 2], [4, 2])
+        """
+        flat = cells.flatten()
+        positions = nonzero_flat(flat >= 0)
+        rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
+        return cls(rows.index_select(0, positions), flat.index_select(0, positions), total)
+
+    def _add_to_counts(self, counts: Tensor) -> None:
+        """Add 1 to `counts[cell]` for each hit."""
         counts.scatter_add_(0, self.cells.long(), counts.new_ones(1).expand(len(self.cells)))
 
-    def _mark(self, table: Tensor, starts: Tensor) -> None:
-        """In a flat table, where each input's cells start at its own place."""
-        table.index_fill_(0, starts.index_select(0, self.rows.to(starts.device)).add_(self.cells), True)
+    def _mark_in_table(self, table: Tensor, offsets: Tensor) -> None:
+        """Set `table[offsets[row] + cell]` to True for each hit."""
+        positions = offsets.index_select(0, self.rows.to(offsets.device)).add_(self.cells)
+        table.index_fill_(0, positions, True)
 
     @property
     def _device(self) -> torch.device:
@@ -44,38 +80,47 @@ class Hits:
 
 
 class DenseHits(Hits):
-    """A cell for each input and column, but for a few misses. Counting these needs no list of pairs."""
+    """Hits where nearly every input hits one cell of every neuron. They are counted without listing the pairs.
+
+    Args:
+        grid: The cell numbers, of shape (inputs, neurons).
+        misses: The positions in the flattened grid that are not hits after all.
+        total: The number of cells in the layer.
+    """
 
     _grid: Tensor
-    _missed: Tensor
+    _misses: Tensor
 
-    def __init__(self, grid: Tensor, missed: Tensor, total: int) -> None:
-        """`missed` holds positions in the flattened grid."""
-        vars(self).update(_grid=grid, _missed=missed, total=total)  # The base class is frozen.
+    def __init__(self, grid: Tensor, misses: Tensor, total: int) -> None:
+        # The base class is frozen, so plain assignment would raise.
+        vars(self).update(_grid=grid, _misses=misses, total=total)
 
     @cached_property
-    def _listed(self) -> Hits:
-        return Hits.at(self._grid.flatten().index_fill(0, self._missed, -1).view(self._grid.shape), self.total)
+    def _pairs(self) -> Hits:
+        cells = self._grid.flatten().index_fill(0, self._misses, -1)
+        return Hits.at(cells.view(self._grid.shape), self.total)
 
     @property
     def rows(self) -> Tensor:
-        return self._listed.rows
+        return self._pairs.rows
 
     @property
     def cells(self) -> Tensor:
-        return self._listed.cells
+        return self._pairs.cells
 
-    def _count(self, counts: Tensor) -> None:
-        flat, one = self._grid.flatten(), counts.new_ones(1)
-        counts.scatter_add_(0, flat, one.expand(len(flat)))
-        counts.scatter_add_(0, flat[self._missed], (-one).expand(len(self._missed)))
+    def _add_to_counts(self, counts: Tensor) -> None:
+        # Counting the whole grid and taking the few misses back is faster than selecting the hits.
+        cells = self._grid.flatten()
+        one = counts.new_ones(1)
+        counts.scatter_add_(0, cells, one.expand(len(cells)))
+        counts.scatter_add_(0, cells[self._misses], (-one).expand(len(self._misses)))
 
-    def _mark(self, table: Tensor, starts: Tensor) -> None:
-        places = (self._grid + starts[:, None]).flatten()
-        # A miss marks the same place as some hit does.
-        some_hit = places.index_fill_(0, self._missed, -1).max()
-        if some_hit >= 0:
-            table.index_fill_(0, places.index_fill_(0, self._missed, some_hit), True)
+    def _mark_in_table(self, table: Tensor, offsets: Tensor) -> None:
+        positions = (self._grid + offsets[:, None]).flatten()
+        # Each miss is redirected to the position of some real hit, where marking it does no harm.
+        real_hit = positions.index_fill_(0, self._misses, -1).max()
+        if real_hit >= 0:
+            table.index_fill_(0, positions.index_fill_(0, self._misses, real_hit), True)
 
     @property
     def _device(self) -> torch.device:

@@ -1,4 +1,4 @@
-"""Finds the criterion that some text refers to."""
+"""Finds the measured criterion that a text such as "kmnc" refers to. This module does not import torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeVar
@@ -9,7 +9,7 @@ from nncov.errors import UsageError, format_list
 
 
 class Described(Protocol):
-    """A criterion, or its result."""
+    """The attributes that identify a criterion, which both a `Criterion` and its `Result` have."""
 
     @property
     def name(self) -> str: ...
@@ -21,25 +21,32 @@ class Described(Protocol):
     def params(self) -> Mapping[str, Any]: ...
 
 
-D = TypeVar("D", bound=Described)
+T = TypeVar("T", bound=Described)
 
 
 class NotMeasured(UsageError, KeyError):
+    """No single criterion matches. It is a `KeyError` too, because `run["name"]` raises it."""
+
     def __str__(self) -> str:
-        return str(self.args[0])
+        return str(self.args[0])  # KeyError would put the message in quotes.
 
 
-def find_criterion(spec: str, criteria: Sequence[D]) -> D:
-    """'kmnc' finds 'kmnc:k=10' if that is the only one, and the default one if there are several."""
+def find_criterion(spec: str, criteria: Sequence[T]) -> T:
+    """Return the criterion or result that `spec` refers to.
+
+    "kmnc" finds "kmnc:k=10" if that is the only kmnc. Among several, it finds the one with default parameters.
+    """
     name, params = split_spec(spec)
-    matching = {
-        item.label: item
-        for item in criteria
-        if item.name == name and all(same_value(text, item.params.get(key)) for key, text in params.items())
-    }
-    for label, item in matching.items():
-        if len(matching) == 1 or split_spec(label)[1].keys() <= params.keys():
-            return item
-    if matching:
-        raise NotMeasured(f"'{spec}' could be {format_list(matching)}. Give its parameters.")
-    raise NotMeasured(f"'{spec}' was not measured. The criteria are: {format_list((c.label for c in criteria), 20)}.")
+    matches = {}
+    for criterion in criteria:
+        if criterion.name == name and all(same_value(text, criterion.params.get(key)) for key, text in params.items()):
+            matches[criterion.label] = criterion
+    if not matches:
+        labels = format_list((criterion.label for criterion in criteria), 20)
+        raise NotMeasured(f"'{spec}' was not measured. The criteria are: {labels}.")
+
+    for label, criterion in matches.items():
+        _, non_default_params = split_spec(label)
+        if len(matches) == 1 or non_default_params.keys() <= params.keys():
+            return criterion
+    raise NotMeasured(f"'{spec}' could be {format_list(matches)}. Give its parameters.")

@@ -1,4 +1,4 @@
-"""Neuron coverage."""
+"""Neuron coverage, the criterion of DeepXplore."""
 
 from collections.abc import Iterator
 
@@ -8,16 +8,29 @@ from nncov.capture.activations import Activations
 from nncov.criteria.hits import Hits
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
-from nncov.criteria.statistics import exact_values
+from nncov.criteria.statistics import float64_values
 from nncov.data.tensors import to_float64
 from nncov.errors import UsageError
 
 
 @register
 class NeuronCoverage(ShareCriterion):
-    """The share of neurons with v > threshold for some input.
+    """Neuron coverage (`nc`) is the share of neurons that some input drove above a threshold.
 
-    With `scaled`, v is first replaced by (v - min) / (max - min) over that input's values in the layer.
+    It is from Pei et al., "DeepXplore: Automated Whitebox Testing of Deep Learning Systems", SOSP 2017.
+
+        nc = (neurons whose value v exceeds the threshold for some input) / (all neurons)
+
+    Args:
+        threshold: The value that a neuron must exceed.
+        scaled: Whether v is first replaced by (v - min) / (max - min), where min and max are taken over the layer's
+            neurons for the same input. A constant layer then covers nothing.
+
+    Example:
+        >>> criterion = NeuronCoverage(threshold=0.6)
+        >>> criterion.update(Activations({"fc": torch.tensor([[2.0, 5.0, 6.0, 4.0]])}))  # Scaled: 0, 0.75, 1, 0.5.
+        >>> criterion.value()
+        0.5
     """
 
     name = "nc"
@@ -35,8 +48,9 @@ class NeuronCoverage(ShareCriterion):
 
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
         for name in batch.layers:
-            v = exact_values(batch, name)
+            values = float64_values(batch, name)
             if self.scaled:
-                low, high = (to_float64(ends(batch.layers[name], 1, keepdim=True)) for ends in (torch.amin, torch.amax))
-                v = (v - low).div_(high - low)  # A constant layer gives NaN, which exceeds nothing.
-            yield name, Hits.where(v > self.threshold)
+                low = to_float64(torch.amin(batch.layers[name], dim=1, keepdim=True))
+                high = to_float64(torch.amax(batch.layers[name], dim=1, keepdim=True))
+                values = (values - low).div_(high - low)  # A constant layer gives NaN, which exceeds nothing.
+            yield name, Hits.where(values > self.threshold)

@@ -1,8 +1,8 @@
-"""NeuraL Coverage (Yuan et al.)."""
+"""NeuraL Coverage, which scores the covariance of each layer's neurons."""
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,41 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
-from nncov.criteria.base import Criterion
-from nncov.criteria.covariance import Covariance
+from nncov.criteria.base import Criterion, fewer_neurons_advice
+from nncov.criteria.numerics.covariance import RunningCovariance
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result
-from nncov.criteria.statistics import exact_values
-from nncov.errors import NncovError, format_list
+from nncov.criteria.statistics import float64_values
+from nncov.errors import NncovError, ResultWarning, format_list, option
+
+MEGABYTE = 2**20
 
 
 @register
 class NeuralCoverage(Criterion):
-    """The sum over layers of sum |S_ij| / m^2, S being the covariance of a layer's m neurons (divisor n).
+    """NeuraL Coverage (`nlc`) scores how widely, and how jointly, each layer's neurons vary over the suite.
 
-    `greedy` is the authors' form: a layer keeps each group of `step` inputs only if its term grows.
-    `prior` starts from the state that the reference data leaves. `memory` is the budget, in MB, for
-    all the matrices.
+    It is from Yuan et al., "Revisiting Neuron Coverage for DNN Testing: A Layer-Wise and Distribution-Aware
+    Criterion", ICSE 2023. With S the covariance matrix (divisor n) of a layer's m neurons:
+
+        The layer's term is sum |S_ij| / m^2.
+        nlc = the sum of the terms of all layers
+
+    By default this exact value is computed. It is independent of the order of the inputs, and can fall as they are
+    added.
+
+    Args:
+        greedy: Whether to use the authors' form, in which a layer keeps a group of inputs only if its term grows.
+            That form never falls, and depends on the order of the inputs.
+        step: The number of consecutive inputs in a group of the greedy form, whatever the batch size.
+        prior: Whether to start from the state that the reference data leaves.
+        memory: The budget for all the matrices, in MB. The widest layers are left out until the others fit.
+
+    Example:
+        >>> criterion = NeuralCoverage()
+        >>> criterion.update(Activations({"fc": torch.tensor([[0.0, 4.0], [2.0, 0.0]])}))  # S = [[1, -2], [-2, 4]].
+        >>> criterion.value()
+        2.25
     """
 
     name = "nlc"
@@ -34,32 +54,42 @@ class NeuralCoverage(Criterion):
     caveat = "It has no maximum, can fall as inputs are added, and one layer often rules it."
 
     def __init__(self, greedy: bool = False, step: int = 100, prior: bool = False, memory: int = 2048) -> None:
-        self.greedy, self.step, self.prior, self.memory = greedy, step, prior, memory
-        self._check("step", 2 if greedy and not prior else 1, 1_000_000)
+        self.greedy = greedy
+        self.step = step
+        self.prior = prior
+        self.memory = memory
+        # One input has no covariance, so without a prior the greedy form would never keep a group of one.
+        min_step = 2 if greedy and not prior else 1
+        self._check("step", min_step, 1_000_000)
         self._check("memory", 1)
-        self.needs_reference = self.needs_prior = prior
-        self.order_free, self.monotone = not greedy, greedy
-        self._layers: dict[str, Covariance] = {}
-        self._waiting: dict[str, Tensor] = {}  # The greedy form's unfinished group.
-        self._priors: dict[str, Covariance] = {}
-        self._too_wide: dict[str, int] = {}
+
+        self.needs_reference = prior
+        self.needs_prior = prior
+        self.order_free = not greedy
+        self.monotone = greedy
+        self._layers: dict[str, RunningCovariance] = {}
+        self._priors: dict[str, RunningCovariance] = {}
+        self._incomplete_groups: dict[str, Tensor] = {}  # Only the greedy form has them.
+        self._too_wide: dict[str, int] = {}  # The widths of the layers that were left out.
 
     def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
-        needed = sum(map(Covariance.bytes_for, _fitting(widths, self.memory * 2**20).values()))
-        if needed > (present := _machine_bytes()):
+        needed = _total_bytes(_select_layers_within(widths, self.memory * MEGABYTE).values())
+        available = _physical_memory()
+        if needed > available:
             raise NncovError(
-                f"{self.label} would take {needed // 2**20:,} MB, and this machine has {present // 2**20:,}. "
-                "Lower memory=, or measure fewer neurons with --layers or --reduce."
+                f"{self.label} would take {needed // MEGABYTE:,} MB, and this machine has {available // MEGABYTE:,}. "
+                f"Lower its memory parameter, or {fewer_neurons_advice()}."
             )
 
     def require_room_for_each(self, widths: Mapping[str, int]) -> None:
-        """Refuse a layer that is over the budget by itself, rather than leave it out."""
+        """Raise an error for a layer that is over the budget by itself, which would otherwise be left out."""
         for name, width in widths.items():
-            if (needed := Covariance.bytes_for(width)) > self.memory * 2**20:
+            needed = RunningCovariance.bytes_for(width)
+            if needed > self.memory * MEGABYTE:
                 raise NncovError(
-                    f"With --reduce none, {name} has {width:,} neurons, and {self.label} would take "
-                    f"{needed // 2**20 + 1:,} MB for it alone, over its limit of memory={self.memory}. "
-                    "Use another --reduce, or leave the layer out with --layers."
+                    f"With {option('reduce', 'none')}, {name} has {width:,} neurons, and {self.label} would take "
+                    f"{needed // MEGABYTE + 1:,} MB for it alone, over its limit of memory={self.memory}. "
+                    f"Choose another value for {option('reduce')}, or leave the layer out with {option('layers')}."
                 )
 
     def new_prior(self) -> "NeuralCoverage":
@@ -68,143 +98,199 @@ class NeuralCoverage(Criterion):
         return NeuralCoverage(memory=self.memory)
 
     def start_from(self, state: Mapping[str, Any]) -> None:
-        left = self.new_prior()
-        left.load_state(state)
-        self._priors = {name: left._current(name) for name in left._layers}
-        self._too_wide = left._too_wide
-        # The exact form keeps the suite apart from the prior, or merging would count the prior twice.
-        self._layers = {
-            name: prior.copy() if self.greedy else Covariance.empty(len(prior.mean), prior.mean.device)
-            for name, prior in self._priors.items()
-        }
-
-    def _update(self, batch: Activations) -> None:
-        self._start_layers(batch.widths, batch.device)
-        for name, values in batch.layers.items():
-            if name not in self._layers:
-                continue
-            layer = self._layers[name].move(values.device)
-            if not self.greedy:
-                layer.add(exact_values(batch, name))
-                continue
-            rows = torch.cat([self._waiting.get(name, values[:0]).to(values.device), values])
-            whole = len(rows) - len(rows) % self.step
-            for start in range(0, whole, self.step):
-                layer = _better(layer, rows[start : start + self.step])
-            self._layers[name], self._waiting[name] = layer, rows[whole:].clone()
-
-    def _gain(self, batch: Activations) -> Tensor:
-        gains = torch.zeros(len(batch), dtype=torch.float64, device="cpu")
-        for name, values in batch.layers.items():
-            if name in self._layers:
-                layer = self._current(name).move(values.device)
-                gains += (layer.terms_with(values) - layer.term()).clamp_(min=0).cpu()
-        return gains
-
-    def _admit(self, batch: Activations) -> Tensor:
-        """Chooses by a lower bound, which is one matrix product a layer. What is chosen is added exactly."""
-        if self.greedy:
-            return super()._admit(batch)
-        self._start_layers(batch.widths, batch.device)
-        layers = {name: self._current(name).move(batch.device) for name in batch.layers if name in self._layers}
-        if not layers:
-            return torch.zeros(len(batch))
-        products = [layer.signed_products(batch.layers[n]).cpu() / len(layer.mean) ** 2 for n, layer in layers.items()]
-        counts, terms = np.array([(layer.count, layer.term()) for layer in layers.values()]).T
-        credits = torch.from_numpy(_rising(torch.stack(products).numpy(), counts, terms))
-        self.update(batch.take((credits > 0).to(batch.device)))
-        return credits
-
-    def _merge(self, other: "NeuralCoverage") -> None:
-        self._too_wide |= other._too_wide
-        for name, theirs in other._layers.items():
-            self._layers[name] = self._layers[name].merge(theirs) if name in self._layers else theirs.copy()
-        self._layers = {name: layer for name, layer in self._layers.items() if name not in self._too_wide}
+        on_reference = self.new_prior()
+        on_reference.load_state(state)
+        self._priors = {name: on_reference._scored_covariance(name) for name in on_reference._layers}
+        self._too_wide = on_reference._too_wide
+        self._layers = {}
+        for name, prior in self._priors.items():
+            if self.greedy:
+                self._layers[name] = prior.copy()
+            else:
+                # The suite is kept apart from the prior, or merging two runs would count the prior twice.
+                self._layers[name] = RunningCovariance.empty(prior.width, prior.mean.device)
 
     def result(self) -> Result:
         if self._too_wide and not self._layers:
-            return self.undefined(f"every layer is too wide. {self._width_warning()}")
-        terms = {name: self._current(name).term() for name in self._layers}
+            return self.undefined(f"every layer is too wide. {self._too_wide_warning()}")
+        terms = {name: self._scored_covariance(name).mean_abs() for name in self._layers}
         value = float(sum(terms.values()))
         details: dict[str, Any] = {"left_out": list(self._too_wide)}
         if self.prior:
-            start = sum(prior.term() for prior in self._priors.values())
-            details |= {"prior": start, "increase": value - start}
+            prior_value = sum(prior.mean_abs() for prior in self._priors.values())
+            details["prior"] = prior_value
+            details["increase"] = value - prior_value
         return self._result(
             value,
             layers={name: LayerResult(term, fraction=term / value if value else 0.0) for name, term in terms.items()},
             details=details,
-            warnings=(self._width_warning(),) if self._too_wide else (),
+            warnings=(self._too_wide_warning(),) if self._too_wide else (),
         )
 
     def state(self) -> dict[str, Any]:
         return {
-            "layers": {name: vars(layer) for name, layer in self._layers.items()},
-            "priors": {name: vars(layer) for name, layer in self._priors.items()},
-            "waiting": self._waiting,
+            "layers": {name: covariance.state() for name, covariance in self._layers.items()},
+            "priors": {name: covariance.state() for name, covariance in self._priors.items()},
+            "waiting": self._incomplete_groups,
             "too_wide": self._too_wide,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self._layers = {name: Covariance.from_tree(tree) for name, tree in state["layers"].items()}
-        self._priors = {name: Covariance.from_tree(tree) for name, tree in state["priors"].items()}
-        self._waiting, self._too_wide = dict(state["waiting"]), dict(state["too_wide"])
+        self._layers = {name: RunningCovariance.from_state(layer) for name, layer in state["layers"].items()}
+        self._priors = {name: RunningCovariance.from_state(prior) for name, prior in state["priors"].items()}
+        self._incomplete_groups = dict(state["waiting"])
+        self._too_wide = dict(state["too_wide"])
 
-    def _current(self, name: str) -> Covariance:
-        layer = self._layers[name]
+    def _update(self, batch: Activations) -> None:
+        self._add_new_layers(batch.widths, batch.device)
+        for name, values in batch.layers.items():
+            if name not in self._layers:
+                continue
+            self._layers[name].move_to(values.device)
+            if self.greedy:
+                self._update_greedily(name, values)
+            else:
+                self._layers[name].add(float64_values(batch, name))
+
+    def _update_greedily(self, name: str, values: Tensor) -> None:
+        """Offer each complete group of `step` inputs to the layer, and keep the remaining inputs for the next batch."""
+        left_over = self._incomplete_groups.get(name, values[:0]).to(values.device)
+        rows = torch.cat([left_over, values])
+        stop = len(rows) - len(rows) % self.step
+        for start in range(0, stop, self.step):
+            self._layers[name] = _add_if_term_grows(self._layers[name], rows[start : start + self.step])
+        self._incomplete_groups[name] = rows[stop:].clone()
+
+    def _gain(self, batch: Activations) -> Tensor:
+        """Sum, for each input, the rises of those layers' terms that it would raise."""
+        gains = torch.zeros(len(batch), dtype=torch.float64, device="cpu")
+        for name, values in batch.layers.items():
+            if name in self._layers:
+                covariance = self._scored_covariance(name).move_to(values.device)
+                gains += (covariance.mean_abs_with_each(values) - covariance.mean_abs()).clamp_(min=0).cpu()
+        return gains
+
+    def _admit(self, batch: Activations) -> Tensor:
+        """Choose inputs by a lower bound on their gain, which takes one matrix product for each layer.
+
+        The chosen inputs are then added exactly.
+        """
         if self.greedy:
-            waiting = self._waiting.get(name)
-            return layer if waiting is None or not len(waiting) else _better(layer.move(waiting.device), waiting)
-        return layer.copy().merge(self._priors[name]) if name in self._priors else layer
+            return super()._admit(batch)
+        self._add_new_layers(batch.widths, batch.device)
+        products = []
+        counts = []
+        terms = []
+        for name, values in batch.layers.items():
+            if name in self._layers:
+                covariance = self._scored_covariance(name).move_to(batch.device)
+                products.append(covariance.signed_products(values).cpu() / covariance.width**2)
+                counts.append(float(covariance.count))
+                terms.append(covariance.mean_abs())
+        if not products:
+            return torch.zeros(len(batch))
+        gains = torch.from_numpy(_select_by_bound(torch.stack(products).numpy(), np.array(counts), np.array(terms)))
+        self.update(batch.take((gains > 0).to(batch.device)))
+        return gains
 
-    def _start_layers(self, widths: Mapping[str, int], device: torch.device) -> None:
-        """Start the layers not seen before, leaving out the widest until the rest fit the budget."""
-        new = {name: w for name, w in widths.items() if name not in self._layers and name not in self._too_wide}
-        room = self.memory * 2**20 - sum(Covariance.bytes_for(len(c.mean)) for c in self._layers.values())
-        kept = _fitting(new, room)
-        self._too_wide |= {name: new[name] for name in sorted(new, key=lambda name: -new[name]) if name not in kept}
-        self._layers |= {name: Covariance.empty(width, device) for name, width in kept.items()}
+    def _merge(self, other: "NeuralCoverage") -> None:
+        self._too_wide |= other._too_wide
+        for name, covariance in other._layers.items():
+            if name in self._layers:
+                self._layers[name].merge(covariance)
+            else:
+                self._layers[name] = covariance.copy()
+        self._layers = {name: covariance for name, covariance in self._layers.items() if name not in self._too_wide}
 
-    def _width_warning(self) -> str:
-        widths = [*self._too_wide.values(), *(len(layer.mean) for layer in self._layers.values())]
-        needed = sum(map(Covariance.bytes_for, widths)) // 2**20 + 1
+    def _scored_covariance(self, name: str) -> RunningCovariance:
+        """Return the covariance that gives the layer's term, which includes the prior or the incomplete group."""
+        covariance = self._layers[name]
+        if self.greedy:
+            group = self._incomplete_groups.get(name)
+            if group is not None and len(group):
+                return _add_if_term_grows(covariance.move_to(group.device), group)
+        elif name in self._priors:
+            return covariance.copy().merge(self._priors[name])
+        return covariance
+
+    def _add_new_layers(self, widths: Mapping[str, int], device: torch.device) -> None:
+        """Start the layers that were not seen before, leaving out the widest until the others fit the budget."""
+        new = {name: width for name, width in widths.items() if name not in self._layers and name not in self._too_wide}
+        used = _total_bytes(covariance.width for covariance in self._layers.values())
+        selected = _select_layers_within(new, self.memory * MEGABYTE - used)
+        self._too_wide |= {name: new[name] for name in _sort_widest_first(new) if name not in selected}
+        self._layers |= {name: RunningCovariance.empty(width, device) for name, width in selected.items()}
+
+    def _too_wide_warning(self) -> ResultWarning:
+        widths = [*self._too_wide.values(), *(covariance.width for covariance in self._layers.values())]
+        needed = _total_bytes(widths) // MEGABYTE + 1
         names = format_list(f"{name} ({width:,} neurons)" for name, width in self._too_wide.items())
-        return f"Left out to stay within {self.memory:,} MB: {names}. nlc:memory={needed} would fit them."
+        return ResultWarning(
+            "nlc-layers-too-wide",
+            f"Left out to stay within {self.memory:,} MB: {names}. nlc:memory={needed} would fit them.",
+        )
 
 
-def _fitting(widths: Mapping[str, int], room: int) -> dict[str, int]:
-    kept, needed = dict(widths), sum(map(Covariance.bytes_for, widths.values()))
-    for name in sorted(widths, key=lambda name: -widths[name]):
-        if needed > room:
-            needed -= Covariance.bytes_for(kept.pop(name))
-    return kept
+def _total_bytes(widths: Iterable[int]) -> int:
+    return sum(RunningCovariance.bytes_for(width) for width in widths)
 
 
-def _machine_bytes() -> int:
+def _sort_widest_first(widths: Mapping[str, int]) -> list[str]:
+    return sorted(widths, key=lambda name: -widths[name])
+
+
+def _select_layers_within(widths: Mapping[str, int], budget: int) -> dict[str, int]:
+    """Drop the widest layers until the matrices of the others take at most `budget` bytes."""
+    selected = dict(widths)
+    needed = _total_bytes(widths.values())
+    for name in _sort_widest_first(widths):
+        if needed > budget:
+            needed -= RunningCovariance.bytes_for(selected.pop(name))
+    return selected
+
+
+def _physical_memory() -> int:
+    """Return the machine's memory in bytes."""
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):  # Windows refuses an allocation that it cannot back.
+    except (AttributeError, ValueError):
+        # Windows has no sysconf and needs no check, because it refuses an allocation that it cannot back.
         return sys.maxsize
 
 
-def _better(layer: Covariance, group: Tensor) -> Covariance:
-    grown = layer.copy().add(group)
-    return grown if grown.term() > layer.term() else layer
+def _add_if_term_grows(covariance: RunningCovariance, group: Tensor) -> RunningCovariance:
+    """Return a copy with the group added if that has a larger term, and otherwise the unchanged covariance."""
+    with_group = covariance.copy().add(group)
+    return with_group if with_group.mean_abs() > covariance.mean_abs() else covariance
 
 
-def _rising(products: np.ndarray, counts: np.ndarray, terms: np.ndarray) -> np.ndarray:
-    """Takes candidates in turn if they raise the bound, and gives each one's rise. The first axis is the layers.
+def _select_by_bound(products: np.ndarray, counts: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    """Go through the candidates in order, and select each one that raises the lower bound on the value.
 
-    Each taken candidate moves the mean, which the products of pairs account for without another pass.
+    Each selected candidate moves the mean. The products of pairs account for that without another matrix product.
+
+    Args:
+        products: The layers' `signed_products` over m^2, of shape (layers, candidates, candidates).
+        counts: The number of inputs that each layer has seen.
+        terms: Each layer's term.
+
+    Returns:
+        By how much each candidate raised the bound, which is 0 if it was not selected.
     """
-    rises = np.zeros(products.shape[1])
-    with_taken, among_taken = np.zeros(products.shape[:2]), np.zeros(len(products))
-    for row in range(len(rises)):
-        n, own, mixed = np.maximum(counts, 1), products[:, row, row], with_taken[:, row]
-        squared = own - 2 * mixed / n + among_taken / n**2
-        grown = counts / (counts + 1) * (terms + squared / (counts + 1))
-        if (rise := (grown - terms).sum()) > 0:
-            rises[row], terms, counts = rise, grown, counts + 1
-            among_taken = among_taken + 2 * mixed + own
-            with_taken += products[:, row]
-    return rises
+    gains = np.zeros(products.shape[1])
+    with_selected = np.zeros(products.shape[:2])  # The sum of each candidate's products with the selected ones.
+    among_selected = np.zeros(len(products))  # The sum of the products of all pairs of selected candidates.
+    for row in range(len(gains)):
+        n = np.maximum(counts, 1)
+        square = products[:, row, row]
+        cross = with_selected[:, row]
+        square_from_new_mean = square - 2 * cross / n + among_selected / n**2
+        new_terms = counts / (counts + 1) * (terms + square_from_new_mean / (counts + 1))
+        gain = (new_terms - terms).sum()
+        if gain > 0:
+            gains[row] = gain
+            terms = new_terms
+            counts = counts + 1
+            among_selected = among_selected + 2 * cross + square
+            with_selected += products[:, row]
+    return gains

@@ -1,4 +1,4 @@
-"""Region coverage: which neighbourhoods of the reference data hold a test."""
+"""Region coverage, which finds the neighbourhoods of the reference data that hold a test input."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
-from nncov.criteria.gaps import find_gaps, group_tree
+from nncov.criteria.gaps import build_group_tree, expected_coverage, find_gaps
 from nncov.criteria.hits import Hits
-from nncov.criteria.neighbours import CHUNK_VALUES, Neighbours
+from nncov.criteria.numerics.neighbours import CPU_CHUNK_VALUES, NearestNeighbours
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.result import Result
@@ -21,10 +21,28 @@ from nncov.errors import CannotFit
 
 @register
 class RegionCoverage(ShareCriterion):
-    """The share of balls that hold a test trace, boundary included.
+    """Region coverage (`region`) is the share of reference inputs that have a test input near them.
 
-    Each of at most `anchors` reference traces is the centre of a ball that reaches its k-th nearest
-    other anchor.
+    It applies the coverage measure of Naeem et al., "Reliable Fidelity and Diversity Metrics for Generative Models",
+    ICML 2020, to the traces of the model under test. The anchors are a seeded sample of the reference traces.
+
+        Each anchor is the centre of a ball that reaches its k-th nearest other anchor.
+        region = (balls that hold a test trace, boundary included) / (all balls)
+
+    The value rises with the size of the suite, so `details["expected"]` gives what as many reference inputs would
+    reach, and `details["gaps"]` lists the groups of anchors that fall far short of that.
+
+    Args:
+        k: The neighbour that sets a ball's radius.
+        anchors: The largest number of anchors.
+
+    Example:
+        >>> train = torch.tensor([[0.0], [1.0], [3.0], [10.0]])  # With k=1, the radii are 1, 1, 2 and 7.
+        >>> criterion = RegionCoverage(k=1)
+        >>> criterion.fit(Reference.from_activations(Activations({}, trace=train)))
+        >>> criterion.update(Activations({}, trace=torch.tensor([[4.0]])))
+        >>> criterion.value()
+        0.5
     """
 
     name = "region"
@@ -35,48 +53,61 @@ class RegionCoverage(ShareCriterion):
 
     def __init__(self, k: int = 5, anchors: int = 10_000) -> None:
         super().__init__()
-        self.k, self.anchors = k, anchors
+        self.k = k
+        self.anchors = anchors
         self._check("k", 1, 1000)
         self._check("anchors", 1)
-        self._layer = ""
-        self._anchors: dict[str, Tensor] = {}
+        self._trace_layer = ""
+        self._anchor_table: dict[str, Tensor] = {}  # `find_gaps` describes its keys.
 
     def fit(self, reference: Reference) -> None:
         traces = reference.require_traces()[: self.anchors]
         if len(traces) <= self.k:
             raise CannotFit(f"it needs more than k={self.k} anchors and has {len(traces)}; add reference data")
-        self._layer = reference.trace_layer
-        self._search = Neighbours(traces)
-        # An anchor is its own nearest point. The k-th other one lies on the boundary, and must stay
-        # inside when its last bits differ.
-        parts = traces.split(max(1, CHUNK_VALUES // self.k))
-        radii = torch.cat([self._search.nearest(part, self.k + 1)[0][:, -1].clone() for part in parts])
-        self._radii = radii + 8 * torch.finfo(traces.dtype).eps * to_float64(traces).norm(dim=1)
-        self._anchors = {"indices": reference.indices[: len(traces)].cpu()}
-        self._anchors |= group_tree(traces, reference.classes[: len(traces)])
+        self._trace_layer = reference.trace_layer
+        self._neighbours = NearestNeighbours(traces)
+        self._radii = self._compute_radii(traces)
+
+        classes = reference.classes[: len(traces)]
+        order, nodes = build_group_tree(traces, classes)
+        self._anchor_table = {"indices": reference.indices[: len(traces)].cpu(), "order": order, "nodes": nodes}
         if reference.has_classes:
-            self._anchors["classes"] = reference.classes[: len(traces)].cpu()
-        self._counter(self._layer, len(traces), traces.device)
-        self._by_class = None  # Replaced by the share of each class's own anchors.
+            self._anchor_table["classes"] = classes.cpu()
+        self._ensure_counts(self._trace_layer, len(traces), traces.device)
+        self._by_class = None  # `result` gives the covered share of each class's anchors instead.
 
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
         if batch.trace is not None:
-            yield self._layer, Hits(*self._search.within(batch.trace, self._radii), len(self._radii))
+            rows, balls = self._neighbours.within(batch.trace, self._radii)
+            yield self._trace_layer, Hits(rows, balls, len(self._radii))
 
     def result(self) -> Result:
         result = super().result()
-        covered = next(iter(self.counts.values())).cpu() > 0
-        expected = 1 - (len(covered) / (len(covered) + self.inputs)) ** self.k
-        details = {**result.details, "expected": expected}
-        details |= find_gaps(to_arrays(self._anchors), covered.numpy(), self.inputs, self.k)
-        if "classes" in self._anchors:
-            classes = self._anchors["classes"]
-            details["by_class"] = (classes.bincount(covered.double()) / classes.bincount()).tolist()
+        is_covered = next(iter(self.counts.values())).cpu() > 0
+        details = {
+            **result.details,
+            "expected": expected_coverage(len(is_covered), self.inputs, self.k),
+            **find_gaps(to_arrays(self._anchor_table), is_covered.numpy(), self.inputs, self.k),
+        }
+        if "classes" in self._anchor_table:
+            classes = self._anchor_table["classes"]
+            details["by_class"] = (classes.bincount(weights=is_covered.double()) / classes.bincount()).tolist()
         return replace(result, details=details)
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "anchors": self._anchors}
+        return {**super().state(), "anchors": self._anchor_table}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
-        self._anchors = dict(state["anchors"])
+        self._anchor_table = dict(state["anchors"])
+
+    def _compute_radii(self, anchors: Tensor) -> Tensor:
+        """Return the distance from each anchor to its k-th nearest other anchor."""
+        radii = []
+        for chunk in anchors.split(max(1, CPU_CHUNK_VALUES // self.k)):
+            distances, _ = self._neighbours.nearest(chunk, self.k + 1)  # An anchor is its own nearest point.
+            radii.append(distances[:, -1].clone())
+        # The k-th other anchor lies on the boundary, and must stay inside when its last bits differ.
+        rounding_error = 8 * torch.finfo(anchors.dtype).eps * to_float64(anchors).norm(dim=1)
+        widened: Tensor = torch.cat(radii) + rounding_error
+        return widened

@@ -1,4 +1,4 @@
-"""Seeded samples of a stream that do not depend on how the stream is cut into batches."""
+"""Draws seeded samples from a stream, independently of how the stream is cut into batches."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,57 +7,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# A reservoir drops its surplus rows only when it is this many times too full, because dropping takes a sort.
+OVERFILL = 1.5
 
-def scramble(numbers: np.ndarray, seed: int) -> np.ndarray:
-    """A well-mixed int64 for each number (the SplitMix64 function). Distinct numbers stay distinct."""
+
+def splitmix64(numbers: np.ndarray, seed: int) -> np.ndarray:
+    """Hash each integer to an int64 with the SplitMix64 function. Distinct integers get distinct hashes."""
     x = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x += np.uint64((seed + 1) * 0xD1B54A32D192ED03 % 2**64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: np.ndarray = (x ^ (x >> np.uint64(31))).view(np.int64)
-    return mixed
+    hashes: np.ndarray = (x ^ (x >> np.uint64(31))).view(np.int64)
+    return hashes
 
 
 def sampling_priorities(indices: Tensor, seed: int) -> Tensor:
-    """The n inputs of lowest priority are a uniform sample of size n, for every n."""
-    return torch.from_numpy(scramble(indices.cpu().numpy(), seed))
+    """Give each input a pseudo-random priority. For every n, the n inputs of lowest priority are a uniform sample."""
+    return torch.from_numpy(splitmix64(indices.cpu().numpy(), seed))
 
 
 class Reservoir:
-    """Keeps the rows of lowest priority of some parallel tensors."""
+    """Keeps the `capacity` rows of lowest priority from a stream. A row has an entry in each of several columns."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._parts: list[list[Tensor]] = []
-        self._held = 0
-        self._bar: Tensor | None = None
+        self._parts: list[list[Tensor]] = []  # Each part holds the priorities, and then the columns.
+        self._num_rows = 0
+        self._cutoff: Tensor | None = None  # Once the reservoir is full, only a lower priority can enter.
 
-    def add(self, priority: Tensor, *columns: Tensor) -> None:
-        part = [priority, *columns]
-        if self._bar is not None:
-            rows = (priority < self._bar).nonzero()[:, 0]
+    def add(self, priorities: Tensor, *columns: Tensor) -> None:
+        """Offer rows to the sample. Each column is a tensor with one entry for each priority."""
+        part = [priorities, *columns]
+        if self._cutoff is not None:
+            rows = (priorities < self._cutoff).nonzero()[:, 0]
             part = [column[rows.to(column.device)] for column in part]
         self._parts.append(part)
-        self._held += len(part[0])
-        if self._held > 1.5 * self.capacity:
-            self.columns()
+        self._num_rows += len(part[0])
+        if self._num_rows > OVERFILL * self.capacity:
+            self._drop_surplus()
+
+    def columns(self) -> list[Tensor]:
+        """Return the sampled rows of each column, lowest priority first."""
+        self._drop_surplus()
+        return self._parts[0][1:]
 
     def state(self) -> dict[str, Any]:
+        """Return what a checkpoint stores."""
         return {"capacity": self.capacity, "parts": self._parts}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], device: torch.device) -> "Reservoir":
-        """Priorities stay on the CPU, and the columns go to `device`."""
+        """Rebuild a reservoir, with the columns on `device`. The priorities stay on the CPU."""
         reservoir = cls(state["capacity"])
-        for priority, *columns in state["parts"]:
-            reservoir.add(priority, *(column.to(device) for column in columns))
+        for priorities, *columns in state["parts"]:
+            reservoir.add(priorities, *(column.to(device) for column in columns))
         return reservoir
 
-    def columns(self) -> list[Tensor]:
-        """The kept rows of each column, lowest priority first."""
+    def _drop_surplus(self) -> None:
+        """Join the parts into one that is sorted by priority and has at most `capacity` rows."""
         joined = [torch.cat(pieces) for pieces in zip(*self._parts, strict=True)]
         order = joined[0].argsort(stable=True)[: self.capacity]
-        kept = [column[order.to(column.device)] for column in joined]
-        self._parts, self._held = [kept], len(order)
-        self._bar = kept[0][-1] if len(order) == self.capacity else None
-        return kept[1:]
+        part = [column[order.to(column.device)] for column in joined]
+        self._parts = [part]
+        self._num_rows = len(order)
+        self._cutoff = part[0][-1] if len(order) == self.capacity else None

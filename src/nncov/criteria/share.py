@@ -1,4 +1,4 @@
-"""Criteria whose value is the share of some cells that inputs have hit."""
+"""The base class of criteria whose value is the share of cells that the inputs have hit."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -10,105 +10,94 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nncov.capture.activations import Activations
-from nncov.criteria.base import Criterion
-from nncov.criteria.growth import growth
+from nncov.criteria.base import Criterion, fewer_neurons_advice
 from nncov.criteria.hits import Hits
+from nncov.criteria.numerics.growth import growth_curve
 from nncov.criteria.reference import Reference
 from nncov.criteria.result import LayerResult, Result, ValueKind
 from nncov.data.tensors import nonzero_flat
 from nncov.errors import NncovError
 
 MAX_CELLS = 2**28
+# Coverage by class is dropped when classes times cells exceeds this.
 MAX_CLASS_CELLS = 2**25
 
 
 class ShareCriterion(Criterion):
-    """Define `hits`, and counting, gains, merging, storage and per-layer results follow.
+    """A criterion whose value is the share of cells that at least one input has hit.
 
-    The state counts how many inputs hit each cell, which also gives the growth curve.
+    A cell is one thing to cover, such as a neuron or a section of a neuron's range. A subclass only implements
+    `hits`. Gains, merging, storage, the growth curve and the results by layer and by class follow from that.
+
+    Attributes:
+        cells_per_neuron: Set this if each neuron has so many consecutive cells. It gives results for each neuron.
+        inputs: The number of inputs so far.
+        counts: For each layer, how many inputs have hit each cell.
+
+    Example:
+        >>> class PositiveCoverage(nncov.ShareCriterion):
+        ...     name = "positive"
+        ...     cells_per_neuron = 1
+        ...
+        ...     def hits(self, batch):
+        ...         for layer, values in batch.layers.items():
+        ...             yield layer, nncov.Hits.where(values > 0)
+        >>> criterion = PositiveCoverage()
+        >>> criterion.update(nncov.Activations({"fc": torch.tensor([[1.0, -1.0], [2.0, 0.0]])}))
+        >>> criterion.value()
+        0.5
+        >>> criterion.gain(nncov.Activations({"fc": torch.tensor([[3.0, 0.0], [0.0, 3.0]])})).tolist()
+        [0.0, 0.5]
     """
 
     kind: ClassVar[ValueKind] = "share"
     cells_per_neuron: int | None = None
-    """Set this if each neuron owns so many consecutive cells. It gives results per neuron."""
 
     def __init__(self) -> None:
         self.inputs = 0
         self.counts: dict[str, Tensor] = {}
+        # For each layer, (classes, cells) booleans. It is None once coverage by class has been dropped.
         self._by_class: dict[str, Tensor] | None = {}
-        self._found: list[tuple[str, Hits]] | None = None  # From `_admit` to `_update`, which subclasses extend.
+        # `_admit` leaves the batch's hits here, so that `_update`, which subclasses extend, need not find them again.
+        self._pending_hits: list[tuple[str, Hits]] | None = None
 
     @abstractmethod
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
-        """Yield each layer's name and the cells that the batch hits there."""
+        """Find the cells that a batch hits, without changing the state.
+
+        Args:
+            batch: The activations of inputs without NaN or infinity.
+
+        Yields:
+            Each layer's name, and the `Hits` in that layer.
+        """
 
     def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
-        self._check_cells((self.cells_per_neuron or 0) * sum(widths.values()))
+        if self.cells_per_neuron:
+            self._check_cell_limit(self.cells_per_neuron * sum(widths.values()))
 
     def fit(self, reference: Reference) -> None:
         self.check_size(reference.widths, None)
-        # A layer that only the reference reaches is still there to be covered.
+        # A layer that only the reference data reaches still counts towards the total.
         if self.cells_per_neuron:
             for name, width in reference.widths.items():
-                self._counter(name, width * self.cells_per_neuron, torch.device("cpu"))
-
-    def _update(self, batch: Activations) -> None:
-        self.inputs += len(batch)
-        found, self._found = self._found or list(self.hits(batch)), None
-        for name, hits in found:
-            hits._count(self._counter(name, hits.total, hits._device))
-        self._update_classes(batch, found)
-
-    def _admit(self, batch: Activations) -> Tensor:
-        """A new cell is credited to the first input that hits it."""
-        found, new = list(self.hits(batch)), torch.zeros(len(batch), dtype=torch.long, device="cpu")
-        for name, hits in found:
-            seen = self._counter(name, hits.total, hits.cells.device).index_select(0, hits.cells)
-            if len(unseen := nonzero_flat(seen == 0)):
-                rows, (cells, which) = hits.rows[unseen].cpu(), hits.cells[unseen].cpu().unique(return_inverse=True)
-                first = torch.full_like(cells, len(batch)).scatter_reduce_(0, which, rows, "amin")
-                new += first.bincount(minlength=len(batch))
-        self._found, self._by_class = found, None  # Searched inputs say nothing about the classes of a suite.
-        self._update(batch)
-        return new.double() / max(1, sum(map(len, self.counts.values())))
+                self._ensure_counts(name, width * self.cells_per_neuron, torch.device("cpu"))
 
     def value(self) -> float | None:
         covered = sum(int(counts.count_nonzero()) for counts in self.counts.values())
-        return covered / max(1, sum(map(len, self.counts.values())))
-
-    def _gain(self, batch: Activations) -> Tensor:
-        new = torch.zeros(len(batch), dtype=torch.long, device=batch.device)
-        totals = {name: len(counts) for name, counts in self.counts.items()}
-        for name, hits in self.hits(batch):
-            rows, totals[name] = hits.rows, hits.total
-            if name in self.counts:
-                rows = rows[self._counter(name, hits.total, hits.cells.device)[hits.cells] == 0]
-            new += rows.bincount(minlength=len(batch)).to(new.device)
-        return new.cpu().double() / max(1, sum(totals.values()))
-
-    def _merge(self, other: "ShareCriterion") -> None:
-        self.inputs += other.inputs
-        for name, theirs in other.counts.items():
-            device = self.counts.get(name, theirs).device
-            self._counter(name, len(theirs), device).add_(theirs.to(device))
-        if self._by_class is None or other._by_class is None:
-            self._by_class = None
-            return
-        for name, theirs in other._by_class.items():
-            mine = self._by_class.get(name)
-            self._by_class[name] = theirs.clone() if mine is None else mine | theirs.to(mine.device)
+        return covered / max(1, self._total_cells())
 
     def result(self) -> Result:
         layers = {name: self._layer_result(counts) for name, counts in self.counts.items()}
         covered = sum(layer.covered or 0 for layer in layers.values())
-        total = sum(len(counts) for counts in self.counts.values())
+        total = self._total_cells()
         details: dict[str, Any] = {}
         if total:
             histogram = pad_sequence([counts.bincount().cpu() for counts in self.counts.values()]).sum(1)
-            details["growth"] = growth(histogram.numpy(), self.inputs, total)
+            details["growth"] = growth_curve(histogram.numpy(), self.inputs, total)
         if self._by_class:
-            per_class = torch.stack([_row_counts(hit) for hit in self._by_class.values()]).sum(0)
-            details["by_class"] = (per_class.double() / total).tolist()
+            covered_by_class = torch.stack([_count_true_by_row(table) for table in self._by_class.values()]).sum(0)
+            details["by_class"] = (covered_by_class.double() / total).tolist()
         return self._result(covered / max(1, total), covered=covered, total=total, layers=layers, details=details)
 
     def state(self) -> dict[str, Any]:
@@ -117,50 +106,112 @@ class ShareCriterion(Criterion):
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.inputs = state["inputs"]
         self.counts = {name: counts.clone() for name, counts in state["counts"].items()}
-        by_class = state["by_class"]
-        self._by_class = None if by_class is None else {name: hit.clone() for name, hit in by_class.items()}
+        if state["by_class"] is None:
+            self._by_class = None
+        else:
+            self._by_class = {name: table.clone() for name, table in state["by_class"].items()}
 
-    def _counter(self, name: str, total: int, device: torch.device) -> Tensor:
+    def _update(self, batch: Activations) -> None:
+        self.inputs += len(batch)
+        layer_hits = self._pending_hits or list(self.hits(batch))
+        self._pending_hits = None
+        for name, hits in layer_hits:
+            hits._add_to_counts(self._ensure_counts(name, hits.total, hits._device))
+        self._update_by_class(batch, layer_hits)
+
+    def _gain(self, batch: Activations) -> Tensor:
+        new_cells = torch.zeros(len(batch), dtype=torch.long, device=batch.device)
+        totals = {name: len(counts) for name, counts in self.counts.items()}
+        for name, hits in self.hits(batch):
+            totals[name] = hits.total
+            rows = hits.rows
+            if name in self.counts:
+                counts = self._ensure_counts(name, hits.total, hits.cells.device)
+                rows = rows[counts[hits.cells] == 0]
+            new_cells += rows.bincount(minlength=len(batch)).to(new_cells.device)
+        return new_cells.cpu().double() / max(1, sum(totals.values()))
+
+    def _admit(self, batch: Activations) -> Tensor:
+        """Add the whole batch at once, and credit each new cell to the first input that hits it."""
+        layer_hits = list(self.hits(batch))
+        new_cells = torch.zeros(len(batch), dtype=torch.long, device="cpu")
+        for name, hits in layer_hits:
+            counts = self._ensure_counts(name, hits.total, hits.cells.device)
+            new_hits = nonzero_flat(counts.index_select(0, hits.cells) == 0)
+            if len(new_hits):
+                rows = hits.rows[new_hits].cpu()
+                cells, cell_of_hit = hits.cells[new_hits].cpu().unique(return_inverse=True)
+                first_rows = torch.full_like(cells, len(batch)).scatter_reduce_(0, cell_of_hit, rows, "amin")
+                new_cells += first_rows.bincount(minlength=len(batch))
+        self._by_class = None  # Generated inputs say nothing about the classes of a suite.
+        self._pending_hits = layer_hits
+        self._update(batch)
+        return new_cells.double() / max(1, self._total_cells())
+
+    def _merge(self, other: "ShareCriterion") -> None:
+        self.inputs += other.inputs
+        for name, other_counts in other.counts.items():
+            device = self.counts.get(name, other_counts).device
+            self._ensure_counts(name, len(other_counts), device).add_(other_counts.to(device))
+
+        if self._by_class is None or other._by_class is None:
+            self._by_class = None
+            return
+        for name, other_table in other._by_class.items():
+            table = self._by_class.get(name)
+            if table is None:
+                self._by_class[name] = other_table.clone()
+            else:
+                self._by_class[name] = table | other_table.to(table.device)
+
+    def _total_cells(self) -> int:
+        return sum(len(counts) for counts in self.counts.values())
+
+    def _ensure_counts(self, name: str, total: int, device: torch.device) -> Tensor:
+        """Return a layer's counts on `device`, creating them if the layer is new."""
         if name not in self.counts:
-            self._check_cells(total + sum(len(counts) for counts in self.counts.values()))
+            self._check_cell_limit(self._total_cells() + total)
             self.counts[name] = torch.zeros(total, dtype=torch.int32, device=device)
         if len(self.counts[name]) != total:
             raise NncovError(f"{self.label}: layer {name} changed its width. Measure one model at a time.")
         self.counts[name] = self.counts[name].to(device)
         return self.counts[name]
 
-    def _check_cells(self, needed: int) -> None:
-        if needed > MAX_CELLS:
+    def _check_cell_limit(self, cells: int) -> None:
+        if cells > MAX_CELLS:
             raise NncovError(
-                f"{self.label} would need {needed:,} cells, over the limit of {MAX_CELLS:,}. "
-                "Lower its parameters, or measure fewer neurons with --layers or --reduce."
+                f"{self.label} would need {cells:,} cells, over the limit of {MAX_CELLS:,}. "
+                f"Lower its parameters, or {fewer_neurons_advice()}."
             )
 
-    def _update_classes(self, batch: Activations, found: list[tuple[str, Hits]]) -> None:
+    def _update_by_class(self, batch: Activations, layer_hits: list[tuple[str, Hits]]) -> None:
+        """Record which cells each class has hit. An input's class is its label if it has one, else its prediction."""
         if batch.outputs is None or self._by_class is None:
             return
-        classes = batch.outputs.shape[1]
-        if classes * sum(len(counts) for counts in self.counts.values()) > MAX_CLASS_CELLS:
+        num_classes = batch.outputs.shape[1]
+        if num_classes * self._total_cells() > MAX_CLASS_CELLS:
             self._by_class = None
             return
-        group = batch.predicted
+        classes = batch.predicted
         if batch.labels is not None:
-            group = torch.where((batch.labels >= 0) & (batch.labels < classes), batch.labels, group)
-        for name, hits in found:
+            has_label = (batch.labels >= 0) & (batch.labels < num_classes)
+            classes = torch.where(has_label, batch.labels, classes)
+        for name, hits in layer_hits:
             device = hits._device
             if name not in self._by_class:
-                self._by_class[name] = torch.zeros(classes, hits.total, dtype=torch.bool, device=device)
-            hit = self._by_class[name] = self._by_class[name].to(device)
-            hits._mark(hit.view(-1), group.to(device) * hits.total)
+                self._by_class[name] = torch.zeros(num_classes, hits.total, dtype=torch.bool, device=device)
+            self._by_class[name] = self._by_class[name].to(device)
+            hits._mark_in_table(self._by_class[name].view(-1), classes.to(device) * hits.total)
 
     def _layer_result(self, counts: Tensor) -> LayerResult:
-        hit = counts > 0
-        covered = int(hit.sum())
-        each = self.cells_per_neuron
-        neurons = hit.view(-1, each).float().mean(1).cpu().numpy() if each else None
-        return LayerResult(covered / len(hit), covered, len(hit), neurons=neurons)
+        is_covered = counts > 0
+        covered = int(is_covered.sum())
+        neurons = None
+        if self.cells_per_neuron:
+            neurons = is_covered.view(-1, self.cells_per_neuron).float().mean(1).cpu().numpy()
+        return LayerResult(covered / len(counts), covered, len(counts), neurons=neurons)
 
 
-def _row_counts(mask: Tensor) -> Tensor:
-    """torch's sum would first copy the mask at eight bytes a cell."""
+def _count_true_by_row(mask: Tensor) -> Tensor:
+    # torch's sum would first copy the mask, at eight bytes for each cell.
     return torch.from_numpy(np.count_nonzero(mask.cpu().numpy(), axis=1))

@@ -1,6 +1,7 @@
-"""The criteria ss, sv, vs and vv."""
+"""The four MC/DC criteria: `ss`, `sv`, `vs` and `vv`."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -10,28 +11,45 @@ from torch import Tensor
 
 from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
-from nncov.criteria.mcdc.rule import Rule, flips_between, together
-from nncov.criteria.mcdc.solving import find_witness, meeting, obligations_met
-from nncov.criteria.mcdc.store import Chunk, LayerPair, Store, chunk_of
+from nncov.criteria.mcdc.rule import ObligationRule, co_occur, hamming_distances
+from nncov.criteria.mcdc.solving import find_witness, obligations_met
+from nncov.criteria.mcdc.store import Chunk, LayerPair, NeuronValueStore, join_chunks, make_chunk, select_chunks
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result, ValueKind
-from nncov.errors import NncovError, UsageError, format_list, suggest_choice
+from nncov.errors import NncovError, UsageError, command, format_list, option, suggest_choice
 
 MAX_OBLIGATIONS = 2**28
-MAX_VALUES = 2**29
-_FEWER = "Select fewer layers with --layers GLOB; 'nncov layers' lists them."
+MAX_STORED_VALUES = 2**29
 
 
 class ConditionDecision(Criterion):
-    """An obligation is a condition neuron and a decision neuron of the next layer. A pair of inputs meets it if
-    both change as the name says, by sign (s) or by value (v), and few enough other conditions change their sign.
+    """MC/DC is the share of pairs of neurons in adjacent layers that some pair of inputs changed together.
+
+    It is from Sun et al., "Structural Test Coverage Criteria for Deep Neural Networks", ACM TECS 2019. For a neuron
+    with the values a and b on two inputs:
+
+        A sign change is (a > 0) != (b > 0).
+        A value change is no sign change, with max(|a|, |b|) >= ratio min(|a|, |b|) and max(|a|, |b|) > 0.
+
+    An obligation is a condition neuron and a decision neuron of the layer that runs next. The value is the share of
+    obligations that some pair of inputs meets, and each of the four subclasses says what meets one.
+
+    Args:
+        flips: For `ss` and `sv`, how many neurons of the condition layer may change their sign, the condition
+            included. Below 1, it is a share of the layer.
+        ratio: The factor by which a magnitude must grow to count as a value change.
+        pairs: "all" for every pair of the suite's inputs, or "given" to pair each input only with its original.
     """
 
     kind: ClassVar[ValueKind] = "share"
     caveat = "Many obligations can never be met, and it is no evidence for certification."
+    condition_by_sign: ClassVar[bool]
+    decision_by_sign: ClassVar[bool]
 
     def __init__(self, flips: float = 1.0, ratio: float = 2.0, pairs: str = "all") -> None:
-        self.flips, self.ratio, self.pairs = flips, ratio, pairs
+        self.flips = flips
+        self.ratio = ratio
+        self.pairs = pairs
         if not (0 < flips < 1 or (flips >= 1 and float(flips).is_integer())):
             raise UsageError(f"{self.name}: flips must be a whole number from 1, or a share below 1, not {flips}.")
         if not ratio > 1:
@@ -39,168 +57,296 @@ class ConditionDecision(Criterion):
         if pairs not in ("all", "given"):
             raise UsageError(f"{self.name}: pairs is 'all' or 'given', not '{pairs}'.")
         self.needs_originals = pairs == "given"
-        self.rule = Rule(self.name[0] == "s", self.name[1] == "s", flips, ratio)
-        self.store, self._originals = Store(), Store()
-        self._known: dict[LayerPair, np.ndarray] | None = None
+        self.rule = ObligationRule(self.condition_by_sign, self.decision_by_sign, flips, ratio)
+        self.store = NeuronValueStore()
+        self._originals = NeuronValueStore()
+        self._solution: dict[LayerPair, np.ndarray] | None = None  # `_solve` keeps its answer here.
 
     def check_size(self, widths: Mapping[str, int], inputs: int | None) -> None:
         obligations = sum(m * n for m, n in itertools.pairwise(widths.values()))
-        self._check_limits(obligations, inputs or 0, (inputs or 0) * sum(widths.values()))
+        inputs = inputs or 0
+        self._check_limits(obligations, inputs, inputs * sum(widths.values()))
 
     def add_originals(self, batch: Activations) -> None:
-        if len(batch := batch.only_finite()):
-            self._keep(self._originals, [chunk_of(batch, self._originals.inputs)])
+        batch = batch.only_finite()
+        if len(batch):
+            self._add_chunks(self._originals, [make_chunk(batch, self._originals.num_inputs)])
 
     def renumber(self, offset: int) -> None:
         for store in (self.store, self._originals):
             store.chunks = [{**chunk, "indices": chunk["indices"] + offset} for chunk in store.chunks]
 
-    def _update(self, batch: Activations) -> None:
-        self._keep(self.store, [chunk_of(batch, self.store.inputs)])
-
-    def _merge(self, other: "ConditionDecision") -> None:
-        self._keep(self.store, other.store.chunks)
-        self._keep(self._originals, other._originals.chunks)
-
-    def _gain(self, batch: Activations) -> Tensor:
-        return self._judge(batch, commit=False)
-
-    def _admit(self, batch: Activations) -> Tensor:
-        return self._judge(batch, commit=True)
-
     def result(self) -> Result:
-        pairs = [
-            {"condition": condition, "decision": decision, "covered": int(met.sum()), "total": met.size}
-            for (condition, decision), met in self._met().items()
-        ]
-        sums: dict[Any, np.ndarray] = {}
-        for pair in pairs:
-            sums[pair["condition"]] = sums.get(pair["condition"], 0) + np.array([pair["covered"], pair["total"]])
-        layers = {name: LayerResult(float(met / total), int(met), int(total)) for name, (met, total) in sums.items()}
-        covered, total = sum(sums.values(), np.zeros(2, int)).tolist()
-        return self._result(
-            covered / max(1, total), covered=covered, total=total, layers=layers, details={"pairs": pairs}
-        )
+        pairs = []
+        covered_by_layer: Counter[str] = Counter()
+        total_by_layer: Counter[str] = Counter()
+        for (condition, decision), met in self._solve().items():
+            num_met = int(met.sum())
+            pairs.append({"condition": condition, "decision": decision, "covered": num_met, "total": met.size})
+            covered_by_layer[condition] += num_met
+            total_by_layer[condition] += met.size
+        layers = {
+            name: LayerResult(covered_by_layer[name] / obligations, covered_by_layer[name], obligations)
+            for name, obligations in total_by_layer.items()
+        }
+        covered = covered_by_layer.total()
+        total = total_by_layer.total()
+        details = {"pairs": pairs}
+        return self._result(covered / max(1, total), covered=covered, total=total, layers=layers, details=details)
 
     def witness(self, layer: str, condition: int, decision: int) -> tuple[int, int] | None:
+        """Find two inputs that meet an obligation.
+
+        Args:
+            layer: The name of the condition layer.
+            condition: The index of the condition neuron in that layer.
+            decision: The index of the decision neuron in the next layer.
+
+        Returns:
+            The indices of the two inputs, or None if the obligation is not met.
+        """
         shapes = {pair: shape for pair, shape in self.store.shapes.items() if pair[0] == layer}
         if not shapes:
-            known = [pair[0] for pair in self.store.shapes]
-            raise UsageError(f"'{layer}' is no condition layer of {self.label}. {suggest_choice(layer, known)}")
-        fitting = [pair for pair, (m, n) in shapes.items() if 0 <= condition < m and 0 <= decision < n]
-        if not fitting:
+            suggestion = suggest_choice(layer, [name for name, _ in self.store.shapes])
+            raise UsageError(f"'{layer}' is no condition layer of {self.label}. {suggestion}")
+        # Where a model branches, one layer can have several next layers.
+        layer_pairs = [pair for pair, (m, n) in shapes.items() if 0 <= condition < m and 0 <= decision < n]
+        if not layer_pairs:
             raise UsageError(f"The obligations of {layer} run over {format_list(shapes.values())} neurons, from 0.")
-        for pair in fitting:
-            indices, conditions, decisions, first, second = self._arrays(pair)
-            after = decisions[:, [decision]]
-            if self.pairs == "given":
-                rows = meeting(self.rule, conditions[first], conditions[second], after[first], after[second], condition)
-                found = (first[rows[0]], second[rows[0]]) if len(rows) else None
-            else:
-                found = find_witness(self.rule, conditions, after, condition)
-            if found:
-                return int(indices[found[0]]), int(indices[found[1]])
+        for pair in layer_pairs:
+            indices = self._find_witness_in(pair, condition, decision)
+            if indices is not None:
+                return indices
         return None
 
     def state(self) -> dict[str, Any]:
-        counts = {" to ".join(pair): torch.from_numpy(met.reshape(-1)) for pair, met in self._met().items()}
+        counts = {" to ".join(pair): torch.from_numpy(met.reshape(-1)) for pair, met in self._solve().items()}
         return {"chunks": self.store.chunks, "originals": self._originals.chunks, "counts": counts}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self.store, self._originals = Store().extend(state["chunks"]), Store().extend(state["originals"])
+        self.store = NeuronValueStore(state["chunks"])
+        self._originals = NeuronValueStore(state["originals"])
         stored = zip(self.store.shapes.items(), state["counts"].values(), strict=True)
-        self._known = {pair: met.numpy().reshape(shape) for (pair, shape), met in stored}
+        self._solution = {pair: met.numpy().reshape(shape) for (pair, shape), met in stored}
 
-    def _keep(self, store: Store, chunks: list[Chunk]) -> None:
+    def _update(self, batch: Activations) -> None:
+        self._add_chunks(self.store, [make_chunk(batch, self.store.num_inputs)])
+
+    def _merge(self, other: "ConditionDecision") -> None:
+        self._add_chunks(self.store, other.store.chunks)
+        self._add_chunks(self._originals, other._originals.chunks)
+
+    def _gain(self, batch: Activations) -> Tensor:
+        return self._evaluate_candidates(batch, admit=False)
+
+    def _admit(self, batch: Activations) -> Tensor:
+        return self._evaluate_candidates(batch, admit=True)
+
+    def _add_chunks(self, store: NeuronValueStore, chunks: list[Chunk]) -> None:
         store.extend(chunks)
-        self._known, obligations = None, sum(m * n for m, n in store.shapes.values())
+        self._solution = None
+        obligations = sum(m * n for m, n in store.shapes.values())
         if store.chunks and not obligations:
             names = format_list(store.chunks[0]["layers"]) or "none"
             raise NncovError(f"{self.label} relates each layer to the next, so it needs two. Measured: {names}.")
-        self._check_limits(obligations, store.inputs, store.values)
+        self._check_limits(obligations, store.num_inputs, store.num_values)
 
     def _check_limits(self, obligations: int, inputs: int, values: int) -> None:
+        advice = f"Select fewer layers with {option('layers')}; {command('layers')} lists them."
         if obligations > MAX_OBLIGATIONS:
             raise NncovError(
-                f"{self.label} has {obligations:,} obligations here, and {MAX_OBLIGATIONS:,} fit. {_FEWER}"
+                f"{self.label} has {obligations:,} obligations here, and {MAX_OBLIGATIONS:,} fit. {advice}"
             )
-        if values > MAX_VALUES:
+        if values > MAX_STORED_VALUES:
             raise NncovError(
                 f"{self.label} keeps every neuron's value, and {inputs:,} inputs pass the limit of "
-                f"{MAX_VALUES:,} values. Use fewer, with --limit. {_FEWER}"
+                f"{MAX_STORED_VALUES:,} values. Use fewer, with {option('limit')}. {advice}"
             )
 
-    def _arrays(self, pair: LayerPair) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Indices, conditions and decisions, and the rows of the given pairs."""
-        own, before = self.store.arrays(pair), self._originals.arrays(pair)
-        _, first, second = np.intersect1d(before[0], own[0], return_indices=True)
-        indices, conditions, decisions = map(np.concatenate, zip(before, own, strict=True)) if len(first) else own
-        return indices, conditions, decisions, first, second + len(before[0])
+    def _solve(self) -> dict[LayerPair, np.ndarray]:
+        """Return for each pair of layers the obligations that are met, as (conditions, decisions) booleans."""
+        if self._solution is None:
+            self._solution = {pair: self._solve_layer_pair(pair) for pair in self.store.shapes}
+        return self._solution
 
-    def _met(self) -> dict[LayerPair, np.ndarray]:
-        if self._known is None:
-            self._known = {}
-            for pair in self.store.shapes:
-                _, conditions, decisions, first, second = self._arrays(pair)
-                self._known[pair] = (
-                    self.rule.met_by(conditions, decisions, first, second)
-                    if self.pairs == "given"
-                    else obligations_met(self.rule, conditions, decisions)
-                )
-        return self._known
+    def _solve_layer_pair(self, pair: LayerPair) -> np.ndarray:
+        if self.pairs == "given":
+            _, conditions, decisions, originals, derived = self._match_originals(pair)
+            return self.rule.met_by_pairs(conditions, decisions, originals, derived)
+        _, conditions, decisions = self.store.arrays(pair)
+        return obligations_met(self.rule, conditions, decisions)
 
-    def _judge(self, batch: Activations, commit: bool) -> Tensor:
-        """Pairs each candidate with the stored inputs and, when committing, with the candidates kept before it."""
+    def _match_originals(self, pair: LayerPair) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Join the originals and the suite, and match each input with the original that has the same index.
+
+        Returns:
+            The joined indices, conditions and decisions, and for each match the rows of the original and the input.
+        """
+        num_originals = sum(len(chunk["indices"]) for chunk in select_chunks(self._originals.chunks, pair))
+        indices, conditions, decisions = join_chunks([*self._originals.chunks, *self.store.chunks], pair)
+        _, originals, derived = np.intersect1d(indices[:num_originals], indices[num_originals:], return_indices=True)
+        return indices, conditions, decisions, originals, derived + num_originals
+
+    def _find_witness_in(self, pair: LayerPair, condition: int, decision: int) -> tuple[int, int] | None:
+        if self.pairs == "given":
+            indices, conditions, decisions, originals, derived = self._match_originals(pair)
+            column = decisions[:, [decision]]
+            matches = self.rule.find_meeting_pairs(
+                (conditions[originals], conditions[derived]), (column[originals], column[derived]), condition
+            )
+            rows = (originals[matches[0]], derived[matches[0]]) if len(matches) else None
+        else:
+            indices, conditions, decisions = self.store.arrays(pair)
+            rows = find_witness(self.rule, conditions, decisions[:, [decision]], condition)
+        if rows is None:
+            return None
+        return int(indices[rows[0]]), int(indices[rows[1]])
+
+    def _evaluate_candidates(self, batch: Activations, admit: bool) -> Tensor:
+        """Return the share of new obligations that each candidate meets with the stored inputs.
+
+        With `admit`, a candidate that meets any is stored, and the later candidates are paired with it too.
+        """
         if self.pairs == "given":
             raise UsageError(f"{self.label} cannot judge single inputs. Drop pairs=given.")
-        rule, gains = self.rule, np.zeros(len(batch))
-        known, chunk = dict(self._met()), chunk_of(batch, self.store.inputs)
-        pools = []
-        for pair, shape in Store().extend([chunk]).shapes.items():
-            known.setdefault(pair, np.zeros(shape, bool))
-            _, conditions, decisions = Store([*self.store.chunks, chunk]).arrays(pair)
-            allowed = rule.allows(flips_between(conditions[-len(batch) :] > 0, conditions > 0), shape[0])
-            pools.append(
-                (pair, conditions, decisions, allowed, np.arange(len(conditions)) < len(conditions) - len(batch))
-            )
-        for row in range(-len(batch), 0):
-            for pair, conditions, decisions, allowed, kept in pools:
-                if len(others := np.flatnonzero(allowed[row] & kept)):
-                    caused = rule.changes(conditions[others], conditions[row], rule.by_sign)
-                    new = together(caused, rule.changes(decisions[others], decisions[row], rule.to_sign)) & ~known[pair]
-                    gains[row] += new.sum()
-                    known[pair] = known[pair] | new if commit else known[pair]
-            for *_, kept in pools if commit and gains[row] else ():
-                kept[row] = True
-        if commit and gains.any():
+        met = dict(self._solve())
+        chunk = make_chunk(batch, self.store.num_inputs)
+        pools = {}
+        for pair, shape in NeuronValueStore([chunk]).shapes.items():
+            met.setdefault(pair, np.zeros(shape, bool))
+            _, conditions, decisions = join_chunks([*self.store.chunks, chunk], pair)
+            pools[pair] = _CandidatePool(self.rule, conditions, decisions, len(batch))
+
+        gains = np.zeros(len(batch))
+        for candidate in range(len(batch)):
+            for pair, pool in pools.items():
+                met_by_candidate = pool.find_met_obligations(candidate)
+                if met_by_candidate is not None:
+                    gains[candidate] += (met_by_candidate & ~met[pair]).sum()
+                    if admit:
+                        met[pair] = met[pair] | met_by_candidate
+            if admit and gains[candidate]:
+                for pool in pools.values():
+                    pool.accept(candidate)
+
+        if admit and gains.any():
             self._update(batch.take(torch.from_numpy(gains > 0).to(batch.device)))
-            self._known = {pair: known[pair] for pair in self.store.shapes}
-        return torch.from_numpy(gains / max(1, sum(met.size for met in known.values())))
+            self._solution = {pair: met[pair] for pair in self.store.shapes}
+        total = sum(obligations.size for obligations in met.values())
+        return torch.from_numpy(gains / max(1, total))
+
+
+class _CandidatePool:
+    """Pairs candidates with the stored inputs, for one pair of layers. The last rows are the candidates."""
+
+    def __init__(self, rule: ObligationRule, conditions: np.ndarray, decisions: np.ndarray, candidates: int) -> None:
+        self._rule = rule
+        self._conditions = conditions
+        self._decisions = decisions
+        self._num_stored = len(conditions) - candidates
+        self._is_stored = np.arange(len(conditions)) < self._num_stored
+        signs = conditions > 0
+        self._may_pair = rule.allows(hamming_distances(signs[self._num_stored :], signs), conditions.shape[1])
+
+    def find_met_obligations(self, candidate: int) -> np.ndarray | None:
+        """Return the obligations that a candidate meets with the stored inputs, or None if it pairs with none."""
+        partners = np.flatnonzero(self._may_pair[candidate] & self._is_stored)
+        if not len(partners):
+            return None
+        row = self._num_stored + candidate
+        return co_occur(
+            self._rule.changes(self._conditions[partners], self._conditions[row], self._rule.condition_by_sign),
+            self._rule.changes(self._decisions[partners], self._decisions[row], self._rule.decision_by_sign),
+        )
+
+    def accept(self, candidate: int) -> None:
+        """Treat a candidate as stored from here on."""
+        self._is_stored[self._num_stored + candidate] = True
 
 
 @register
 class SignSign(ConditionDecision):
+    """Sign-sign coverage (`ss`) asks for a sign change of the condition with a sign change of the decision.
+
+    At most `flips` neurons of the condition layer may change their sign.
+    `ConditionDecision` gives the paper, the definitions and the arguments.
+
+    Example:
+        >>> criterion = SignSign()
+        >>> conditions = torch.tensor([[1.0], [-1.0]])
+        >>> criterion.update(Activations({"fc1": conditions, "fc2": torch.tensor([[1.0, 1.0], [-1.0, 1.0]])}))
+        >>> criterion.value()
+        0.5
+    """
+
     name = "ss"
     title = "MC/DC, sign to sign"
     means = "Neuron pairs where one flipping its sign, nearly alone, went with a flip in the next layer."
+    condition_by_sign = True
+    decision_by_sign = True
 
 
 @register
 class SignValue(ConditionDecision):
+    """Sign-value coverage (`sv`) asks for a sign change of the condition with a value change of the decision.
+
+    At most `flips` neurons of the condition layer may change their sign.
+    `ConditionDecision` gives the paper, the definitions and the arguments.
+
+    Example:
+        >>> criterion = SignValue()
+        >>> conditions = torch.tensor([[1.0], [-1.0]])
+        >>> criterion.update(Activations({"fc1": conditions, "fc2": torch.tensor([[1.0, 1.0], [3.0, 1.0]])}))
+        >>> criterion.value()
+        0.5
+    """
+
     name = "sv"
     title = "MC/DC, sign to value"
     means = "Neuron pairs where one flipping its sign, nearly alone, went with a large change in the next layer."
+    condition_by_sign = True
+    decision_by_sign = False
 
 
 @register
 class ValueSign(ConditionDecision):
+    """Value-sign coverage (`vs`) asks for a value change of the condition with a sign change of the decision.
+
+    No neuron of the condition layer may change its sign.
+    `ConditionDecision` gives the paper, the definitions and the arguments.
+
+    Example:
+        >>> criterion = ValueSign()
+        >>> conditions = torch.tensor([[1.0], [2.0]])
+        >>> criterion.update(Activations({"fc1": conditions, "fc2": torch.tensor([[1.0, 1.0], [-1.0, 1.0]])}))
+        >>> criterion.value()
+        0.5
+    """
+
     name = "vs"
     title = "MC/DC, value to sign"
     means = "Neuron pairs where a large change, with no flip in its layer, went with a flip in the next."
+    condition_by_sign = False
+    decision_by_sign = True
 
 
 @register
 class ValueValue(ConditionDecision):
+    """Value-value coverage (`vv`) asks for a value change of the condition with a value change of the decision.
+
+    No neuron of the condition layer may change its sign.
+    `ConditionDecision` gives the paper, the definitions and the arguments.
+
+    Example:
+        >>> criterion = ValueValue()
+        >>> conditions = torch.tensor([[1.0], [2.0]])
+        >>> criterion.update(Activations({"fc1": conditions, "fc2": torch.tensor([[1.0, 1.0], [3.0, 1.0]])}))
+        >>> criterion.value()
+        0.5
+    """
+
     name = "vv"
     title = "MC/DC, value to value"
     means = "Neuron pairs where a large change, with no flip in its layer, went with a large change in the next."
+    condition_by_sign = False
+    decision_by_sign = False

@@ -1,150 +1,180 @@
-"""The obligations that all pairs of some inputs meet, from their groups' extremes."""
+"""Finds the obligations that any pair of a suite's inputs meets, without visiting every pair.
+
+A condition changes its sign only between two sign groups, and its value only within one. Between groups, the extremes
+of the decisions settle everything. Within a group, the inputs are sorted by the condition's magnitude, and each is
+compared with the running extremes of the decisions before it.
+"""
+
+import bisect
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from nncov.criteria.mcdc.groups import Groups
-from nncov.criteria.mcdc.rule import Rule, together
+from nncov.criteria.mcdc.groups import GroupExtremes, SignGroups
+from nncov.criteria.mcdc.rule import ObligationRule, co_occur
 
 # Within a group, each input is first paired with so many others. That settles small groups, and most of large ones.
-DIRECT = 4
-SCAN_VALUES = 2**21
+DIRECT_PARTNERS = 4
+SCAN_CHUNK_VALUES = 2**21
 
 
-def obligations_met(rule: Rule, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-    """(conditions, decisions) booleans."""
+def obligations_met(rule: ObligationRule, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+    """Return (conditions, decisions) booleans: the obligations that some pair of the inputs meets."""
     if len(conditions) < 2:
         return np.zeros((conditions.shape[1], decisions.shape[1]), bool)
-    groups = Groups.of(conditions)
-    return _across(rule, groups, decisions) if rule.by_sign else _within(rule, groups, conditions, decisions)
+    groups = SignGroups.from_values(conditions)
+    if rule.condition_by_sign:
+        return _solve_between_groups(rule, groups, decisions)
+    return _solve_within_groups(rule, groups, conditions, decisions)
 
 
-class _Extremes:
-    """For each group, neuron and sign, the least and the greatest magnitude."""
+def find_witness(
+    rule: ObligationRule, conditions: np.ndarray, decision: np.ndarray, neuron: int
+) -> tuple[int, int] | None:
+    """Return the earliest two rows that meet the obligation of `neuron` and the one column of `decision`, or None."""
 
-    def __init__(self, values: np.ndarray, starts: np.ndarray) -> None:
-        sides, sizes = (values > 0, values <= 0), np.abs(values)
-        self.least = np.stack([np.minimum.reduceat(np.where(side, sizes, np.inf), starts) for side in sides])
-        self.most = np.stack([np.maximum.reduceat(np.where(side, sizes, -1), starts) for side in sides])
+    def is_met_up_to(row: int) -> bool:
+        return bool(obligations_met(rule, conditions[: row + 1], decision[: row + 1])[neuron, 0])
 
-    def change(self, rule: Rule, of_sign: bool, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Whether some input of each first group and some input of its second differ so."""
-        if of_sign:
-            return np.asarray(((self.most[:, first] >= 0) & (self.most[::-1, second] >= 0)).any(0))
-        rising = rule.grows(self.least[:, first], self.most[:, second])
-        return np.asarray((rising | rule.grows(self.least[:, second], self.most[:, first])).any(0))
+    # The shortest run of inputs that meets the obligation ends with the second input of a witness.
+    second = bisect.bisect_left(range(len(conditions)), True, key=is_met_up_to)
+    if second == len(conditions):
+        return None
+    partners = rule.find_meeting_pairs(
+        (conditions[:second], conditions[second]), (decision[:second], decision[second]), neuron
+    )
+    return int(partners[0]), second
 
 
-def _across(rule: Rule, groups: Groups, decisions: np.ndarray) -> np.ndarray:
-    patterns = groups.patterns
-    met, extremes = np.zeros((patterns.shape[1], decisions.shape[1]), bool), None
-    anywhere = np.zeros(1, int)
-    possible = _Extremes(decisions, anywhere).change(rule, rule.to_sign, anywhere, anywhere)[0]
-    for first, second in groups.neighbours(rule.most_flips(len(met))):
-        extremes = extremes or _Extremes(decisions[groups.order], groups.starts)
-        flipped = patterns[first] != patterns[second]
-        useful = flipped[:, (possible & ~met).any(1)].any(1)
-        met |= together(flipped[useful], extremes.change(rule, rule.to_sign, first[useful], second[useful]))
+def _solve_between_groups(rule: ObligationRule, groups: SignGroups, decisions: np.ndarray) -> np.ndarray:
+    """Find the obligations that are met by a sign change of the condition."""
+    width = groups.patterns.shape[1]
+    met = np.zeros((width, decisions.shape[1]), bool)
+    one_group = np.zeros(1, int)
+    ever_changes = GroupExtremes(decisions, one_group).any_change(rule, rule.decision_by_sign, one_group, one_group)[0]
+    extremes = None
+    for first, second in groups.find_neighbours(rule.max_flips(width)):
+        if extremes is None:  # In a wide layer there are often no neighbours, and these are never needed.
+            extremes = GroupExtremes(decisions[groups.order], groups.starts)
+        flipped = groups.patterns[first] != groups.patterns[second]
+        open_conditions = (ever_changes & ~met).any(1)
+        useful = flipped[:, open_conditions].any(1)
+        decision_changes = extremes.any_change(rule, rule.decision_by_sign, first[useful], second[useful])
+        met |= co_occur(flipped[useful], decision_changes)
     return met
 
 
-def _within(rule: Rule, groups: Groups, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-    rows, group = groups.rows(groups.sizes > 1)
-    pairs = [np.flatnonzero(group[:-step] == group[step:]) + np.array([[0], [step]]) for step in range(1, DIRECT + 1)]
-    met = rule.met_by(conditions, decisions, *rows[np.concatenate(pairs, axis=1)])
-    rows, group = groups.rows(groups.sizes > DIRECT + 1)
+def _solve_within_groups(
+    rule: ObligationRule, groups: SignGroups, conditions: np.ndarray, decisions: np.ndarray
+) -> np.ndarray:
+    """Find the obligations that are met by a value change of the condition."""
+    met = rule.met_by_pairs(conditions, decisions, *_list_direct_pairs(groups))
+    rows, group_of_row = groups.select(groups.sizes > DIRECT_PARTNERS + 1)
     if not len(rows) or met.all():
         return met
-    starts, each = np.flatnonzero(np.diff(group, prepend=-1)), np.arange(group[-1] + 1)
-    conditions, decisions = conditions[rows], decisions[rows]
-    may_cause = _Extremes(conditions, starts).change(rule, False, each, each)
-    may_follow = _Extremes(decisions, starts).change(rule, rule.to_sign, each, each)
-    unsettled = together(may_cause, may_follow) & ~met
-    ranked = _Ranked(decisions, rule.ratio, np.flatnonzero(unsettled.any(0)))
+
+    # An obligation can only be met in a group in which both of its neurons change.
+    conditions = conditions[rows]
+    decisions = decisions[rows]
+    starts = np.flatnonzero(np.diff(group_of_row, prepend=-1))
+    each_group = np.arange(len(starts))
+    condition_changes = GroupExtremes(conditions, starts).any_change(rule, False, each_group, each_group)
+    decision_changes = GroupExtremes(decisions, starts).any_change(rule, rule.decision_by_sign, each_group, each_group)
+    unsettled = co_occur(condition_changes, decision_changes) & ~met
+
+    ranked_decisions = _RankedDecisions(decisions, rule.ratio, np.flatnonzero(unsettled.any(0)))
     for neuron in np.flatnonzero(unsettled.any(1)):
         columns = np.flatnonzero(unsettled[neuron])
-        some = np.flatnonzero((may_cause[:, neuron] & may_follow[:, columns].any(1))[group])
-        some, later, last = _prefixes(np.abs(conditions[some, neuron]), group[some], some, rule.ratio)
-        for part in np.array_split(columns, -(-len(columns) * len(some) // SCAN_VALUES)):
-            met[neuron, part] |= ranked.change(rule.to_sign, some, group[some], part, later, last)
+        is_useful_group = condition_changes[:, neuron] & decision_changes[:, columns].any(1)
+        rows = np.flatnonzero(is_useful_group[group_of_row])
+        order = _sort_by_condition(rows, group_of_row[rows], np.abs(conditions[rows, neuron]), rule.ratio)
+        num_chunks = math.ceil(len(columns) * len(rows) / SCAN_CHUNK_VALUES)
+        for chunk in np.array_split(columns, num_chunks):
+            met[neuron, chunk] |= ranked_decisions.any_change(order, chunk, rule.decision_by_sign)
     return met
 
 
-def _prefixes(
-    sizes: np.ndarray, group: np.ndarray, rows: np.ndarray, ratio: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows sorted by group and magnitude. Position later[k] is a value change from its group up to last[k]."""
-    order = np.lexsort((sizes, group))
-    sizes, group = sizes[order], group[order]
-    rank, needed = _ranks(sizes, ratio)
-    offset = group * (len(sizes) + 1)
-    last = np.searchsorted(needed + offset, rank + offset, side="right") - 1
-    later = np.flatnonzero((last >= 0) & (group[last] == group))
-    return rows[order], later, last[later]
+def _list_direct_pairs(groups: SignGroups) -> tuple[np.ndarray, np.ndarray]:
+    """Pair each input with the next few inputs of its group, and return the first and second row of each pair."""
+    rows, group_of_row = groups.select(groups.sizes > 1)
+    first = []
+    second = []
+    for distance in range(1, DIRECT_PARTNERS + 1):
+        positions = np.flatnonzero(group_of_row[:-distance] == group_of_row[distance:])
+        first.append(rows[positions])
+        second.append(rows[positions + distance])
+    return np.concatenate(first), np.concatenate(second)
 
 
-def _ranks(sizes: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:
-    """Whole numbers such that b is a value change above a just if rank[b] >= needed[a]."""
-    levels = np.sort(sizes).astype(np.float64)
-    needed = np.searchsorted(levels, sizes.astype(np.float64) * ratio)
-    return np.searchsorted(levels, sizes), needed.clip(min=int((sizes == 0).sum()))
+@dataclass(frozen=True, eq=False)
+class _ConditionOrder:
+    """Inputs that are sorted by group, and within a group by the magnitude of one condition neuron.
+
+    The input at position `larger[i]` is a value change above every input of its group up to position `prefix_ends[i]`.
+    """
+
+    rows: np.ndarray
+    groups: np.ndarray
+    larger: np.ndarray
+    prefix_ends: np.ndarray
 
 
-class _Ranked:
-    """Decisions as ranks, to which an offset for each group can be added exactly: one scan then serves all groups."""
+def _sort_by_condition(rows: np.ndarray, groups: np.ndarray, magnitudes: np.ndarray, ratio: float) -> _ConditionOrder:
+    """Sort the rows, and find for each one the rows of its group that it is a value change above."""
+    order = np.lexsort((magnitudes, groups))
+    groups = groups[order]
+    ranks, required_ranks = _rank_magnitudes(magnitudes[order], ratio)
+    offsets = groups * (len(rows) + 1)  # These keep the groups apart, so that one search serves all of them.
+    prefix_ends = np.searchsorted(required_ranks + offsets, ranks + offsets, side="right") - 1
+    larger = np.flatnonzero((prefix_ends >= 0) & (groups[prefix_ends] == groups))
+    return _ConditionOrder(rows[order], groups, larger, prefix_ends[larger])
 
-    def __init__(self, values: np.ndarray, ratio: float, columns: np.ndarray) -> None:
-        self.positive = values > 0
-        self.rank, self.needed = np.zeros((2, *values.shape), np.int32)
+
+def _rank_magnitudes(magnitudes: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return integers such that b is a value change above a exactly if `ranks[b] >= required_ranks[a]`."""
+    ascending = np.sort(magnitudes).astype(np.float64)
+    ranks = np.searchsorted(ascending, magnitudes)
+    required_ranks = np.searchsorted(ascending, magnitudes.astype(np.float64) * ratio)
+    num_zeros = int((magnitudes == 0).sum())  # Zero is no value change above zero.
+    return ranks, required_ranks.clip(min=num_zeros)
+
+
+class _RankedDecisions:
+    """Holds the magnitudes of some `columns` of the decisions as integer ranks.
+
+    An offset for each group can be added to integers exactly, so one running maximum serves all groups.
+    """
+
+    def __init__(self, decisions: np.ndarray, ratio: float, columns: np.ndarray) -> None:
+        self._is_positive = decisions > 0
+        self._ranks = np.zeros(decisions.shape, np.int32)
+        self._required_ranks = np.zeros(decisions.shape, np.int32)
         for column in columns:
-            self.rank[:, column], self.needed[:, column] = _ranks(np.abs(values[:, column]), ratio)
+            ranks, required_ranks = _rank_magnitudes(np.abs(decisions[:, column]), ratio)
+            self._ranks[:, column] = ranks
+            self._required_ranks[:, column] = required_ranks
 
-    def change(
-        self,
-        of_sign: bool,
-        rows: np.ndarray,
-        group: np.ndarray,
-        columns: np.ndarray,
-        later: np.ndarray,
-        last: np.ndarray,
-    ) -> np.ndarray:
-        """For each column, whether a later input differs from one in its prefix."""
-        top = len(self.rank) + 1
-        at, offset = np.ix_(rows, columns), group[:, None] * 2 * top
-        positive, rank, needed = self.positive[at], self.rank[at], self.needed[at]
+    def any_change(self, order: _ConditionOrder, columns: np.ndarray, by_sign: bool) -> np.ndarray:
+        """Return for each column whether it changes between some input of `order.larger` and one in its prefix."""
+        rank_limit = len(self._ranks) + 1
+        offsets = order.groups[:, None] * 2 * rank_limit
+        selection = np.ix_(order.rows, columns)
+        is_positive = self._is_positive[selection]
+        ranks = self._ranks[selection]
+        required_ranks = self._required_ranks[selection]
 
-        def running_max(values: np.ndarray) -> np.ndarray:
-            return np.asarray(np.maximum.accumulate(values + offset)[last] - offset[later])
+        def prefix_max(values: np.ndarray) -> np.ndarray:
+            return np.asarray(np.maximum.accumulate(values + offsets)[order.prefix_ends] - offsets[order.larger])
 
-        found = np.zeros(len(columns), bool)
-        for side in (positive, ~positive):
-            highest = running_max(np.where(side, rank, -1))
-            if of_sign:
-                found |= (~side[later] & (highest >= 0)).any(0)
-                continue
-            lowest_need = top - running_max(np.where(side, top - needed, 0))
-            found |= (side[later] & ((highest >= needed[later]) | (rank[later] >= lowest_need))).any(0)
-        return found
-
-
-def find_witness(rule: Rule, conditions: np.ndarray, decision: np.ndarray, neuron: int) -> tuple[int, int] | None:
-    """Two rows that meet the obligation of `neuron` and the one column of `decision`: the earliest that do."""
-    low, high = 1, len(conditions) + 1
-    while high - low > 1:  # The shortest run of inputs that holds a witness ends in one of its two.
-        middle = (low + high) // 2
-        low, high = (
-            (low, middle)
-            if obligations_met(rule, conditions[:middle], decision[:middle])[neuron, 0]
-            else (middle, high)
-        )
-    if high > len(conditions):
-        return None
-    return int(meeting(rule, conditions[:low], conditions[low], decision[:low], decision[low], neuron)[0]), low
-
-
-def meeting(
-    rule: Rule, a: np.ndarray, b: np.ndarray, after_a: np.ndarray, after_b: np.ndarray, neuron: int
-) -> np.ndarray:
-    """The rows at which conditions `a` and `b`, with their one decision each, meet the neuron's obligation."""
-    allowed = rule.allows(((a > 0) != (b > 0)).sum(1), a.shape[1])
-    caused = rule.changes(a[:, neuron], b[..., neuron], rule.by_sign)
-    return np.flatnonzero(allowed & caused & rule.changes(after_a, after_b, rule.to_sign)[:, 0])
+        changes = np.zeros(len(columns), bool)
+        for has_sign in (is_positive, ~is_positive):
+            highest_rank = prefix_max(np.where(has_sign, ranks, -1))  # It is -1 if the prefix lacks this sign.
+            if by_sign:
+                changes |= (~has_sign[order.larger] & (highest_rank >= 0)).any(0)
+            else:
+                lowest_required = rank_limit - prefix_max(np.where(has_sign, rank_limit - required_ranks, 0))
+                falls = highest_rank >= required_ranks[order.larger]
+                rises = ranks[order.larger] >= lowest_required
+                changes |= (has_sign[order.larger] & (falls | rises)).any(0)
+        return changes
