@@ -1,6 +1,7 @@
 """nc, kmnc, nbc, snac, tknc, tknp and cc: cases worked by hand, and the naive versions."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from nncov import Activations, CannotFit, NncovError
+from nncov import Activations, CannotFit, NncovError, Reference
 from tests.support import naive
 from tests.support.batches import fitted, layer, result_of
 
@@ -46,6 +47,13 @@ def test_rounding_error_is_on_the_bound():
     assert result_of("nbc", layer([[50.0009], [-100.0009]]), reference).covered == 0
     assert result_of("kmnc:k=3", layer([[50.0009], [-100.0009]]), reference).covered == 2
     assert result_of("nbc", layer([[50.0011], [-100.0011]]), reference).covered == 2
+
+
+def test_a_layer_tolerance_is_relative_to_the_largest_neuron():
+    reference = Reference.from_activations(layer([[0, 0], [1, 100]]))
+    criterion = fitted("snac")
+    criterion.fit(replace(reference, layer_tolerances={"a": 0.01}))  # Each bound moves by 1.
+    assert criterion.gain(layer([[1.9, 100.9], [2.1, 0]])).tolist() == [0, 0.5]
 
 
 def test_sigma_widens_the_range():

@@ -41,7 +41,10 @@ class RangeCriterion(ShareCriterion):
         super().fit(reference)
         for name, statistics in reference.layers.items():
             self._statistics[name] = statistics
-            self._tolerances[name] = reference.tolerance * torch.maximum(statistics.lo.abs(), statistics.hi.abs())
+            magnitudes = torch.maximum(statistics.lo.abs(), statistics.hi.abs())
+            self._tolerances[name] = reference.tolerance * magnitudes
+            if name in reference.layer_tolerances:
+                self._tolerances[name] += reference.layer_tolerances[name] * magnitudes.max()
 
     def hits(self, batch: Activations) -> Iterator[tuple[str, Hits]]:
         for name in batch.layers:

@@ -38,6 +38,7 @@ class Reference:
         traced: How many inputs had a trace. This exceeds `len(traces)` if the traces were sampled.
         trace_layer: The name of the layer that the traces come from.
         tolerance: The model's rounding error, relative to a neuron's largest magnitude.
+        layer_tolerances: For some layers, a further rounding error, relative to the layer's largest magnitude.
 
     Example:
         >>> train = nncov.Activations({"fc": torch.tensor([[0.0, 5.0], [2.0, 5.0]])})
@@ -56,6 +57,7 @@ class Reference:
     traced: int
     trace_layer: str
     tolerance: float
+    layer_tolerances: Mapping[str, float] = field(default_factory=dict)
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
@@ -111,6 +113,7 @@ class Reference:
             "traced": self.traced,
             "trace_layer": self.trace_layer,
             "tolerance": self.tolerance,
+            "layer_tolerances": self.layer_tolerances,
         }
 
     @classmethod
@@ -136,6 +139,7 @@ class Reference:
             traced=tree["traced"],
             trace_layer=tree["trace_layer"],
             tolerance=tree["tolerance"],
+            layer_tolerances=tree.get("layer_tolerances", {}),
         )
 
 
