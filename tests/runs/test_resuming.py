@@ -20,8 +20,8 @@ CRITERIA = [*DEFAULTS, "cc", "nlc:prior=true", "nlc:greedy=true,step=7", "ss"]
 
 @pytest.fixture(autouse=True)
 def frequent_checkpoints(monkeypatch):
-    monkeypatch.setattr(resuming, "SECONDS", 0)
-    monkeypatch.setattr(resuming, "REST", 0)
+    monkeypatch.setattr(resuming, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(resuming, "WORK_PER_SAVE", 0)
     monkeypatch.setattr(blocks, "BLOCK_INPUTS", 16)
 
 

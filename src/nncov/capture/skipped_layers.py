@@ -1,4 +1,4 @@
-"""Why each module that was not measured was not."""
+"""Lists the modules of a model that were not measured, and says why."""
 
 import torch
 from torch import nn
@@ -6,10 +6,17 @@ from torch import nn
 from nncov.capture import kinds
 from nncov.capture.axes import Unplaced
 from nncov.capture.extractor import ActivationExtractor
-from nncov.capture.layer_list import NEVER_RAN, SCRIPTED, UNRECOGNISED, SkippedLayer
+from nncov.capture.layer_list import SkippedLayer
+from nncov.errors import option
 from nncov.models.wrappers import named_modules
 
-_UNWEIGHTED = {
+Reason = tuple[str, str]
+"""A reason is a stable code and its wording."""
+
+_CONSTANT = ("constant", "does not depend on the input")
+_NOT_SELECTED = ("not-selected", "not selected")
+# A word in the name of a module's class shows what it does. The value is both the code and the wording.
+_PURPOSES = {
     "Norm": "normalisation",
     "Embed": "embedding",
     "Dropout": "dropout",
@@ -20,61 +27,95 @@ _UNWEIGHTED = {
 
 
 def skipped_layers(extractor: ActivationExtractor) -> list[SkippedLayer]:
+    """Return the modules that the extractor did not measure, followed by the calls that it did not."""
+    shapes = extractor.plan.shapes
     measured = {name.partition("#")[0] for name in extractor.widths}
-    plan, skipped = extractor.plan, []
-    sealed: list[str] = []
-    ran = {key[1]: key for key in plan.shapes.keys if key[0] == extractor.settings.role}
-    for name, module in named_modules(extractor.runner.module):
-        if any(name.startswith(prefix) for prefix in sealed) or ".parametrizations" in f".{name}":
+    calls = {key[1]: key for key in shapes.keys if key[0] == extractor.settings.role}
+    skipped = []
+    opaque_prefixes: list[str] = []  # The parts of these modules are not listed.
+    for path, module in named_modules(extractor.runner.module):
+        if path.startswith(tuple(opaque_prefixes)) or ".parametrizations" in f".{path}":
             continue
-        shown = name or type(module).__name__.lower()
+        name = path or type(module).__name__.lower()
+        calls.pop(name, None)
         if kinds.is_opaque(module) or isinstance(module, torch.jit.ScriptModule):
-            sealed.append(f"{name}." if name else "")
-        if shown not in measured and (reason := _reason(extractor, name, shown, module)):
-            skipped.append(SkippedLayer(shown, type(module).__name__, reason))
-        ran.pop(shown, None)
-    for name, key in ran.items():
+            opaque_prefixes.append(f"{path}." if path else "")
+        reason = None if name in measured else _find_reason(extractor, path, name, module)
+        if reason is not None:
+            code, wording = reason
+            skipped.append(SkippedLayer(name, type(module).__name__, wording, code))
+    for name, key in calls.items():
         if name not in extractor.widths and name.partition("#")[0] not in {layer.name for layer in skipped}:
-            constant = plan.shapes.layouts.get(key) is Unplaced.CONSTANT
-            skipped.append(SkippedLayer(name, "call", "does not depend on the input" if constant else "not selected"))
+            code, wording = _CONSTANT if shapes.layouts.get(key) is Unplaced.CONSTANT else _NOT_SELECTED
+            skipped.append(SkippedLayer(name, "call", wording, code))
     return skipped
 
 
-def _reason(extractor: ActivationExtractor, path: str, name: str, module: nn.Module) -> str | None:
-    """None for a container, whose parts speak for it."""
-    plan, tracer, kind = extractor.plan, extractor.tracer, type(module).__name__
+def _find_reason(extractor: ActivationExtractor, path: str, name: str, module: nn.Module) -> Reason | None:
+    """Return why a module was not measured, or None for a container, whose parts are listed instead."""
     if type(module).__name__ == "GuardsFn":
-        return None  # An exported program's check of its inputs.
+        return None  # This is an exported program's check of its inputs.
     if isinstance(module, torch.jit.ScriptModule):
-        return SCRIPTED if next(module.parameters(), None) is not None else "no weights"
-    weights = [f"{path}.{own}".lstrip(".") for own, p in module.named_parameters(recurse=False) if _is_matrix(p)]
-    users = [tracer.names.used_weights[weight] for weight in weights if weight in tracer.names.used_weights]
-    weighted = kinds.is_plain(module) or kinds.is_opaque(module) or name in users
-    chosen = any((role, name) in plan.selection for role in (extractor.settings.role, "module"))
-    usual = kinds.is_activation(module) if extractor.settings.activations else weighted
+        if next(module.parameters(), None) is None:
+            return "no-weights", "no weights"
+        return "torchscript", "TorchScript hides its layers; use the module it was made from"
+    plan = extractor.plan
     if plan.shapes.layouts.get(("weighted", name)) is Unplaced.CONSTANT:
-        return "does not depend on the input"
-    if usual or ("module", name) in plan.selection:
-        if users and users[0] != name and users[0] in extractor.widths:
-            return f"its weights are measured as {users[0]}"
-        if not chosen:
-            return "not selected"
-        return NEVER_RAN if path not in tracer.names.called else "gave no floating-point output"
-    if weighted:
-        return "not selected"
-    plain = next((reason for word, reason in _UNWEIGHTED.items() if word in kind), None)
+        return _CONSTANT
+    used_weights = extractor.tracer.names.used_weights
+    matrices = _weight_matrix_names(path, module)
+    using_layers = [used_weights[matrix] for matrix in matrices if matrix in used_weights]
+    has_weights = kinds.is_plain(module) or kinds.is_opaque(module) or name in using_layers
+    is_measured_kind = kinds.is_activation(module) if extractor.settings.activations else has_weights
+    if is_measured_kind or ("module", name) in plan.selection:
+        return _reason_for_layer(extractor, path, name, using_layers)
+    if has_weights:
+        return _NOT_SELECTED
+    return _reason_for_other_module(extractor, path, module, matrices)
+
+
+def _reason_for_layer(extractor: ActivationExtractor, path: str, name: str, using_layers: list[str]) -> Reason:
+    """Explain a module of a kind that is measured. `using_layers` are the layers that used its weights."""
+    if using_layers and using_layers[0] != name and using_layers[0] in extractor.widths:
+        return "shared-weights", f"its weights are measured as {using_layers[0]}"
+    if not any((role, name) in extractor.plan.selection for role in (extractor.settings.role, "module")):
+        return _NOT_SELECTED
+    if path not in extractor.tracer.names.called:
+        return "never-ran", "never ran"
+    return "no-float-output", "gave no floating-point output"
+
+
+def _reason_for_other_module(
+    extractor: ActivationExtractor, path: str, module: nn.Module, matrices: list[str]
+) -> Reason | None:
+    """Explain a module that is no known layer with weights. `matrices` are the names of its own weight matrices."""
+    names = extractor.tracer.names
+    unknown_operation = (
+        "unknown-operation",
+        f"its weights are used in an operation that is not a known layer; select it with {option('layers')}",
+    )
     if next(module.children(), None) is not None:
-        # Its own matrices may be mere tables, such as position embeddings.
-        unseen = any(
-            weight in tracer.names.multiplied and weight not in tracer.names.used_weights for weight in weights
-        )
-        return UNRECOGNISED if unseen and not extractor.settings.layers else None
-    if weights and not users and plain is None and not extractor.settings.layers:
-        return UNRECOGNISED
-    if users or isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or not path:
+        # A container's own matrices may be mere tables, such as position embeddings.
+        missed = any(matrix in names.multiplied and matrix not in names.used_weights for matrix in matrices)
+        return unknown_operation if missed and not extractor.settings.layers else None
+    if any(matrix in names.used_weights for matrix in matrices):
         return None
-    return "activation; see --activations" if kinds.is_activation(module) else plain or "no weight matrix"
+    purpose = next((purpose for word, purpose in _PURPOSES.items() if word in type(module).__name__), None)
+    if matrices and purpose is None and not extractor.settings.layers:
+        return unknown_operation
+    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or not path:
+        return None
+    if kinds.is_activation(module):
+        return "activation", f"activation; see {option('activations')}"
+    if purpose is not None:
+        return purpose, purpose
+    return "no-weight-matrix", "no weight matrix"
 
 
-def _is_matrix(parameter: nn.Parameter) -> bool:
-    return not nn.parameter.is_lazy(parameter) and sum(size > 1 for size in parameter.shape) > 1
+def _weight_matrix_names(path: str, module: nn.Module) -> list[str]:
+    """Return the full names of the module's own parameters that have at least two axes longer than 1."""
+    return [
+        f"{path}.{name}".lstrip(".")
+        for name, parameter in module.named_parameters(recurse=False)
+        if not nn.parameter.is_lazy(parameter) and sum(size > 1 for size in parameter.shape) > 1
+    ]

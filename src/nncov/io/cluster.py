@@ -1,4 +1,4 @@
-"""Jobs on Dask distributed, which does all the scheduling. Nothing else in nncov imports Dask."""
+"""Runs jobs on Dask, which does all the scheduling. Nothing else in nncov imports Dask."""
 
 import contextlib
 import logging
@@ -15,7 +15,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nncov.errors import NncovError, UsageError, describe_error, format_list
+from nncov.errors import (
+    NncovError,
+    OptionFormatter,
+    UsageError,
+    current_option_formatter,
+    describe_error,
+    format_list,
+    option,
+    use_option_formatter,
+)
 from nncov.io.user_code import import_extra
 from nncov.version import __version__
 
@@ -25,7 +34,7 @@ CONNECT_SECONDS = 5
 IDLE_SECONDS = 3600.0
 _POLL_SECONDS = 1.0
 # Jobs share torch's random state and the working folder, so a process runs one at a time.
-_TURN = threading.Lock()
+_JOB_LOCK = threading.Lock()
 _LOCAL_SETTINGS = {
     # A daemon may not have children, and a user's DataLoader may want some.
     "distributed.worker.daemon": False,
@@ -41,69 +50,89 @@ class WorkerDied(NncovError):
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """The meaning of `--workers` and `--scheduler`. It is false for work in this process."""
+    """This says where jobs run: on new local `workers`, or on a `scheduler`. It is false if neither was given."""
 
     workers: int | None = None
     scheduler: str | None = None
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.scheduler is not None:
-            raise UsageError("--workers starts a cluster here, and --scheduler uses one that exists. Give one.")
+            raise UsageError(
+                f"{option('workers')} starts a cluster here, and {option('scheduler')} uses one that exists. Give one."
+            )
         if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
-            raise UsageError(f"--workers must be from 1 to {MAX_WORKERS:,}, not {self.workers}.")
+            raise UsageError(f"{option('workers')} must be from 1 to {MAX_WORKERS:,}, not {self.workers}.")
 
     def __bool__(self) -> bool:
         return self.workers is not None or self.scheduler is not None
 
 
 class Cluster:
+    """Submits jobs to a Dask client and collects their results. `connect_cluster` makes one."""
+
     def __init__(self, client: Any, shared: Sequence[Path]) -> None:
-        self._client, self._name = client, secrets.token_hex(4)
+        self._client = client
+        self._name = secrets.token_hex(4)
         self._shared = [path.absolute() for path in shared]
-        self._count = 0
+        self._submitted = 0
 
     @property
     def size(self) -> int:
+        """The number of workers at this moment."""
         return len(self._client.nthreads())
 
     def check(self) -> None:
-        """Asks the workers that are there now. Those that join later check themselves before each job."""
-        # Built from the standard library, so that a worker with any nncov, or none, can answer.
+        """Check that the present workers have this version of nncov and can see the shared paths.
+
+        Workers that join later check themselves before each job.
+        """
+        # The call is built from the standard library, so that a worker with any nncov, or none, can answer.
         versions = self._client.run(partial(pkgutil.resolve_name, "nncov:__version__"), on_error="return")
         for address, version in versions.items():
             _check_version(address, version if isinstance(version, str) else None, __version__)
         for path in self._shared:
-            seen = self._client.run(partial(os.path.exists, path), on_error="return")
-            if blind := [address for address, there in seen.items() if there is not True]:
-                raise _unshared(format_list(blind, 2), path)
+            answers = self._client.run(partial(os.path.exists, path), on_error="return")
+            without_access = [address for address, exists in answers.items() if exists is not True]
+            if without_access:
+                raise _unshared_path_error(format_list(without_access, 2), path)
 
     def submit(self, job: Callable[..., Any], needs: Sequence[Any] = ()) -> Any:
-        """A future of `job(*results of needs)`. Of the jobs that can run, the earliest goes first."""
-        self._count += 1
-        call = partial(_on_worker, __version__, Path.cwd(), self._shared, job)
+        """Return a future of `job`, which is called with the results of the futures in `needs`.
+
+        Of the jobs that can run, the one that was submitted first goes first.
+        """
+        self._submitted += 1
+        call = partial(_run_on_worker, __version__, Path.cwd(), self._shared, current_option_formatter(), job)
         # A tuple puts each job in a group of its own. Dask would queue a large group, behind jobs of any priority.
-        key = f"nncov-{self._name}-{self._count}", 0
-        return self._client.submit(call, *needs, key=key, priority=-self._count)
+        key = f"nncov-{self._name}-{self._submitted}", 0
+        return self._client.submit(call, *needs, key=key, priority=-self._submitted)
 
     def finished(self, futures: Sequence[Any], waiting: Callable[[], None]) -> Iterator[tuple[int, Any]]:
-        """Each future's position and result, as they end. A `WorkerDied` is given as a result, not raised."""
-        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for at, future in enumerate(futures):
-            future.add_done_callback(partial(lambda at, _: ended.put(at), at))
-        for _ in futures:
-            at = self._next(ended, waiting)
-            yield at, self._result(futures[at])
+        """Yield each future's position and result as it ends. A `WorkerDied` is yielded as a result, not raised.
 
-    def _next(self, ended: "queue.SimpleQueue[int]", waiting: Callable[[], None]) -> int:
+        `waiting` is called about once a second while the scheduler has no workers.
+        """
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def note_end(position: int, _future: Any) -> None:
+            ended.put(position)
+
+        for position, future in enumerate(futures):
+            future.add_done_callback(partial(note_end, position))
+        for _ in futures:
+            position = self._wait_for_next(ended, waiting)
+            yield position, self._result(futures[position])
+
+    def _wait_for_next(self, ended: "queue.SimpleQueue[int]", waiting: Callable[[], None]) -> int:
         deadline = time.monotonic() + IDLE_SECONDS
         while True:
             with contextlib.suppress(queue.Empty):
                 return ended.get(timeout=_POLL_SECONDS)
             try:
-                staffed = self.size
+                workers = self.size
             except Exception as error:
-                raise _lost(error) from error
-            if staffed:
+                raise _lost_scheduler_error(error) from error
+            if workers:
                 deadline = time.monotonic() + IDLE_SECONDS
             elif time.monotonic() > deadline:
                 raise NncovError(f"The scheduler has had no worker for {IDLE_SECONDS:g} s. Start some, and run again.")
@@ -116,25 +145,27 @@ class Cluster:
         try:
             return future.result()
         except KilledWorker:
-            return WorkerDied("Every worker that took it died, perhaps for want of memory. See their logs.")
+            return WorkerDied("Every worker that took it died, perhaps because memory ran out. See their logs.")
         except (CancelledError, OSError) as error:
-            raise _lost(error) from error
+            raise _lost_scheduler_error(error) from error
 
 
 @contextlib.contextmanager
-def connect_cluster(where: ClusterConfig, shared: Sequence[Path] = ()) -> Iterator[Cluster]:
-    """`shared` are paths that the workers must see too."""
-    distributed, dask = import_extra("distributed", "cluster"), import_extra("dask", "cluster")
+def connect_cluster(config: ClusterConfig, shared: Sequence[Path] = ()) -> Iterator[Cluster]:
+    """Start or connect to a cluster for the length of the block. The workers must be able to see the `shared` paths."""
+    distributed = import_extra("distributed", "cluster")
+    dask = import_extra("dask", "cluster")
     with contextlib.ExitStack() as stack:
-        address = where.scheduler
-        if where.workers is not None:
+        address = config.scheduler
+        if config.workers is not None:
             stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
-            address = stack.enter_context(_local(distributed, dask, where.workers)).scheduler_address
+            address = stack.enter_context(_start_local_cluster(distributed, dask, config.workers)).scheduler_address
         try:
             client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise NncovError(
-                f"Cannot reach a Dask scheduler at {address} ({describe_error(error)}). Check the address, and that it runs."
+                f"Cannot reach a Dask scheduler at {address} ({describe_error(error)}). "
+                "Check the address, and that it runs."
             ) from error
         stack.callback(client.close, CONNECT_SECONDS)
         cluster = Cluster(client, shared)
@@ -142,10 +173,11 @@ def connect_cluster(where: ClusterConfig, shared: Sequence[Path] = ()) -> Iterat
         yield cluster
 
 
-def _local(distributed: Any, dask: Any, workers: int) -> Any:
+def _start_local_cluster(distributed: Any, dask: Any, workers: int) -> Any:
+    """Start workers on this machine that share its cores and listen only on the loopback address."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // workers))
-    before = dict(os.environ)
+    environment = dict(os.environ)
     settings = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
     try:
         # Dask's own settings would give each worker one thread, and an allocator that returns memory at once.
@@ -160,33 +192,36 @@ def _local(distributed: Any, dask: Any, workers: int) -> Any:
                 silence_logs=logging.CRITICAL,
             )
     finally:
-        for key in os.environ.keys() - before.keys():  # Dask sets them in this process too.
+        for key in os.environ.keys() - environment.keys():  # Dask sets them in this process too.
             del os.environ[key]
-        os.environ.update(before)
+        os.environ.update(environment)
 
 
-def _on_worker(version: str, folder: Path, shared: Sequence[Path], job: Callable[..., Any], *needs: Any) -> Any:
+def _run_on_worker(
+    version: str, folder: Path, shared: Sequence[Path], formatter: OptionFormatter, job: Callable[..., Any], *needs: Any
+) -> Any:
+    """Run a job in the caller's working folder, with messages that name options as the caller would."""
     _check_version("that took a task", __version__, version)
     for path in shared:
         if not path.exists():
-            raise _unshared("that took a task", path)
-    with _TURN:
+            raise _unshared_path_error("that took a task", path)
+    with _JOB_LOCK, use_option_formatter(formatter):
         if folder.is_dir():
             os.chdir(folder)  # Relative paths start from where the command was given.
         return job(*needs)
 
 
-def _check_version(worker: str, found: str | None, wanted: str) -> None:
-    if found != wanted:
-        has = f"nncov {found}" if found else "no nncov"
-        raise NncovError(f"The worker {worker} has {has}, and this is nncov {wanted}. Install the same on all.")
+def _check_version(worker: str, installed: str | None, required: str) -> None:
+    if installed != required:
+        package = f"nncov {installed}" if installed else "no nncov"
+        raise NncovError(f"The worker {worker} has {package}, and this is nncov {required}. Install the same on all.")
 
 
-def _unshared(worker: str, path: Path) -> NncovError:
+def _unshared_path_error(worker: str, path: Path) -> NncovError:
     return NncovError(f"The worker {worker} cannot see {path}. Put it on storage that all share, under one path.")
 
 
-def _lost(error: BaseException) -> NncovError:
+def _lost_scheduler_error(error: BaseException) -> NncovError:
     return NncovError(
         f"The scheduler was lost ({describe_error(error)}). Start it again; a study keeps its finished tasks."
     )

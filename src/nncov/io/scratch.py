@@ -1,4 +1,7 @@
-"""Hidden folders in which outputs are made. One that a killed process left goes when that output is next written."""
+"""Makes the hidden scratch folders in which outputs are written before they take their place.
+
+A writer holds a lock on its folder. A folder that a killed process left is removed when that output is next written.
+"""
 
 import glob
 import os
@@ -12,18 +15,18 @@ from typing import IO
 if sys.platform != "win32":
     import fcntl
 
-_LOCK = ".lock"
+_LOCK_FILE = ".lock"
 
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
-    """A path that does not exist yet, on the file system of `target`, whose folder is made if need be.
+    """Yield an unused path on the file system of `target`, and create the folder of `target` if need be.
 
-    It lies in a folder of its own, because libraries put scratch files of theirs beside what they write.
+    The path lies in a folder of its own, because libraries put their own scratch files beside what they write.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(target)
-    folder, lock = _claim(target)
+    folder, lock = _create_locked_folder(target)
     try:
         with lock:
             yield folder / "new"
@@ -31,40 +34,47 @@ def scratch_beside(target: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _claim(target: Path) -> tuple[Path, IO[bytes]]:
-    """Until it is locked a new folder looks abandoned, so another writer may remove it."""
+def _create_locked_folder(target: Path) -> tuple[Path, IO[bytes]]:
+    """Create a scratch folder and lock it. Until then it looks abandoned, so another writer may force a retry."""
     while True:
-        folder = target.parent / f"{_stem(target)}{os.urandom(4).hex()}.partial"
+        folder = target.parent / f"{_folder_prefix(target)}{os.urandom(4).hex()}.partial"
         folder.mkdir()
         try:
-            lock = (folder / _LOCK).open("ab")
+            lock = (folder / _LOCK_FILE).open("ab")
         except OSError:
             if not folder.exists():
                 continue
             folder.rmdir()
             raise
-        _lock(lock, wait=True)
-        if (folder / _LOCK).exists():
+        _acquire_lock(lock, wait=True)
+        if (folder / _LOCK_FILE).exists():
             return folder, lock
         lock.close()
 
 
 def remove_abandoned(target: Path) -> None:
-    """Only those of `target`: on some clusters, the locks of other machines cannot be seen."""
-    for folder in target.parent.glob(f"{glob.escape(_stem(target))}{'[0-9a-f]' * 8}.partial"):
+    """Remove the scratch folders of `target` that no process has locked.
+
+    Those of other outputs are left, because on some clusters the locks of other machines cannot be seen.
+    """
+    for folder in target.parent.glob(f"{glob.escape(_folder_prefix(target))}{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError):
-            if not folder.is_symlink() and not (folder / _LOCK).is_symlink():
-                with (folder / _LOCK).open("ab") as lock:
-                    if _lock(lock, wait=False):
-                        shutil.rmtree(folder)
+            if folder.is_symlink() or (folder / _LOCK_FILE).is_symlink():
+                continue
+            with (folder / _LOCK_FILE).open("ab") as lock:
+                if _acquire_lock(lock, wait=False):
+                    shutil.rmtree(folder)
 
 
-def _stem(target: Path) -> str:
+def _folder_prefix(target: Path) -> str:
     return f".{target.name[:48]}."  # Names are limited to 255 bytes.
 
 
-def _lock(file: IO[bytes], wait: bool) -> bool:
-    """The system frees a lock when its owner dies. Where there are no locks, nothing counts as abandoned."""
+def _acquire_lock(file: IO[bytes], wait: bool) -> bool:
+    """Lock a file until it is closed or its process dies, and return whether that succeeded.
+
+    On a system without locks it never succeeds, so nothing counts as abandoned there.
+    """
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))

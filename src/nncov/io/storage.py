@@ -1,4 +1,4 @@
-"""The container of runs and profiles: a tree of JSON values and arrays in one safetensors file."""
+"""Stores a tree of JSON values and arrays in one safetensors file, with its kind, its format and a checksum."""
 
 import json
 import os
@@ -14,30 +14,36 @@ from safetensors.numpy import save_file
 
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import PathLike, atomic_file, check_writable, first_bytes
+from nncov.io.formats import FORMATS as FORMATS
+from nncov.io.formats import Tree, migrate
+from nncov.io.formats import check_format as check_format
 from nncov.version import __version__
 
-FORMATS = {"run": 1, "profile": 1, "checkpoint": 1, "findings": 1, "training": 1, "study": 1, "measuring": 1}
-_ARRAY = "$array"
+# In the JSON, {"$array": key} stands for the file's array of that key.
+_ARRAY_MARKER = "$array"
+_KIND_NOUNS = {"measuring": "measuring checkpoint", "training": "training checkpoint"}
+_PARSING_ERRORS = (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def write_tree(path: PathLike, kind: str, tree: Mapping[str, Any]) -> None:
+    """Write a tree atomically, as a file of this kind in its current format."""
     arrays: dict[str, np.ndarray] = {}
-    keys: dict[str, str] = {}
+    keys_by_memory: dict[str, str] = {}
 
-    def set_aside(value: Any) -> Any:
+    def encode(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, Mapping):
             return dict(value)
         if not isinstance(value, np.ndarray):
             raise NncovError(f"Cannot store a {type(value).__name__}. Use tensors, numbers, text and lists.")
-        # Several criteria may hold the very same values.
-        key = keys.setdefault(str(value.__array_interface__), str(len(arrays)))
+        # Several criteria may hold the very same array, which is stored once.
+        key = keys_by_memory.setdefault(str(value.__array_interface__), str(len(arrays)))
         arrays[key] = np.require(value, requirements="C")
-        return {_ARRAY: key}
+        return {_ARRAY_MARKER: key}
 
-    # The tree travels as an array, because safetensors caps the size of its header.
-    arrays["tree"] = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
+    # The JSON is stored as an array, because safetensors limits the size of its header.
+    arrays["tree"] = np.frombuffer(json.dumps(tree, default=encode).encode(), np.uint8)
     header = {
         "nncov": kind,
         "format": str(FORMATS[kind]),
@@ -51,7 +57,12 @@ def write_tree(path: PathLike, kind: str, tree: Mapping[str, Any]) -> None:
             raise OSError(describe_error(error)) from error
 
 
-def read_tree(path: PathLike, kind: str) -> dict[str, Any]:
+def read_tree(path: PathLike, kind: str) -> Tree:
+    """Read a file of this kind, and migrate its tree to the current format."""
+
+    def decode(node: dict[str, Any]) -> Any:
+        return arrays[node[_ARRAY_MARKER]] if node.keys() == {_ARRAY_MARKER} else node
+
     first_bytes(Path(path))
     try:
         with safe_open(path, framework="np") as file:
@@ -61,34 +72,33 @@ def read_tree(path: PathLike, kind: str) -> dict[str, Any]:
             arrays = {key: file.get_tensor(key) for key in keys}
         if checksum(arrays) != header.get("checksum"):
             raise ValueError("its checksum does not match")
-        tree: dict[str, Any] = json.loads(
-            arrays["tree"].tobytes(),
-            object_hook=lambda node: arrays[node[_ARRAY]] if node.keys() == {_ARRAY} else node,
-        )
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        tree: Tree = json.loads(arrays["tree"].tobytes(), object_hook=decode)
+        migrate(tree, kind, int(header["format"]))
+    except _PARSING_ERRORS as error:
         raise damaged_file_error(path, kind, error) from error
     return tree
 
 
-def damaged_file_error(path: PathLike, kind: str, error: Exception) -> NncovError:
-    return NncovError(f"{path} is damaged or is not an nncov {kind} ({describe_error(error)}). Copy or make it again.")
+def _check_header(header: Mapping[str, str], path: PathLike, kind: str) -> None:
+    actual_kind = header.get("nncov", "")
+    if actual_kind != kind:
+        actual = f"a {_noun(actual_kind)}" if actual_kind in FORMATS else "a safetensors file of another program"
+        raise NncovError(f"{path} is {actual}, not an nncov {_noun(kind)}. Check the path.")
+    check_format(header, path, kind)
 
 
-@contextmanager
-def report_damage(kind: str, *sources: object) -> Iterator[None]:
-    """Blames the files among `sources` for errors in making sense of what they hold."""
-    try:
-        yield
-    except (NncovError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        if paths := dict.fromkeys(str(source) for source in sources if isinstance(source, str | os.PathLike)):
-            raise damaged_file_error(" or ".join(paths), kind, error) from error
-        raise
+def checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    """Return a hash of the arrays' names, types, shapes and values."""
+    digest = xxhash.xxh3_128()
+    for key in sorted(arrays):
+        array = arrays[key]
+        digest.update(f"{key}{array.dtype.name}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def stored_kind(path: PathLike) -> str | None:
-    """'run' or 'profile' if the file says that it is one."""
+    """Return the kind that a file's header states, such as "run", or None if nncov did not write it."""
     try:
         with safe_open(path, framework="np") as file:
             kind: str | None = (file.metadata() or {}).get("nncov")
@@ -98,36 +108,37 @@ def stored_kind(path: PathLike) -> str | None:
 
 
 def check_replaceable(path: PathLike, kind: str) -> None:
-    """A slip on the command line must not cost the user their weights, their data or a profile."""
+    """Check that `path` is free or holds a file of this kind, so that a mistyped name cannot destroy weights or data."""
     check_writable(path)
     target = Path(path)
-    if target.is_file() and target.stat().st_size and stored_kind(path) != kind:
-        with target.open("rb") as file:
-            ours = f'"nncov":"{kind}"'.encode() in file.read(400)  # A damaged one may be replaced.
-        if not ours:
-            raise NncovError(f"{path} exists and is not an nncov {kind}, so it is kept. Choose another name.")
+    if not target.is_file() or not target.stat().st_size or stored_kind(path) == kind:
+        return
+    with target.open("rb") as file:
+        is_damaged_file_of_kind = f'"nncov":"{kind}"'.encode() in file.read(400)
+    if not is_damaged_file_of_kind:
+        raise NncovError(f"{path} exists and is not an nncov {_noun(kind)}, so it is kept. Choose another name.")
 
 
-def _check_header(header: Mapping[str, str], path: PathLike, kind: str) -> None:
-    found = header.get("nncov")
-    if found != kind:
-        what = f"a {found}" if found in FORMATS else "a safetensors file of another program"
-        raise NncovError(f"{path} is {what}, not an nncov {kind}. Check the path.")
-    check_format(header, path, kind)
+def damaged_file_error(path: PathLike, kind: str, error: Exception) -> NncovError:
+    """Return the error for a file whose content could not be understood."""
+    return NncovError(
+        f"{path} is damaged or is not an nncov {_noun(kind)} ({describe_error(error)}). Copy or make it again."
+    )
 
 
-def check_format(header: Mapping[str, Any], path: PathLike, kind: str) -> None:
-    if int(header["format"]) > FORMATS[kind]:
-        raise NncovError(
-            f"{path} was written by a newer nncov ({header.get('version')}, {kind} format {header['format']}); "
-            f"this one reads up to format {FORMATS[kind]}. Upgrade nncov."
-        )
+@contextmanager
+def report_damage(kind: str, *sources: object) -> Iterator[None]:
+    """Report an unexpected error inside the block as damage to the files among `sources`, if there are any."""
+    try:
+        yield
+    except (NncovError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        paths = dict.fromkeys(str(source) for source in sources if isinstance(source, str | os.PathLike))
+        if paths:
+            raise damaged_file_error(" or ".join(paths), kind, error) from error
+        raise
 
 
-def checksum(arrays: Mapping[str, np.ndarray]) -> str:
-    digest = xxhash.xxh3_128()
-    for key in sorted(arrays):
-        array = arrays[key]
-        digest.update(f"{key}{array.dtype.name}{array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+def _noun(kind: str) -> str:
+    return _KIND_NOUNS.get(kind, kind)

@@ -1,4 +1,4 @@
-"""`combine`: shards, or runs on different suites, as one run."""
+"""Combines shards, or runs on different suites, into one run."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,144 +6,206 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import criterion_class
 from nncov.criteria.result import Result
 from nncov.data.tensors import to_arrays, to_tensors
-from nncov.errors import NncovError, UsageError, format_list
+from nncov.errors import NncovError, UsageError, format_list, option
 from nncov.io.files import PathLike
 from nncov.io.storage import check_replaceable, report_damage
 from nncov.runs.activity import LayerActivity
 from nncov.runs.run import Run, as_run
-from nncov.runs.samples import worth_keeping
+from nncov.runs.samples import Sample, choose_sample_rows
 from nncov.runs.table import InputTable
+from nncov.tasks.registry import create_task
 
 
 def combine(*runs: Run | PathLike | list[Run | PathLike], out: PathLike | None = None, samples: bool = True) -> Run:
-    """The run that measuring all their inputs together would have given. It is saved to `out`.
+    """Make the run that measuring all the inputs of several runs together would have given.
 
     Shards of one suite keep their input indices. Other runs follow one another in the order given.
+
+    Args:
+        runs: Runs, paths of run files, or lists of either. They must have been measured alike.
+        out: Where to save the combined run.
+        samples: Whether to keep thumbnails, texts and file names.
+
+    Returns:
+        The combined run.
+
+    Example:
+        run = nncov.combine("first.nncov", "second.nncov", out="both.nncov")
     """
-    given = [run for item in runs for run in (item if isinstance(item, list) else [item])]
-    if not given:
+    sources: list[Run | PathLike] = []
+    for item in runs:
+        sources += item if isinstance(item, list) else [item]
+    if not sources:
         raise UsageError("There is nothing to combine. Give at least one run.")
     if out is not None:
         check_replaceable(out, "run")
-    parts = [as_run(run, samples) for run in given]
-    names = [f"run {at + 1}" if isinstance(run, Run) else str(run) for at, run in enumerate(given)]
+    parts = [as_run(source, samples) for source in sources]
+    names = [f"run {number}" if isinstance(source, Run) else str(source) for number, source in enumerate(sources, 1)]
     with report_damage("run", *(part._file for part in parts)):
-        whole = _combined(parts, names, repeats=False)
+        _check_measured_alike(parts, names)
+        _check_inputs_distinct(parts, names)
+        combined = _merge_runs(parts)
     if out is not None:
-        whole.save(out)
-    return whole
+        combined.save(out)
+    return combined
 
 
 def combine_repeats(parts: Sequence[Run]) -> Run:
-    """For recordings, in which the same inputs may well come twice."""
-    return _combined(parts, [f"recording {at + 1}" for at in range(len(parts))], repeats=True)
+    """Combine recordings, in which the same inputs may well come twice."""
+    _check_measured_alike(parts, [f"recording {number}" for number in range(1, len(parts) + 1)])
+    return _merge_runs(parts)
 
 
-def _combined(parts: Sequence[Run], names: Sequence[str], repeats: bool) -> Run:
-    for at, part in enumerate(parts):
-        _check_pair(parts[0], part, f"{names[0]} and {names[at]}")
-    offsets, shards = _arrange(parts, names, repeats)
-    table = InputTable.join([replace(p.table, index=p.table.index + o) for p, o in zip(parts, offsets, strict=True)])
-    samples = {i + offset: s for p, offset in zip(parts, offsets, strict=True) for i, s in p._samples.items()}
-    merged = [_merge_criterion(result, parts, offsets) for result in parts[0].criteria]
-    layers: dict[str, LayerActivity] = {}
-    for layer in (layer for part in parts for layer in part.layers):
-        layers[layer.name] = layers[layer.name].merged(layer) if layer.name in layers else layer
-    first = next((part for part in parts if part.inputs), parts[0])
-    measured = {name.partition("#")[0] for name in layers}
+def restore_criterion(run: Run, spec: str) -> Criterion | None:
+    """Return a criterion as it was when the run ended, or None if it was undefined."""
+    result = run[spec]
+    stored = run._stored_criterion(result.label)
+    return None if stored is None else _rebuild_criterion(result.name, stored)
+
+
+def _check_measured_alike(parts: Sequence[Run], names: Sequence[str]) -> None:
+    first = parts[0]
+    widths = {layer.name: layer.neurons for layer in first.layers}
+    for other, name in zip(parts[1:], names[1:], strict=True):
+        differences: list[str] = [*first.origin.differences(other.origin)]
+        unshared = {result.label for result in first} ^ {result.label for result in other}
+        if unshared:
+            differences.append(f"the criteria (only one has {format_list(sorted(unshared))})")
+        resized = [layer.name for layer in other.layers if widths.get(layer.name, layer.neurons) != layer.neurons]
+        if resized:
+            differences.append(f"the width of {format_list(resized)}")
+        if differences:
+            raise NncovError(
+                f"{names[0]} and {name} differ in {'; '.join(differences)}. Measure them alike to combine them."
+            )
+
+
+def _check_inputs_distinct(parts: Sequence[Run], names: Sequence[str]) -> None:
+    suites = _identify_suites(parts)
+    for first, second in itertools.combinations(range(len(parts)), 2):
+        if suites[first] == suites[second]:
+            overlap = bool(set(parts[first].shards) & set(parts[second].shards))
+        else:
+            overlap = _one_contains_the_other(parts[first], parts[second])
+        if overlap:
+            raise NncovError(
+                f"{names[first]} and {names[second]} hold the same inputs, which would count twice. Drop one."
+            )
+
+
+def _one_contains_the_other(first: Run, second: Run) -> bool:
+    smaller, larger = sorted((first.table.hash, second.table.hash), key=len)
+    # Testing one hash first spares most pairs the full comparison.
+    return bool(len(smaller) and smaller[0] in larger and np.isin(smaller, larger).all())
+
+
+def _identify_suites(parts: Sequence[Run]) -> list[object]:
+    """Return a key for each run. Only the shards of one suite have the same key."""
+    keys: list[object] = []
+    for position, part in enumerate(parts):
+        # Only file names count, because machines keep the same data under different paths.
+        file_names = tuple(source.replace("\\", "/").rpartition("/")[2] for source in part.sources)
+        keys.append(file_names if part.shards else position)
+    return keys
+
+
+def _index_offsets(parts: Sequence[Run]) -> list[int]:
+    """Return what to add to each run's input indices, so that the suites follow one another."""
+    suites = _identify_suites(parts)
+    starts = {}
+    next_index = 0
+    for suite in dict.fromkeys(suites):
+        members = [part for part, key in zip(parts, suites, strict=True) if key == suite]
+        shard_counts = {count for part in members for _, count in part.shards}
+        if len(shard_counts) > 1:
+            raise NncovError(
+                f"The shards come from splits into {format_list(sorted(shard_counts))}, which overlap. Use one split."
+            )
+        starts[suite] = next_index
+        next_index += max(int(part.table.index.max(initial=-1)) for part in members) + 1
+    return [starts[suite] for suite in suites]
+
+
+def _merge_runs(parts: Sequence[Run]) -> Run:
+    offsets = _index_offsets(parts)
+    tables = []
+    samples: dict[int, Sample] = {}
+    for part, offset in zip(parts, offsets, strict=True):
+        tables.append(replace(part.table, index=part.table.index + offset))
+        samples |= {index + offset: sample for index, sample in part._samples.items()}
+    table = InputTable.join(tables)
+    sample_indices = table.index[choose_sample_rows(table)].tolist()
+    criteria = [_merge_criterion(result, parts, offsets) for result in parts[0].criteria]
+    layers = _merge_layers(parts)
+    measured = {layer.name.partition("#")[0] for layer in layers}
+    shards = []
+    if len(set(_identify_suites(parts))) == 1:
+        shards = sorted(shard for part in parts for shard in part.shards)
+    # A run without inputs knows neither the task nor the skipped layers.
+    template = next((part for part in parts if part.inputs), parts[0])
     return replace(
-        first,
-        criteria=tuple(result for result, _ in merged),
-        layers=tuple(layers.values()),
-        skipped=tuple(layer for layer in first.skipped if layer.name not in measured),
+        template,
+        criteria=tuple(result for result, _ in criteria),
+        layers=layers,
+        skipped=tuple(layer for layer in template.skipped if layer.name not in measured),
         table=table,
-        sources=_united(part.sources for part in parts),
-        shards=shards,
+        sources=_distinct_items(part.sources for part in parts),
+        shards=tuple(shards),
+        metrics=create_task(template.task).metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label)),
         class_names={index: name for part in reversed(parts) for index, name in part.class_names.items()},
-        notes=_united(part.notes for part in parts),
-        _warnings=_united(part._warnings for part in parts),
-        _samples={i: samples[i] for i in table.index[worth_keeping(table)].tolist() if i in samples},
-        _states=tuple(state for _, state in merged),
+        notes=_distinct_items(part.notes for part in parts),
+        gates=(),
+        _warnings=_distinct_items(part._warnings for part in parts),
+        _samples={index: samples[index] for index in sample_indices if index in samples},
+        _states=tuple(state for _, state in criteria),
         _file=" or ".join(part._file for part in parts if part._file) or None,
     )
 
 
-def _check_pair(first: Run, other: Run, names: str) -> None:
-    differences = first.origin.differences(other.origin)
-    if odd := {result.label for result in first.criteria} ^ {result.label for result in other.criteria}:
-        differences.append(f"the criteria (only one has {format_list(sorted(odd))})")
-    widths = {layer.name: layer.neurons for layer in first.layers}
-    if resized := [layer.name for layer in other.layers if widths.get(layer.name, layer.neurons) != layer.neurons]:
-        differences.append(f"the width of {format_list(resized)}")
-    if differences:
-        raise NncovError(f"{names} differ in {'; '.join(differences)}. Measure them alike to combine them.")
-
-
-def _arrange(
-    parts: Sequence[Run], names: Sequence[str], repeats: bool
-) -> tuple[list[int], tuple[tuple[int, int], ...]]:
-    """Each part's index offset, and the shards that the whole holds if it is of one sharded suite."""
-    # Only file names count: machines keep the same data under different paths.
-    files = [tuple(source.replace("\\", "/").rpartition("/")[2] for source in part.sources) for part in parts]
-    keys = [files[at] if part.shards else at for at, part in enumerate(parts)]
-    suites: dict[object, list[int]] = {}
-    for at, key in enumerate(keys):
-        suites.setdefault(key, []).append(at)
-    for i, j in () if repeats else itertools.combinations(range(len(parts)), 2):
-        if set(parts[i].shards) & set(parts[j].shards) if keys[i] == keys[j] else _nested(parts[i], parts[j]):
-            raise NncovError(f"{names[i]} and {names[j]} hold the same inputs, which would count twice. Drop one.")
-    offsets, start = [0] * len(parts), 0
-    for members in suites.values():
-        if len(counts := {count for at in members for _, count in parts[at].shards}) > 1:
-            raise NncovError(
-                f"The shards come from splits into {format_list(sorted(counts))}, which overlap. Use one split."
-            )
-        for at in members:
-            offsets[at] = start
-        start += max(int(parts[at].table.index.max(initial=-1)) for at in members) + 1
-    return offsets, tuple(sorted(shard for part in parts for shard in part.shards)) if len(suites) == 1 else ()
-
-
-def _nested(first: Run, second: Run) -> bool:
-    small, large = sorted((first.table.hash, second.table.hash), key=len)
-    return bool(len(small) and small[0] in large and np.isin(small, large).all())
+def _merge_layers(parts: Sequence[Run]) -> tuple[LayerActivity, ...]:
+    layers: dict[str, LayerActivity] = {}
+    for part in parts:
+        for layer in part.layers:
+            layers[layer.name] = layers[layer.name].merge(layer) if layer.name in layers else layer
+    return tuple(layers.values())
 
 
 def _merge_criterion(
-    result: Result, parts: Sequence[Run], offsets: list[int]
+    result: Result, parts: Sequence[Run], offsets: Sequence[int]
 ) -> tuple[Result, Mapping[str, Any] | None]:
-    states = [part._states[[r.label for r in part.criteria].index(result.label)] for part in parts]
-    if None in states:
-        return parts[states.index(None)][result.label], None
+    """Return a criterion's result and stored state over all parts. It is undefined if it is in any of them."""
+    states = []
+    for part in parts:
+        stored = part._stored_criterion(result.label)
+        if stored is None:
+            return part[result.label], None
+        states.append(stored)
     if len(parts) == 1:
         return result, states[0]
-    whole, *others = (restore(result.name, state) for state in states if state)
-    for other, offset in zip(others, offsets[1:], strict=True):
+    merged = _rebuild_criterion(result.name, states[0])
+    for stored, offset in zip(states[1:], offsets[1:], strict=True):
+        other = _rebuild_criterion(result.name, stored)
         other.renumber(offset)
-        whole.merge(other)
-    return whole.result(), {"params": whole.params, "state": to_arrays(whole.state())}
+        merged.merge(other)
+    return merged.result(), {"params": merged.params, "state": to_arrays(merged.state())}
 
 
-def restore_criterion(run: Run, spec: str) -> Criterion | None:
-    """The criterion as it was when the run ended; None if it was undefined."""
-    result = run[spec]
-    stored = run._states[[other.label for other in run.criteria].index(result.label)]
-    return None if stored is None else restore(result.name, stored)
-
-
-def restore(name: str, stored: Mapping[str, Any]) -> Criterion:
+def _rebuild_criterion(name: str, stored: Mapping[str, Any]) -> Criterion:
     try:
         criterion = criterion_class(name)(**stored["params"])
     except UsageError as error:
-        raise NncovError(f"The criterion '{name}' is not registered. Load its code with --plugin FILE.") from error
+        raise NncovError(
+            f"The criterion '{name}' is not registered. Load its code with {option('plugin')}, or import it."
+        ) from error
     criterion.load_state(to_tensors(stored["state"]))
     return criterion
 
 
-def _united(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
+def _distinct_items(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(item for items in lists for item in items))

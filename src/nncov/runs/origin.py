@@ -1,13 +1,17 @@
-"""What a run or a profile was made from, and how two of them differ."""
+"""Records what a run or a profile was made from, and says how two such records differ."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from nncov.config.specs import format_value
+from nncov.errors import option
+from nncov.io.checkpoint import Difference
+from nncov.io.formats import Tree
+from nncov.io.schemas import StoredOrigin
 
 if TYPE_CHECKING:
     from nncov.capture.extractor import ActivationExtractor
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Origin:
+    """This names the model, the settings and the reference data behind a run or a profile."""
+
     model: str
     weights: str
     """A fingerprint of the weights."""
@@ -26,15 +32,15 @@ class Origin:
     @classmethod
     def of(cls, extractor: "ActivationExtractor") -> "Origin":
         """Describe what an extractor measures. The keys of `settings` are stored, and enter fingerprints."""
-        model, capture = extractor.runner.model, extractor.settings
+        model = extractor.runner.model
         settings = {
-            "layers": sorted(capture.layers),
-            "activations": capture.activations,
-            "reduce": capture.reduce,
-            "trace": capture.trace,
-            "mean": model.mean and list(model.mean),
-            "std": model.std and list(model.std),
-            "image_size": model.image_size and list(model.image_size),
+            "layers": sorted(extractor.settings.layers),
+            "activations": extractor.settings.activations,
+            "reduce": extractor.settings.reduce,
+            "trace": extractor.settings.trace,
+            "mean": _to_list(model.mean),
+            "std": _to_list(model.std),
+            "image_size": _to_list(model.image_size),
             "task": extractor.task.name,
         }
         if extractor.reader.columns:
@@ -43,33 +49,69 @@ class Origin:
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
+        """The hashes of the weights, the reference data and the settings."""
         return {
             "weights": self.weights,
             "reference": self.reference["fingerprint"] if self.reference else None,
             "settings": xxhash.xxh3_128_hexdigest(json.dumps(self.settings, sort_keys=True).encode()),
         }
 
-    def differences(self, other: "Origin", *, weights: bool = True, reference: bool = True) -> list[str]:
-        found = []
-        if weights and self.weights != other.weights:
-            found.append(f"the weights ({self.weights[:8]} and {other.weights[:8]})")
+    def differences(self, other: "Origin", *, reference: bool = True) -> list[Difference]:
+        """Return the ways in which two origins differ, with or without those of their `reference` data.
+
+        The key of a difference is "weights", "reference", "seed" or the name of a setting.
+        """
+        differences = []
+        if self.weights != other.weights:
+            differences.append(Difference("weights", f"the weights ({self.weights[:8]} and {other.weights[:8]})"))
         for key in {**self.settings, **other.settings}:
-            mine, theirs = self.settings.get(key), other.settings.get(key)
-            # The task stays "auto" until the model has run, as in an empty shard. Arrays have no columns.
-            unknown = (key == "task" and "auto" in (mine, theirs)) or (key == "columns" and not (mine and theirs))
-            if mine != theirs and not unknown:
-                found.append(f"--{key.replace('_', '-')} ({format_setting(mine)} and {format_setting(theirs)})")
-        mine, theirs = self.reference or {}, other.reference or {}
-        if reference and mine.get("fingerprint") != theirs.get("fingerprint"):
-            found.append(f"the reference data ({_described(mine)} and {_described(theirs)})")
-        elif reference and mine.get("seed") != theirs.get("seed"):
-            found.append(f"--seed ({mine['seed']} and {theirs['seed']})")
-        return found
+            first = self.settings.get(key)
+            second = other.settings.get(key)
+            if _settings_conflict(key, first, second):
+                phrase = f"{option(key)} ({format_setting(first)} and {format_setting(second)})"
+                differences.append(Difference(key, phrase))
+        if reference:
+            differences += _compare_reference_data(self.reference or {}, other.reference or {})
+        return differences
+
+    def to_tree(self) -> Tree:
+        """Return the values of a `StoredOrigin`."""
+        return {"model": self.model, "weights": self.weights, "settings": self.settings, "reference": self.reference}
+
+    @classmethod
+    def from_stored(cls, stored: StoredOrigin) -> "Origin":
+        """Rebuild an origin from a file."""
+        reference = None if stored.reference is None else dict(stored.reference)
+        return cls(stored.model, stored.weights, stored.settings, reference)
 
 
 def format_setting(value: Any) -> str:
-    return (",".join(map(format_value, value)) or "none") if isinstance(value, list | tuple) else format_value(value)
+    """Write a setting's value for a message or a report."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(format_value, value)) or "none"
+    return format_value(value)
 
 
-def _described(reference: Mapping[str, Any]) -> str:
+def _to_list(values: Sequence[Any] | None) -> list[Any] | None:
+    return None if values is None else list(values)
+
+
+def _settings_conflict(key: str, first: Any, second: Any) -> bool:
+    if key == "task" and "auto" in (first, second):
+        return False  # The task stays "auto" until the model has run, as in an empty shard.
+    if key == "columns" and not (first and second):
+        return False  # Arrays have no columns.
+    return bool(first != second)
+
+
+def _compare_reference_data(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Difference]:
+    if first.get("fingerprint") != second.get("fingerprint"):
+        phrase = f"the reference data ({_describe_reference_data(first)} and {_describe_reference_data(second)})"
+        return [Difference("reference", phrase)]
+    if first.get("seed") != second.get("seed"):
+        return [Difference("seed", f"{option('seed')} ({first['seed']} and {second['seed']})")]
+    return []
+
+
+def _describe_reference_data(reference: Mapping[str, Any]) -> str:
     return f"{reference['inputs']:,} inputs, {reference['fingerprint'][:8]}" if reference else "none"

@@ -1,5 +1,6 @@
-"""A run broken down by class."""
+"""Breaks a run's accuracy and coverage down by class."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from nncov.runs.run import Run
 
 @dataclass(frozen=True)
 class ClassRow:
-    """An input belongs to the class of its label, or without one to the predicted class."""
+    """This holds the figures of one class. An input belongs to the class of its label, or else to the predicted one."""
 
     index: int
     name: str
@@ -18,34 +19,45 @@ class ClassRow:
     labelled: int
     accuracy: float | None
     coverage: dict[str, float | None]
-    """By criterion, what the class's inputs cover alone. For region, the share of the class's anchors."""
+    """What the class's inputs cover alone, by criterion. For region, it is the share of the class's anchors."""
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        """Return the row as plain values, as `--json` writes it."""
+        return {
+            "index": self.index,
+            "name": self.name,
+            "inputs": self.inputs,
+            "labelled": self.labelled,
+            "accuracy": self.accuracy,
+            "coverage": self.coverage,
+        }
 
 
 def by_class(run: Run) -> list[ClassRow]:
+    """Return a row for each class of the model, or no rows if it has no classes."""
     if run.classes is None:
         return []
-    table, count = run.table, run.classes
-    known = (table.label >= 0) & (table.label < count)
-    group = np.where(known, table.label, table.predicted)
-    inputs, labelled, correct = (
-        np.bincount(group[rows], minlength=count).tolist() for rows in (group >= 0, known, table.correct)
-    )
-    columns = {r.label: r.details["by_class"] for r in run.criteria if "by_class" in r.details}
+    table = run.table
+    has_known_label = (table.label >= 0) & (table.label < run.classes)
+    classes = np.where(has_known_label, table.label, table.predicted)
+    inputs = np.bincount(classes[classes >= 0], minlength=run.classes).tolist()
+    labelled = np.bincount(classes[has_known_label], minlength=run.classes).tolist()
+    correct = np.bincount(classes[has_known_label & table.correct], minlength=run.classes).tolist()
+    coverage = {result.label: result.details["by_class"] for result in run if "by_class" in result.details}
     return [
         ClassRow(
-            index,
-            run.class_name(index),
-            inputs[index],
-            labelled[index],
-            correct[index] / labelled[index] if labelled[index] else None,
-            {label: _at(values, index) for label, values in columns.items()},
+            index=index,
+            name=run.class_name(index),
+            inputs=inputs[index],
+            labelled=labelled[index],
+            accuracy=correct[index] / labelled[index] if labelled[index] else None,
+            coverage={label: _value_or_none(values, index) for label, values in coverage.items()},
         )
-        for index in range(count)
+        for index in range(run.classes)
     ]
 
 
-def _at(values: list[float], index: int) -> float | None:
-    return values[index] if index < len(values) and not np.isnan(values[index]) else None
+def _value_or_none(values: Sequence[float], index: int) -> float | None:
+    if index >= len(values) or np.isnan(values[index]):
+        return None
+    return values[index]

@@ -1,95 +1,143 @@
-"""The fitted reference, which spares later runs the training data."""
+"""A profile is a summary of the reference data, which spares later runs from reading that data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from nncov.capture.plan import TraceSite
+from nncov.capture.sites import Key
 from nncov.criteria.reference import Reference
+from nncov.criteria.statistics import NeuronStatistics
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.files import PathLike
-from nncov.io.schema import check_fields
+from nncov.io.formats import Tree
+from nncov.io.schemas import StoredProfile, StoredReference
 from nncov.io.storage import read_tree, report_damage, write_tree
+from nncov.results import JSON_FORMAT, BaseResult, data_frame, warnings_from_json, warnings_to_json
 from nncov.runs.origin import Origin
-from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
-from nncov.runs.soundness import MAX_CLASSES, check_origin, expect
+from nncov.runs.samples import Samples, samples_from_stored, samples_to_tree
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Profile:
-    """What `fit` returns. It serves any criteria later on, for the same weights and settings."""
+class Profile(BaseResult):
+    """`fit` returns a profile. It serves any criteria later on, for the same weights and settings.
+
+    Example:
+        nncov.fit(model, train).save("model.profile")
+        run = nncov.measure(model, test, profile="model.profile")
+    """
 
     origin: Origin
     warnings: tuple[str, ...]
     _reference: Reference
     _priors: Mapping[str, Mapping[str, Any]]
-    """By label, the states that the reference data left in criteria."""
+    """By label, the state of each criterion that starts from the reference data, such as `nlc:prior=true`."""
     _types: Mapping[str, str]
+    """The type of each layer, by its name."""
     _trace: TraceSite | None
     _samples: Samples
     _class_names: Mapping[int, str]
 
     @property
     def inputs(self) -> int:
+        """The number of reference inputs, less those that gave NaN or infinity."""
         return self._reference.count
 
     def __repr__(self) -> str:
         return f"<Profile of {self.origin.model} on {self.inputs:,} inputs>"
 
     def to_dict(self) -> dict[str, Any]:
-        """The profile in brief, as `--json` writes it."""
+        """Return the profile in brief, as `--json` writes it."""
         return {
-            "format": 1,
+            "format": JSON_FORMAT,
             "model": self.origin.model,
             "inputs": self.inputs,
             "neurons": sum(self._reference.widths.values()),
             "fingerprints": self.origin.fingerprints,
-            "warnings": list(self.warnings),
+            **warnings_to_json(self.warnings),
         }
 
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a DataFrame with a row for each neuron: its range, mean and standard deviation on the reference data."""
+        rows = []
+        for name, layer in self._reference.layers.items():
+            statistics = torch.stack([layer.lo, layer.hi, layer.mean, layer.sd], dim=1).tolist()
+            rows += [(name, neuron, *values) for neuron, values in enumerate(statistics)]
+        return data_frame(rows, ["layer", "neuron", "min", "max", "mean", "std"])
+
     def save(self, path: PathLike) -> None:
-        """Write the profile file, atomically."""
+        """Write the profile file, atomically. `StoredProfile` is its schema."""
         tree = {
-            "origin": vars(self.origin),
-            "warnings": self.warnings,
-            "reference": to_arrays(self._reference.to_tree()),
+            "origin": self.origin.to_tree(),
+            "reference": to_arrays(_reference_to_tree(self._reference)),
             "priors": to_arrays(self._priors),
             "types": self._types,
-            "trace": self._trace and vars(self._trace),
+            "trace": None if self._trace is None else {"key": self._trace.key, "source": self._trace.source},
             "samples": samples_to_tree(self._samples),
             "class_names": list(self._class_names.items()),
+            **warnings_to_json(self.warnings),
         }
         write_tree(path, "profile", tree)
 
     @classmethod
     def load(cls, path: PathLike) -> "Profile":
-        """Read a profile file. No code is run."""
+        """Read a profile file of this or any earlier release. No code is run."""
         tree = read_tree(path, "profile")
         with report_damage("profile", path):
-            trace = tree["trace"]
-            profile = cls(
-                Origin(**tree["origin"]),
-                tuple(tree["warnings"]),
-                Reference.from_tree(to_tensors(tree["reference"]), torch.device("cpu")),
-                to_tensors(tree["priors"]),
-                tree["types"],
-                trace and TraceSite(tuple(trace["key"]), trace["source"]),
-                samples_from_tree(tree["samples"]),
-                dict(tree["class_names"]),
+            stored = StoredProfile.parse(tree)
+            return cls(
+                origin=Origin.from_stored(stored.origin),
+                warnings=warnings_from_json(dict(stored)),
+                _reference=_reference_from_stored(stored.reference),
+                _priors=to_tensors(stored.priors),
+                _types=stored.types,
+                _trace=None if stored.trace is None else TraceSite(cast(Key, stored.trace.key), stored.trace.source),
+                _samples=samples_from_stored(stored.samples),
+                _class_names=dict(stored.class_names),
             )
-            check_fields(profile)
-            check_origin(profile.origin)
-            _check_reference(profile._reference)
-        return profile
 
 
-def _check_reference(reference: Reference) -> None:
-    for name, layer in reference.layers.items():
-        shapes = {layer.lo.shape, layer.hi.shape, layer.mean.shape, layer.squares.shape}
-        shapes |= {reference.sample[name].shape[1:]} if name in reference.sample else set()
-        expect(shapes == {(layer.lo.numel(),)} and layer.count > 0, "layers")
-    if (traces := reference.traces) is not None:
-        expect(traces.ndim == 2 and reference.classes.shape == reference.indices.shape == traces.shape[:1], "traces")
-        expect((reference.classes < MAX_CLASSES).all(), f"classes, up to {MAX_CLASSES:,},")
+def _reference_to_tree(reference: Reference) -> Tree:
+    """Return the values of a `StoredReference`, still as tensors."""
+    layers = {
+        name: {"count": layer.count, "lo": layer.lo, "hi": layer.hi, "mean": layer.mean, "squares": layer.squares}
+        for name, layer in reference.layers.items()
+    }
+    return {
+        "count": reference.count,
+        "layers": layers,
+        "sample": reference.sample,
+        "traces": reference.traces,
+        "classes": reference.classes,
+        "indices": reference.indices,
+        "has_classes": reference.has_classes,
+        "traced": reference.traced,
+        "trace_layer": reference.trace_layer,
+        "tolerance": reference.tolerance,
+        "layer_tolerances": reference.layer_tolerances,
+    }
+
+
+def _reference_from_stored(stored: StoredReference) -> Reference:
+    layers = {
+        name: NeuronStatistics(layer.count, *to_tensors([layer.lo, layer.hi, layer.mean, layer.squares]))
+        for name, layer in stored.layers.items()
+    }
+    return Reference(
+        count=stored.count,
+        layers=layers,
+        sample=to_tensors(stored.sample),
+        traces=to_tensors(stored.traces),
+        classes=to_tensors(stored.classes),
+        indices=to_tensors(stored.indices),
+        has_classes=stored.has_classes,
+        traced=stored.traced,
+        trace_layer=stored.trace_layer,
+        tolerance=stored.tolerance,
+        layer_tolerances=stored.layer_tolerances,
+    )

@@ -15,79 +15,99 @@ from nncov.criteria.reference import ReferenceBuilder
 from nncov.criteria.registry import create_criterion
 from nncov.criteria.sampling import Reservoir, sampling_priorities
 from nncov.data.tensors import to_arrays, to_tensors
-from nncov.errors import NncovError, format_count, format_list
+from nncov.errors import NncovError, ResultWarning, format_count, format_list
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
-from nncov.runs.samples import REFERENCE_SAMPLES
-from nncov.runs.thumbnail_store import ThumbnailStore
+from nncov.runs.samples import REFERENCE_SAMPLES, ThumbnailStore
 
-# Up to so many covariance entries, a profile holds NLC's prior even if nobody has asked for it yet.
+# Up to this many covariance entries, a profile holds the prior of NLC even if nobody has asked for it yet.
 CHEAP_PRIOR = 2**21
+_HASH_BYTES = 8
 
 
 class ProfileBuilder:
+    """Is given the blocks of the reference data with `add`, and makes the profile with `finish`."""
+
     def __init__(self, extractor: ActivationExtractor, criteria: Sequence[Criterion]) -> None:
+        """Prepare a profile that also holds the priors that `criteria` need."""
         self._extractor = extractor
-        self._reference, self._album = ReferenceBuilder(extractor.options.seed), ThumbnailStore()
-        self._shown = Reservoir(REFERENCE_SAMPLES)
-        self._priors = {prior.label: prior for c in criteria if c.needs_prior for prior in [c.new_prior()]}
+        self._reference = ReferenceBuilder(extractor.options.seed)
+        priors = [criterion.new_prior() for criterion in criteria if criterion.needs_prior]
+        self._priors = {prior.label: prior for prior in priors}
+        self._thumbnails = ThumbnailStore()
+        self._thumbnail_reservoir = Reservoir(REFERENCE_SAMPLES)
         self._hashes = bytearray()
-        self._left_out: list[str] = []
+        self._non_finite: list[str] = []
+        # Only a checkpoint of format 1 brings these. See `nncov.io.formats`.
+        self._layer_tolerances: Mapping[str, float] = {}
 
     def add(self, block: ActivationBlock) -> None:
+        """Add a block of reference inputs."""
         activations = block.activations
-        if not self._hashes and sum(width**2 for width in activations.widths.values()) <= CHEAP_PRIOR:
+        is_first_block = not self._hashes
+        if is_first_block and sum(width**2 for width in activations.widths.values()) <= CHEAP_PRIOR:
             self._priors.setdefault("nlc", create_criterion("nlc"))
         self._hashes += block.hashes.astype("<u8").tobytes()
         self._reference.add(activations, block.indices)
         for prior in self._priors.values():
             prior.update(activations)
         finite = activations.finite.cpu()
-        self._left_out += [block.names[row] or f"#{block.indices[row]}" for row in (~finite).nonzero()[:, 0].tolist()]
-        # The same priorities choose the anchors of region coverage, so every picture is of an anchor.
-        self._shown.add(sampling_priorities(block.indices[finite], self._extractor.options.seed), block.indices[finite])
-        self._album.keep(self._shown.columns()[0].tolist(), block)
+        for row in (~finite).nonzero()[:, 0].tolist():
+            self._non_finite.append(block.names[row] or f"#{block.indices[row]}")
+        # The same priorities choose the anchors of region coverage, so every thumbnail is of an anchor.
+        indices = block.indices[finite]
+        self._thumbnail_reservoir.add(sampling_priorities(indices, self._extractor.options.seed), indices)
+        self._thumbnails.keep(self._thumbnail_reservoir.columns()[0].tolist(), block)
 
     def state(self) -> dict[str, Any]:
+        """Return all that has been gathered. The keys are part of the checkpoint format."""
         return {
             "reference": to_arrays(self._reference.state()),
-            "shown": to_arrays(self._shown.state()),
             "priors": {label: to_arrays(prior.state()) for label, prior in self._priors.items()},
-            "album": self._album.state(),
+            "thumbnails": self._thumbnails.state(),
+            "thumbnail_reservoir": to_arrays(self._thumbnail_reservoir.state()),
             "hashes": np.frombuffer(bytes(self._hashes), np.uint8),
-            "left_out": self._left_out,
+            "non_finite": self._non_finite,
+            "layer_tolerances": self._layer_tolerances,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state` returned."""
         self._reference.load_state(to_tensors(state["reference"]), self._extractor.runner.device)
-        self._shown = Reservoir.from_state(to_tensors(state["shown"]), torch.device("cpu"))
-        for label, own in state["priors"].items():
-            self._priors.setdefault(label, create_criterion("nlc")).load_state(to_tensors(own))
-        self._album.load_state(state["album"])
-        self._hashes, self._left_out = bytearray(state["hashes"].tobytes()), state["left_out"]
+        for label, prior_state in state["priors"].items():
+            # The only prior that the criteria did not ask for is the one that `add` creates.
+            self._priors.setdefault(label, create_criterion("nlc")).load_state(to_tensors(prior_state))
+        self._thumbnails.load_state(state["thumbnails"])
+        self._thumbnail_reservoir = Reservoir.from_state(to_tensors(state["thumbnail_reservoir"]), torch.device("cpu"))
+        self._hashes = bytearray(state["hashes"].tobytes())
+        self._non_finite = state["non_finite"]
+        self._layer_tolerances = state["layer_tolerances"]
 
     def finish(self, sources: Sequence[str]) -> Profile:
-        extractor, left_out = self._extractor, self._left_out
+        """Return the profile of the reference data, whose files or other sources have these names."""
+        extractor = self._extractor
         if not self._reference.count:
             problem = "gives NaN or infinity for every input" if self._hashes else "is empty"
             raise NncovError(f"The reference data ({format_list(sources)}) {problem}. Check it, and the model.")
-        warnings: list[str] = [*extractor.warnings()]
-        if left_out:
-            inputs = format_count(len(left_out), "reference input")
-            warnings.append(f"{inputs} gave NaN or infinity: {format_list(left_out, 10)}.")
-        identity = {
+        warnings = extractor.warnings()
+        if self._non_finite:
+            inputs = format_count(len(self._non_finite), "reference input")
+            message = f"{inputs} gave NaN or infinity: {format_list(self._non_finite, 10)}."
+            warnings.append(ResultWarning("non-finite-reference", message))
+        reference_data = {
             "fingerprint": xxhash.xxh3_128_hexdigest(self._hashes),
-            "inputs": len(self._hashes) // 8,
+            "inputs": len(self._hashes) // _HASH_BYTES,
             "sources": sources,
             "seed": extractor.options.seed,
         }
+        reference = self._reference.finish(str(extractor.trace), extractor.tolerance)
         return Profile(
-            replace(Origin.of(extractor), reference=identity),
-            tuple(warnings),
-            self._reference.finish(str(extractor.trace), extractor.tolerance),
-            {label: prior.state() for label, prior in self._priors.items()},
-            dict(extractor.plan.kinds),
-            extractor.trace,
-            self._album.samples(),
-            extractor.reader.class_names,
+            origin=replace(Origin.of(extractor), reference=reference_data),
+            warnings=tuple(warnings),
+            _reference=replace(reference, layer_tolerances=self._layer_tolerances),
+            _priors={label: prior.state() for label, prior in self._priors.items()},
+            _types=dict(extractor.plan.kinds),
+            _trace=extractor.trace,
+            _samples=self._thumbnails.samples(),
+            _class_names=extractor.reader.class_names,
         )

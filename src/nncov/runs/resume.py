@@ -1,14 +1,13 @@
-"""The file from which an interrupted `measure` goes on.
+"""Lets an interrupted `measure` go on from its checkpoint.
 
 The data is read again up to where the work stopped, without running the model. That serves sources that cannot seek,
 and shows whether the data is still the same.
 """
 
 import itertools
-import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,23 +17,24 @@ from nncov.capture.blocks import ActivationBlock, iter_blocks
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, UsageError
+from nncov.io.checkpoint import Checkpoint, checkpoint_beside
 from nncov.io.files import PathLike
-from nncov.io.storage import check_replaceable, damaged_file_error, read_tree, write_tree
-from nncov.results import to_json_value
-from nncov.runs.origin import Origin, format_setting
+from nncov.io.formats import Tree
+from nncov.io.schemas import StoredMeasureCheckpoint, StoredStage
+from nncov.results import to_json_dict
+from nncov.runs.origin import Origin
+from nncov.tasks.base import NO_LABEL
 
-KIND = "measuring"
-SECONDS = 30.0
-# Writing may take at most a fiftieth of the time.
-REST = 50
-# The options that change a run, beyond those of its `Origin`.
+CHECKPOINT_SECONDS = 30.0
+# Saving may take at most a fiftieth of the time.
+WORK_PER_SAVE = 50
+# These options change a run, besides those of its `Origin`. Their names are keys in the checkpoint.
 _OPTIONS = ("limit", "train_limit", "bounds", "channels", "batch_axis", "label", "encode", "seed", "samples")
-_DATA = {"Reference": "the reference data", "Suite": "the suite", "Originals": "the originals"}
+_DATA_OF_STAGE = {"Reference": "the reference data", "Suite": "the suite", "Originals": "the originals"}
 
 
 class Resumable(Protocol):
-    """What blocks are added to. Its state is a tree of arrays and JSON values."""
+    """This is a builder that blocks are added to. Its state is a tree of arrays and JSON values."""
 
     def state(self) -> dict[str, Any]: ...
 
@@ -43,134 +43,131 @@ class Resumable(Protocol):
 
 @dataclass
 class _Stage:
-    """One pass over some data."""
+    """This is the progress of one pass over some data."""
 
-    work: Resumable
+    builder: Resumable
     done: int = 0
     digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
-    at_end: Mapping[str, Any] | None = None
-    """The extractor's state, once the pass is complete."""
+    """A hash of the inputs that are done and of their labels."""
+    final_extractor_state: Mapping[str, Any] | None = None
+    """It is set once the pass is complete."""
 
-    def note(self, hashes: np.ndarray, labels: np.ndarray) -> None:
+    def count(self, hashes: np.ndarray, labels: np.ndarray) -> None:
+        """Count these inputs as done."""
         self.done += len(hashes)
         self.digest.update(np.stack([hashes.astype("<u8"), labels.astype("<u8")], axis=1).tobytes())
 
 
 class MeasureCheckpoint:
-    """Kept beside the run file `out`. Without one it only passes blocks on."""
+    """Saves a measurement's progress beside the run file `out`. Without `out`, it only passes blocks on."""
 
     def __init__(self, out: PathLike | None = None, resume: bool = False) -> None:
-        if resume and out is None:
-            raise UsageError("resume needs the path of the run being made. Give out.")
-        self._path = None if out is None else Path(f"{out}.checkpoint")
-        self._stored: dict[str, Any] = {}
-        self._identity: dict[str, Any] = {}
+        self._checkpoint = Checkpoint(
+            checkpoint_beside(out), "measuring", resume=resume, seconds=CHECKPOINT_SECONDS, work_per_save=WORK_PER_SAVE
+        )
+        self._origin: Tree = {}
         self._stages: dict[str, _Stage] = {}
-        self._due = time.monotonic() + SECONDS
-        if self._path is not None:
-            check_replaceable(self._path, KIND)
-            self._stored = read_tree(self._path, KIND) if resume and self._path.exists() else {}
+        self._stored_origin: Origin | None = None
+        self._stored_stages: dict[str, StoredStage] = {}
+        tree = self._checkpoint.load()
+        if tree:
+            with self._checkpoint.report_damage():
+                stored = StoredMeasureCheckpoint.parse(tree)
+            self._stored_origin = Origin.from_stored(stored.origin)
+            self._stored_stages = stored.stages
 
     def adopt(
         self, extractor: ActivationExtractor, settings: Mapping[str, Any], reference: Mapping[str, Any] | None
     ) -> None:
-        """Say what is being measured. `reference` is that of a profile that is given rather than fitted."""
-        if self._path is None:
+        """Say what is being measured, and raise an error if the checkpoint is of something else.
+
+        `reference` identifies the reference data of a profile that is given rather than fitted.
+        """
+        if self._checkpoint.path is None:
             return
-        # A function has no name that lasts from one process to the next.
-        options = {key: getattr(extractor.options, key) for key in _OPTIONS}
-        options = {key: "a function" if callable(value) else value for key, value in options.items()}
-        self._identity = to_json_value({"origin": {**vars(Origin.of(extractor)), "reference": reference}})
-        self._identity["settings"] = to_json_value({**settings, **options})
-        if not self._stored:
-            return
-        try:
-            differences = Origin(**self._stored["origin"]).differences(Origin(**self._identity["origin"]))
-            for key, now in self._identity["settings"].items():
-                if (before := self._stored["settings"][key]) != now:
-                    differences.append(
-                        f"--{key.replace('_', '-')} ({format_setting(before)} and {format_setting(now)})"
-                    )
-        except (KeyError, TypeError, ValueError) as error:
-            raise damaged_file_error(self._path, "checkpoint", error) from error
-        if differences:
-            raise self._refusal("; ".join(dict.fromkeys(differences)))
+        settings = dict(settings)
+        for name in _OPTIONS:
+            value = getattr(extractor.options, name)
+            # A function has no name that lasts from one process to the next.
+            settings[name] = "a function" if callable(value) else value
+        origin = replace(Origin.of(extractor), reference=reference)
+        self._origin = to_json_dict(origin.to_tree())
+        differences = self._stored_origin.differences(origin) if self._stored_origin else []
+        self._checkpoint.identify(settings, option_names={"criterion": "criteria"}, other_differences=differences)
 
     def blocks(
         self,
         extractor: ActivationExtractor,
         suite: Suite,
         name: str,
-        work: Resumable,
+        builder: Resumable,
         batches: Iterator[Batch] | None = None,
     ) -> Iterator[ActivationBlock]:
-        """The blocks that `work` has yet to be given. Add each to it before asking for the next."""
-        if self._path is None:
+        """Yield the blocks of the stage `name` that `builder` has yet to be given.
+
+        Add each block to the builder before asking for the next, because that is when the checkpoint is saved.
+        """
+        if self._checkpoint.path is None:
             yield from iter_blocks(extractor, suite, name, batches)
             return
-        stage = self._stages[name] = _Stage(work)
-        if (stored := self._stored.get("stages", {}).pop(name, None)) is not None:
-            try:
-                batches = self._catch_up(extractor, suite, name, stored, batches or extractor.batches(suite))
-                work.load_state(stored["work"])
-            except (KeyError, TypeError) as error:
-                raise damaged_file_error(self._path, "checkpoint", error) from error
-            del stored
+        stage = _Stage(builder)
+        self._stages[name] = stage
+        if name in self._stored_stages:
+            batches = self._restore_stage(extractor, suite, name, batches or extractor.batches(suite))
         for block in iter_blocks(extractor, suite, name, batches, stage.done):
             yield block
-            stage.note(block.hashes, block.labels.numpy())
-            if time.monotonic() >= self._due:
-                self._save(self._path, extractor)
-        stage.at_end = extractor.state()
+            stage.count(block.hashes, block.labels.numpy())
+            self._checkpoint.save_if_due(partial(self._state, extractor))
+        stage.final_extractor_state = extractor.state()
 
     def remove(self) -> None:
-        if self._path is not None:
-            self._path.unlink(missing_ok=True)
+        """Delete the checkpoint, once the run has been saved."""
+        self._checkpoint.remove()
 
-    def _catch_up(
-        self,
-        extractor: ActivationExtractor,
-        suite: Suite,
-        name: str,
-        stored: Mapping[str, Any],
-        batches: Iterator[Batch],
+    def _restore_stage(
+        self, extractor: ActivationExtractor, suite: Suite, name: str, batches: Iterator[Batch]
     ) -> Iterator[Batch]:
-        """Reads past the inputs that are done, and gives the others."""
-        stage, rest = self._stages[name], list[Batch]()
-        for chunk in batches:
-            extractor.probe(chunk)
+        """Read past the inputs that are done, check that they are the same, and return the remaining batches."""
+        stage = self._stages[name]
+        stored = self._stored_stages.pop(name)  # It may be large, and is needed only once.
+        remainder: list[Batch] = []
+        for batch in batches:
+            extractor.probe(batch)
             if not stage.done:
-                extractor.load_state(stored["instrument"])
-            left = stored["done"] - stage.done
-            if left:
-                part = chunk.take(slice(left))
-                part = extractor.runner.encode(part) if part.records is None else part
-                given = part.labels if extractor.task.classes and extractor.labels_are_usable(suite) else None
-                stage.note(content_hashes(part), np.full(len(part), -1) if given is None else given.cpu().numpy())
+                with self._checkpoint.report_damage():
+                    extractor.load_state(stored.extractor)
+            to_skip = stored.done - stage.done
+            if to_skip:
+                stage.count(*_hashes_and_labels(extractor, suite, batch.take(slice(to_skip))))
                 extractor.report_progress(name, stage.done, suite.estimate)
-            if left < len(chunk):
-                rest = [chunk.take(slice(left, None))]
+            if to_skip < len(batch):
+                remainder = [batch.take(slice(to_skip, None))]
                 break
-        if stage.digest.hexdigest() != stored["digest"] or (rest and stored["complete"]):
-            raise self._refusal(f"{_DATA[name]} (its inputs, their order or their labels)")
-        return itertools.chain(rest, batches)
+        if stage.digest.hexdigest() != stored.digest or (remainder and stored.complete):
+            self._checkpoint.require_same_work([f"{_DATA_OF_STAGE[name]} (its inputs, their order or their labels)"])
+        with self._checkpoint.report_damage():
+            stage.builder.load_state(stored.builder)
+        return itertools.chain(remainder, batches)
 
-    def _save(self, path: Path, extractor: ActivationExtractor) -> None:
-        start = time.monotonic()
+    def _state(self, extractor: ActivationExtractor) -> Tree:
+        """Return the values of a `StoredMeasureCheckpoint`."""
         stages = {
             name: {
                 "done": stage.done,
                 "digest": stage.digest.hexdigest(),
-                "complete": stage.at_end is not None,
-                "instrument": stage.at_end or extractor.state(),
-                "work": stage.work.state(),
+                "complete": stage.final_extractor_state is not None,
+                "extractor": stage.final_extractor_state or extractor.state(),
+                "builder": stage.builder.state(),
             }
             for name, stage in self._stages.items()
         }
-        write_tree(path, KIND, {**self._identity, "stages": stages})
-        self._due = time.monotonic() + max(SECONDS, REST * (time.monotonic() - start))
+        return {"origin": self._origin, "stages": stages}
 
-    def _refusal(self, differences: str) -> NncovError:
-        return NncovError(
-            f"{self._path} and this run differ in {differences}. Use the same, or leave out --resume to start again."
-        )
+
+def _hashes_and_labels(extractor: ActivationExtractor, suite: Suite, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes and labels that a block of these inputs would have, without running the model."""
+    if batch.records is None:
+        batch = extractor.runner.encode(batch)
+    if extractor.task.classes and extractor.labels_are_usable(suite) and batch.labels is not None:
+        return content_hashes(batch), batch.labels.cpu().numpy()
+    return content_hashes(batch), np.full(len(batch), NO_LABEL)

@@ -1,21 +1,23 @@
-"""The result of a measurement, and its file."""
+"""A run is the result of a measurement. Reading and reporting one needs neither the model nor torch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, cast
 
 from nncov.capture.layer_list import SkippedLayer
 from nncov.criteria.lookup import NotMeasured, find_criterion
-from nncov.criteria.result import Result
+from nncov.criteria.result import LayerResult, Result, ValueKind
+from nncov.errors import ResultWarning
 from nncov.io.files import PathLike
+from nncov.io.formats import Tree
+from nncov.io.schemas import StoredResult, StoredRun
 from nncov.io.storage import read_tree, report_damage, write_tree
-from nncov.results import data_frame, to_json_dict
+from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_from_json, warnings_to_json
+from nncov.runs import run_warnings
 from nncov.runs.activity import LayerActivity
-from nncov.runs.checks import run_warnings
 from nncov.runs.gates import Gate
 from nncov.runs.origin import Origin
-from nncov.runs.samples import Samples, samples_from_tree, samples_to_tree
-from nncov.runs.soundness import check_run
+from nncov.runs.samples import Samples, samples_from_stored, samples_to_tree
 from nncov.runs.table import InputTable
 from nncov.version import __version__
 
@@ -24,8 +26,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Run:
-    """`run["kmnc"]` or `run["kmnc:k=10"]` gives a criterion's `Result`."""
+class Run(BaseResult):
+    """A run holds the `Result` of each criterion, and what was recorded of each layer and each input.
+
+    Example:
+        run = nncov.measure(model, test, train=train, criteria=["nlc", "kmnc:k=10"])
+        run["kmnc"].value
+        {result.label: result.value for result in run}
+        run.save("run.nncov")
+    """
 
     criteria: tuple[Result, ...]
     layers: tuple[LayerActivity, ...]
@@ -33,21 +42,43 @@ class Run:
     table: InputTable
     origin: Origin
     sources: tuple[str, ...]
+    """The names of the suite's files or other sources."""
     shards: tuple[tuple[int, int], ...]
-    """The parts (i, n) of a suite that this run holds. Empty if the suite was not sharded."""
+    """The parts (i, n) of a suite that this run holds. It is empty if the suite was not sharded."""
+    task: str
+    """The name of the task, such as "classification"."""
+    metrics: Mapping[str, float | None]
+    """The task's metrics by name, such as "accuracy". A metric is None where it is undefined."""
     classes: int | None
     class_names: Mapping[int, str]
     trace: str | None
+    """The layer at which the surprise and region criteria compare inputs."""
     notes: tuple[str, ...]
     _warnings: tuple[str, ...]
+    """The warnings that arose while measuring. The others follow from the run's content."""
     _samples: Samples
     _reference_samples: Samples
-    _states: tuple[Mapping[str, Any] | None, ...] = field(repr=False)
-    """For each criterion that is defined, the `params` it was asked with and its `state`."""
+    _states: tuple[Mapping[str, Any] | None, ...]
+    """For each criterion, the `params` that it was asked with and its `state`, or None if it is undefined."""
     _file: str | None = None
-    """Where it was loaded from."""
+    """The file that the run was loaded from, for error messages."""
     gates: tuple[Gate, ...] = ()
     """The limits that the run was checked against. They are not stored in its file."""
+
+    @property
+    def inputs(self) -> int:
+        """The number of inputs that were measured."""
+        return len(self.table)
+
+    @property
+    def neurons(self) -> int:
+        """The number of neurons in all measured layers."""
+        return sum(layer.neurons for layer in self.layers)
+
+    @property
+    def accuracy(self) -> float | None:
+        """The accuracy on the labelled inputs, if there are any. One that gave NaN or infinity counts as wrong."""
+        return self.metrics.get("accuracy")
 
     @property
     def passed(self) -> bool:
@@ -55,28 +86,23 @@ class Run:
         return all(gate.passed for gate in self.gates)
 
     @property
-    def inputs(self) -> int:
-        return len(self.table)
-
-    @property
-    def neurons(self) -> int:
-        return sum(layer.neurons for layer in self.layers)
-
-    @property
-    def accuracy(self) -> float | None:
-        """Over the labelled inputs. One that gave NaN or infinity counts as wrong."""
-        labelled = int((self.table.label >= 0).sum())
-        return int(self.table.correct.sum()) / labelled if labelled else None
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        """Everything that may make the numbers mislead, that of single criteria included."""
-        return (*self._warnings, *run_warnings(self))
+    def warnings(self) -> tuple[ResultWarning, ...]:
+        """Everything that may make the numbers mislead, including the warnings of single criteria."""
+        warnings = [ResultWarning.of(warning) for warning in self._warnings]
+        warnings += run_warnings.input_warnings(self.table)
+        if self.classes is not None and self.accuracy is not None:
+            warnings += run_warnings.label_warnings(self.table.label, self.classes, self.accuracy)
+        warnings += run_warnings.layer_warnings(self.layers, self.skipped, self.table)
+        warnings += run_warnings.shard_warnings(self.shards)
+        warnings += run_warnings.criterion_warnings(self.criteria)
+        return tuple(warnings)
 
     def __getitem__(self, spec: str) -> Result:
+        """Return the result of a criterion such as "kmnc" or "kmnc:k=10"."""
         return find_criterion(spec, self.criteria)
 
     def __contains__(self, spec: str) -> bool:
+        """Return whether `run[spec]` would find a result."""
         try:
             self[spec]
         except NotMeasured:
@@ -90,107 +116,187 @@ class Run:
         return len(self.criteria)
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Otherwise `__len__` would make a run without criteria false.
+
+    def __repr__(self) -> str:
+        values = []
+        for result in self.criteria:
+            value = "undefined" if result.value is None else f"{result.value:.6g}"
+            values.append(f"{result.label}={value}")
+        return f"<Run of {self.inputs:,} inputs: {', '.join(values)}>"
+
+    def class_name(self, index: int) -> str:
+        """Return the name of a class, or its index as text if it has none."""
+        return self.class_names.get(index, str(index))
+
+    def _stored_criterion(self, label: str) -> Mapping[str, Any] | None:
+        """Return the `params` and `state` of the criterion with exactly this label, or None if it is undefined."""
+        labels = [result.label for result in self.criteria]
+        return self._states[labels.index(label)]
+
+    def _state(self, label: str) -> Mapping[str, Any] | None:
+        """Return the state of the criterion with exactly this label, or None if it is undefined."""
+        stored = self._stored_criterion(label)
+        return None if stored is None else dict(stored["state"])
 
     def to_frame(self) -> "pd.DataFrame":
-        """Return a DataFrame with a row for each criterion."""
-        rows = [(r.label, r.name, r.kind, r.value, r.covered, r.total, r.reason) for r in self.criteria]
+        """Return a DataFrame with a row for each criterion. `run.table.to_frame()` has one for each input."""
+        rows = [
+            (result.label, result.name, result.kind, result.value, result.covered, result.total, result.reason)
+            for result in self.criteria
+        ]
         frame = data_frame(rows, ["label", "name", "kind", "value", "covered", "total", "reason"])
         return frame.astype({"value": "float64", "covered": "Int64", "total": "Int64"})
 
-    def __repr__(self) -> str:
-        values = ", ".join(
-            f"{r.label}={'undefined' if r.value is None else format(r.value, '.6g')}" for r in self.criteria
-        )
-        return f"<Run of {self.inputs:,} inputs: {values}>"
-
-    def _repr_html_(self) -> str:
-        from nncov.reports.notebook import run_html
-
-        return run_html(self)
-
-    def _state(self, label: str) -> Mapping[str, Any] | None:
-        stored = self._states[[result.label for result in self.criteria].index(label)]
-        return None if stored is None else dict(stored["state"])
-
-    def class_name(self, index: int) -> str:
-        return self.class_names.get(index, str(index))
-
     def to_dict(self) -> dict[str, Any]:
-        """The run as plain values, as `--json` writes it; a `Report` adds classes and gates."""
-        table, origin = self.table, self.origin
+        """Return the run as plain values, as `--json` writes it. A `Report` adds the classes and the gates."""
         layers = [
-            {key: getattr(layer, key) for key in ("name", "type", "neurons", "inputs", "never_active", "missed")}
+            {
+                "name": layer.name,
+                "type": layer.type,
+                "neurons": layer.neurons,
+                "inputs": layer.inputs,
+                "never_active": layer.never_active,
+                "missed": layer.missed,
+            }
             for layer in self.layers
         ]
         return to_json_dict(
             {
-                "format": 1,
+                "format": JSON_FORMAT,
                 "version": __version__,
-                "model": origin.model,
+                "model": self.origin.model,
+                "task": self.task,
                 "inputs": self.inputs,
                 "neurons": self.neurons,
                 "accuracy": self.accuracy,
-                "labelled": (table.label >= 0).sum(),
-                "correct": table.correct.sum(),
-                "non_finite": table.index[~table.finite],
+                "metrics": self.metrics,
+                "labelled": (self.table.label >= 0).sum(),
+                "correct": self.table.correct.sum(),
+                "non_finite": self.table.index[~self.table.finite],
                 "criteria": [result.to_dict() for result in self.criteria],
                 "layers": layers,
-                "skipped": [asdict(layer) for layer in self.skipped],
+                "skipped": [layer.to_dict() for layer in self.skipped],
                 "trace": self.trace,
-                "settings": origin.settings,
-                "fingerprints": {**origin.fingerprints, "suite": table.fingerprint},
-                "reference_inputs": origin.reference and origin.reference["inputs"],
-                "warnings": self.warnings,
+                "settings": self.origin.settings,
+                "fingerprints": {**self.origin.fingerprints, "suite": self.table.fingerprint},
+                "reference_inputs": self.origin.reference["inputs"] if self.origin.reference else None,
+                **warnings_to_json(self.warnings),
                 "notes": self.notes,
             }
         )
 
     def save(self, path: PathLike) -> None:
-        """Write the run file, atomically."""
+        """Write the run file, atomically. `StoredRun` is its schema."""
         tree = {
-            **{key: getattr(self, key) for key in ("sources", "shards", "classes", "trace", "notes")},
-            "criteria": [result.to_tree() for result in self.criteria],
-            "layers": [vars(layer) for layer in self.layers],
-            "skipped": [vars(layer) for layer in self.skipped],
-            "table": vars(self.table),
-            "origin": vars(self.origin),
+            "origin": self.origin.to_tree(),
+            "sources": self.sources,
+            "shards": self.shards,
+            "task": self.task,
+            "metrics": self.metrics,
+            "classes": self.classes,
             "class_names": list(self.class_names.items()),
-            "warnings": self._warnings,
+            "criteria": [_result_to_tree(result) for result in self.criteria],
+            "states": self._states,
+            "layers": [layer.to_tree() for layer in self.layers],
+            "skipped": [layer.to_dict() for layer in self.skipped],
+            "trace": self.trace,
+            "table": self.table.to_tree(),
             "samples": samples_to_tree(self._samples),
             "reference_samples": samples_to_tree(self._reference_samples),
-            "states": self._states,
+            "notes": self.notes,
+            **warnings_to_json(self._warnings),
         }
         write_tree(path, "run", tree)
 
     @classmethod
     def load(cls, path: PathLike) -> "Run":
-        """Read a run file. No code is run, and no model is needed."""
+        """Read a run file of this or any earlier release. No code is run, and no model is needed."""
         tree = read_tree(path, "run")
         with report_damage("run", path):
-            run = cls(
-                criteria=tuple(map(Result.from_tree, tree["criteria"])),
-                layers=tuple(LayerActivity(**layer) for layer in tree["layers"]),
-                skipped=tuple(SkippedLayer(**layer) for layer in tree["skipped"]),
-                table=InputTable(**tree["table"]),
-                origin=Origin(**tree["origin"]),
-                sources=tuple(tree["sources"]),
-                shards=tuple((index, count) for index, count in tree["shards"]),
-                classes=tree["classes"],
-                class_names=dict(tree["class_names"]),
-                trace=tree["trace"],
-                notes=tuple(tree["notes"]),
-                _warnings=tuple(tree["warnings"]),
-                _samples=samples_from_tree(tree["samples"]),
-                _reference_samples=samples_from_tree(tree["reference_samples"]),
-                _states=tuple(tree["states"]),
+            stored = StoredRun.parse(tree)
+            return cls(
+                criteria=tuple(_result_from_stored(result) for result in stored.criteria),
+                layers=tuple(LayerActivity.from_stored(layer) for layer in stored.layers),
+                skipped=tuple(
+                    SkippedLayer(layer.name, layer.type, layer.reason, layer.code) for layer in stored.skipped
+                ),
+                table=InputTable.from_stored(stored.table),
+                origin=Origin.from_stored(stored.origin),
+                sources=tuple(stored.sources),
+                shards=tuple(stored.shards),
+                task=stored.task,
+                metrics=stored.metrics,
+                classes=stored.classes,
+                class_names=dict(stored.class_names),
+                trace=stored.trace,
+                notes=tuple(stored.notes),
+                _warnings=warnings_from_json(dict(stored)),
+                _samples=samples_from_stored(stored.samples),
+                _reference_samples=samples_from_stored(stored.reference_samples),
+                _states=tuple(None if state is None else dict(state) for state in stored.states),
                 _file=str(path),
             )
-            check_run(run)
+
+
+def as_run(source: Run | PathLike, samples: bool = True) -> Run:
+    """Return a run, loading it if it is given as a path. Without `samples` it has no pixels, text or file names."""
+    run = source if isinstance(source, Run) else Run.load(source)
+    if samples:
         return run
+    return replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={})
 
 
-def as_run(given: Run | PathLike, samples: bool = True) -> Run:
-    """Without `samples` it has no pixels, text or file names."""
-    run = given if isinstance(given, Run) else Run.load(given)
-    return run if samples else replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={})
+def _result_to_tree(result: Result) -> Tree:
+    """Return the values of a `StoredResult`."""
+    layers = {
+        name: {
+            "value": layer.value,
+            "covered": layer.covered,
+            "total": layer.total,
+            "fraction": layer.fraction,
+            "neurons": layer.neurons,
+        }
+        for name, layer in result.layers.items()
+    }
+    return {
+        "name": result.name,
+        "label": result.label,
+        "params": result.params,
+        "kind": result.kind,
+        "value": result.value,
+        "covered": result.covered,
+        "total": result.total,
+        "layers": layers,
+        "details": result.details,
+        "notes": result.notes,
+        **warnings_to_json(result.warnings),
+        "reason": result.reason,
+        "title": result.title,
+        "means": result.means,
+        "caveat": result.caveat,
+    }
+
+
+def _result_from_stored(stored: StoredResult) -> Result:
+    layers = {
+        name: LayerResult(layer.value, layer.covered, layer.total, layer.fraction, layer.neurons)
+        for name, layer in stored.layers.items()
+    }
+    return Result(
+        name=stored.name,
+        label=stored.label,
+        params=stored.params,
+        kind=cast(ValueKind, stored.kind),
+        value=stored.value,
+        covered=stored.covered,
+        total=stored.total,
+        layers=layers,
+        details=stored.details,
+        notes=tuple(stored.notes),
+        warnings=warnings_from_json(dict(stored)),
+        reason=stored.reason,
+        title=stored.title,
+        means=stored.means,
+        caveat=stored.caveat,
+    )

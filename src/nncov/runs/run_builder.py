@@ -1,4 +1,4 @@
-"""Feeds blocks to the criteria, and makes a run of what they hold."""
+"""Feeds blocks of a suite to the task and the criteria, and makes a run of what they hold."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,112 +14,157 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
 from nncov.data.suite import Shard
 from nncov.data.tensors import to_arrays, to_tensors
+from nncov.io.schemas import StoredTable
 from nncov.runs.activity import LayerActivity
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import fit_criteria
 from nncov.runs.run import Run
-from nncov.runs.samples import worth_keeping
+from nncov.runs.samples import ThumbnailStore, choose_sample_rows
 from nncov.runs.table import InputTable
-from nncov.runs.thumbnail_store import ThumbnailStore
+from nncov.tasks.base import NO_LABEL
 
 
 class RunBuilder:
+    """Is given the blocks of a suite with `add`, and makes the run with `finish`."""
+
     def __init__(
         self, extractor: ActivationExtractor, criteria: Sequence[Criterion], profile: Profile | None, strict: bool
     ) -> None:
-        """With `strict`, a criterion that cannot be fitted is an error; without, it is undefined."""
-        self._extractor, self._criteria, self._profile = extractor, criteria, profile
-        self._undefined = fit_criteria(extractor, profile, criteria, strict) if profile else {}
-        self.defined = [criterion for at, criterion in enumerate(criteria) if at not in self._undefined]
+        """Fit the criteria on the profile. One that cannot be fitted is an error if `strict`, and else undefined."""
+        self._extractor = extractor
+        self._criteria = criteria
+        self._profile = profile
+        self._reasons_undefined = fit_criteria(extractor, profile, criteria, strict) if profile else {}
+        self.defined = [criterion for index, criterion in enumerate(criteria) if index not in self._reasons_undefined]
+        """The criteria that could be fitted."""
+        self.without_originals = 0
+        """The number of inputs, less the number of originals that were given for them."""
         self._statistics: dict[str, NeuronStatistics] = {}
         self._tables: list[InputTable] = []
-        self._pictured = InputTable.join([])
-        self._album = ThumbnailStore()
-        self.without_originals = 0
-        """Inputs, less the originals that were given for them."""
+        self._thumbnail_rows = InputTable.join([])
+        self._thumbnails = ThumbnailStore()
+
+    def add(self, block: ActivationBlock) -> None:
+        """Add a block of the suite. Inputs that gave NaN or infinity get a row in the table and nothing else."""
+        self.without_originals += len(block)
+        task = self._extractor.task
+        activations = block.activations.only_finite()
+        finite = block.activations.finite.cpu().numpy()
+        scores: dict[str, torch.Tensor] = {}
+        predicted = np.full(len(block), NO_LABEL, np.int64)
+        if len(activations):
+            add_statistics(self._statistics, activations)
+            if activations.outputs is not None:
+                predicted[finite] = task.predict(activations.outputs).cpu().numpy()
+                scores = task.uncertainty(activations.outputs)
+            for criterion in self.defined:
+                criterion.update(activations)
+                scores |= criterion.scores(activations)
+        table = InputTable(
+            index=block.indices.numpy(),
+            label=block.labels.numpy(),
+            predicted=predicted,
+            failed=task.failed(torch.from_numpy(predicted), block.labels).numpy(),
+            finite=finite,
+            hash=block.hashes,
+            scores={name: _fill_with_nan(values, finite) for name, values in scores.items()},
+            names=block.names if any(block.names) else None,
+        )
+        self._tables.append(table)
+        candidates = InputTable.join([self._thumbnail_rows, table])
+        self._thumbnail_rows = candidates.take(choose_sample_rows(candidates))
+        self._thumbnails.keep(self._thumbnail_rows.index.tolist(), block)
 
     def add_originals(self, block: ActivationBlock) -> None:
+        """Add a block of the inputs from which the suite was derived, for the criteria that compare pairs."""
         self.without_originals -= len(block)
         for criterion in self.defined:
             if criterion.needs_originals:
                 criterion.add_originals(block.activations)
 
-    def add(self, block: ActivationBlock) -> None:
-        self.without_originals += len(block)
-        batch = block.activations.only_finite()
-        finite = block.activations.finite.cpu().numpy()
-        scores: dict[str, torch.Tensor] = {}
-        predicted = np.full(len(block), -1, np.int64)
-        if len(batch):
-            add_statistics(self._statistics, batch)
-            if batch.outputs is not None:
-                predicted[finite] = self._extractor.task.predict(batch.outputs).cpu().numpy()
-                scores = self._extractor.task.uncertainty(batch.outputs)
-            for criterion in self.defined:
-                criterion.update(batch)
-                scores |= criterion.scores(batch)
-        columns = {key: np.full(len(block), np.nan) for key in scores}
-        for key, values in scores.items():
-            columns[key][finite] = values.cpu().numpy()
-        names = block.names if any(block.names) else None
-        table = InputTable(block.indices.numpy(), block.labels.numpy(), predicted, finite, block.hashes, columns, names)
-        self._tables.append(table)
-        candidates = InputTable.join([self._pictured, table])
-        self._pictured = candidates.take(worth_keeping(candidates))
-        self._album.keep(self._pictured.index.tolist(), block)
-
     def state(self) -> dict[str, Any]:
+        """Return all that has been gathered. The keys are part of the checkpoint format."""
+        statistics = {
+            name: {"count": layer.count, "lo": layer.lo, "hi": layer.hi, "mean": layer.mean, "squares": layer.squares}
+            for name, layer in self._statistics.items()
+        }
         return {
             "criteria": [to_arrays(criterion.state()) for criterion in self.defined],
-            "statistics": {name: to_arrays(vars(layer)) for name, layer in self._statistics.items()},
-            "table": vars(InputTable.join(self._tables)),
-            "pictured": vars(self._pictured),
-            "album": self._album.state(),
+            "statistics": to_arrays(statistics),
+            "table": InputTable.join(self._tables).to_tree(),
+            "thumbnail_rows": self._thumbnail_rows.to_tree(),
+            "thumbnails": self._thumbnails.state(),
             "without_originals": self.without_originals,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        for criterion, own in zip(self.defined, state["criteria"], strict=True):
-            criterion.load_state(to_tensors(own))
+        """Restore what `state` returned."""
+        for criterion, criterion_state in zip(self.defined, state["criteria"], strict=True):
+            criterion.load_state(to_tensors(criterion_state))
         statistics = statistics_from(to_tensors(state["statistics"]))
         self._statistics = {name: layer.to(self._extractor.runner.device) for name, layer in statistics.items()}
-        self._tables, self._pictured = [InputTable(**state["table"])], InputTable(**state["pictured"])
-        self._album.load_state(state["album"])
+        self._tables = [InputTable.from_stored(StoredTable.parse(state["table"]))]
+        self._thumbnail_rows = InputTable.from_stored(StoredTable.parse(state["thumbnail_rows"]))
+        self._thumbnails.load_state(state["thumbnails"])
         self.without_originals = state["without_originals"]
 
     def finish(self, sources: Sequence[str], shard: Shard | None = None) -> Run:
-        extractor, profile = self._extractor, self._profile
-        results, states = [], []
-        for at, criterion in enumerate(self._criteria):
-            reason = self._undefined.get(at)
-            results.append(criterion.result() if reason is None else criterion.undefined(reason))
-            states.append(None if reason else {"params": criterion.params, "state": to_arrays(criterion.state())})
-        shown = profile is not None and extractor.options.samples
+        """Return the run of all blocks so far, whose files or other sources have these names."""
+        extractor = self._extractor
+        profile = self._profile
+        results = []
+        states: list[Mapping[str, Any] | None] = []
+        for index, criterion in enumerate(self._criteria):
+            if index in self._reasons_undefined:
+                results.append(criterion.undefined(self._reasons_undefined[index]))
+                states.append(None)
+            else:
+                results.append(criterion.result())
+                states.append({"params": criterion.params, "state": to_arrays(criterion.state())})
+        table = InputTable.join(self._tables)
+        profile_warnings = profile.warnings if profile else ()
         return Run(
             criteria=tuple(results),
-            layers=tuple(self._activity(name, width) for name, width in extractor.widths.items()),
+            layers=tuple(self._layer_activities()),
             skipped=tuple(skipped_layers(extractor)) if extractor.has_plan else (),
-            table=InputTable.join(self._tables),
+            table=table,
             origin=replace(Origin.of(extractor), reference=profile.origin.reference if profile else None),
             sources=tuple(sources),
             shards=(shard,) if shard else (),
+            task=extractor.task.name,
+            metrics=extractor.task.metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label)),
             classes=extractor.task.classes,
             class_names=extractor.reader.class_names,
             trace=str(extractor.trace) if extractor.trace else None,
             notes=tuple(extractor.notes()),
-            _warnings=tuple(dict.fromkeys([*(profile.warnings if profile else ()), *extractor.warnings()])),
-            _samples=self._album.samples(),
-            _reference_samples=profile._samples if profile and shown else {},
+            _warnings=tuple(dict.fromkeys([*profile_warnings, *extractor.warnings()])),
+            _samples=self._thumbnails.samples(),
+            _reference_samples=profile._samples if profile and extractor.options.samples else {},
             _states=tuple(states),
         )
 
-    def _activity(self, name: str, width: int) -> LayerActivity:
-        extractor, profile = self._extractor, self._profile
-        types = {**(profile._types if profile else {}), **(extractor.plan.kinds if extractor.has_plan else {})}
-        own, reference = self._statistics.get(name), profile._reference.layers.get(name) if profile else None
-        return LayerActivity(name, types[name], width, own.count if own else 0, _range(own), _range(reference))
+    def _layer_activities(self) -> list[LayerActivity]:
+        """Describe each layer, including those that only the reference data reached."""
+        types = dict(self._profile._types) if self._profile else {}
+        if self._extractor.has_plan:
+            types |= self._extractor.plan.kinds
+        reference = self._profile._reference.layers if self._profile else {}
+        activities = []
+        for name, width in self._extractor.widths.items():
+            statistics = self._statistics.get(name)
+            inputs = statistics.count if statistics else 0
+            bounds = _bounds_of(statistics)
+            activities.append(LayerActivity(name, types[name], width, inputs, bounds, _bounds_of(reference.get(name))))
+        return activities
 
 
-def _range(neurons: NeuronStatistics | None) -> np.ndarray | None:
-    return None if neurons is None else torch.stack([neurons.lo, neurons.hi]).cpu().numpy()
+def _fill_with_nan(scores: torch.Tensor, finite: np.ndarray) -> np.ndarray:
+    """Spread the scores of a block's finite inputs over all its rows."""
+    column = np.full(len(finite), np.nan)
+    column[finite] = scores.cpu().numpy()
+    return column
+
+
+def _bounds_of(statistics: NeuronStatistics | None) -> np.ndarray | None:
+    return None if statistics is None else torch.stack([statistics.lo, statistics.hi]).cpu().numpy()

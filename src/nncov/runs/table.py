@@ -1,4 +1,4 @@
-"""What a run keeps of each input."""
+"""The table in which a run keeps a row for each input."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from nncov.io.formats import Tree
+from nncov.io.schemas import StoredTable
 from nncov.results import data_frame
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = {
+# These fields are arrays with one value for each input.
+_COLUMN_TYPES = {
     "index": np.int64,
     "label": np.int64,
     "predicted": np.int64,
+    "failed": np.bool_,
     "finite": np.bool_,
     "hash": np.uint64,
 }
@@ -23,35 +27,41 @@ COLUMNS = {
 
 @dataclass(frozen=True, eq=False)
 class InputTable:
-    """One row per input, by ascending index."""
+    """This table has one row for each input, in ascending order of index. Each column is an array.
+
+    Example:
+        failures = run.table.index[run.table.failed]
+        run.table.to_frame().sort_values("gini")
+    """
 
     index: np.ndarray
     """The input's position in the suite."""
     label: np.ndarray
-    """-1 where there is none."""
+    """The input's label, or -1 if it has none."""
     predicted: np.ndarray
-    """-1 for a model without classes, and for an input that gave NaN or infinity."""
+    """The predicted class. It is -1 for a model without classes, and for an input that gave NaN or infinity."""
+    failed: np.ndarray
+    """Whether the task judged the prediction to be a failure."""
     finite: np.ndarray
+    """Whether the input gave no NaN or infinity."""
     hash: np.ndarray
-    """Of the input's content."""
+    """A hash of the input's content."""
     scores: Mapping[str, np.ndarray]
-    """confidence, gini, margin, entropy, and those of the criteria, such as dsa. NaN where undefined."""
+    """The task's scores, such as confidence and gini, and those of criteria, such as dsa. NaN means undefined."""
     names: Sequence[str | None] | None = None
-    """File names, for inputs that are files."""
+    """The file name or the text of each input, if it has one."""
 
     def __len__(self) -> int:
         return len(self.index)
 
     @property
     def correct(self) -> np.ndarray:
-        return np.asarray((self.label >= 0) & (self.label == self.predicted))
-
-    @property
-    def failed(self) -> np.ndarray:
-        return np.asarray((self.label >= 0) & ~self.correct)
+        """Whether each input has a label and did not fail."""
+        return np.asarray((self.label >= 0) & ~self.failed)
 
     @property
     def fingerprint(self) -> str:
+        """A hash of all the inputs, in their order."""
         return xxhash.xxh3_128_hexdigest(self.hash.astype("<u8").tobytes())
 
     def to_frame(self) -> "pd.DataFrame":
@@ -63,26 +73,59 @@ class InputTable:
         return data_frame({**columns, **self.scores})
 
     def describe(self, row: int) -> str:
-        """The input's file name, or else its index."""
-        return (self.names[row] if self.names else None) or f"#{self.index[row]}"
+        """Return the name of the input in this row, or else its index."""
+        name = self.names[row] if self.names else None
+        return name or f"#{self.index[row]}"
 
     def take(self, rows: np.ndarray) -> "InputTable":
-        names = self.names and [self.names[row] for row in rows]
+        """Return a table of these rows."""
+        columns = {key: getattr(self, key)[rows] for key in _COLUMN_TYPES}
         scores = {key: values[rows] for key, values in self.scores.items()}
-        return InputTable(**{key: getattr(self, key)[rows] for key in COLUMNS}, scores=scores, names=names)
+        names = [self.names[row] for row in rows] if self.names else None
+        return InputTable(**columns, scores=scores, names=names)
 
     @staticmethod
-    def join(parts: Sequence["InputTable"]) -> "InputTable":
+    def join(tables: Sequence["InputTable"]) -> "InputTable":
+        """Return the rows of all tables, sorted by index. A score that a table lacks is NaN in its rows."""
         columns: dict[str, Any] = {
-            key: np.concatenate([np.zeros(0, dtype), *(getattr(part, key) for part in parts)])
-            for key, dtype in COLUMNS.items()
+            key: np.concatenate([np.zeros(0, dtype), *(getattr(table, key) for table in tables)])
+            for key, dtype in _COLUMN_TYPES.items()
         }
         scores = {
-            key: np.concatenate([part.scores.get(key, np.full(len(part), np.nan)) for part in parts])
-            for key in dict.fromkeys(key for part in parts for key in part.scores)
+            key: np.concatenate([table.scores.get(key, np.full(len(table), np.nan)) for table in tables])
+            for key in dict.fromkeys(key for table in tables for key in table.scores)
         }
         names = None
-        if any(part.names for part in parts):
-            names = [name for part in parts for name in part.names or [None] * len(part)]
+        if any(table.names for table in tables):
+            names = [name for table in tables for name in table.names or [None] * len(table)]
         joined = InputTable(**columns, scores=scores, names=names)
-        return joined if (np.diff(joined.index) > 0).all() else joined.take(joined.index.argsort(kind="stable"))
+        if (np.diff(joined.index) > 0).all():
+            return joined
+        return joined.take(joined.index.argsort(kind="stable"))
+
+    def to_tree(self) -> Tree:
+        """Return the values of a `StoredTable`."""
+        return {
+            "index": self.index,
+            "label": self.label,
+            "predicted": self.predicted,
+            "failed": self.failed,
+            "finite": self.finite,
+            "hash": self.hash,
+            "scores": self.scores,
+            "names": self.names,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: StoredTable) -> "InputTable":
+        """Rebuild a table from a file."""
+        return cls(
+            index=stored.index,
+            label=stored.label,
+            predicted=stored.predicted,
+            failed=stored.failed,
+            finite=stored.finite,
+            hash=stored.hash,
+            scores=stored.scores,
+            names=stored.names,
+        )
