@@ -70,10 +70,10 @@ def test_what_differs_is_named():
     for change, message in [
         ({"model": nudged}, "the weights"),
         ({"train": reference[:29]}, r"the reference data \(30 inputs, \w+ and 29 inputs"),
-        ({"reduce": "max"}, r"--reduce \(mean and max\)"),
-        ({"mean": 0.5}, r"--mean \(none and 0.5\)"),
-        ({"layers": "0"}, r"--layers \(none and 0\)"),
-        ({"seed": 1}, "--seed"),
+        ({"reduce": "max"}, r"reduce= \(mean and max\)"),
+        ({"mean": 0.5}, r"mean= \(none and 0.5\)"),
+        ({"layers": "0"}, r"layers= \(none and 0\)"),
+        ({"seed": 1}, "seed="),
         ({"criteria": ["nc", "kmnc:k=5"]}, "only one has kmnc, kmnc:k=5"),
         ({"shard": "0/2"}, "same inputs"),
         ({"shard": "1/3"}, "splits into 2, 3"),
@@ -112,5 +112,5 @@ def test_a_profile_of_other_weights_or_settings_is_refused(digits, profile):
     model, _, test = digits
     with pytest.raises(nncov.NncovError, match="the weights"):
         nncov.measure("zoo:digits-cnn", test, profile=profile)
-    with pytest.raises(nncov.NncovError, match=r"--activations \(false and true\)"):
+    with pytest.raises(nncov.NncovError, match=r"activations= \(false and true\)"):
         nncov.measure(model, test, profile=profile, activations=True)

@@ -56,7 +56,7 @@ def test_two_versions_of_a_model():
     ("other", "message"),
     [
         (lambda: run([0, 2], line(2 * EYE)), "the weights.*the suite"),
-        (lambda: run([0, 1], reduce="max"), "--reduce"),
+        (lambda: run([0, 1], reduce="max"), "reduce="),
         (lambda: run([0, 1], train=EYE), "the reference data"),
         (lambda: run([0, 1], criteria="nc"), "share none"),
     ],

@@ -24,12 +24,14 @@ def test_a_run_comes_back_whole(digits, tmp_path):
     assert loaded.class_name(2) == "c" and loaded.table.scores["dsa"].tolist() == run.table.scores["dsa"].tolist()
 
 
-def test_format_1_still_opens_and_merges():
-    model, old = stored.model(), nncov.Run.load(FIXTURES / "format-1.nncov")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_opens_and_merges(version):
+    model = stored.model()
+    old = nncov.Run.load(FIXTURES / f"format-{version}.nncov")
     fresh = nncov.measure(model, stored.suite(), train=stored.reference(), criteria=stored.CRITERIA, shard="0/2")
     assert [r.value for r in old.criteria] == pytest.approx([r.value for r in fresh.criteria])
     assert old.table.label.tolist() == stored.suite()[1][::2].tolist()
-    arguments = {"profile": FIXTURES / "format-1.profile", "criteria": stored.CRITERIA}
+    arguments = {"profile": FIXTURES / f"format-{version}.profile", "criteria": stored.CRITERIA}
     both = nncov.combine(old, nncov.measure(model, stored.suite(), shard="1/2", **arguments))
     whole = nncov.measure(model, stored.suite(), train=stored.reference(), criteria=stored.CRITERIA)
     assert [r.value for r in both.criteria] == pytest.approx([r.value for r in whole.criteria])

@@ -100,14 +100,14 @@ def other_weights():
     ("change", "named"),
     [
         ({"model": other_weights()}, "the weights"),
-        ({"criteria": "nc"}, r"--criterion \(kmnc and nc\)"),
-        ({"reduce": "max"}, "--reduce"),
-        ({"seed": 1}, "--seed"),
-        ({"shard": "0/2"}, "--shard"),
-        ({"samples": False}, "--samples"),
+        ({"criteria": "nc"}, r"criteria= \(kmnc and nc\)"),
+        ({"reduce": "max"}, "reduce="),
+        ({"seed": 1}, "seed="),
+        ({"shard": "0/2"}, "shard="),
+        ({"samples": False}, "samples="),
         ({"train": stored.reference()[1:]}, "the reference data"),
         ({"train": np.concatenate([stored.reference()] * 2)}, "the reference data"),
-        ({"train": None, "profile": Path(stored.__file__).with_name("format-1.profile")}, "--train"),
+        ({"train": None, "profile": Path(stored.__file__).with_name("format-1.profile")}, "train="),
         ({"test": (stored.reference()[::-1], np.zeros(40, int))}, "the suite"),
         ({"test": (stored.reference(), np.ones(40, int))}, "the suite"),
         ({"test": (stored.reference()[:8], np.zeros(8, int))}, "the suite"),
@@ -123,8 +123,9 @@ def test_another_run_is_refused_by_name(tmp_path, change, named):
     assert (tmp_path / "run.checkpoint").read_bytes() == before
 
 
-def test_format_1_is_resumed(tmp_path):
-    shutil.copy(Path(stored.__file__).with_name("measuring-1.checkpoint"), tmp_path / "run.checkpoint")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_is_resumed(tmp_path, version):
+    shutil.copy(Path(stored.__file__).with_name(f"measuring-{version}.checkpoint"), tmp_path / "run.checkpoint")
     seen = []
     run = stored.measuring(tmp_path / "run", lambda stage, done, total: seen.append((stage, done)))
     assert seen.count(("Suite", 8)) == 2 and seen.count(("Suite", 4)) == 1  # Read, and then started from.

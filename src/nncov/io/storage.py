@@ -108,7 +108,7 @@ def stored_kind(path: PathLike) -> str | None:
 
 
 def check_replaceable(path: PathLike, kind: str) -> None:
-    """Check that `path` is free or holds a file of this kind, so that a mistyped name cannot destroy weights or data."""
+    """Check that `path` is free or holds a file of this kind, so that a typing error cannot destroy other work."""
     check_writable(path)
     target = Path(path)
     if not target.is_file() or not target.stat().st_size or stored_kind(path) == kind:

@@ -63,7 +63,7 @@ class Profile(BaseResult):
         }
 
     def to_frame(self) -> "pd.DataFrame":
-        """Return a DataFrame with a row for each neuron: its range, mean and standard deviation on the reference data."""
+        """Return a DataFrame with a row for each neuron: its range, mean and spread on the reference data."""
         rows = []
         for name, layer in self._reference.layers.items():
             statistics = torch.stack([layer.lo, layer.hi, layer.mean, layer.sd], dim=1).tolist()

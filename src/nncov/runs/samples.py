@@ -48,7 +48,7 @@ def choose_sample_rows(table: InputTable) -> np.ndarray:
 
 
 def top_indices(values: np.ndarray, count: int) -> np.ndarray:
-    """Return the positions of the `count` highest values, highest first. Ties go to the earlier, and NaN is left out."""
+    """Return the positions of the `count` highest values, highest first. Ties keep their order; NaN is left out."""
     order = np.argsort(-values, kind="stable")[:count]
     return np.asarray(order[~np.isnan(values[order])])
 
