@@ -81,7 +81,7 @@ def _import_file(path: Path) -> ModuleType:
     # The module gets a unique name, so that a file called model.py or data.py hides no other module.
     name = f"_nncov_{xxhash.xxh3_64_hexdigest(bytes(path) + path.read_bytes())}"
     if name not in sys.modules:
-        spec = importlib.util.spec_import_file_location(name, path)
+        spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
         _add_to_search_path(path.parent)
         _add_to_search_path(Path.cwd())
