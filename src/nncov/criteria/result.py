@@ -113,15 +113,6 @@ class Result(BaseResult):
         rows = [(name, layer.value, layer.covered, layer.total, layer.fraction) for name, layer in self.layers.items()]
         return data_frame(rows, columns=["layer", "value", "covered", "total", "fraction"])
 
-    def to_tree(self) -> dict[str, Any]:
-        return {**vars(self), "layers": {name: vars(layer) for name, layer in self.layers.items()}}
-
-    @classmethod
-    def from_tree(cls, tree: Mapping[str, Any]) -> "Result":
-        layers = {name: LayerResult(**layer) for name, layer in tree["layers"].items()}
-        lists = {key: tuple(tree[key]) for key in ("notes", "warnings")}
-        return cls(**{**tree, **lists, "layers": layers})
-
 
 def _layer_to_json(name: str, layer: LayerResult) -> dict[str, Any]:
     """Return a layer's entry in the JSON, without the numbers that its criterion does not give."""

@@ -11,7 +11,7 @@ from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.criteria.base import Criterion
-from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from
+from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from, statistics_to_state
 from nncov.data.suite import Shard
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.schemas import StoredTable
@@ -85,13 +85,9 @@ class RunBuilder:
 
     def state(self) -> dict[str, Any]:
         """Return all that has been gathered. The keys are part of the checkpoint format."""
-        statistics = {
-            name: {"count": layer.count, "lo": layer.lo, "hi": layer.hi, "mean": layer.mean, "squares": layer.squares}
-            for name, layer in self._statistics.items()
-        }
         return {
             "criteria": [to_arrays(criterion.state()) for criterion in self.defined],
-            "statistics": to_arrays(statistics),
+            "statistics": to_arrays(statistics_to_state(self._statistics)),
             "table": InputTable.join(self._tables).to_tree(),
             "thumbnail_rows": self._thumbnail_rows.to_tree(),
             "thumbnails": self._thumbnails.state(),
