@@ -225,5 +225,5 @@ def test_the_pages(cli, model_flags, demo, visit, tmp_path, width, scheme):
     assert all(page.evaluate("document.documentElement.scrollWidth") <= width for page in pages.values())
     cards = pages["attack"].locator(".pairs li")
     assert pages["attack"].locator("img").count() == 3 * cards.count() > 0 and HOSTILE in cards.first.inner_text()
-    assert pages["attack"].locator("polyline").count() == 3 and pages["robustness"].locator("tbody tr").count() == 8
+    assert pages["attack"].locator("svg .line").count() == 3 and pages["robustness"].locator("tbody tr").count() == 8
     assert "Robust accuracy" in pages["defence"].inner_text("main")

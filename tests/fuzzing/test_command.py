@@ -140,7 +140,7 @@ def test_the_demos_report(demo, visit, width, scheme):
     page, campaign = visit(demo / "findings" / "report.html", width, scheme), nncov.Campaign.load(demo / "findings")
     assert page.locator(".pairs li").count() == min(100, campaign.distinct_failures) > 0
     assert page.evaluate("[...document.images].every(image => image.naturalWidth == 8)")
-    assert page.locator("#curves polyline").count() == 6 and page.locator("#mutators tbody tr").count() == 12
+    assert page.locator("#curves svg .line").count() == 6 and page.locator("#mutators tbody tr").count() == 12
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 

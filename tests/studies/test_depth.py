@@ -128,5 +128,5 @@ def test_a_folder_of_format_1_resumes(tmp_path):
 @pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (375, "dark")])
 def test_the_report(smoke, visit, width, scheme):
     page = visit(smoke[0] / "report.html", width, scheme)
-    assert page.locator("#depth svg").count() == 12 and page.locator("#size-1 polygon").count() > 0
+    assert page.locator("#depth svg").count() == 12 and page.locator("#size-1 .band").count() > 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,1 +1,1 @@
-"""Results in the forms that people and programs read. Nothing here needs a model."""
+"""Reports show results in a terminal, as Markdown, JUnit and HTML, and as charts. Nothing here needs a model."""

@@ -1,4 +1,4 @@
-"""What is said and shown of attacks and defences."""
+"""Builds the summary and the HTML page of adversarial attacks, and the summary of a defence."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,16 @@ import numpy as np
 
 from nncov.adversarial.results import AttackReport, AttackResult, DefenceResult
 from nncov.config.specs import join_spec
-from nncov.errors import format_count, format_list
-from nncov.reports import charts
-from nncov.reports.pages import page
-from nncov.reports.pictures import as_pixels, data_uri
+from nncov.errors import format_count, format_list, option
+from nncov.reports.charts import Line, LineChart, Point, format_percent_tick, render_panels
+from nncov.reports.galleries import to_data_uri, to_unit_image
+from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary
-from nncov.reports.text import NORM_NAMES, difference, number, percent, setting_text, share_text
+from nncov.reports.text import NORM_NAMES, format_change, format_number, format_settings, format_share, percent
 
-SHOWN = 60
-UPPER_BOUND = "Robust accuracy is an upper bound: a stronger attack may break more."
-METRICS = {
+MAX_EXAMPLES = 60
+UPPER_BOUND_NOTE = "Robust accuracy is an upper bound: a stronger attack may break more."
+METRIC_MEANINGS = {
     "mr": "successes over the inputs attacked",
     "acac": "confidence in the wrong class",
     "actc": "confidence left for the right class",
@@ -28,100 +28,126 @@ METRICS = {
     "ric": "share that survives JPEG at quality 90",
     "cc": "seconds per input attacked",
 }
-_DEFENCE = {
-    "cav": "change in accuracy",
-    "crr": "inputs that the defence put right",
-    "csr": "inputs that it made wrong",
-    "ccv": "change in confidence, where both are right",
-    "cos": "Jensen-Shannon divergence, where both are right",
-}
 
 
-def assessment_summary(result: AttackReport) -> Summary:
-    rows = [
-        [a.label, share_text(a.robust_accuracy), f"{a.successes:,} of {a.attacked:,}", number(a.median_l2)]
-        for a in result.attacks
-    ]
-    rows += [["worst case", share_text(result.robust_accuracy), "", ""]] * (len(rows) > 1)
-    metrics = [[a.label, *(number(_metric(a, key), "-") for key in METRICS)] for a in result.attacks]
+def assessment_summary(report: AttackReport) -> Summary:
+    """Summarise the robust accuracy and the metrics of each attack."""
+    settings = report.settings
+    rounding = "rounded as the data is" if settings["rounded"] else "not rounded"
     return Summary(
-        f"Attacking {result.settings['model']} on {format_list(result.settings['sources'], 2)}",
-        f"{format_count(result.inputs, 'input')}, clean accuracy {percent(result.correct / result.inputs)}; "
-        f"examples {'rounded as the data is' if result.settings['rounded'] else 'not rounded'}",
-        [
-            Section("", (), ["attack", "robust accuracy", "successes", "median L2"], rows, [1, 2, 3]),
-            Section("Attack metrics", (), ["attack", *METRICS], metrics, range(1, 11)),
-            Section("", [UPPER_BOUND]),
-        ],
-        result.warnings,
+        f"Attacking {settings['model']} on {format_list(settings['sources'], 2)}",
+        f"{format_count(report.inputs, 'input')}, clean accuracy {percent(report.correct / report.inputs)}; "
+        f"examples {rounding}",
+        [_accuracy_section(report), _metric_section(report), Section("", [UPPER_BOUND_NOTE])],
+        report.warnings,
     )
+
+
+def _accuracy_section(report: AttackReport) -> Section:
+    rows = []
+    for attack in report.attacks:
+        successes = f"{attack.successes:,} of {attack.attacked:,}"
+        rows.append([attack.label, format_share(attack.robust_accuracy), successes, format_number(attack.median_l2)])
+    if len(rows) > 1:
+        rows.append(["worst case", format_share(report.robust_accuracy), "", ""])
+    return Section("", (), ["attack", "robust accuracy", "successes", "median L2"], rows, [1, 2, 3])
+
+
+def _metric_section(report: AttackReport) -> Section:
+    rows = [[attack.label, *_format_metrics(attack)] for attack in report.attacks]
+    return Section("Attack metrics", (), ["attack", *METRIC_MEANINGS], rows, range(1, len(METRIC_MEANINGS) + 1))
+
+
+def _format_metrics(attack: AttackResult) -> list[str]:
+    # ALD has a value for each norm, and the table has room for one.
+    metrics = {**attack.metrics, "ald": attack.metrics["ald"]["2"]}
+    return [format_number(metrics[key], "-") for key in METRIC_MEANINGS]
 
 
 def defence_summary(result: DefenceResult) -> Summary:
-    values = {"cav": difference(result.cav, "share"), "crr": percent(result.crr, 2), "csr": percent(result.csr, 2)}
-    rows = [[key, values.get(key) or number(getattr(result, key)), text] for key, text in _DEFENCE.items()]
-    attacked = Section("", ["None of these measures robustness. To attack both models too, add -a pgd."])
-    if result.original and result.defended:
-        pairs = zip(result.original.attacks, result.defended.attacks, strict=True)
-        table = [[a.label, share_text(a.robust_accuracy), share_text(b.robust_accuracy)] for a, b in pairs]
-        table.append(["worst case", *(share_text(each.robust_accuracy) for each in (result.original, result.defended))])
-        attacked = Section("Robust accuracy", [UPPER_BOUND], ["attack", "original", "defended"], table, [1, 2])
-    accuracies = (percent(count / result.inputs, 2) for count in (result.correct, result.defended_correct))
+    """Summarise what a defence does to a model's predictions, and to its robust accuracy if both were attacked."""
+    rows = [
+        ["cav", format_change(result.cav, "share"), "change in accuracy"],
+        ["crr", percent(result.crr, 2), "inputs that the defence put right"],
+        ["csr", percent(result.csr, 2), "inputs that it made wrong"],
+        ["ccv", format_number(result.ccv), "change in confidence, where both are right"],
+        ["cos", format_number(result.cos), "Jensen-Shannon divergence, where both are right"],
+    ]
+    before = percent(result.correct / result.inputs, 2)
+    after = percent(result.defended_correct / result.inputs, 2)
     return Summary(
         f"{result.models[1]} as a defence of {result.models[0]}",
-        f"{format_count(result.inputs, 'input')}; accuracy from {' to '.join(accuracies)}",
-        [Section("", (), ["metric", "value", "meaning"], rows, [1]), attacked],
+        f"{format_count(result.inputs, 'input')}; accuracy from {before} to {after}",
+        [Section("", (), ["metric", "value", "meaning"], rows, [1]), _defended_accuracy_section(result)],
         result.warnings,
     )
 
 
-def assessment_page(result: AttackReport) -> str:
-    outline = assessment_summary(result)
-    rows = np.random.default_rng(0).permutation(len(result.findings))[:SHOWN].tolist()
-    return page(
+def _defended_accuracy_section(result: DefenceResult) -> Section:
+    if not (result.original and result.defended):
+        remedy = option("attacks", "pgd")
+        return Section("", [f"None of these measures robustness. To attack both models too, add {remedy}."])
+    rows = [
+        [original.label, format_share(original.robust_accuracy), format_share(defended.robust_accuracy)]
+        for original, defended in zip(result.original.attacks, result.defended.attacks, strict=True)
+    ]
+    worst_cases = [format_share(report.robust_accuracy) for report in (result.original, result.defended)]
+    rows.append(["worst case", *worst_cases])
+    return Section("Robust accuracy", [UPPER_BOUND_NOTE], ["attack", "original", "defended"], rows, [1, 2])
+
+
+def assessment_page(report: AttackReport) -> str:
+    """Render the report of a set of attacks, with a random sample of their adversarial examples."""
+    summary = assessment_summary(report)
+    rows = np.random.default_rng(0).permutation(len(report.findings))[:MAX_EXAMPLES].tolist()
+    rows.sort(key=lambda row: report.findings[row]["attack"])
+    return render_page(
         "attack.html",
-        title=outline.title,
-        outline=outline,
-        result=result,
-        meanings=METRICS,
-        charts=[_chart(result, norm, curve) for norm, curve in result.curves.items()],
-        cards=[_card(result, row) for row in sorted(rows, key=lambda row: result.findings[row]["attack"])],
-        settings={key.replace("_", " "): setting_text(value) for key, value in result.settings.items()},
+        title=summary.title,
+        summary=summary,
+        accuracy_sections=[_accuracy_section(report), Section("", [UPPER_BOUND_NOTE])],
+        metric_section=_metric_section(report),
+        meanings=METRIC_MEANINGS,
+        panels=render_panels([_accuracy_chart(report, norm, curve) for norm, curve in report.curves.items()]),
+        example_count=len(report.findings),
+        cards=[_make_card(report, row) for row in rows],
+        settings=format_settings(report.settings),
     )
 
 
-def _metric(attack: AttackResult, key: str) -> Any:
-    return attack.metrics["ald"]["2"] if key == "ald" else attack.metrics[key]
-
-
-def _chart(result: AttackReport, norm: str, curve: Mapping[str, list[float]]) -> charts.Chart:
-    unit = 255 if norm == "inf" and result.settings["colour_axis"] and not result.settings["bounds"] else 1
-    series: dict[str, list[tuple[float, float | None]]] = {}
-    for attack in result.attacks:
+def _accuracy_chart(report: AttackReport, norm: str, curve: Mapping[str, list[float]]) -> LineChart:
+    """Chart accuracy against the budget in one norm, for the worst case and for each attack."""
+    x_label = f"{NORM_NAMES[norm]} budget"
+    scale = 1
+    if norm == "inf" and report.settings["colour_axis"] and not report.settings["bounds"]:
+        x_label += ", in 255ths"
+        scale = 255
+    # Attacks that differ only in their budget form one line, which starts at the clean accuracy.
+    points_by_label: dict[str, list[Point]] = {}
+    for attack in report.attacks:
         if attack.params.get("norm") == norm:
-            shown = {key: value for key, value in attack.params.items() if f"{key}=" in attack.label and key != "eps"}
-            points = series.setdefault(join_spec(attack.name, shown), [(0.0, result.correct / result.inputs)])
-            points.append((attack.params["eps"] * unit, attack.robust_accuracy))
-    series = {name: sorted(points, key=lambda point: point[0]) for name, points in series.items()}
-    worst = [(budget * unit, accuracy) for budget, accuracy in zip(curve["budgets"], curve["accuracy"], strict=True)]
-    axis = f"{NORM_NAMES[norm]} budget" + ", in 255ths" * (unit > 1)
-    return charts.line_chart(f"Accuracy under {NORM_NAMES[norm]}", axis, {"worst case": worst, **series}, charts.share)
+            params = {key: value for key, value in attack.params.items() if f"{key}=" in attack.label and key != "eps"}
+            points = points_by_label.setdefault(join_spec(attack.name, params), [(0.0, report.correct / report.inputs)])
+            points.append((attack.params["eps"] * scale, attack.robust_accuracy))
+    budgets = [budget * scale for budget in curve["budgets"]]
+    lines = [Line("worst case", list(zip(budgets, curve["accuracy"], strict=True)))]
+    lines += [Line(label, sorted(points, key=lambda point: point[0])) for label, points in points_by_label.items()]
+    return LineChart(f"Accuracy under {NORM_NAMES[norm]}", x_label, lines, format_percent_tick)
 
 
-def _card(result: AttackReport, row: int) -> dict[str, Any]:
-    finding, pictures = result.findings[row], []
-    if result.examples and result.settings["colour_axis"]:
-        before, after = (
-            as_pixels(x, result.settings) for x in (result.examples.originals(row), result.examples.x[row])
-        )
-        change = after - before
-        pictures = [data_uri(x) for x in (before, 0.5 + change / max(2 * float(np.abs(change).max()), 1e-9), after)]
-    expected, predicted = (result.class_names.get(finding[key], finding[key]) for key in ("expected", "predicted"))
-    outcome = f"{expected} → {predicted} ({percent(finding['confidence'], 0)})" if finding["predicted"] >= 0 else "NaN"
-    return {
-        **finding,
-        "row": row,
-        "outcome": outcome,
-        "pictures": pictures,
-        "label": result.attacks[finding["attack"]].label,
-    }
+def _make_card(report: AttackReport, row: int) -> dict[str, Any]:
+    """Gather what the page shows of one adversarial example."""
+    finding = report.findings[row]
+    images = []
+    if report.examples and report.settings["colour_axis"]:
+        original = to_unit_image(report.examples.originals(row), report.settings)
+        adversarial = to_unit_image(report.examples.x[row], report.settings)
+        change = adversarial - original
+        stretched_change = 0.5 + change / max(2 * float(np.abs(change).max()), 1e-9)
+        images = [to_data_uri(image) for image in (original, stretched_change, adversarial)]
+    outcome = "NaN"
+    if finding["predicted"] >= 0:
+        expected = report.class_names.get(finding["expected"], finding["expected"])
+        predicted = report.class_names.get(finding["predicted"], finding["predicted"])
+        outcome = f"{expected} → {predicted} ({percent(finding['confidence'], 0)})"
+    return {**finding, "outcome": outcome, "images": images, "label": report.attacks[finding["attack"]].label}

@@ -1,6 +1,7 @@
-"""What is said and shown of a fuzzing campaign, and of a replay."""
+"""Builds the summary, the status line and the HTML page of a fuzzing campaign, and the summary of a replay."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,145 +9,193 @@ import numpy as np
 from nncov.data.records import Records
 from nncov.errors import format_count, format_list
 from nncov.fuzzing.results import Campaign, Finding
-from nncov.reports import charts
-from nncov.reports.differences import marked
-from nncov.reports.pages import page
-from nncov.reports.pictures import as_pixels, data_uri
+from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick, render_panels
+from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit_image
+from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary
-from nncov.reports.text import amount, percent, setting_text
+from nncov.reports.text import format_measurement, format_settings, percent
 
 if TYPE_CHECKING:
     from nncov.findings.replay import Replay
 
-SHOWN, SHOWN_CLASSES = 100, 200
-_STOPS = {"budget": "The budget was spent", "time": "The time was up"}
+MAX_FINDINGS = 100
+MAX_CLASSES = 200
+_STOP_REASONS = {"budget": "The budget was spent", "time": "The time was up"}
+_CLASSLESS_OUTCOMES = {"tolerance": "the output moved", "against": "the models differ"}
 
 
 def campaign_summary(campaign: Campaign) -> Summary:
-    c, coverage, control = campaign, campaign.coverage, campaign.control
-    rows = {
-        "evaluations": (f"{c.evaluations:,}", "evaluations"),
-        "distinct failures": (f"{c.distinct_failures:,}", "distinct_failures"),
-        "seeds broken": (f"{c.seeds_broken:,}", "seeds_broken"),
-        "failing mutants": (f"{c.failures:,}", "failures"),
-    }
-    table = [[name, value, *([f"{control[key]:,}"] if control else [])] for name, (value, key) in rows.items()]
-    after = [
-        amount(value, coverage["kind"]) for value in [coverage["after"], *([control["coverage"]] if control else [])]
-    ]
-    table.append([f"{coverage['label']}, from {amount(coverage['before'], coverage['kind'])}", *after])
-    titles = ["", f"guide {c.settings['guide']}", *(["control"] if control else [])]
-    seeds = format_count(c.seeds, "seed") + f"; {c.seeds_set_aside:,} more failed unchanged" * bool(c.seeds_set_aside)
+    """Summarise what a campaign found, beside its control if it has one."""
+    settings = campaign.settings
+    seeds = format_count(campaign.seeds, "seed")
+    if campaign.seeds_set_aside:
+        seeds += f"; {campaign.seeds_set_aside:,} more failed unchanged"
     return Summary(
-        f"Fuzzing {c.settings['model']} on {format_list(c.settings['sources'], 2)}",
-        f"{format_count(c.distinct_failures, 'distinct failure')} on {c.seeds_broken:,} of {seeds}",
-        [Section("", (), titles, table, [1, 2]), Section("", _remarks(c))],
-        c.warnings,
+        f"Fuzzing {settings['model']} on {format_list(settings['sources'], 2)}",
+        f"{format_count(campaign.distinct_failures, 'distinct failure')} on {campaign.seeds_broken:,} of {seeds}",
+        [_count_section(campaign), Section("", _describe_campaign(campaign))],
+        campaign.warnings,
     )
 
 
-def status_line(status: Mapping[str, Any]) -> str:
-    rate = status["evaluations"] / max(status["seconds"], 1e-9)
-    coverage = f"{status['criterion']} {amount(status['coverage'], status['kind'])}"
-    return f"{rate:,.0f}/s  {coverage}  {format_count(status['distinct_failures'], 'failure')}"
-
-
-def replay_summary(replay: "Replay") -> Summary:
-    lines = [f"Rows of findings.npz: {format_list(replay.failing, 10)}."] * bool(replay.failing)
-    if replay.originals_wrong:
-        lines.append(f"This model also gets {replay.originals_wrong:,} of their originals wrong.")
-    weights = "the weights that they were found on" if replay.same_weights else "other weights than they were found on"
-    verdict = f"{replay.still_failing:,} of {format_count(replay.findings, 'finding')} still failing"
-    return Summary(verdict, f"With {weights}", [Section("", lines)], replay.warnings)
-
-
-def campaign_page(campaign: Campaign) -> str:
-    outline, findings = campaign_summary(campaign), campaign.findings
-    # A random sample, so that the page shows what the findings are like and not what the best ones are.
-    rows = np.random.default_rng(0).permutation(len(findings))[:SHOWN].tolist()
-    cards = [
-        _card(campaign, row) for row in sorted(rows, key=lambda row: -(findings[row].ssim or -len(findings[row].steps)))
+def _count_section(campaign: Campaign) -> Section:
+    coverage = campaign.coverage
+    kind = coverage["kind"]
+    titles = ["", f"guide {campaign.settings['guide']}"]
+    counts = [
+        ("evaluations", campaign.evaluations, "evaluations"),
+        ("distinct failures", campaign.distinct_failures, "distinct_failures"),
+        ("seeds broken", campaign.seeds_broken, "seeds_broken"),
+        ("failing mutants", campaign.failures, "failures"),
     ]
-    classes = sorted(campaign.by_class, key=lambda row: -row["from"] - row["to"])
-    return page(
-        "campaign.html",
-        title=outline.title,
-        outline=outline,
-        campaign=campaign,
-        cards=cards,
-        charts=_charts(campaign),
-        mutators=sorted(campaign.by_mutator, key=lambda row: -row["findings"]),
-        classes=classes[:SHOWN_CLASSES],
-        classes_left_out=len(classes[SHOWN_CLASSES:]),
-        settings={key.replace("_", " "): setting_text(value) for key, value in campaign.settings.items()},
-    )
+    rows = [[name, f"{count:,}"] for name, count, _ in counts]
+    coverage_name = f"{coverage['label']}, from {format_measurement(coverage['before'], kind)}"
+    coverage_row = [coverage_name, format_measurement(coverage["after"], kind)]
+    if campaign.control:
+        titles.append("control")
+        for row, (_, _, key) in zip(rows, counts, strict=True):
+            row.append(f"{campaign.control[key]:,}")
+        coverage_row.append(format_measurement(campaign.control["coverage"], kind))
+    return Section("", (), titles, [*rows, coverage_row], [1, 2])
 
 
-def _card(campaign: Campaign, row: int) -> dict[str, Any]:
-    finding, inputs, settings = campaign.findings[row], campaign.inputs, campaign.settings
-    card = {"row": row, "finding": finding, "outcome": _outcome(campaign, finding), "pictures": [], "pieces": []}
-    if inputs is None:
-        return card
-    pair = inputs.originals(row), inputs.x[row]
-    if settings["colour_axis"]:
-        return card | {"pictures": [data_uri(as_pixels(x, settings)) for x in pair]}
-    if settings.get("records"):
-        records = Records.from_form(settings["records"]).unpacked(x.item() for x in pair)
-    else:
-        records = Records(
-            tuple(f"column {at}:" for at in range(len(pair[0]))), [tuple(x.tolist()) for x in pair], False
-        )
-    return card | {"pieces": marked(records, *records.rows), "is_text": records.is_text}
-
-
-def _remarks(c: Campaign) -> list[str]:
-    rate = f"{c.evaluations / c.seconds:,.0f} evaluations a second" if c.seconds else "no evaluations"
+def _describe_campaign(campaign: Campaign) -> list[str]:
+    """Say why the campaign stopped, and how varied and how natural its findings are."""
+    rate = "no evaluations"
+    if campaign.seconds:
+        rate = f"{campaign.evaluations / campaign.seconds:,.0f} evaluations a second"
     lines = [
-        f"{_STOPS.get(c.stop_reason, 'Stopped early')}: {rate}, "
-        f"{percent(c.failure_rate or 0)} of them failing; {format_count(c.rejected, 'mutant')} rejected."
+        f"{_STOP_REASONS.get(campaign.stop_reason, 'Stopped early')}: {rate}, "
+        f"{percent(campaign.failure_rate or 0)} of them failing; {format_count(campaign.rejected, 'mutant')} rejected."
     ]
-    if c.class_entropy is not None:
-        lines.append(
-            f"Wrong classes: {len(c.wrong_classes):,} of {c.classes:,}, with entropy {c.class_entropy:.2f} of 1."
-        )
-    n, parts = c.naturalness, []
-    if n["score"] is not None and n["seed_score"] is not None:
-        parts.append(f"Inception-style score {n['score']:.3g} (seeds {n['seed_score']:.3g})")
-    if n["frechet"] is not None:
-        parts.append(f"Fréchet distance {n['frechet']:.3g}")
-    if n["agreement"] is not None:
-        parts.append(f"the seed's label for {percent(n['agreement'])}")
-    said = [] if n["ssim"] is None else [f"SSIM to the seed {n['ssim']:.2f}."]
-    if said := said + [f"By {n['model']}: {', '.join(parts)}."] * bool(parts):
-        lines.append(" ".join(said))
-    if not c.findings:
+    if campaign.class_entropy is not None:
+        reached = f"{len(campaign.wrong_classes):,} of {campaign.classes:,}"
+        lines.append(f"Wrong classes: {reached}, with entropy {campaign.class_entropy:.2f} of 1.")
+    naturalness = _describe_naturalness(campaign.naturalness)
+    if naturalness:
+        lines.append(naturalness)
+    if not campaign.findings:
         lines.append("Finding nothing is no evidence of robustness: these mutators are few and mild.")
     return lines
 
 
-def _outcome(campaign: Campaign, finding: Finding) -> str:
+def _describe_naturalness(naturalness: Mapping[str, Any]) -> str:
+    scores = []
+    if naturalness["score"] is not None and naturalness["seed_score"] is not None:
+        scores.append(f"Inception-style score {naturalness['score']:.3g} (seeds {naturalness['seed_score']:.3g})")
+    if naturalness["frechet"] is not None:
+        scores.append(f"Fréchet distance {naturalness['frechet']:.3g}")
+    if naturalness["agreement"] is not None:
+        scores.append(f"the seed's label for {percent(naturalness['agreement'])}")
+    sentences = []
+    if naturalness["ssim"] is not None:
+        sentences.append(f"SSIM to the seed {naturalness['ssim']:.2f}.")
+    if scores:
+        sentences.append(f"By {naturalness['model']}: {', '.join(scores)}.")
+    return " ".join(sentences)
+
+
+def status_line(status: Mapping[str, Any]) -> str:
+    """Give the speed, the coverage and the failures of a running campaign, for its progress bar."""
+    rate = status["evaluations"] / max(status["seconds"], 1e-9)
+    coverage = f"{status['criterion']} {format_measurement(status['coverage'], status['kind'])}"
+    return f"{rate:,.0f}/s  {coverage}  {format_count(status['distinct_failures'], 'failure')}"
+
+
+def replay_summary(replay: "Replay") -> Summary:
+    """Say which stored findings still fail."""
+    lines = []
+    if replay.failing:
+        lines.append(f"Rows of findings.npz: {format_list(replay.failing, 10)}.")
+    if replay.originals_wrong:
+        lines.append(f"This model also gets {replay.originals_wrong:,} of their originals wrong.")
+    weights = "the weights that they were found on" if replay.same_weights else "other weights than they were found on"
+    title = f"{replay.still_failing:,} of {format_count(replay.findings, 'finding')} still failing"
+    return Summary(title, f"With {weights}", [Section("", lines)], replay.warnings)
+
+
+@dataclass(frozen=True)
+class FindingCard:
+    """A finding as the page shows it: as the images of its seed and itself, or as text with the changes marked."""
+
+    row: int
+    finding: Finding
+    outcome: str
+    images: Sequence[str] = ()
+    spans: Sequence[TextSpan] = ()
+    is_text: bool = False
+
+
+def campaign_page(campaign: Campaign) -> str:
+    """Render the report of a campaign."""
+    summary = campaign_summary(campaign)
+    # A random sample shows what the findings are like, where the best ones would flatter.
+    rows = np.random.default_rng(0).permutation(len(campaign.findings))[:MAX_FINDINGS].tolist()
+    rows.sort(key=lambda row: _severity(campaign.findings[row]))
+    classes = sorted(campaign.by_class, key=lambda row: -row["from"] - row["to"])
+    return render_page(
+        "campaign.html",
+        title=summary.title,
+        summary=summary,
+        campaign=campaign,
+        cards=[_make_card(campaign, row) for row in rows],
+        panels=render_panels(_progress_charts(campaign)),
+        mutators=sorted(campaign.by_mutator, key=lambda row: -row["findings"]),
+        classes=classes[:MAX_CLASSES],
+        classes_left_out=len(classes[MAX_CLASSES:]),
+        settings=format_settings(campaign.settings),
+    )
+
+
+def _severity(finding: Finding) -> float:
+    """Measure how far a finding is from its seed: by SSIM for an image, and otherwise by the number of steps."""
+    return -finding.ssim if finding.ssim else len(finding.steps)
+
+
+def _make_card(campaign: Campaign, row: int) -> FindingCard:
+    finding = campaign.findings[row]
+    outcome = _describe_outcome(campaign, finding)
+    if campaign.inputs is None:
+        return FindingCard(row, finding, outcome)
+    settings = campaign.settings
+    pair = (campaign.inputs.originals(row), campaign.inputs.x[row])
+    if settings["colour_axis"]:
+        return FindingCard(row, finding, outcome, images=[to_data_uri(to_unit_image(x, settings)) for x in pair])
+    if settings.get("records"):
+        records = Records.from_form(settings["records"]).unpacked(x.item() for x in pair)
+    else:
+        columns = tuple(f"column {column}:" for column in range(len(pair[0])))
+        records = Records(columns, [tuple(x.tolist()) for x in pair], False)
+    return FindingCard(row, finding, outcome, spans=mark_changes(records, *records.rows), is_text=records.is_text)
+
+
+def _describe_outcome(campaign: Campaign, finding: Finding) -> str:
+    """Say what went wrong on a finding."""
     if finding.oracle == "finite":
         return "gives NaN or infinity"
     if finding.expected is None or finding.wrong is None:
-        return {"tolerance": "the output moved", "against": "the models differ"}.get(finding.oracle, finding.oracle)
+        return _CLASSLESS_OUTCOMES.get(finding.oracle, finding.oracle)
     change = f"{campaign.class_name(finding.expected)} → {campaign.class_name(finding.wrong)}"
-    second = ", by the second model" if finding.wrong != finding.predicted else ", by this model"
-    return change + (second if finding.oracle == "against" else "")
+    if finding.oracle != "against":
+        return change
+    return f"{change}, by this model" if finding.wrong == finding.predicted else f"{change}, by the second model"
 
 
-def _charts(campaign: Campaign) -> list[charts.Chart]:
+def _progress_charts(campaign: Campaign) -> list[LineChart]:
+    """Chart the failures, the broken seeds and the coverage against the number of evaluations."""
     curves = {f"guide {campaign.settings['guide']}": campaign.curve}
     if campaign.control:
         curves["control"] = campaign.control["curve"]
-    titles = {"distinct_failures": "Distinct failures", "seeds_broken": "Seeds broken"}
+
+    def lines(key: str) -> list[Line]:
+        return [
+            Line(label, list(zip(curve["evaluations"], curve[key], strict=True))) for label, curve in curves.items()
+        ]
+
     coverage = campaign.coverage
+    format_coverage = format_percent_tick if coverage["kind"] == "share" else format_tick
     return [
-        charts.line_chart(
-            title,
-            "evaluations",
-            {name: list(zip(curve["evaluations"], curve[key], strict=True)) for name, curve in curves.items()},
-            charts.share if key == "coverage" and coverage["kind"] == "share" else charts.short,
-            from_zero=key != "coverage",
-        )
-        for key, title in {**titles, "coverage": f"Coverage ({coverage['label']})"}.items()
+        LineChart("Distinct failures", "evaluations", lines("distinct_failures")),
+        LineChart("Seeds broken", "evaluations", lines("seeds_broken")),
+        LineChart(f"Coverage ({coverage['label']})", "evaluations", lines("coverage"), format_coverage, y_includes=()),
     ]

@@ -1,112 +1,163 @@
-"""Line charts, laid out for inline SVG so that they follow the page's colours."""
+"""Describes charts as plain data: line charts, heat maps and interval plots, and figures that group them.
 
-import math
+`nncov.reports.plots` draws these descriptions. It imports matplotlib, so it is itself imported only by `Figure.render`.
+"""
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nncov.reports.plates import Plate
+Point = tuple[float, float | None]
+"""An x and a y. A point whose y is None is left out."""
 
-LEFT, RIGHT, TOP, BOTTOM = 46, 306, 10, 150
-MAX_DOTS = 16
+Interval = tuple[float | None, float | None, float | None]
+"""A value, and the lower and upper ends of its interval. None is undefined."""
 
-Points = Sequence[tuple[float, float | None]]
-Spelling = Callable[[float], str]
+
+def format_tick(value: float) -> str:
+    """Write a number in at most three digits, as in 0.25, 1.5k and 2M."""
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:.3g}M"
+    if abs(value) >= 1e3:
+        return f"{value / 1e3:.3g}k"
+    return f"{value:.3g}"
+
+
+def format_percent_tick(share: float) -> str:
+    """Write a share as a percentage without trailing zeros, as in 50% and 2.5%."""
+    return f"{100 * share:.4g}%"
 
 
 @dataclass(frozen=True)
 class Line:
+    """One series of a line chart. Lines with the same label have the same colour throughout a figure."""
+
     label: str
-    points: list[tuple[float, float]]
-    outline: list[tuple[float, float]]
-    """Of its band."""
-
-    @property
-    def path(self) -> str:
-        return svg_points(self.points)
-
-    @property
-    def band(self) -> str:
-        return svg_points(self.outline)
-
-    @property
-    def dots(self) -> list[tuple[float, float]]:
-        return self.points if len(self.points) <= MAX_DOTS else []
+    points: Sequence[Point]
+    band: Sequence[tuple[float, float, float]] = ()
+    """The x, the lowest y and the highest y along a shaded band."""
+    forecast: tuple[float, float] | None = None
+    """An estimated point, which a dashed line joins to the last measured one."""
 
 
 @dataclass(frozen=True)
-class Chart:
+class LineChart:
+    """Lines over a numeric x axis."""
+
     title: str
-    x_title: str
-    lines: list[Line]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    x_label: str
+    lines: Sequence[Line]
+    format_y: Callable[[float], str] = format_tick
+    y_includes: Sequence[float] = (0,)
+    """The values that the y axis must reach, whatever the data."""
+    log_x: bool = False
+    subtitle: str = ""
+    """A page shows this under the title."""
+    size: tuple[int, int] = (320, 190)
+    """The width and height in pixels."""
+
+    @property
+    def series_labels(self) -> list[str]:
+        return [line.label for line in self.lines]
+
+
+@dataclass(frozen=True)
+class HeatMapCell:
+    """One cell of a heat map."""
+
+    value: float | None
+    """The colour runs from orange at -1 through white to blue at 1. None is grey."""
+    text: str
+    tooltip: str = ""
+    bold: bool = False
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """A grid of coloured cells. Rows and columns stand in the order in which they first appear in `cells`."""
+
+    title: str
+    cells: Mapping[tuple[str, str], HeatMapCell]
+    """Each cell by its row and column. Other places stay empty."""
+
+    @property
+    def rows(self) -> list[str]:
+        return list(dict.fromkeys(row for row, _ in self.cells))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for _, column in self.cells))
+
+    @property
+    def series_labels(self) -> list[str]:
+        return []
+
+
+@dataclass(frozen=True)
+class IntervalPlot:
+    """A dot with whiskers for each row and series."""
+
+    title: str
+    series: Mapping[str, Mapping[str, Interval]]
+    """For the label of each series, its interval in each row."""
+    limits: tuple[float, float] = (-1, 1)
+    """The range that the x axis covers. Whiskers that reach beyond the axis are cut off."""
+    format_x: Callable[[float], str] = "{:g}".format
+
+    @property
+    def rows(self) -> list[str]:
+        return list(dict.fromkeys(row for intervals in self.series.values() for row in intervals))
+
+    @property
+    def series_labels(self) -> list[str]:
+        return list(self.series)
+
+
+Chart = LineChart | HeatMap | IntervalPlot
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One chart of a drawn figure, which an HTML page places on its own so that charts wrap on a narrow screen."""
+
+    title: str
+    subtitle: str
+    svg: str
+    """An `<svg>` element, without the title and the legend, that takes its colours from the page."""
+    legend: Mapping[str, int]
+    """The number of each series' colour, by its label."""
+    is_scalable: bool
+    """Whether the chart may shrink to fit. Charts with labelled rows keep their size and scroll."""
+
+
+@dataclass(frozen=True)
+class RenderedFigure:
+    """A drawn figure, as files and as the parts of an HTML page."""
+
+    figure: "Figure"
+    svg: str
+    pdf: bytes
+    """This is empty unless a PDF was asked for."""
+    panels: Sequence[Panel]
 
 
 @dataclass(frozen=True)
 class Figure:
+    """Charts that belong together. `name` is the stem of the figure's files and its anchor in a page."""
+
     name: str
     title: str
     caption: str
-    charts: Sequence[Chart] = ()
-    plates: Sequence[Plate] = ()
+    charts: Sequence[Chart]
+
+    def render(self, pdf: bool = False) -> RenderedFigure:
+        """Draw the figure as SVG, and also as PDF if `pdf` is set. The same figure always gives the same bytes."""
+        from nncov.reports.plots import render_figure
+
+        return render_figure(self, pdf)
 
 
-def short(number: float) -> str:
-    scale, letter = next((s, letter) for s, letter in ((1e6, "M"), (1e3, "k"), (1, "")) if abs(number) >= s or s == 1)
-    return f"{number / scale:.3g}{letter}"
-
-
-def share(number: float) -> str:
-    return f"{100 * number:.4g}%"
-
-
-def line_chart(
-    title: str,
-    x_title: str,
-    series: Mapping[str, Points],
-    spell: Spelling = short,
-    from_zero: bool = True,
-    log_x: bool = False,
-    bands: Mapping[str, Sequence[tuple[float, float, float]]] | None = None,
-) -> Chart:
-    """A band has the lowest and the highest value at each x."""
-    known = {label: [(x, y) for x, y in points if y is not None] for label, points in series.items()}
-    outlines = {
-        label: [(x, low) for x, low, _ in band] + [(x, high) for x, _, high in reversed(band)]
-        for label, band in (bands or {}).items()
-        if any(low < high for _, low, high in band)
-    }
-    everything = [point for points in (*known.values(), *outlines.values()) for point in points]
-    xs, ys = ([point[axis] for point in everything] or [1.0] for axis in (0, 1))
-    x_ticks = _log_ticks(min(xs), max(xs)) if log_x else ticks(min(0, *xs), max(xs))
-    y_ticks, along = ticks(min([*ys, 0] if from_zero else ys), max(ys)), math.log if log_x else float
-
-    def at(x: float, y: float) -> tuple[float, float]:
-        across = (along(x) - along(x_ticks[0])) / (along(x_ticks[-1]) - along(x_ticks[0]))
-        up = (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
-        return round(LEFT + (RIGHT - LEFT) * across, 1), round(BOTTOM - (BOTTOM - TOP) * up, 1)
-
-    return Chart(
-        title,
-        x_title,
-        [Line(label, [at(*p) for p in known[label]], [at(*p) for p in outlines.get(label, ())]) for label in known],
-        [(at(x, 0)[0], short(x)) for x in x_ticks],
-        [(at(x_ticks[0], y)[1], spell(y)) for y in y_ticks],
-    )
-
-
-def svg_points(points: Sequence[tuple[float, float]]) -> str:
-    return " ".join(f"{x},{y}" for x, y in points)
-
-
-def _log_ticks(low: float, high: float) -> list[float]:
-    first = math.floor(math.log10(low))
-    return [10.0**power for power in range(first, max(first + 1, math.ceil(math.log10(high))) + 1)]
-
-
-def ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose the range in at most five steps."""
-    high = high if high > low else low + (abs(low) or 1)
-    power = 10.0 ** math.floor(math.log10((high - low) / 4))
-    step = next(power * factor for factor in (1, 2, 2.5, 5, 10) if (high - low) / (power * factor) <= 4.001)
-    return [step * number for number in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+def render_panels(charts: Sequence[Chart]) -> Sequence[Panel]:
+    """Draw charts for an HTML page. Without any charts, matplotlib is not imported."""
+    if not charts:
+        return []
+    return Figure("", "", "", charts).render().panels

@@ -1,17 +1,31 @@
-"""Which inputs a page shows, and what it says under each."""
+"""Chooses the inputs that a page shows, and prepares their images, captions and marked changes."""
 
 import base64
+import io
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 
+from nncov.data.records import Records, Row
 from nncov.reports.text import percent
 from nncov.runs.run import Run
 from nncov.runs.samples import Sample, top_indices
 
-FAILURES, SURPRISES, PER_GAP, CONFUSIONS = 48, 24, 12, 6
+MAX_FAILURES = 48
+MAX_SURPRISES = 24
+MAX_INPUTS_PER_GAP = 12
+MAX_CONFUSIONS = 6
+MAX_LOSSLESS_SIDE = 64
+MAX_IMAGE_SIDE = 160
+CONTEXT_CHARACTERS = 120
+
+# The scores that say how surprising an input is, in order of preference, and what a high one means.
 _SURPRISE_SCORES = {
     "dsa": "far from their own class, measured against its distance to the next (DSA)",
     "lsa": "least likely under the training traces of their class (LSA)",
@@ -19,71 +33,153 @@ _SURPRISE_SCORES = {
     "gini": "those that the model is least sure of (Gini), since no surprise criterion was measured",
 }
 
+TextSpan = tuple[Literal["same", "old", "new"], str]
+"""A piece of text, and whether it was kept, removed or added."""
+
 
 @dataclass(frozen=True)
-class Card:
+class InputCard:
+    """One input of a run, as a gallery shows it."""
+
     index: int
     name: str | None
-    picture: str | None
-    """Base64 of a JPEG."""
+    image: str | None
+    """A JPEG file in base64."""
     lines: list[str]
-    wrong: bool = False
+    failed: bool = False
 
 
-def reference_cards(run: Run, indices: Iterable[int], most: int = PER_GAP) -> list[Card]:
-    """Training inputs, those with a picture first."""
-    known = run._reference_samples
-    chosen = sorted(indices, key=lambda index: index not in known)[:most]
-    if chosen and chosen[0] in known:
-        chosen = [index for index in chosen if index in known]
-    return [
-        _card(index, sample, None, [run.class_name(sample.label)] if sample and sample.label >= 0 else [])
-        for index, sample in ((index, known.get(index)) for index in chosen)
-    ]
-
-
-def suite_cards(run: Run, rows: Iterable[int], score: str | None = None) -> list[Card]:
-    table, failed, cards = run.table, run.table.failed, []
-    for row in rows:
-        index, label, predicted = int(table.index[row]), int(table.label[row]), int(table.predicted[row])
-        lines = [f"label: {run.class_name(label)}"] if label >= 0 else []
-        if not table.finite[row]:
-            lines.append("gives NaN")
-        elif predicted not in (label, -1):
-            lines.append(f"model: {run.class_name(predicted)}")
-        if score and table.finite[row]:
-            value = table.scores[score][row]
-            lines.append(f"{percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")
-        name = table.names[row] if table.names else None
-        cards.append(_card(index, run._samples.get(index), name, lines, bool(failed[row])))
+def reference_cards(run: Run, indices: Iterable[int], limit: int = MAX_INPUTS_PER_GAP) -> list[InputCard]:
+    """Make cards for training inputs. If the run stores samples of any of them, only those are shown."""
+    samples = run._reference_samples
+    candidates = list(indices)
+    sampled = [index for index in candidates if index in samples]
+    cards = []
+    for index in (sampled or candidates)[:limit]:
+        sample = samples.get(index)
+        lines = [run.class_name(sample.label)] if sample and sample.label >= 0 else []
+        cards.append(_make_card(index, sample, None, lines))
     return cards
 
 
-def failure_cards(run: Run, rows: np.ndarray) -> list[Card]:
-    """The most confident of these failures, after any that gave NaN."""
+def failure_cards(run: Run, rows: np.ndarray) -> list[InputCard]:
+    """Make cards for the most confident of these failures, after any that gave NaN."""
     confidence = run.table.scores.get("confidence", np.full(run.inputs, np.nan))
-    worst = rows[top_indices(np.nan_to_num(confidence[rows], nan=2), len(rows))].tolist()
-    pictured = [row for row in worst if int(run.table.index[row]) in run._samples]
-    return suite_cards(run, (pictured or worst)[:FAILURES], "confidence")
+    worst_first = rows[top_indices(np.nan_to_num(confidence[rows], nan=2), len(rows))].tolist()
+    sampled = [row for row in worst_first if int(run.table.index[row]) in run._samples]
+    return _suite_cards(run, (sampled or worst_first)[:MAX_FAILURES], "confidence")
 
 
-def surprise_cards(run: Run) -> tuple[str, list[Card]]:
-    """What surprising means for this run, and the inputs that are most so."""
+def surprise_cards(run: Run) -> tuple[str, list[InputCard]]:
+    """Return what "surprising" means for this run, and cards for its most surprising inputs."""
     for score, meaning in _SURPRISE_SCORES.items():
-        if len(rows := top_indices(run.table.scores.get(score, np.zeros(0)), SURPRISES)):
-            return meaning, suite_cards(run, rows.tolist(), score)
+        rows = top_indices(run.table.scores.get(score, np.zeros(0)), MAX_SURPRISES)
+        if len(rows):
+            return meaning, _suite_cards(run, rows.tolist(), score)
     return "", []
 
 
-def confusions(run: Run) -> list[str]:
+def _suite_cards(run: Run, rows: Iterable[int], score: str) -> list[InputCard]:
+    """Make cards for rows of the run's table, with the label, any other prediction, and the named score."""
+    table = run.table
+    failed = table.failed
+    cards = []
+    for row in rows:
+        index = int(table.index[row])
+        label = int(table.label[row])
+        predicted = int(table.predicted[row])
+        lines = [f"label: {run.class_name(label)}"] if label >= 0 else []
+        if table.finite[row]:
+            if predicted not in (label, -1):
+                lines.append(f"model: {run.class_name(predicted)}")
+            value = table.scores[score][row]
+            lines.append(f"{percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")
+        else:
+            lines.append("gives NaN")
+        name = table.names[row] if table.names else None
+        cards.append(_make_card(index, run._samples.get(index), name, lines, bool(failed[row])))
+    return cards
+
+
+def _make_card(
+    index: int, sample: Sample | None, name: str | None, lines: list[str], failed: bool = False
+) -> InputCard:
+    if sample is None:
+        return InputCard(index, name, None, lines, failed)
+    image = base64.b64encode(sample.picture).decode() if sample.picture else None
+    return InputCard(index, name or sample.name, image, lines, failed)
+
+
+def common_confusions(run: Run) -> list[str]:
+    """Describe the pairs of label and wrong prediction that occur most often, and more than once."""
     table = run.table
     rows = table.failed & table.finite
     pairs = Counter(zip(table.label[rows].tolist(), table.predicted[rows].tolist(), strict=True))
     return [
-        f"{run.class_name(a)} as {run.class_name(b)} ({n:,})" for (a, b), n in pairs.most_common(CONFUSIONS) if n > 1
+        f"{run.class_name(label)} as {run.class_name(predicted)} ({count:,})"
+        for (label, predicted), count in pairs.most_common(MAX_CONFUSIONS)
+        if count > 1
     ]
 
 
-def _card(index: int, sample: Sample | None, name: str | None, lines: list[str], wrong: bool = False) -> Card:
-    picture = base64.b64encode(sample.picture).decode() if sample and sample.picture else None
-    return Card(index, name or (sample.name if sample else None), picture, lines, wrong)
+def to_unit_image(x: np.ndarray, settings: Mapping[str, Any]) -> np.ndarray:
+    """Convert a stored input to floats in [0, 1] of shape (height, width, 1 or 3), by its folder's settings."""
+    if x.dtype == np.uint8:
+        low, high = 0, 255
+    else:
+        low, high = settings["bounds"] or (0, 1)
+    if settings["colour_axis"] == "first":
+        x = np.moveaxis(x, 0, -1)
+    values = np.atleast_3d(x).astype(np.float32)
+    channels = 3 if values.shape[2] >= 3 else 1
+    image: np.ndarray = (values[..., :channels] - low) / (high - low)
+    return image.clip(0, 1)
+
+
+def to_data_uri(unit_image: np.ndarray) -> str:
+    """Encode an image for an `<img>`. A small one stays exact, because compression would hide the changes to it."""
+    values = (unit_image * 255).round().astype(np.uint8)
+    image = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+    file_format = "png" if max(image.size) <= MAX_LOSSLESS_SIDE else "jpeg"
+    image.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
+    file = io.BytesIO()
+    image.save(file, file_format, quality=90)
+    return f"data:image/{file_format};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def mark_changes(records: Records, before: Row, after: Row) -> list[TextSpan]:
+    """Mark the words that changed in a text, or list the cells that changed in the row of a table."""
+    spans: list[TextSpan] = []
+    for column, old, new in zip(records.columns, before, after, strict=True):
+        if records.is_text:
+            if spans:
+                spans.append(("same", " | "))
+            spans += _mark_words(old, new)
+        elif old != new:
+            separator = ", " if spans else ""
+            spans += [("same", f"{separator}{column} "), ("old", _format_cell(old))]
+            spans += [("same", " "), ("new", _format_cell(new))]
+    return spans
+
+
+def _format_cell(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _mark_words(old: str, new: str) -> Iterator[TextSpan]:
+    """Compare two texts word by word. A long unchanged stretch is cut in the middle."""
+    old_words = re.findall(r"\w+|\W", old)
+    new_words = re.findall(r"\w+|\W", new)
+    matcher = SequenceMatcher(None, old_words, new_words, autojunk=False)
+    for operation, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        old_text = "".join(old_words[old_start:old_end])
+        new_text = "".join(new_words[new_start:new_end])
+        if operation == "equal":
+            if len(old_text) > 2 * CONTEXT_CHARACTERS:
+                old_text = f"{old_text[:CONTEXT_CHARACTERS]} … {old_text[-CONTEXT_CHARACTERS:]}"
+            yield "same", old_text
+            continue
+        if old_text:
+            yield "old", old_text
+        if new_text:
+            yield "new", new_text

@@ -1,30 +1,38 @@
-"""Outlines as Markdown, for a pull request or a job summary."""
+"""Writes summaries as Markdown, for a pull request or the summary of a CI job."""
 
 import re
 
 from nncov.errors import escape_control_characters
 from nncov.reports.summary import Section, Summary
 
+# Markup anywhere, an underscore at the edge of a word, and the start of a list or of a heading's underline.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
-# Code hosts turn these into links and notifications even when they are escaped. A word joiner stops that.
-_AUTOMATIC = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//)|(?<=www)(?=\.)")
+# Code hosts turn mentions, issue numbers and addresses into links even when they are escaped. A word joiner stops that.
+_AUTOMATIC_LINK = re.compile(r"(?<=@)(?=\w)|(?<=#)(?=\d)|(?<=:)(?=//)|(?<=www)(?=\.)")
+_WORD_JOINER = "\u2060"
 
 
-def as_markdown(outline: Summary) -> str:
-    blocks = [f"### {_text(outline.title)}", _text(outline.subtitle)]
-    for section in [*outline.filled, Section("Warnings", outline.warnings)]:
+def as_markdown(summary: Summary) -> str:
+    """Write a summary and its warnings as Markdown."""
+    blocks = [f"### {_escape(summary.title)}", _escape(summary.subtitle)]
+    for section in [*summary.sections, Section("Warnings", summary.warnings)]:
         if section.heading and (section.lines or section.rows):
-            blocks.append(f"**{_text(section.heading)}**")
-        bullet = "- " * (len(section.lines) > 1)
-        blocks += ["\n".join(bullet + _text(line) for line in section.lines), _table(section)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+            blocks.append(f"**{_escape(section.heading)}**")
+        bullet = "- " if len(section.lines) > 1 else ""
+        blocks.append("\n".join(bullet + _escape(line) for line in section.lines))
+        if section.rows:
+            blocks.append(_format_table(section))
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _table(section: Section) -> str:
-    rules = ["---:" if column in section.numeric else "---" for column in range(len(section.titles))]
-    rows = [map(_text, section.titles), iter(rules), *(map(_text, row) for row in section.rows)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows) if section.rows else ""
+def _format_table(section: Section) -> str:
+    titles = [_escape(title) for title in section.titles]
+    alignments = ["---:" if column in section.numeric else "---" for column in range(len(titles))]
+    rows = [[_escape(cell) for cell in row] for row in section.rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [titles, alignments, *rows])
 
 
-def _text(text: str) -> str:
-    return _AUTOMATIC.sub("\u2060", _MARKUP.sub(lambda found: "\\" + found[0], escape_control_characters(text).strip()))
+def _escape(text: str) -> str:
+    """Make text show as it is, with no formatting, links or notifications."""
+    escaped = _MARKUP.sub(r"\\\g<0>", escape_control_characters(text).strip())
+    return _AUTOMATIC_LINK.sub(_WORD_JOINER, escaped)

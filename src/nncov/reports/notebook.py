@@ -30,9 +30,9 @@ def framed(page: str) -> str:
 
 def summary_html(summary: Summary) -> str:
     """Render a summary as plain paragraphs and tables, which take the notebook's own style."""
-    from nncov.reports.pages import fragment
+    from nncov.reports.pages import render_fragment
 
-    return fragment(summary)
+    return render_fragment(summary)
 
 
 @notebook_html.register

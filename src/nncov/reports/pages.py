@@ -1,8 +1,9 @@
-"""Self-contained HTML pages. Templates escape everything, and the page's policy forbids all requests."""
+"""Renders self-contained HTML pages. The templates escape every value, and a page's policy forbids all requests."""
 
 import base64
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -15,12 +16,9 @@ from markupsafe import Markup
 from nncov.errors import escape_control_characters, format_count
 from nncov.findings.folder import REPORT
 from nncov.io.files import PathLike, write_text
-from nncov.reports import galleries
-from nncov.reports import text as wording
-from nncov.reports.charts import Chart, Figure
-from nncov.reports.curves import growth_curve
-from nncov.reports.heatmap import Cell, heat_map
-from nncov.reports.plates import side_by_side
+from nncov.reports import galleries, text
+from nncov.reports.charts import Line, LineChart, RenderedFigure, format_percent_tick, format_tick, render_panels
+from nncov.reports.layer_table import build_layer_table, shade_cell
 from nncov.reports.summaries import diff_summary, run_title
 from nncov.reports.summary import Section, Summary
 from nncov.runs.comparison import Diff
@@ -30,16 +28,69 @@ from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
 from nncov.version import __version__
 
-MAX_CLASSES = 2000
-MAX_TEXT = 2000
+# These keep a page small, whatever the model and the data.
+MAX_TABLE_ROWS = 2000
+MAX_TEXT_LENGTH = 2000
+MAX_DIFF_ROWS = 100
+MAX_DIFF_CARDS = 48
+
+_MCDC_CRITERIA = ("ss", "sv", "vs", "vv")
 
 
 def run_page(run: Run, gates: Sequence[Gate]) -> str:
-    failures, region = np.flatnonzero(run.table.failed), wording.region_of(run)
+    """Render the report of a run."""
+    failed_rows = np.flatnonzero(run.table.failed)
     classes = by_class(run)
-    listed = sorted(sorted(classes, key=lambda row: -row.inputs)[:MAX_CLASSES], key=lambda row: row.index)
+    largest_classes = sorted(classes, key=lambda row: -row.inputs)[:MAX_TABLE_ROWS]
+    surprise_meaning, surprises = galleries.surprise_cards(run)
+    return render_page(
+        "run.html",
+        title=run_title(run),
+        run=run,
+        gates=gates,
+        region=text.find_region_result(run) if run.inputs else None,
+        why_no_region=next((result.reason for result in run.criteria if result.name == "region"), None),
+        growth_panels=render_panels(_growth_charts(run)),
+        classes=sorted(largest_classes, key=lambda row: row.index),
+        classes_left_out=len(classes) - len(largest_classes),
+        layer_table=build_layer_table(run),
+        mcdc=[result for result in run.criteria if result.name in _MCDC_CRITERIA and result.details.get("pairs")],
+        failure_count=len(failed_rows),
+        failures=galleries.failure_cards(run, failed_rows),
+        surprise_meaning=surprise_meaning,
+        surprises=surprises,
+        settings=_run_settings(run),
+    )
+
+
+def _growth_charts(run: Run) -> list[LineChart]:
+    """Chart each criterion's value against the size of the suite, with its estimate for twice the size."""
+    charts = []
+    for result in run.criteria:
+        growth = result.details.get("growth")
+        if not growth or result.value is None:
+            continue
+        points = list(zip(growth["sizes"], growth["values"], strict=True))
+        line = Line("", points, forecast=(2 * growth["sizes"][-1], growth["doubled"]))
+        value = text.format_measurement(result.value, result.kind)
+        doubled = text.format_measurement(growth["doubled"], result.kind)
+        chart = LineChart(
+            result.label,
+            x_label="",
+            lines=[line],
+            format_y=format_percent_tick if result.kind == "share" else format_tick,
+            y_includes=(0, 1),
+            log_x=True,
+            subtitle=f"{value} now, about {doubled} at twice the size",
+            size=(230, 132),
+        )
+        charts.append(chart)
+    return charts
+
+
+def _run_settings(run: Run) -> dict[str, str]:
     origin = run.origin
-    settings = {
+    return {
         "model": origin.model,
         "suite": ", ".join(run.sources),
         "reference": ", ".join(origin.reference["sources"]) if origin.reference else "none",
@@ -48,98 +99,95 @@ def run_page(run: Run, gates: Sequence[Gate]) -> str:
         **{f"fingerprint of the {key}": value for key, value in origin.fingerprints.items() if value},
         "fingerprint of the suite": run.table.fingerprint,
     }
-    return page(
-        "run.html",
-        title=run_title(run),
-        run=run,
-        gates=gates,
-        region=region if run.inputs else None,
-        no_region=next((result.reason for result in run.criteria if result.name == "region"), None),
-        curves=[curve for result in run.criteria if (curve := growth_curve(result))],
-        classes=listed,
-        classes_left_out=len(classes) - len(listed),
-        heat=heat_map(run),
-        paired=[r for r in run.criteria if r.name in ("ss", "sv", "vs", "vv") and r.details.get("pairs")],
-        failure_count=len(failures),
-        failures=galleries.failure_cards(run, failures),
-        surprise=galleries.surprise_cards(run),
-        settings=settings,
-    )
 
 
 def diff_page(diff: Diff) -> str:
-    outline, table = diff_summary(diff, shown=100), diff.b.table
-    failing = np.searchsorted(table.index, diff.newly_failing)
-    changes = [change for change in diff.criteria if len(change.layers) > 1]
-    names = list(dict.fromkeys(name for change in changes for name in change.layers))[:MAX_CLASSES]
-    pictures = {
-        "Inputs that newly fail": galleries.failure_cards(diff.b, failing),
-        "Training inputs that only A comes near": galleries.reference_cards(diff.a, diff.lost_anchors, 48),
-        "Training inputs that only B comes near": galleries.reference_cards(diff.b, diff.gained_anchors, 48),
+    """Render the report of a diff."""
+    # The page shows the gates at its top, so the summary goes without them.
+    summary = diff_summary(replace(diff, gates=()), MAX_DIFF_ROWS)
+    failed_rows = np.searchsorted(diff.b.table.index, diff.newly_failing)
+    cards_by_heading = {
+        "Inputs that newly fail": galleries.failure_cards(diff.b, failed_rows),
+        "Training inputs that only A comes near": galleries.reference_cards(diff.a, diff.lost_anchors, MAX_DIFF_CARDS),
+        "Training inputs that only B comes near": galleries.reference_cards(
+            diff.b, diff.gained_anchors, MAX_DIFF_CARDS
+        ),
     }
-    return page(
+    changes = [change for change in diff.criteria if len(change.layers) > 1]
+    layers = list(dict.fromkeys(name for change in changes for name in change.layers))
+    return render_page(
         "diff.html",
-        title=outline.title,
-        outline=outline,
+        title=summary.title,
+        summary=summary,
         gates=diff.gates,
-        pictures=pictures,
+        cards_by_heading=cards_by_heading,
         changes=changes,
-        layers=names,
+        layers=layers[:MAX_TABLE_ROWS],
     )
 
 
-def outline_page(command: str, outline: Summary, charts: Sequence[Chart] = (), more: Sequence[Section] = ()) -> str:
-    return page("outline.html", command=command, title=outline.title, outline=outline, charts=charts, more=more)
-
-
-def study_page(command: str, outline: Summary, figures: Sequence[Figure], more: Sequence[Section] = ()) -> str:
-    return page("study.html", command=command, title=outline.title, outline=outline, figures=figures, more=more)
-
-
-def figure_svg(figure: Figure) -> str:
-    if figure.plates:
-        return _templates().get_template("plate.svg").render(plate=side_by_side(figure.title, figure.plates))
-    return _templates().get_template("figure.svg").render(figure=figure)
-
-
-def write_page(make: Callable[[], str], html: PathLike | None, folder: PathLike | None = None) -> None:
-    """To the file `html`, and as the report of a result folder, where those are given."""
-    paths = [path for path in (html, folder and Path(folder, REPORT)) if path]
-    text = make() if paths else ""
-    for path in paths:
-        write_text(path, text)
-
-
-def fragment(outline: Summary) -> str:
-    return _templates().get_template("fragment.html").render(outline=outline)
-
-
-def page(template: str, **values: Any) -> str:
-    style, script = (
-        files(__package__).joinpath("templates", name).read_text("utf-8") for name in ("page.css", "page.js")
+def outline_page(
+    command: str, summary: Summary, figures: Sequence[RenderedFigure] = (), details: Sequence[Section] = ()
+) -> str:
+    """Render a page that shows a command's summary, then its figures, and then further sections."""
+    return render_page(
+        "summary.html", command=command, title=summary.title, summary=summary, figures=figures, details=details
     )
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return (
-        _templates().get_template(template).render(style=Markup(style), script=Markup(script), digest=digest, **values)
-    )
+
+
+def render_fragment(summary: Summary) -> str:
+    """Render a summary as HTML without styles or scripts, for a notebook."""
+    return _template_environment().get_template("fragment.html").render(summary=summary)
+
+
+def render_page(template: str, **values: Any) -> str:
+    """Fill in a template that extends page.html, with the style sheet and the script inside the page."""
+    templates = files(__package__).joinpath("templates")
+    style = templates.joinpath("page.css").read_text("utf-8")
+    script = templates.joinpath("page.js").read_text("utf-8")
+    # The content security policy allows the one script that has this hash.
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = _template_environment().get_template(template)
+    return page.render(style=Markup(style), script=Markup(script), script_hash=script_hash, **values)
+
+
+def write_page(render: Callable[[], str], html: PathLike | None, folder: PathLike | None = None) -> None:
+    """Write a page to the file `html`, and as the report of a result folder. Without either, it is not rendered."""
+    paths = []
+    if html:
+        paths.append(html)
+    if folder:
+        paths.append(Path(folder, REPORT))
+    if paths:
+        page = render()
+        for path in paths:
+            write_text(path, page)
+
+
+def _limit_text(value: Any) -> Any:
+    """Shorten a text that a template prints and escape its control characters. Markup passes unchanged."""
+    if type(value) is str:
+        return escape_control_characters(value[:MAX_TEXT_LENGTH])
+    return value
 
 
 @cache
-def _templates() -> Environment:
+def _template_environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: escape_control_characters(value[:MAX_TEXT]) if type(value) is str else value,
+        finalize=_limit_text,
     )
     environment.globals |= {
-        "w": wording,
+        "wording": text,
         "galleries": galleries,
-        "Cell": Cell,
-        "counted": format_count,
+        "describe_gate": text.gate_text,
+        "shade_cell": shade_cell,
+        "format_count": format_count,
         "version": __version__,
     }
-    environment.filters["number"] = "{:,}".format
+    environment.filters["thousands"] = "{:,}".format
     return environment

@@ -1,4 +1,4 @@
-"""What the short form of each result says."""
+"""Builds the summaries of runs, diffs, layer lists, rankings and subsets."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -6,10 +6,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nncov.capture.layer_list import LayerList
-from nncov.errors import format_count, format_list
-from nncov.reports import text as wording
+from nncov.errors import format_count, format_list, option
 from nncov.reports.summary import Section, Summary
-from nncov.reports.text import amount, difference, percent
+from nncov.reports.text import (
+    collect_notes,
+    describe_gap,
+    describe_gaps,
+    describe_run,
+    describe_value,
+    find_region_result,
+    format_change,
+    format_class,
+    format_measurement,
+    gate_text,
+    name_gap,
+    order_criteria,
+    percent,
+)
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.run import Run
@@ -18,85 +31,148 @@ if TYPE_CHECKING:
     from nncov.selection.priority import Ranking
     from nncov.selection.subset import Subset
 
-SHOWN = 10
+MAX_ROWS = 10
 
 
 def run_title(run: Run) -> str:
-    shard = f" (shard {run.shards[0][0]}/{run.shards[0][1]})" if len(run.shards) == 1 else ""
-    return f"{run.origin.model} on {format_list(run.sources, 2)}{shard}"
+    """Name a run by its model and its test suite."""
+    title = f"{run.origin.model} on {format_list(run.sources, 2)}"
+    if len(run.shards) == 1:
+        index, count = run.shards[0]
+        title += f" (shard {index}/{count})"
+    return title
 
 
 def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Summary:
+    """Summarise a run: the value of each criterion, the gaps, the notes and the gates."""
     rows = [
-        (result.label, amount(result.value, result.kind), wording.remark(result)) for result in wording.in_order(run)
+        (result.label, format_measurement(result.value, result.kind), describe_value(result))
+        for result in order_criteria(run)
     ]
     sections = [Section(titles=["criterion", "value", "remark"], rows=rows, numeric=[1])]
-    if run.inputs and (region := wording.region_of(run)):
-        gaps = [(wording.gap_title(run, gap), wording.gap_text(gap)) for gap in region.details["gaps"][:SHOWN]]
-        sections.append(Section("Gaps", [wording.gaps_verdict(region)], ["where", "coverage"], gaps))
-    notes = [note for note in wording.notes(run) if "Outside [" not in note]  # The table has said that.
-    never, missed = (sum(len(getattr(layer, key)) for layer in run.layers) for key in ("never_active", "missed"))
-    if run.origin.reference and (never or missed):
-        notes.insert(0, f"Neurons never above 0: {never:,} on the reference either, {missed:,} on this suite only.")
-    return Summary(
-        run_title(run), wording.headline(run), [*sections, Section("Notes", notes), _gates(gates)], run.warnings
-    )
+    region = find_region_result(run)
+    if run.inputs and region:
+        gaps = [(name_gap(run, gap), describe_gap(gap)) for gap in region.details["gaps"][:MAX_ROWS]]
+        sections.append(Section("Gaps", [describe_gaps(region)], ["where", "coverage"], gaps))
+    notes = collect_notes(run)
+    never_active = sum(len(layer.never_active) for layer in run.layers)
+    missed = sum(len(layer.missed) for layer in run.layers)
+    if run.origin.reference and (never_active or missed):
+        note = f"Neurons never above 0: {never_active:,} on the reference either, {missed:,} on this suite only."
+        notes.insert(0, note)
+    sections += [Section("Notes", notes), _gate_section(gates)]
+    return Summary(run_title(run), describe_run(run), sections, run.warnings)
 
 
-def diff_summary(diff: Diff, shown: int = SHOWN) -> Summary:
-    suites, a, b = diff.compares == "suites", diff.a, diff.b
-    changes = [*([diff.accuracy] if a.accuracy is not None or b.accuracy is not None else []), *diff.criteria]
-    rows = [
-        [c.label, amount(c.a, c.kind), amount(c.b, c.kind), difference(c.change, c.kind)]
-        + ["" if count is None else f"{count:,}" for count in (c.only_a, c.only_b)] * suites
-        for c in changes
-    ]
-    titles = ["criterion", "A", "B", "change"] + ["only in A", "only in B"] * suites
-    sections = [Section("", [f"A: {run_title(a)}", f"B: {run_title(b)}"], titles, rows, range(1, 6))]
-    if suites:
-        sections.append(_anchors(diff, shown))
+def _gate_section(gates: Sequence[Gate]) -> Section:
+    lines = [f"{'passed' if gate.passed else 'FAILED'}: {gate_text(gate)}" for gate in gates]
+    return Section("Gates", lines, failed_lines=[position for position, gate in enumerate(gates) if not gate.passed])
+
+
+def diff_summary(diff: Diff, max_rows: int = MAX_ROWS) -> Summary:
+    """Summarise a diff: the change in each value, where the two runs differ, and the gates."""
+    if diff.compares == "suites":
+        title = "Two suites on one model"
+        subtitle = f"{diff.a.inputs:,} and {diff.b.inputs:,} inputs"
+        details = [_anchor_section(diff, max_rows)]
     else:
-        moved = [
-            (row["b"] - row["a"], row)
-            for row in diff.classes
-            if row["a"] != row["b"] and None not in (row["a"], row["b"])
-        ]
-        moved.sort(key=lambda pair: pair[0])
-        classes = [
-            (wording.class_label(b, row["index"]), percent(row["a"]), percent(row["b"]), difference(change, "share"))
-            for change, row in moved[:shown]
-        ]
-        rest = [f"The {shown} worst changes of {len(moved):,}."] * (len(moved) > shown)
-        sections += [
-            Section("Accuracy by class", rest, ["class", "A", "B", "change"], classes, [1, 2, 3]),
-            _failing(diff, shown),
-        ]
-    title = "Two suites on one model" if suites else "Two models on one suite"
-    subtitle = f"{a.inputs:,} and {b.inputs:,} inputs" if suites else format_count(b.inputs, "input")
-    return Summary(title, subtitle, [*sections, _gates(diff.gates)], diff.warnings)
+        title = "Two models on one suite"
+        subtitle = format_count(diff.b.inputs, "input")
+        details = [_class_accuracy_section(diff, max_rows), _new_failure_section(diff, max_rows)]
+    return Summary(title, subtitle, [_change_section(diff), *details, _gate_section(diff.gates)], diff.warnings)
 
 
-def layer_summary(found: LayerList) -> Summary:
-    reasons: dict[str, list[str]] = {}
-    for layer in found.skipped:
-        reasons.setdefault(layer.reason, []).append(layer.name)
-    measured = [(layer.name, layer.type, f"{layer.neurons:,}") for layer in found.measured]
-    skipped = [(reason, ", ".join(names)) for reason, names in reasons.items()]
+def _change_section(diff: Diff) -> Section:
+    """Tabulate accuracy and each criterion in both runs. Two suites also have cells that only one of them covers."""
+    changes = list(diff.criteria)
+    if diff.a.accuracy is not None or diff.b.accuracy is not None:
+        changes.insert(0, diff.accuracy)
+    titles = ["criterion", "A", "B", "change"]
+    if diff.compares == "suites":
+        titles += ["only in A", "only in B"]
+    rows = []
+    for change in changes:
+        values = [format_measurement(value, change.kind) for value in (change.a, change.b)]
+        row = [change.label, *values, format_change(change.change, change.kind)]
+        if diff.compares == "suites":
+            row += ["" if count is None else f"{count:,}" for count in (change.only_a, change.only_b)]
+        rows.append(row)
+    return Section("", [f"A: {run_title(diff.a)}", f"B: {run_title(diff.b)}"], titles, rows, range(1, 6))
+
+
+def _anchor_section(diff: Diff, max_rows: int) -> Section:
+    """Count, by class, the training inputs that only one of two suites comes near."""
+    region = find_region_result(diff.a)
+    if region is None:
+        return Section()
+    anchors = (diff.a._state(region.label) or {})["anchors"]
+    if "classes" not in anchors or not (diff.lost_anchors or diff.gained_anchors):
+        return Section()
+    classes, class_positions = np.unique(anchors["classes"], return_inverse=True)
+    lost = np.bincount(class_positions[np.isin(anchors["indices"], diff.lost_anchors)], minlength=len(classes))
+    gained = np.bincount(class_positions[np.isin(anchors["indices"], diff.gained_anchors)], minlength=len(classes))
+    rows = [
+        (format_class(diff.a, int(classes[position])), f"{lost[position]:,}", f"{gained[position]:,}")
+        for position in np.argsort(-(lost + gained), kind="stable")[:max_rows]
+        if lost[position] + gained[position]
+    ]
+    return Section("Training inputs with a test near them", (), ["class", "only in A", "only in B"], rows, [1, 2])
+
+
+def _class_accuracy_section(diff: Diff, max_rows: int) -> Section:
+    """List the classes whose accuracy changed, the largest fall first."""
+    changed = [row for row in diff.classes if row["a"] != row["b"] and None not in (row["a"], row["b"])]
+    changed.sort(key=lambda row: row["b"] - row["a"])
+    rows = []
+    for row in changed[:max_rows]:
+        change = format_change(row["b"] - row["a"], "share")
+        rows.append((format_class(diff.b, row["index"]), percent(row["a"]), percent(row["b"]), change))
+    lines = [f"The {max_rows} worst changes of {len(changed):,}."] if len(changed) > max_rows else []
+    return Section("Accuracy by class", lines, ["class", "A", "B", "change"], rows, [1, 2, 3])
+
+
+def _new_failure_section(diff: Diff, max_rows: int) -> Section:
+    """List the inputs that only B gets wrong. Without labels, count the predictions that changed."""
+    run = diff.b
+    table = run.table
+    if run.accuracy is None:
+        if not run.classes:
+            return Section()
+        changed = int((diff.a.table.predicted != table.predicted).sum())
+        return Section("Predictions", [f"No labels. The prediction changes for {format_count(changed, 'input')}."])
+    rows = []
+    for row in np.searchsorted(table.index, diff.newly_failing[:max_rows]).tolist():
+        predicted = run.class_name(int(table.predicted[row])) if table.finite[row] else "NaN"
+        rows.append((table.describe(row), run.class_name(int(table.label[row])), predicted))
+    line = f"{format_count(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing."
+    if len(diff.newly_failing) > max_rows:
+        line += f" The first {max_rows}:"
+    return Section("Newly failing", [line], ["input", "label", "B predicts"], rows)
+
+
+def layer_summary(layers: LayerList) -> Summary:
+    """List the layers that are measured, and the modules that are skipped, grouped by the reason."""
+    names_by_reason: dict[str, list[str]] = {}
+    for skipped_layer in layers.skipped:
+        names_by_reason.setdefault(skipped_layer.reason, []).append(skipped_layer.name)
+    measured = [(layer.name, layer.type, f"{layer.neurons:,}") for layer in layers.measured]
+    skipped = [(reason, ", ".join(names)) for reason, names in names_by_reason.items()]
     return Summary(
-        f"Measured: {format_count(found.neurons, 'neuron')} in {format_count(len(measured), 'layer')}",
-        f"Trace: {found.trace or 'none'}",
+        f"Measured: {format_count(layers.neurons, 'neuron')} in {format_count(len(measured), 'layer')}",
+        f"Trace: {layers.trace or 'none'}",
         [
             Section("", (), ["layer", "type", "neurons"], measured, [2]),
             Section("Skipped", (), ["why", "modules"], skipped),
         ],
-        found.warnings,
+        layers.warnings,
     )
 
 
-def ranking_summary(ranking: "Ranking", shown: int = SHOWN) -> Summary:
-    first = ranking.rows()[:shown]
-    titles = [key for key in first[0] if any(row[key] is not None for row in first)]
-    rows = [[_cell(row[key]) for key in titles] for row in first]
+def ranking_summary(ranking: "Ranking", max_rows: int = MAX_ROWS) -> Summary:
+    """List the first inputs of a ranking, and say how early it finds the failures."""
+    first_rows = ranking.rows()[:max_rows]
+    titles = [key for key in first_rows[0] if any(row[key] is not None for row in first_rows)]
+    rows = [[_format_cell(row[key]) for key in titles] for row in first_rows]
     lines = []
     if ranking.apfd is not None and ranking.apfd_random:
         low, high = ranking.apfd_random
@@ -106,7 +182,7 @@ def ranking_summary(ranking: "Ranking", shown: int = SHOWN) -> Summary:
         )
     if ranking.diversity is not None:
         lines.append(f"Geometric diversity {ranking.diversity:.5g}; compare it only between suites of this size.")
-    numeric = [at for at, key in enumerate(titles) if key in ("rank", "index", "score")]
+    numeric = [column for column, key in enumerate(titles) if key in ("rank", "index", "score")]
     return Summary(
         f"{format_count(len(ranking.order), 'input')} ranked by {ranking.by}",
         f"The first {len(rows)} to label:",
@@ -115,59 +191,25 @@ def ranking_summary(ranking: "Ranking", shown: int = SHOWN) -> Summary:
     )
 
 
+def _format_cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def subset_summary(subset: "Subset") -> Summary:
-    rows = [(c["label"], percent(c["value_before"]), percent(c["value"])) for c in subset.criteria]
-    lines = ["The subset keeps these criteria only. Its accuracy is not an estimate of the model's."]
+    """Compare a minimised subset with the whole suite."""
+    rows = [(row["label"], percent(row["value_before"]), percent(row["value"])) for row in subset.criteria]
+    lines = []
     if subset.failures:
-        remedy = "; --keep-failures keeps them all" * (subset.failures_kept < subset.failures)
-        lines.insert(0, f"It holds {subset.failures_kept:,} of the {format_count(subset.failures, 'failure')}{remedy}.")
+        line = f"It holds {subset.failures_kept:,} of the {format_count(subset.failures, 'failure')}"
+        if subset.failures_kept < subset.failures:
+            line += f"; {option('keep_failures', True)} keeps them all"
+        lines.append(f"{line}.")
+    lines.append("The subset keeps these criteria only. Its accuracy is not an estimate of the model's.")
     return Summary(
         f"Kept {len(subset.kept):,} of {format_count(subset.inputs, 'input')}",
         f"{percent(len(subset.kept) / subset.inputs)} of the suite",
         [Section("", (), ["criterion", "suite", "subset"], rows, [1, 2]), Section("", lines)],
         subset.warnings,
     )
-
-
-def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _gates(gates: Sequence[Gate]) -> Section:
-    return Section("Gates", [f"{'passed' if gate.passed else 'FAILED'}: {wording.gate_text(gate)}" for gate in gates])
-
-
-def _anchors(diff: Diff, shown: int) -> Section:
-    region = wording.region_of(diff.a)
-    anchors = (diff.a._state(region.label) or {})["anchors"] if region else {}
-    if "classes" not in anchors or not (diff.lost_anchors or diff.gained_anchors):
-        return Section()
-    classes, which = np.unique(anchors["classes"], return_inverse=True)
-    lost, gained = (
-        np.bincount(which[np.isin(anchors["indices"], indices)], minlength=len(classes))
-        for indices in (diff.lost_anchors, diff.gained_anchors)
-    )
-    order = [c for c in np.argsort(-(lost + gained), kind="stable")[:shown].tolist() if lost[c] + gained[c]]
-    rows = [(wording.class_label(diff.a, int(classes[c])), f"{lost[c]:,}", f"{gained[c]:,}") for c in order]
-    return Section("Training inputs with a test near them", (), ["class", "only in A", "only in B"], rows, [1, 2])
-
-
-def _failing(diff: Diff, shown: int) -> Section:
-    b, table = diff.b, diff.b.table
-    if b.accuracy is None:
-        changed = int((diff.a.table.predicted != table.predicted).sum())
-        return Section(
-            "Predictions",
-            [f"No labels. The prediction changes for {format_count(changed, 'input')}."] * bool(b.classes),
-        )
-    rows = [
-        (
-            table.describe(at),
-            b.class_name(int(table.label[at])),
-            b.class_name(int(table.predicted[at])) if table.finite[at] else "NaN",
-        )
-        for at in np.searchsorted(table.index, diff.newly_failing[:shown]).tolist()
-    ]
-    rest = f" The first {shown}:" * (len(diff.newly_failing) > shown)
-    line = f"{format_count(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing.{rest}"
-    return Section("Newly failing", [line], ["input", "label", "B predicts"], rows)

@@ -1,4 +1,4 @@
-"""A short document, which the terminal, Markdown and notebooks each show in their own way."""
+"""A summary is a short document of lines and tables, which the terminal, Markdown and HTML each show in their way."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,23 +6,28 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Section:
-    """Lines of plain text, then a table if there are rows."""
+    """A section has lines of plain text, and then a table if there are rows."""
 
     heading: str = ""
     lines: Sequence[str] = ()
     titles: Sequence[str] = ()
+    """The titles of the table's columns."""
     rows: Sequence[Sequence[str]] = ()
     numeric: Sequence[int] = ()
-    """The columns that are aligned right."""
+    """The positions of the columns that are aligned right."""
+    failed_lines: Sequence[int] = ()
+    """The positions of the lines that report a failure, which a terminal shows in red."""
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The short form of a result."""
+
     title: str
     subtitle: str
     sections: Sequence[Section]
     warnings: Sequence[str] = ()
 
     @property
-    def filled(self) -> list[Section]:
+    def nonempty_sections(self) -> list[Section]:
         return [section for section in self.sections if section.lines or section.rows]

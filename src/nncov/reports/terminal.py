@@ -1,4 +1,4 @@
-"""Outlines for a terminal. All text goes in as `Text`, so that a name is never read as markup."""
+"""Shows summaries in a terminal. All text is given to rich as `Text`, so that a name is never read as markup."""
 
 import io
 
@@ -13,26 +13,32 @@ LOG_WIDTH = 120
 
 
 def plain(text: str, style: str = "") -> Text:
+    """Wrap text so that neither rich nor the terminal interprets any of it."""
     return Text(escape_control_characters(text), style=style)
 
 
-def renderable(outline: Summary) -> RenderableType:
-    """Without the warnings, which go to standard error."""
-    parts: list[RenderableType] = [plain(outline.title, "bold"), plain(outline.subtitle)]
-    for section in outline.filled:
-        parts += ["", plain(section.heading, "bold")] if section.heading else [""]
-        parts += [plain(line, "red" if line.startswith("FAILED") else "") for line in section.lines]
-        parts += [_table(section)] if section.rows else []
+def renderable(summary: Summary) -> RenderableType:
+    """Lay out a summary for a rich console. Its warnings are left out, because they go to standard error."""
+    parts: list[RenderableType] = [plain(summary.title, "bold"), plain(summary.subtitle)]
+    for section in summary.nonempty_sections:
+        parts.append("")
+        if section.heading:
+            parts.append(plain(section.heading, "bold"))
+        for position, line in enumerate(section.lines):
+            parts.append(plain(line, "red" if position in section.failed_lines else ""))
+        if section.rows:
+            parts.append(_build_table(section))
     return Group(*parts)
 
 
-def as_text(outline: Summary) -> str:
+def as_text(summary: Summary) -> str:
+    """Return what a terminal would show of a summary, without colours, for a log."""
     file = io.StringIO()
-    Console(file=file, width=LOG_WIDTH, color_system=None).print(renderable(outline))
+    Console(file=file, width=LOG_WIDTH, color_system=None).print(renderable(summary))
     return "".join(f"{line.rstrip()}\n" for line in file.getvalue().splitlines())
 
 
-def _table(section: Section) -> Table:
+def _build_table(section: Section) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for column, title in enumerate(section.titles):
         table.add_column(plain(title), justify="right" if column in section.numeric else "left", overflow="fold")

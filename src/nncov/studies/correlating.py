@@ -3,9 +3,10 @@
 import itertools
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,13 +17,16 @@ from nncov.errors import NncovError, UsageError, format_count, format_list
 from nncov.io.files import PathLike, check_document
 from nncov.reports.charts import Figure
 from nncov.reports.notebook import framed
-from nncov.reports.pages import study_page, write_page
+from nncov.reports.pages import write_page
 from nncov.reports.summary import Section, Summary
-from nncov.results import to_json_dict
+from nncov.results import JSON_FORMAT, BaseResult, data_frame, notebook_html, to_json_dict, warnings_to_json
 from nncov.studies.columns import numbers_in, titled
-from nncov.studies.matrices import MARKED, Recipe, heat_map
-from nncov.studies.presentation import Presentation, check_folder, grouped, with_interval
+from nncov.studies.matrices import CorrelationTest, correlation_heat_map, heat_map_caption
+from nncov.studies.presentation import Presentation, check_folder, format_interval, group_rows
 from nncov.studies.statistics import RESAMPLES, check_choices
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_PAIRS = 100_000
 # Rows times pairs times resamples: about ten minutes of Kendall's tau.
@@ -33,7 +37,9 @@ SHOWN = 15
 
 
 @dataclass(frozen=True, eq=False)
-class Correlations:
+class Correlations(BaseResult):
+    """The correlation of each pair of columns in a table, as `nncov.correlate` finds it."""
+
     table: str
     method: str
     correction: str
@@ -44,49 +50,74 @@ class Correlations:
     warnings: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as plain values, as `--json` writes it."""
-        return to_json_dict({"format": 1, **vars(self)})
+        """Return the result as plain values, as `--json` writes it."""
+        values = {
+            "format": JSON_FORMAT,
+            "table": self.table,
+            "method": self.method,
+            "correction": self.correction,
+            "resamples": self.resamples,
+            "pairs": self.pairs,
+            "skipped": self.skipped,
+            **warnings_to_json(self.warnings),
+        }
+        return to_json_dict(values)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a row for each pair of columns in each group."""
+        return data_frame(list(self.pairs))
 
     def _outline(self) -> Summary:
-        sections = []
-        for (group,), own in list(grouped(self.pairs, "group").items())[:SHOWN]:
-            known = sorted((p for p in own if p["statistic"] is not None), key=lambda p: -abs(p["statistic"]))
-            lines = [
-                [
-                    *(pair["a"], pair["b"], with_interval(pair["statistic"], pair["low"], pair["high"])),
-                    *(f"{pair['p']:.2g}", f"{pair['p_adjusted']:.2g}", f"{pair['n']:,}", "yes" * pair["significant"]),
-                ]
-                for pair in known[:SHOWN]
-            ]
-            said = f"{sum(pair['significant'] for pair in own):,} of {format_count(len(own), 'pair')} hold"
-            said += f", and {len(own) - len(known):,} are undefined" * (len(known) < len(own))
-            said += f". The {SHOWN} strongest:" if len(known) > SHOWN else "."
-            columns = ["a", "b", f"{self.method} [95%]", "p", "corrected", "n", "holds"]
-            sections.append(Section("" if group is None else str(group), [said], columns, lines, range(2, 6)))
-        notes = [f"Columns of text, left out: {format_list(self.skipped, 12)}."] * bool(self.skipped)
+        groups = list(group_rows(self.pairs, "group").items())[:SHOWN]
+        sections = [self._group_section(group, pairs) for (group,), pairs in groups]
+        if self.skipped:
+            sections.append(Section("Notes", [f"Columns of text, left out: {format_list(self.skipped, 12)}."]))
         subtitle = (
             f"{format_count(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
         )
-        return Summary(f"Correlations in {self.table}", subtitle, [*sections, Section("Notes", notes)], self.warnings)
+        return Summary(f"Correlations in {self.table}", subtitle, sections, self.warnings)
 
-    def _shown(self) -> Presentation:
-        figures, caption = list[Figure](), f"{self.method.capitalize()}'s correlation. {MARKED}"
-        for at, ((group,), own) in enumerate(grouped(self.pairs, "group").items() if self._drawn else (), 1):
-            title = "All rows" if group is None else str(group)
-            figures.append(Figure(f"matrix-{at}", title, caption, plates=[heat_map(title, own)]))
-        return Presentation(figures=figures, tables={"pairs": self.pairs})
+    def _group_section(self, group: str | None, pairs: Sequence[Mapping[str, Any]]) -> Section:
+        """Tabulate the strongest pairs of one group."""
+        defined = [pair for pair in pairs if pair["statistic"] is not None]
+        defined.sort(key=lambda pair: -abs(pair["statistic"]))
+        rows = [
+            [
+                pair["a"],
+                pair["b"],
+                format_interval(pair["statistic"], pair["low"], pair["high"]),
+                f"{pair['p']:.2g}",
+                f"{pair['p_adjusted']:.2g}",
+                f"{pair['n']:,}",
+                "yes" if pair["significant"] else "",
+            ]
+            for pair in defined[:SHOWN]
+        ]
+        line = f"{sum(pair['significant'] for pair in pairs):,} of {format_count(len(pairs), 'pair')} hold"
+        if len(defined) < len(pairs):
+            line += f", and {len(pairs) - len(defined):,} are undefined"
+        line += f". The {SHOWN} strongest:" if len(defined) > SHOWN else "."
+        titles = ["a", "b", f"{self.method} [95%]", "p", "corrected", "n", "holds"]
+        return Section("" if group is None else str(group), [line], titles, rows, range(2, 6))
 
-    @property
-    def _drawn(self) -> bool:
-        return len(self.pairs) <= MAX_DRAWN
+    @cached_property
+    def _presentation(self) -> Presentation:
+        figures = []
+        if len(self.pairs) <= MAX_DRAWN:
+            for number, ((group,), pairs) in enumerate(group_rows(self.pairs, "group").items(), 1):
+                title = "All rows" if group is None else str(group)
+                charts = [correlation_heat_map(title, pairs)]
+                figures.append(Figure(f"matrix-{number}", title, heat_map_caption(self.method), charts))
+        return Presentation(figures=figures, tables={"pairs": self.pairs}, details=self._outline().nonempty_sections)
 
     def _page(self) -> str:
-        outline = self._outline()
-        head = Summary(outline.title, outline.subtitle, (), outline.warnings)
-        return study_page("correlate", head, self._shown().figures, outline.filled)
+        # The page has the summary's tables among its details, below the heat maps.
+        return self._presentation.render_page("correlate", replace(self._outline(), sections=()))
 
-    def _repr_html_(self) -> str:
-        return framed(self._page())
+
+@notebook_html.register
+def _correlations_html(result: Correlations) -> str:
+    return framed(result._page())
 
 
 def correlate(
@@ -135,18 +166,21 @@ def correlate(
     if not wanted:
         raise NncovError(f"{sheet.name} needs two columns of numbers, and has {len(numbers)}. Check its separator.")
     clusters = np.array(_names(sheet, keys["cluster"])) if "cluster" in keys else None
-    recipe, pairs = Recipe(method, correction, resamples, seed), list[dict[str, Any]]()
+    test = CorrelationTest(method, correction, resamples, seed)
+    pairs: list[dict[str, Any]] = []
     for done, (group, at) in enumerate(groups.items()):
         if progress:
             progress("Groups", done, len(groups))
         own = {title: values[at] for title, values in numbers.items()}
-        pairs += [{"group": group, **p} for p in recipe.pairs(own, wanted, None if clusters is None else clusters[at])]
+        pairs += [
+            {"group": group, **p} for p in test.test_pairs(own, wanted, None if clusters is None else clusters[at])
+        ]
     warnings = [*sheet.warnings, *_remarks(numbers, groups)]
     warnings += [f"There are over {MAX_DRAWN:,} pairs, so no heat map is drawn."] * (len(pairs) > MAX_DRAWN)
     skipped = tuple(title for title, values in read.items() if values is None)
     result = Correlations(sheet.name, method, correction, resamples, tuple(pairs), skipped, tuple(warnings))
     if out is not None:
-        result._shown().write(Path(out), "correlate")
+        result._presentation.write(Path(out), "correlate")
     write_page(result._page, html, out)
     return result
 

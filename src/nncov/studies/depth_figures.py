@@ -1,110 +1,105 @@
-"""The table and the charts of the depth study, from its rows alone."""
+"""Builds the table and the figures of the depth study from its rows alone."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from nncov.reports import charts
-from nncov.reports.charts import Chart, Figure
+from nncov.reports.charts import Figure, Line, LineChart, format_percent_tick, format_tick
 from nncov.reports.summary import Section
-from nncov.reports.text import number, share_text
+from nncov.reports.text import format_number, format_share
 from nncov.studies.depth import CRITERIA, STRUCTURAL, SWEEPS
-from nncov.studies.presentation import Presentation
+from nncov.studies.presentation import Presentation, group_rows
 from nncov.studies.table import Row
 
-_COUNTED = ("tknp", "nlc")
-POSITIONS = 5
+POSITION_BINS = 5
+_CRITERIA_WITHOUT_MAXIMUM = ("tknp", "nlc")
 
 
 def present(rows: Sequence[Row]) -> Presentation:
-    return Presentation([_table(rows)], _figures(rows))
+    """Tabulate each model's coverage, and chart each sweep that the rows hold."""
+    return Presentation([_model_section(rows)], _build_figures(rows))
 
 
-def _table(rows: Sequence[Row]) -> Section:
-    models: dict[str, dict[str, Row]] = {}
-    for row in rows:
-        if row["sweep"] in ("depth", "width"):
-            models.setdefault(row["model"], {})[row["criterion"]] = row
-    lines = [
-        [name, str(own["nc"]["layers"]), share_text(own["nc"]["accuracy"]), *(_text(own[key]) for key in CRITERIA)]
-        for name, own in models.items()
-    ]
-    return Section(
-        "", ["Accuracy and shares are in percent."], ["model", "layers", "right", *CRITERIA], _bare(lines), range(1, 15)
-    )
+def _model_section(rows: Sequence[Row]) -> Section:
+    """Tabulate the models without percent signs, so that the table fits a terminal."""
+    model_rows = [row for row in rows if row["sweep"] in ("depth", "width")]
+    table = []
+    for (model,), group in group_rows(model_rows, "model").items():
+        by_criterion = {row["criterion"]: row for row in group}
+        cells = [str(by_criterion["nc"]["layers"]), format_share(by_criterion["nc"]["accuracy"])]
+        for criterion in CRITERIA:
+            value = by_criterion[criterion]["value"]
+            cells.append(format_number(value) if criterion in _CRITERIA_WITHOUT_MAXIMUM else format_share(value))
+        table.append([model, *(cell.removesuffix("%") for cell in cells)])
+    titles = ["model", "layers", "right", *CRITERIA]
+    return Section("", ["Accuracy and shares are in percent."], titles, table, range(1, len(titles)))
 
 
-def _figures(rows: Sequence[Row]) -> list[Figure]:
-    def of(
-        sweep: str, names: Sequence[str], x: Callable[[Row], float], axis: str, line: str, **how: Any
-    ) -> list[Chart]:
-        found = (
-            _chart(name, [r for r in rows if (r["sweep"], r["criterion"]) == (sweep, name)], x, axis, line, **how)
-            for name in names
-        )
-        return [chart for chart in found if chart]
+def _build_figures(rows: Sequence[Row]) -> list[Figure]:
+    def select(sweep: str) -> list[Row]:
+        return [row for row in rows if row["sweep"] == sweep]
 
-    swept = [
-        chart
-        for name, (key, _) in SWEEPS.items()
-        for chart in of("parameter", [name], lambda row: row["setting"], key, "family", log_x=key == "k")
-    ]
-    found = [
+    steps = POSITION_BINS - 1
+    binned_rows = [{**row, "position": round(row["position"] * steps) / steps} for row in select("position")]
+    parameter_charts = []
+    for criterion, (parameter, _) in SWEEPS.items():
+        parameter_rows = [{**row, parameter: row["setting"]} for row in select("parameter")]
+        parameter_charts += _build_charts(parameter_rows, [criterion], parameter, log_x=parameter == "k")
+    figures = [
         Figure(
             "depth",
             "Coverage against depth",
             "A point for each model.",
-            of("depth", CRITERIA, lambda r: r["layers"], "layers", "family"),
+            _build_charts(select("depth"), CRITERIA, "layers"),
         ),
         Figure(
             "position",
             "Coverage by the position of the layer",
             "From the first layer (0) to the output (1), in five bins: the mean and the range of a family's layers.",
-            of(
-                "position",
-                CRITERIA,
-                lambda r: round(r["position"] * (POSITIONS - 1)) / (POSITIONS - 1),
-                "position",
-                "family",
-            ),
+            _build_charts(binned_rows, CRITERIA, "position"),
         ),
-        Figure("parameters", "Coverage against its parameters", "The mean and the range of a family's models.", swept),
+        Figure(
+            "parameters",
+            "Coverage against its parameters",
+            "The mean and the range of a family's models.",
+            parameter_charts,
+        ),
         Figure(
             "width",
             "Coverage against width",
             "One architecture of each family, at several widths.",
-            of("width", CRITERIA, lambda r: r["neurons"], "neurons", "family", log_x=True),
+            _build_charts(select("width"), CRITERIA, "neurons", log_x=True),
         ),
     ]
-    for at, family in enumerate(dict.fromkeys(row["family"] for row in rows), 1):
-        own = [row for row in rows if row["family"] == family and row["sweep"] == "size"]
-        drawn = (
-            _chart(n, [r for r in own if r["criterion"] == n], lambda r: r["inputs"], "inputs", "model", log_x=True)
-            for n in STRUCTURAL
-        )
+    for number, ((family,), family_rows) in enumerate(group_rows(rows, "family").items(), 1):
+        size_rows = [row for row in family_rows if row["sweep"] == "size"]
+        charts = _build_charts(size_rows, STRUCTURAL, "inputs", line_column="model", log_x=True)
         caption = "The mean and the range of random parts of the suite."
-        found.append(Figure(f"size-{at}", f"MC/DC against suite size: {family}", caption, list(filter(None, drawn))))
-    return [figure for figure in found if figure.charts]
+        figures.append(Figure(f"size-{number}", f"MC/DC against suite size: {family}", caption, charts))
+    return [figure for figure in figures if figure.charts]
 
 
-def _chart(
-    name: str, rows: list[Row], x: Callable[[Row], float], axis: str, line: str, log_x: bool = False
-) -> Chart | None:
-    groups: dict[str, dict[float, list[float]]] = {}
-    for row in rows:
-        if row["value"] is not None:
-            groups.setdefault(row[line], {}).setdefault(x(row), []).append(row["value"])
-    series = {label: [(at, float(np.mean(v))) for at, v in sorted(own.items())] for label, own in groups.items()}
-    bands = {label: [(at, min(v), max(v)) for at, v in sorted(own.items())] for label, own in groups.items()}
-    spell = charts.short if name in _COUNTED else charts.share
-    return charts.line_chart(name, axis, series, spell, log_x=log_x, bands=bands) if groups else None
+def _build_charts(
+    rows: Sequence[Row], criteria: Sequence[str], x_column: str, line_column: str = "family", log_x: bool = False
+) -> list[LineChart]:
+    """Chart each criterion that has values against `x_column`, with a line for each value of `line_column`."""
+    charts = []
+    for criterion in criteria:
+        defined_rows = [row for row in rows if row["criterion"] == criterion and row["value"] is not None]
+        groups = group_rows(defined_rows, line_column)
+        lines = [_build_line(label, group, x_column) for (label,), group in groups.items()]
+        format_y = format_tick if criterion in _CRITERIA_WITHOUT_MAXIMUM else format_percent_tick
+        if lines:
+            charts.append(LineChart(criterion, x_column, lines, format_y, log_x=log_x))
+    return charts
 
 
-def _text(row: Row) -> str:
-    return number(row["value"]) if row["criterion"] in _COUNTED else share_text(row["value"])
-
-
-def _bare(lines: list[list[str]]) -> list[list[str]]:
-    """Without percent signs, so that the table fits a terminal."""
-    return [[line[0], *(cell.removesuffix("%") for cell in line[1:])] for line in lines]
+def _build_line(label: str, rows: Sequence[Row], x_column: str) -> Line:
+    """Make a line through the mean value at each x, with a band over the range."""
+    points = []
+    band = []
+    for (x,), group in sorted(group_rows(rows, x_column).items()):
+        values = [row["value"] for row in group]
+        points.append((x, float(np.mean(values))))
+        band.append((x, min(values), max(values)))
+    return Line(str(label), points, band)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nncov.config.options import Progress
 from nncov.errors import NncovError, UsageError, format_count, format_list, suggest_choice
@@ -14,10 +14,10 @@ from nncov.io.cluster import ClusterConfig
 from nncov.io.files import PathLike, check_document, write_text
 from nncov.io.storage import report_damage
 from nncov.reports.notebook import framed
-from nncov.reports.pages import study_page, write_page
+from nncov.reports.pages import write_page
 from nncov.reports.summary import Section, Summary
 from nncov.reports.text import json_text
-from nncov.results import to_json_dict
+from nncov.results import BaseResult, data_frame, notebook_html, to_json_dict
 from nncov.studies import depth, depth_figures
 from nncov.studies.dong import analyses, grid
 from nncov.studies.folder import TABLE, StudyFolder
@@ -28,6 +28,9 @@ from nncov.studies.statistics import check_choices
 from nncov.studies.table import KEY_LENGTH, Row, read_table, squared, write_table
 from nncov.studies.tasks import Record, Task, outstanding, run_tasks
 from nncov.studies.yuan import faults, guides, orderings, variety
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 TABLE_SECONDS = 15.0
 
@@ -52,7 +55,7 @@ STUDIES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
+class Study(BaseResult):
     name: str
     rows: tuple[dict[str, Any], ...] = field(repr=False)
     """The tidy table. None marks what does not apply, or is undefined."""
@@ -65,29 +68,35 @@ class Study:
     @property
     def tables(self) -> Mapping[str, Sequence[Row]]:
         """What is derived from the rows, by the name of its CSV file."""
-        return self._shown.tables
+        return self._presentation.tables
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain values, as `--json` writes it."""
         keys = ("name", "rows", "tables", "method", "failures", "scale", "warnings")
         return to_json_dict({"format": 1, **{key: getattr(self, key) for key in keys}})
 
+    def to_frame(self) -> "pd.DataFrame":
+        """Return the tidy table, with a row for each measured value."""
+        return data_frame(list(self.rows))
+
     @cached_property
-    def _shown(self) -> Presentation:
+    def _presentation(self) -> Presentation:
         return STUDIES[self.name].present(self.rows, self.method) if self.rows else Presentation()
 
     def _outline(self) -> Summary:
         failed = Section("Failed tasks", [f"{name}: {error}" for name, error in self.failures.items()])
         models = format_count(len({(row["model"], row.get("variant") or "base") for row in self.rows}), "model")
-        sections = [*self._shown.sections, Section("Scale", [self.scale] * bool(self.scale)), failed]
+        sections = [*self._presentation.sections, Section("Scale", [self.scale] * bool(self.scale)), failed]
         subtitle = f"{models}, {format_count(len(self.rows), 'value')}"
         return Summary(STUDIES[self.name].title, subtitle, sections, self.warnings)
 
     def _page(self) -> str:
-        return study_page("study", self._outline(), self._shown.figures, self._shown.details)
+        return self._presentation.render_page("study", self._outline())
 
-    def _repr_html_(self) -> str:
-        return framed(self._page())
+
+@notebook_html.register
+def _study_html(result: Study) -> str:
+    return framed(result._page())
 
 
 def study(
@@ -136,7 +145,7 @@ def study(
         rows = squared(row for _, own in sitting.rows() for row in own)
         result = Study(name, tuple(rows), failures, chosen.scale, tuple(sitting.warnings()), method)
         write_text(Path(out) / "results.json", json_text(result.to_dict()))
-    result._shown.write(Path(out))
+    result._presentation.write(Path(out))
     write_page(result._page, html, out)
     return result
 

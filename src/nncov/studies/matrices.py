@@ -1,4 +1,4 @@
-"""Correlation matrices: many pairs of columns, corrected together, and their heat maps."""
+"""Computes correlation matrices, whose p-values are corrected together, and describes their heat maps."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,45 +6,77 @@ from typing import Any
 
 import numpy as np
 
-from nncov.reports.plates import Plate, Tile, matrix
-from nncov.studies.presentation import with_interval
-from nncov.studies.statistics import LEVEL, RESAMPLES, adjusted, correlation
+from nncov.reports.charts import HeatMap, HeatMapCell
+from nncov.studies.presentation import format_interval
+from nncov.studies.statistics import LEVEL, RESAMPLES, Correlation, adjusted, correlation
 from nncov.studies.table import Row
-
-MARKED = "A star marks a corrected p under 0.05 together with an interval that leaves out 0. Grey is undefined."
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CorrelationTest:
+    """The choice of a correlation, of a correction for many tests, and of the bootstrap for its intervals."""
+
     method: str = "kendall"
     correction: str = "holm"
     resamples: int = RESAMPLES
     seed: int = 0
 
-    def pairs(
-        self, columns: Mapping[str, np.ndarray], wanted: Sequence[tuple[str, str]], clusters: Any = None
+    def test_pairs(
+        self, columns: Mapping[str, np.ndarray], pairs: Sequence[tuple[str, str]], clusters: Any = None
     ) -> list[dict[str, Any]]:
-        """The tests of one matrix are one family for the correction."""
-        found = [
-            correlation(columns[a], columns[b], self.method, clusters, self.resamples, self.seed) for a, b in wanted
+        """Correlate each pair of columns, and return a row for each. All the pairs are one family of tests."""
+        results = [
+            correlation(columns[a], columns[b], self.method, clusters, self.resamples, self.seed) for a, b in pairs
         ]
+        adjusted_ps = adjusted([result.p for result in results], self.correction)
         rows = []
-        for (a, b), each, p in zip(wanted, found, adjusted([each.p for each in found], self.correction), strict=True):
-            apart = each.low is not None and each.high is not None and (each.low > 0 or each.high < 0)
-            # A p takes the rows for independent. Where they come in clusters, only the interval knows better.
-            holds = p is not None and p < LEVEL and (apart or (each.low is None and clusters is None))
-            rows.append({"a": a, "b": b, **vars(each), "p_adjusted": p, "significant": holds})
+        for (a, b), result, p in zip(pairs, results, adjusted_ps, strict=True):
+            significant = _is_significant(result, p, is_clustered=clusters is not None)
+            rows.append({"a": a, "b": b, **correlation_columns(result), "p_adjusted": p, "significant": significant})
         return rows
 
 
-def heat_map(title: str, pairs: Sequence[Row], spell: Callable[[str], str] = str) -> Plate:
-    def tile(pair: Row) -> Tile:
-        value, names = pair["statistic"], f"{pair['a']} and {pair['b']}"
-        if value is None:
-            return Tile(None, "n/a", f"{names}: {pair['reason']}")
-        hint = f"{names}: {with_interval(value, pair['low'], pair['high'])}, corrected p {pair['p_adjusted']:.2g}"
-        text = f"{round(value, 2) + 0:.2f}{'*' * pair['significant']}"
-        return Tile(value, text, f"{hint}, n {pair['n']:,}", pair["significant"])
+def correlation_columns(result: Correlation) -> dict[str, Any]:
+    """Return a correlation under the names that it has in CSV and JSON files."""
+    return {
+        "statistic": result.statistic,
+        "p": result.p,
+        "n": result.n,
+        "low": result.low,
+        "high": result.high,
+        "reason": result.reason,
+    }
 
-    rows, columns = (list(dict.fromkeys(spell(pair[side]) for pair in pairs)) for side in "ab")
-    return matrix(title, rows, columns, {(spell(pair["a"]), spell(pair["b"])): tile(pair) for pair in pairs})
+
+def _is_significant(result: Correlation, adjusted_p: float | None, is_clustered: bool) -> bool:
+    if adjusted_p is None or not adjusted_p < LEVEL:
+        return False
+    if result.low is None or result.high is None:
+        # A p-value assumes independent rows. Where they come in clusters, only an interval can be trusted.
+        return not is_clustered
+    return result.low > 0 or result.high < 0
+
+
+def heat_map_caption(method: str) -> str:
+    return (
+        f"{method.capitalize()}'s correlation. A star marks a corrected p under 0.05 together with an interval that "
+        "leaves out 0. Grey is undefined."
+    )
+
+
+def correlation_heat_map(title: str, pairs: Sequence[Row], format_column: Callable[[str], str] = str) -> HeatMap:
+    """Describe the heat map of rows that `CorrelationTest.test_pairs` gave."""
+    return HeatMap(title, {(format_column(pair["a"]), format_column(pair["b"])): _make_cell(pair) for pair in pairs})
+
+
+def _make_cell(pair: Row) -> HeatMapCell:
+    value = pair["statistic"]
+    names = f"{pair['a']} and {pair['b']}"
+    if value is None:
+        return HeatMapCell(None, "n/a", f"{names}: {pair['reason']}")
+    text = f"{round(value, 2) + 0:.2f}"  # Adding 0 turns -0.0 into 0.0.
+    if pair["significant"]:
+        text += "*"
+    interval = format_interval(value, pair["low"], pair["high"])
+    tooltip = f"{names}: {interval}, corrected p {pair['p_adjusted']:.2g}, n {pair['n']:,}"
+    return HeatMapCell(value, text, tooltip, bold=pair["significant"])

@@ -1,6 +1,7 @@
+// Sorts the tables of a report, and opens a layer to show its neurons.
 "use strict";
 
-function make(tag, properties, ...children) {
+function createElement(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   element.append(...children);
   return element;
@@ -23,35 +24,37 @@ function sortBy(heading) {
   table.tBodies[0].append(...rows.map(([, row]) => row));
 }
 
+// Draws a square for each neuron. `choice` is the position of the criterion that colours them, or -1 for activity.
+// The letters in `layer.states` and `layer.shares` are explained in layer_table.py.
 function neuronView(data, layer, choice) {
   const states = { a: ["", "active"], m: ["m", data.reference ? "missed by this suite" : "not active"], n: ["never", "never active"] };
-  const share = (marks, at) => (marks.charCodeAt(at) - 97) / 20;
-  const grid = make("div", { className: "grid" });
-  const key = make("p", { className: "key" });
-  const readout = make("p", { className: "muted" }, "Point at a neuron, or tap it.");
-  [...layer.states].forEach((state, at) => {
-    const mark = make("i", { className: choice < 0 ? states[state][0] : "" });
-    if (choice >= 0) mark.style.setProperty("--v", share(layer.shares[choice], at) || 0);
-    mark.dataset.at = at;
+  const share = (marks, neuron) => (marks.charCodeAt(neuron) - 97) / 20;
+  const grid = createElement("div", { className: "grid" });
+  const key = createElement("p", { className: "key" });
+  const readout = createElement("p", { className: "muted" }, "Point at a neuron, or tap it.");
+  [...layer.states].forEach((state, neuron) => {
+    const mark = createElement("i", { className: choice < 0 ? states[state][0] : "" });
+    if (choice >= 0) mark.style.setProperty("--v", share(layer.shares[choice], neuron) || 0);
+    mark.dataset.neuron = neuron;
     grid.append(mark);
   });
   grid.onpointerover = ({ target }) => {
-    const at = target.dataset.at;
-    if (at === undefined) return;
-    const values = data.criteria.flatMap((label, c) => layer.shares[c] ? `${label} ${Math.round(100 * share(layer.shares[c], at))}%` : []);
-    readout.textContent = `Neuron ${at}: ${[states[layer.states[at]][1], ...values].join(", ")} (in steps of 5%)`;
+    const neuron = target.dataset.neuron;
+    if (neuron === undefined) return;
+    const values = data.criteria.flatMap((label, criterion) => layer.shares[criterion] ? `${label} ${Math.round(100 * share(layer.shares[criterion], neuron))}%` : []);
+    readout.textContent = `Neuron ${neuron}: ${[states[layer.states[neuron]][1], ...values].join(", ")} (in steps of 5%)`;
   };
   const lists = [];
   for (const [letter, [className, words]] of choice < 0 ? Object.entries(states) : []) {
-    const members = [...layer.states].flatMap((state, at) => (state === letter ? at : []));
-    if (members.length) key.append(make("span", {}, make("i", { className }), `${words} (${members.length})`));
+    const members = [...layer.states].flatMap((state, neuron) => (state === letter ? neuron : []));
+    if (members.length) key.append(createElement("span", {}, createElement("i", { className }), `${words} (${members.length})`));
     if (members.length && letter !== "a") {
       const more = members.length > 40 ? ` and ${members.length - 40} more` : "";
-      lists.push(make("p", {}, `${words[0].toUpperCase()}${words.slice(1)}: ${members.slice(0, 40).join(", ")}${more}`));
+      lists.push(createElement("p", {}, `${words[0].toUpperCase()}${words.slice(1)}: ${members.slice(0, 40).join(", ")}${more}`));
     }
   }
   if (choice >= 0) key.append("The stronger the blue, the more of the neuron is covered.");
-  if (layer.states.length < layer.count) lists.push(make("p", {}, `The first ${layer.states.length} of ${layer.count} neurons.`));
+  if (layer.states.length < layer.count) lists.push(createElement("p", {}, `The first ${layer.states.length} of ${layer.count} neurons.`));
   return [grid, key, ...lists, readout];
 }
 
@@ -59,12 +62,12 @@ function openLayer(button) {
   const data = JSON.parse(document.getElementById("neurons").textContent);
   const layer = data.layers[button.dataset.layer];
   const row = button.closest("tr");
-  const view = make("div", {});
-  const select = make("select", {}, ...["activity", ...data.criteria].map((label) => make("option", {}, label)));
+  const view = createElement("div", {});
+  const select = createElement("select", {}, ...["activity", ...data.criteria].map((label) => createElement("option", {}, label)));
   select.onchange = () => view.replaceChildren(...neuronView(data, layer, select.selectedIndex - 1));
   select.onchange();
-  const panel = make("div", { className: "panel" }, make("label", {}, "Colour by", select), view);
-  row.after(make("tr", { className: "neurons" }, make("td", { colSpan: row.cells.length }, panel)));
+  const panel = createElement("div", { className: "panel" }, createElement("label", {}, "Colour by", select), view);
+  row.after(createElement("tr", { className: "neurons" }, createElement("td", { colSpan: row.cells.length }, panel)));
   button.setAttribute("aria-expanded", "true");
 }
 

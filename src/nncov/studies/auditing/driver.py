@@ -89,7 +89,7 @@ def audit(
     undefined = {chosen[at].label: reason for at, reason in reasons.items()}
     result = _judged(extractor, bank, stock, suites, size, orders, undefined, warnings, rng)
     if out is not None:
-        result._shown().write(Path(out), "audit")
+        result._presentation.write(Path(out), "audit")
         write_text(Path(out, "audit.json"), json_text(result.to_dict()))
     write_page(result._page, html, out)
     return result

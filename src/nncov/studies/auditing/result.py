@@ -1,93 +1,148 @@
-"""What an audit found, and how it is shown."""
+"""The result of an audit, with its summary, its figure and its HTML page."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from nncov.errors import format_count
-from nncov.reports import plates
-from nncov.reports.charts import Figure
+from nncov.reports.charts import Figure, HeatMap, HeatMapCell, IntervalPlot
 from nncov.reports.notebook import framed
-from nncov.reports.pages import study_page
-from nncov.reports.plates import Tile
 from nncov.reports.summary import Section, Summary
-from nncov.results import to_json_dict
+from nncov.results import JSON_FORMAT, BaseResult, data_frame, notebook_html, to_json_dict, warnings_to_json
 from nncov.studies.auditing.judging import INFLATED, TARGETS, Entry
-from nncov.studies.presentation import Presentation, with_interval
+from nncov.studies.presentation import Presentation, format_interval
 
-_LEAD = (
+if TYPE_CHECKING:
+    import pandas as pd
+
+_INTRODUCTION = (
     "Kendall's tau between a suite's value and the failures, and kinds of failure, that it finds. The 95% intervals "
     "are over suites drawn from this data. APFD is for the order in which the criterion would pick inputs."
 )
+_CAPTION = (
+    "First: how each criterion, and each control, follows failures. Second: what filling up half a suite with "
+    f"junk earns, as a share of what fresh inputs earn. From {INFLATED:.0%} it inflates. Where fresh inputs "
+    "earn nothing, 'up' marks junk that does."
+)
+# The key of each correlation in an entry, and its name in the figure.
+_CORRELATION_NAMES = {"failures": "failures", "kinds": "kinds of failure", "beyond": "both, beyond counting inputs"}
 
 
 @dataclass(frozen=True, eq=False)
-class Audit:
+class Audit(BaseResult):
+    """How well each criterion follows the failures of one model, as `nncov.audit` finds it.
+
+    Args:
+        model: The model's name.
+        inputs: The number of distinct labelled inputs that the suites were drawn from.
+        failures: How many of those inputs the model gets wrong.
+        size: The number of inputs in each suite.
+        criteria: The correlations, the APFD, the inflation by junk and the verdict of each criterion, the best first.
+        controls: The same correlations for simple measures that a criterion should beat.
+        apfd: The APFD of the control orders.
+        recommended: The label of the best useful criterion, or None if none is useful.
+        recommendation: The advice, in sentences.
+        suites: For each suite, what it found, its controls, and each criterion's value.
+        warnings: Reasons to distrust the result.
+
+    Example:
+        >>> audit = nncov.audit(model, "test.npz", train="train.npz")  # doctest: +SKIP
+        >>> audit.to_frame()[["label", "failures", "verdict"]]  # doctest: +SKIP
+    """
+
     model: str
     inputs: int
-    """The distinct labelled ones."""
     failures: int
     size: int
     criteria: tuple[Entry, ...] = field(repr=False)
-    """The best first."""
     controls: tuple[Entry, ...] = field(repr=False)
     apfd: Mapping[str, Any] = field(repr=False)
     recommended: str | None
     recommendation: tuple[str, ...] = field(repr=False)
     suites: tuple[Mapping[str, Any], ...] = field(repr=False)
-    """What each found, its controls, and each criterion's value."""
     warnings: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as plain values, as `--json` writes it."""
-        return to_json_dict({"format": 1, **vars(self)})
+        """Return the result as plain values, as `--json` writes it."""
+        values = {
+            "format": JSON_FORMAT,
+            "model": self.model,
+            "inputs": self.inputs,
+            "failures": self.failures,
+            "size": self.size,
+            "criteria": self.criteria,
+            "controls": self.controls,
+            "apfd": self.apfd,
+            "recommended": self.recommended,
+            "recommendation": self.recommendation,
+            "suites": self.suites,
+            **warnings_to_json(self.warnings),
+        }
+        return to_json_dict(values)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a row for each criterion, with its three correlations, its APFD and its verdict."""
+        rows = [
+            [entry["label"], *(entry[key]["value"] for key in _CORRELATION_NAMES), entry["apfd"], entry["verdict"]]
+            for entry in self.criteria
+        ]
+        return data_frame(rows, ["label", *_CORRELATION_NAMES, "apfd", "verdict"])
 
     def _outline(self) -> Summary:
-        def line(entry: Entry, apfd: float | None, *rest: str) -> list[str]:
-            taus = (with_interval(**entry[target]) for target in TARGETS)
-            return [entry["label"], *taus, "" if apfd is None else f"{apfd:.2f}", *rest]
-
-        lines = [
-            line(
-                c, c["apfd"], ", ".join(kind for kind, junk in c["inflation"].items() if junk["inflates"]), c["verdict"]
-            )
-            for c in self.criteria
-        ]
-        lines += [line(c, self.apfd["gini"] if "gini" in c["label"] else None, "", "control") for c in self.controls]
+        rows = []
+        for entry in self.criteria:
+            inflated_by = ", ".join(kind for kind, junk in entry["inflation"].items() if junk["inflates"])
+            rows.append([*_format_entry(entry, entry["apfd"]), inflated_by, entry["verdict"]])
+        for entry in self.controls:
+            apfd = self.apfd["gini"] if "gini" in entry["label"] else None
+            rows.append([*_format_entry(entry, apfd), "", "control"])
         titles = ["criterion", "failures", "kinds of failure", "APFD", "inflated by", "verdict"]
         subtitle = (
-            f"{format_count(len(self.suites), 'suite')} of {self.size:,}, drawn from {format_count(self.inputs, 'input')} "
-            f"with {format_count(self.failures, 'failure')}"
+            f"{format_count(len(self.suites), 'suite')} of {self.size:,}, "
+            f"drawn from {format_count(self.inputs, 'input')} with {format_count(self.failures, 'failure')}"
         )
-        table = Section("The criteria", [_LEAD], titles, lines, [1, 2, 3])
-        sections = [table, Section("Recommendation", self.recommendation)]
+        sections = [
+            Section("The criteria", [_INTRODUCTION], titles, rows, [1, 2, 3]),
+            Section("Recommendation", self.recommendation),
+        ]
         return Summary(f"Audit of {self.model}", subtitle, sections, self.warnings)
 
-    def _shown(self) -> Presentation:
+    @cached_property
+    def _presentation(self) -> Presentation:
         entries = [*self.criteria, *self.controls]
-        names = {"failures": "failures", "kinds": "kinds of failure", "beyond": "both, beyond counting inputs"}
-        series = {name: {e["label"]: list(e[key].values()) for e in entries} for key, name in names.items()}
-        taus = plates.intervals("Kendall's tau", [e["label"] for e in entries], series, (-1, -0.5, 0, 0.5, 1))
-        tiles = {(c["label"], kind): _tile(junk) for c in self.criteria for kind, junk in c["inflation"].items()}
-        rows, kinds = (list(dict.fromkeys(key[at] for key in tiles)) for at in (0, 1))
-        caption = (
-            "Left: how each criterion, and each control, follows failures. Right: what filling up half a suite with "
-            f"junk earns, as a share of what fresh inputs earn. From {INFLATED:.0%} it inflates. Where fresh inputs "
-            "earn nothing, 'up' marks junk that does."
-        )
-        figure = Figure("audit", "The evidence", caption, plates=[taus, plates.matrix("Junk", rows, kinds, tiles)])
-        return Presentation(figures=[figure], tables={"suites": self.suites})
+        correlations = {
+            name: {entry["label"]: (entry[key]["value"], entry[key]["low"], entry[key]["high"]) for entry in entries}
+            for key, name in _CORRELATION_NAMES.items()
+        }
+        junk_cells = {
+            (entry["label"], kind): _make_junk_cell(junk)
+            for entry in self.criteria
+            for kind, junk in entry["inflation"].items()
+        }
+        charts = (IntervalPlot("Kendall's tau", correlations), HeatMap("Junk", junk_cells))
+        return Presentation(figures=[Figure("audit", "The evidence", _CAPTION, charts)], tables={"suites": self.suites})
 
     def _page(self) -> str:
-        outline = self._outline()
-        head = Summary(outline.title, outline.subtitle, outline.sections[::-1], outline.warnings)
-        return study_page("audit", head, self._shown().figures)
-
-    def _repr_html_(self) -> str:
-        return framed(self._page())
+        # A page is read from its top and a terminal from its end, so here the recommendation comes first.
+        summary = self._outline()
+        return self._presentation.render_page("audit", replace(summary, sections=summary.sections[::-1]))
 
 
-def _tile(junk: Entry) -> Tile:
-    if (ratio := junk["ratio"]) is None:
-        return Tile(-1 if junk["inflates"] else None, "up" if junk["inflates"] else "n/a", strong=junk["inflates"])
-    return Tile(-min(1, max(0, ratio)), f"{ratio:.0%}" if abs(ratio) < 10 else f"{ratio:.0f}x", strong=junk["inflates"])
+@notebook_html.register
+def _audit_html(audit: Audit) -> str:
+    return framed(audit._page())
+
+
+def _format_entry(entry: Entry, apfd: float | None) -> list[str]:
+    correlations = [format_interval(**entry[target]) for target in TARGETS]
+    return [entry["label"], *correlations, "" if apfd is None else f"{apfd:.2f}"]
+
+
+def _make_junk_cell(junk: Entry) -> HeatMapCell:
+    """Show what one kind of junk earns against fresh inputs. The more it earns, the more orange the cell."""
+    ratio = junk["ratio"]
+    if ratio is None:
+        return HeatMapCell(-1, "up", bold=True) if junk["inflates"] else HeatMapCell(None, "n/a")
+    text = f"{ratio:.0%}" if abs(ratio) < 10 else f"{ratio:.0f}x"
+    return HeatMapCell(-min(1, max(0, ratio)), text, bold=junk["inflates"])

@@ -1,4 +1,4 @@
-"""The three analyses of Dong et al., and three that check them, from the study's rows alone."""
+"""Computes the three analyses of Dong et al., and three that check them, from the study's rows alone."""
 
 import itertools
 import re
@@ -9,22 +9,28 @@ import numpy as np
 
 from nncov.reports.charts import Figure
 from nncov.reports.summary import Section
-from nncov.reports.text import number, share_text
+from nncov.reports.text import format_number, format_share
 from nncov.studies.dong.grid import BASE
-from nncov.studies.matrices import MARKED, Recipe, heat_map
-from nncov.studies.presentation import Presentation, grouped
+from nncov.studies.matrices import CorrelationTest, correlation_heat_map, heat_map_caption
+from nncov.studies.presentation import Presentation, group_rows
 from nncov.studies.table import Row
 
-ALL, FIT = "all", "above the floor"
-Values = dict[tuple[str, str], Any]
-"""Of one model, by kind and metric."""
+# Every analysis is made on all models, and again on those whose accuracy reaches the floor.
+ALL_MODELS = "all"
+ABOVE_FLOOR = "above the floor"
+
+ModelValues = dict[tuple[str, str], Any]
+"""The values of one model, by kind and metric."""
 
 
 class Analysis(NamedTuple):
+    """A set of correlation matrices over one of the two wide tables."""
+
     title: str
     table: str
-    sides: Sequence[tuple[str, str]]
-    """The kinds of column on the two sides of each of its matrices."""
+    """Either "models" or "retrainings"."""
+    matrices: Sequence[tuple[str, str]]
+    """For each matrix, the kind of column in its rows and the kind in its columns."""
     by_attack: bool = False
 
 
@@ -45,7 +51,7 @@ ANALYSES = {
         "retrainings",
         [("coverage_gain", "robustness_gain"), ("coverage_gain", "attack"), ("robustness_gain", "attack")],
     ),
-    # Pooled, the gains may only tell the three attacks apart.
+    # When the attacks are pooled, the gains may only tell the three attacks apart.
     "attacks": Analysis(
         "Both gains, within each attack", "retrainings", [("coverage_gain", "robustness_gain")], by_attack=True
     ),
@@ -55,7 +61,7 @@ ANALYSES = {
         [("coverage_gain", "defence"), ("robustness_gain", "defence")],
     ),
 }
-_LEAD = (
+_INTRODUCTION = (
     "Coverage against robustness, with a row for each model. A pair holds if its corrected p is under 0.05 and its "
     "interval, from resampling whole architectures, leaves out 0. The Lipschitz bound is a log10, and lower is more "
     "robust; for the other metrics higher is."
@@ -63,137 +69,188 @@ _LEAD = (
 
 
 def present(rows: Sequence[Row], method: str) -> Presentation:
-    tables = _wide(rows)
-    pairs = [pair for name in ANALYSES for pair in _analysis(name, tables, Recipe(method))]
-    flagged = [
-        [row["model"], row["variant"], share_text(row["model.accuracy"]), share_text(row["model.floor"])]
-        for row in tables["models"]
-        if row["below_floor"]
-    ]
-    floor = Section("Below the floor", (), ["model", "variant", "accuracy", "floor"], flagged, [2, 3])
+    """Run every analysis with the given method of correlation, and describe its tables and heat maps."""
+    tables = _build_wide_tables(rows)
+    test = CorrelationTest(method)
+    pairs = [pair for name, analysis in ANALYSES.items() for pair in _run_analysis(name, tables[analysis.table], test)]
     return Presentation(
-        [_overview(pairs), floor],
-        list(_figures(pairs, method)),
+        [_overview_section(pairs), _below_floor_section(tables["models"])],
+        _build_figures(pairs, method),
         {**tables, "pairs": pairs},
-        [_models(tables["models"])],
+        [_model_section(tables["models"])],
     )
 
 
-def _wide(rows: Sequence[Row]) -> dict[str, list[dict[str, Any]]]:
-    """A row for each model, and one for each base model and attack. Columns are named kind.metric."""
-    values: dict[tuple[str, str], Values] = {}
-    heads: dict[tuple[str, str], dict[str, Any]] = {}
-    for row in sorted(rows, key=lambda row: row["variant"] != BASE):
-        key = row["model"], row["variant"]
-        heads[key] = {name: row[name] for name in ("model", "family", "data", "variant")}
-        values.setdefault(key, {})[row["kind"], row["metric"]] = row["value"]
-    order = {name: at for at, name in enumerate(dict.fromkeys(row["model"] for row in rows))}
-
-    def columns(own: Values, *kinds: str) -> dict[str, Any]:
-        return {f"{kind}.{metric}": value for (kind, metric), value in own.items() if kind in kinds}
-
-    def below(own: Values) -> bool:
-        accuracy, floor = own.get(("model", "accuracy")), own.get(("model", "floor"))
-        return accuracy is not None and floor is not None and accuracy < floor
-
-    models, retrainings = [], []
-    for key in sorted(values, key=lambda key: order[key[0]]):
-        own, base = values[key], values.get((key[0], BASE), {})
-        if measured := columns(own, "model", "coverage", "robustness"):
-            models.append({**heads[key], "below_floor": below(own), **measured})
-        if key[1] != BASE:
-            gains = {
-                **_differences("coverage_gain", base, "coverage", base, f"coverage with {key[1]}"),
-                **_differences("robustness_gain", base, "robustness", own, "robustness"),
-                **_differences("coverage_change", base, "coverage", own, "coverage"),
-            }
-            rest = columns(own, "attack", "defence")
-            retrainings.append({**heads[key], "below_floor": below(own) or below(base), **gains, **rest})
-    return {"models": _filled(models), "retrainings": _filled(retrainings)}
+def _build_wide_tables(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Make a table with a row for each model, and one with a row for each retraining. Columns are named kind.metric."""
+    models = []
+    retrainings = []
+    for model_rows in group_rows(rows, "model").values():
+        base_first = sorted(model_rows, key=lambda row: row["variant"] != BASE)
+        base = _index_values([row for row in model_rows if row["variant"] == BASE])
+        for (variant,), variant_rows in group_rows(base_first, "variant").items():
+            values = _index_values(variant_rows)
+            names = {key: variant_rows[-1][key] for key in ("model", "family", "data", "variant")}
+            measured = _select_columns(values, "model", "coverage", "robustness")
+            if measured:
+                models.append({**names, "below_floor": _is_below_floor(values), **measured})
+            if variant != BASE:
+                retrainings.append(
+                    {
+                        **names,
+                        "below_floor": _is_below_floor(values) or _is_below_floor(base),
+                        **_subtract("coverage_gain", base, "coverage", base, f"coverage with {variant}"),
+                        **_subtract("robustness_gain", base, "robustness", values, "robustness"),
+                        **_subtract("coverage_change", base, "coverage", values, "coverage"),
+                        **_select_columns(values, "attack", "defence"),
+                    }
+                )
+    return {"models": _fill_missing_columns(models), "retrainings": _fill_missing_columns(retrainings)}
 
 
-def _differences(name: str, before: Values, kind: str, after: Values, later_kind: str) -> dict[str, Any]:
-    pairs = {metric: (old, after.get((later_kind, metric))) for (own, metric), old in before.items() if own == kind}
-    return {f"{name}.{metric}": None if None in (old, new) else new - old for metric, (old, new) in pairs.items()}
+def _index_values(rows: Sequence[Row]) -> ModelValues:
+    return {(row["kind"], row["metric"]): row["value"] for row in rows}
 
 
-def _filled(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _select_columns(values: ModelValues, *kinds: str) -> dict[str, Any]:
+    return {f"{kind}.{metric}": value for (kind, metric), value in values.items() if kind in kinds}
+
+
+def _is_below_floor(values: ModelValues) -> bool:
+    accuracy = values.get(("model", "accuracy"))
+    floor = values.get(("model", "floor"))
+    return accuracy is not None and floor is not None and accuracy < floor
+
+
+def _subtract(name: str, before: ModelValues, kind_before: str, after: ModelValues, kind_after: str) -> dict[str, Any]:
+    """Return the change in each metric from `before` to `after`, in columns named name.metric."""
+    changes = {}
+    for (kind, metric), old in before.items():
+        if kind == kind_before:
+            new = after.get((kind_after, metric))
+            changes[f"{name}.{metric}"] = None if old is None or new is None else new - old
+    return changes
+
+
+def _fill_missing_columns(rows: Sequence[Row]) -> list[Row]:
     columns = list(dict.fromkeys(key for row in rows for key in row))
     return [{key: row.get(key) for key in columns} for row in rows]
 
 
-def _analysis(name: str, tables: dict[str, list[dict[str, Any]]], recipe: Recipe) -> Iterator[dict[str, Any]]:
-    rows, sides = tables[ANALYSES[name].table], ANALYSES[name].sides
-    for (data,), of_data in grouped(rows, "data").items():
-        for part, own in _parts(of_data, ANALYSES[name].by_attack):
-            fit = [row for row in own if not row["below_floor"]]
-            for subset, some in {ALL: own, **({FIT: fit} if 0 < len(fit) < len(own) else {})}.items():
-                columns = {key: np.array([row[key] for row in some], float) for key in _measured(some)}
-                for kinds in sides:
-                    first, second = ([key for key in columns if key.partition(".")[0] == kind] for kind in kinds)
-                    wanted = _wanted(first, second)
-                    about = {"analysis": name, "data": data, "family": None, "variant": None, **part, "models": subset}
-                    yield from ({**about, **p} for p in recipe.pairs(columns, wanted, [row["model"] for row in some]))
+def _measured_columns(rows: Sequence[Row]) -> list[str]:
+    if not rows:
+        return []
+    return [column for column in rows[0] if "." in column and column != "model.floor"]
 
 
-def _parts(rows: list[Row], by_attack: bool) -> list[tuple[Row, list[Row]]]:
-    """Each attack's rows; or all rows, and each family's."""
-    key = "variant" if by_attack else "family"
-    parts: list[tuple[Row, list[Row]]] = [({key: value}, own) for (value,), own in grouped(rows, key).items()]
-    return parts if by_attack else [({}, rows), *(parts if len(parts) > 1 else [])]
+def _kind_of(column: str) -> str:
+    return column.partition(".")[0]
 
 
-def _wanted(first: list[str], second: list[str]) -> list[tuple[str, str]]:
-    return list(itertools.combinations(first, 2) if first == second else itertools.product(first, second))
-
-
-def _overview(pairs: Sequence[Row]) -> Section:
-    lines = []
-    main = [pair for pair in pairs if pair["analysis"] == "coverage" and pair["family"] is None]
-    for (data, subset), own in grouped(main, "data", "models").items():
-        known = [pair for pair in own if pair["statistic"] is not None]
-        top = max(known, key=lambda pair: abs(pair["statistic"]), default=None)
-        middle = float(np.median([abs(pair["statistic"]) for pair in known])) if known else None
-        strongest = f"{_short(top['a'])} and {_short(top['b'])}, {top['statistic']:+.2f}" if top else ""
-        holding = f"{sum(pair['significant'] for pair in own)} of {len(known)}"
-        lines.append([data, subset, str(max(p["n"] for p in own)), holding, number(middle), strongest])
-    return Section(
-        "", [_LEAD], ["data", "models", "n", "pairs that hold", "median size", "strongest"], lines, [2, 3, 4]
-    )
-
-
-def _figures(pairs: Sequence[Row], method: str) -> Iterator[Figure]:
-    caption = f"{method.capitalize()}'s correlation. {MARKED}"
-    used: set[str] = set()
-    for (name, data, subset), own in grouped(pairs, "analysis", "data", "models").items():
-        for by_family in (False, True) if name == "coverage" else (False,):
-            chosen = [{**pair, "title": _title(pair)} for pair in own if (pair["family"] is not None) == by_family]
-            drawn = [heat_map(title, some, _short) for (title,), some in grouped(chosen, "title").items()]
-            stem = re.sub(r"[^a-z0-9]+", "-", f"{name} {data}".lower())[:60] + "-families" * by_family
-            stem += "-above-floor" * (subset == FIT)
-            stem += f"-{len(used)}" * (stem in used)
-            if drawn:
-                used.add(stem)
-                where = f"{data}{', by family' * by_family}{f', {FIT}' * (subset == FIT)}"
-                yield Figure(stem, f"{ANALYSES[name].title}: {where}", caption, plates=drawn)
-
-
-def _title(pair: Row) -> str:
-    """Of its matrix, which must say what it shows when it stands alone in a file."""
-    where = ", ".join(filter(None, [pair["data"], pair["family"], pair["variant"], FIT * (pair["models"] == FIT)]))
-    sides = " and ".join(pair[side].partition(".")[0].replace("_", " ") for side in "ab")
-    return where if pair["analysis"] == "coverage" else f"{where}: {sides}"
-
-
-def _measured(rows: Sequence[Row]) -> list[str]:
-    return [key for key in rows[0] if "." in key and key != "model.floor"] if rows else []
-
-
-def _short(column: str) -> str:
+def _metric_of(column: str) -> str:
     return column.partition(".")[2]
 
 
-def _models(models: Sequence[Row]) -> Section:
-    keys = _measured(models)
-    lines = [[row["model"], row["variant"], *(number(row[key], "") for key in keys)] for row in models]
-    return Section("The models", (), ["model", "variant", *map(_short, keys)], lines, range(2, len(keys) + 2))
+def _run_analysis(name: str, rows: Sequence[Row], test: CorrelationTest) -> Iterator[Row]:
+    """Yield a row for each pair of columns in each matrix of an analysis, on each subset of the table."""
+    analysis = ANALYSES[name]
+    for description, subset in _split_table(rows, analysis.by_attack):
+        columns = {column: np.array([row[column] for row in subset], float) for column in _measured_columns(subset)}
+        # The variants of one architecture are not independent, so they are resampled together.
+        clusters = [row["model"] for row in subset]
+        for row_kind, column_kind in analysis.matrices:
+            first = [column for column in columns if _kind_of(column) == row_kind]
+            second = [column for column in columns if _kind_of(column) == column_kind]
+            pairs = itertools.combinations(first, 2) if first == second else itertools.product(first, second)
+            for pair in test.test_pairs(columns, list(pairs), clusters):
+                yield {"analysis": name, **description, **pair}
+
+
+def _split_table(rows: Sequence[Row], by_attack: bool) -> Iterator[tuple[Row, list[Row]]]:
+    """Yield each subset of a table that is analysed, with the columns that describe it.
+
+    Each data set is split by attack, or else taken whole and split by family. A part that has models on both sides
+    of the accuracy floor is taken again without those below it.
+    """
+    key = "variant" if by_attack else "family"
+    for (data,), data_rows in group_rows(rows, "data").items():
+        parts = {value: part for (value,), part in group_rows(data_rows, key).items()}
+        if not by_attack:
+            parts = {None: data_rows, **parts} if len(parts) > 1 else {None: data_rows}
+        for value, part in parts.items():
+            description = {"data": data, "family": None, "variant": None, key: value}
+            yield {**description, "models": ALL_MODELS}, part
+            above_floor = [row for row in part if not row["below_floor"]]
+            if 0 < len(above_floor) < len(part):
+                yield {**description, "models": ABOVE_FLOOR}, above_floor
+
+
+def _overview_section(pairs: Sequence[Row]) -> Section:
+    """Say, for each data set, how many pairs of a criterion and a robustness metric hold, and how strongly."""
+    main_pairs = [pair for pair in pairs if pair["analysis"] == "coverage" and pair["family"] is None]
+    table = []
+    for (data, subset), group in group_rows(main_pairs, "data", "models").items():
+        defined = [pair for pair in group if pair["statistic"] is not None]
+        median_size = None
+        strongest = ""
+        if defined:
+            median_size = float(np.median([abs(pair["statistic"]) for pair in defined]))
+            top = max(defined, key=lambda pair: abs(pair["statistic"]))
+            strongest = f"{_metric_of(top['a'])} and {_metric_of(top['b'])}, {top['statistic']:+.2f}"
+        significant = f"{sum(pair['significant'] for pair in group)} of {len(defined)}"
+        model_count = max(pair["n"] for pair in group)
+        table.append([data, subset, str(model_count), significant, format_number(median_size), strongest])
+    titles = ["data", "models", "n", "pairs that hold", "median size", "strongest"]
+    return Section("", [_INTRODUCTION], titles, table, [2, 3, 4])
+
+
+def _below_floor_section(models: Sequence[Row]) -> Section:
+    table = [
+        [row["model"], row["variant"], format_share(row["model.accuracy"]), format_share(row["model.floor"])]
+        for row in models
+        if row["below_floor"]
+    ]
+    return Section("Below the floor", (), ["model", "variant", "accuracy", "floor"], table, [2, 3])
+
+
+def _model_section(models: Sequence[Row]) -> Section:
+    columns = _measured_columns(models)
+    table = [[row["model"], row["variant"], *(format_number(row[column], "") for column in columns)] for row in models]
+    titles = ["model", "variant", *map(_metric_of, columns)]
+    return Section("The models", (), titles, table, range(2, len(titles)))
+
+
+def _build_figures(pairs: Sequence[Row], method: str) -> list[Figure]:
+    """Make a figure for each analysis, data set and subset of models. Only coverage is also drawn by family."""
+    figures: dict[str, Figure] = {}
+    for (name, data, subset), group in group_rows(pairs, "analysis", "data", "models").items():
+        for by_family in (False, True):
+            chosen = [pair for pair in group if (pair["family"] is not None) == by_family]
+            if not chosen or (by_family and name != "coverage"):
+                continue
+            stem = re.sub(r"[^a-z0-9]+", "-", f"{name} {data}".lower())[:60]
+            title = f"{ANALYSES[name].title}: {data}"
+            if by_family:
+                stem += "-families"
+                title += ", by family"
+            if subset == ABOVE_FLOOR:
+                stem += "-above-floor"
+                title += f", {ABOVE_FLOOR}"
+            if stem in figures:
+                stem += f"-{len(figures)}"
+            matrices = group_rows([{**pair, "title": _matrix_title(pair)} for pair in chosen], "title")
+            charts = [correlation_heat_map(heading, matrix, _metric_of) for (heading,), matrix in matrices.items()]
+            figures[stem] = Figure(stem, title, heat_map_caption(method), charts)
+    return list(figures.values())
+
+
+def _matrix_title(pair: Row) -> str:
+    """Name the matrix that a pair belongs to. The name must say what it shows when it stands alone in a file."""
+    parts = [pair[key] for key in ("data", "family", "variant") if pair[key]]
+    if pair["models"] == ABOVE_FLOOR:
+        parts.append(ABOVE_FLOOR)
+    title = ", ".join(parts)
+    if pair["analysis"] == "coverage":
+        return title
+    kinds = f"{_kind_of(pair['a'])} and {_kind_of(pair['b'])}"
+    return f"{title}: {kinds.replace('_', ' ')}"

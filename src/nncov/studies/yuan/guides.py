@@ -7,12 +7,11 @@ import numpy as np
 
 from nncov.errors import NncovError
 from nncov.fuzzing.fuzzer import fuzz
-from nncov.reports import charts, plates
-from nncov.reports.charts import Figure
+from nncov.reports.charts import Figure, Interval, IntervalPlot
 from nncov.reports.summary import Section
 from nncov.runs.reference_fit import build_profile
 from nncov.studies.plan import Plan
-from nncov.studies.presentation import Presentation, grouped, with_interval
+from nncov.studies.presentation import Presentation, format_interval, group_rows
 from nncov.studies.statistics import mean_interval
 from nncov.studies.steps import about, criteria_of, opened, options_of, pool_of, subject_of
 from nncov.studies.table import Row
@@ -97,54 +96,72 @@ def fuzzed(
 
 
 def present(rows: Sequence[Row]) -> Presentation:
-    found = grouped(rows, "model", "guide", "metric")
-    summary: list[dict[str, Any]] = []
-    for (model, guide, metric), own in found.items():
-        control = {row["repeat"]: row["value"] for row in found.get((model, CONTROL, metric), ())}
-        ratios = [r["value"] / control[r["repeat"]] for r in own if control.get(r["repeat"]) and r["value"] is not None]
-        numbers = (*mean_interval([row["value"] for row in own]), *mean_interval(ratios))
-        # Student's interval over a few repeats can reach below 0, where no count or ratio lies.
-        ends = (number and max(0.0, number) for number in numbers)
-        columns = dict(zip(("mean", "low", "high", "ratio", "ratio_low", "ratio_high"), ends, strict=True))
-        summary.append({"model": model, "guide": guide, "metric": metric, "repeats": len(own), **columns})
-    lead = (
+    """Compare each guide with the control, in a table and a figure for each metric."""
+    summary = _compare_with_control(rows)
+    introduction = (
         "Distinct failures at one budget: the mean for no guide, and for each guide its ratio to that, with a 95% "
         "interval over the repeats. The margin is no coverage criterion, and shows what a guide can do."
     )
-    figures = [_figure(metric, summary) for metric in COMPARED]
-    return Presentation([_table(summary, "distinct_failures", "", lead)], figures, {"summary": summary}, _rest(summary))
+    details = [
+        _metric_section(summary, metric, name.capitalize())
+        for metric, name in COMPARED.items()
+        if metric != "distinct_failures"
+    ]
+    return Presentation(
+        [_metric_section(summary, "distinct_failures", "", [introduction])],
+        [_metric_figure(summary, metric) for metric in COMPARED],
+        {"summary": summary},
+        details,
+    )
 
 
-def _rest(summary: Sequence[Row]) -> list[Section]:
-    return [_table(summary, key, name.capitalize(), "") for key, name in COMPARED.items() if key != "distinct_failures"]
+def _compare_with_control(rows: Sequence[Row]) -> list[Row]:
+    """Average each metric over the repeats, and also its ratio to the control of the same repeat."""
+    groups = group_rows(rows, "model", "guide", "metric")
+    summary: list[Row] = []
+    for (model, guide, metric), group in groups.items():
+        control = {row["repeat"]: row["value"] for row in groups.get((model, CONTROL, metric), ())}
+        ratios = [
+            row["value"] / control[row["repeat"]]
+            for row in group
+            if control.get(row["repeat"]) and row["value"] is not None
+        ]
+        numbers = (*mean_interval([row["value"] for row in group]), *mean_interval(ratios))
+        # Student's interval over a few repeats can reach below 0, where no count or ratio lies.
+        clipped = [None if number is None else max(0.0, number) for number in numbers]
+        columns = dict(zip(("mean", "low", "high", "ratio", "ratio_low", "ratio_high"), clipped, strict=True))
+        summary.append({"model": model, "guide": guide, "metric": metric, "repeats": len(group), **columns})
+    return summary
 
 
-def _table(summary: Sequence[Row], metric: str, heading: str, lead: str) -> Section:
-    own = {(row["guide"], row["model"]): row for row in summary if row["metric"] == metric}
-    guides, models = (list(dict.fromkeys(key[at] for key in own)) for at in (0, 1))
-
-    def cell(guide: str, model: str) -> str:
-        if (row := own.get((guide, model))) is None:
-            return ""
-        if guide == CONTROL:
-            return with_interval(row["mean"], row["low"], row["high"], ".2f" if metric == "class_entropy" else ",.0f")
-        return with_interval(row["ratio"], row["ratio_low"], row["ratio_high"])
-
-    lines = [[guide, *(cell(guide, model) for model in models)] for guide in guides]
-    return Section(heading, [lead] * bool(lead), ["guide", *models], lines, range(1, len(models) + 1))
+def _metric_section(summary: Sequence[Row], metric: str, heading: str, lines: Sequence[str] = ()) -> Section:
+    """Tabulate the control's mean, and each guide's ratio to it, for each model."""
+    cells = {(row["guide"], row["model"]): _format_comparison(row) for row in summary if row["metric"] == metric}
+    guides = dict.fromkeys(guide for guide, _ in cells)
+    models = dict.fromkeys(model for _, model in cells)
+    table = [[guide, *(cells.get((guide, model), "") for model in models)] for guide in guides]
+    return Section(heading, lines, ["guide", *models], table, range(1, len(models) + 1))
 
 
-def _figure(metric: str, summary: Sequence[Row]) -> Figure:
-    drawn = []
-    for (model,), own in grouped(
-        [r for r in summary if r["metric"] == metric and r["guide"] != CONTROL], "model"
-    ).items():
-        changes = {
-            row["guide"]: tuple(None if row[k] is None else row[k] - 1 for k in ("ratio", "ratio_low", "ratio_high"))
-            for row in own
-        }
-        ends = [value for change in changes.values() for value in change if value is not None]
-        ticks = charts.ticks(max(-1, min([*ends, 0])), max([*ends, 0.1]))
-        drawn.append(plates.intervals(model, list(changes), {"change": changes}, ticks, "{:+.0%}".format))
+def _format_comparison(row: Row) -> str:
+    if row["guide"] != CONTROL:
+        return format_interval(row["ratio"], row["ratio_low"], row["ratio_high"])
+    return format_interval(row["mean"], row["low"], row["high"], ".2f" if row["metric"] == "class_entropy" else ",.0f")
+
+
+def _metric_figure(summary: Sequence[Row], metric: str) -> Figure:
+    """Plot each guide's change in a metric against the control, for each model."""
+    guide_rows = [row for row in summary if row["metric"] == metric and row["guide"] != CONTROL]
+    charts = []
+    for (model,), group in group_rows(guide_rows, "model").items():
+        changes = {row["guide"]: _ratio_to_change(row) for row in group}
+        ends = [end for change in changes.values() for end in change if end is not None]
+        limits = (min([*ends, 0]), max([*ends, 0.1]))
+        charts.append(IntervalPlot(model, {"": changes}, limits, "{:+.0%}".format))
     caption = "The change against no guide, with a 95% interval over the repeats."
-    return Figure(metric.replace("_", "-"), COMPARED[metric].capitalize(), caption, plates=drawn)
+    return Figure(metric.replace("_", "-"), COMPARED[metric].capitalize(), caption, charts)
+
+
+def _ratio_to_change(row: Row) -> Interval:
+    change, low, high = (None if row[key] is None else row[key] - 1 for key in ("ratio", "ratio_low", "ratio_high"))
+    return change, low, high
