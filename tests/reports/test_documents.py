@@ -57,6 +57,14 @@ def test_a_near_miss_does_not_look_like_the_limit():
     assert gate_text(Gate("nc", "fail-under", "share", 0.8, 0.799996)) == "nc is 79.9996%, below the required 80%"
 
 
+@pytest.mark.parametrize(
+    ("drop", "text"),
+    [(0.01, "fell by 1 point"), (-0.11, "rose by 11 points"), (0, "did not change")],
+)
+def test_a_drop_is_given_in_points(drop, text):
+    assert gate_text(Gate("nc", "max-drop", "share", 0.01, drop)) == f"nc {text}; it may fall by 1 point"
+
+
 def test_a_failed_gate_still_writes_everything(cli, demo, model_flags, tmp_path):
     outputs = [word for form in ("out", "html", "markdown", "junit", "json") for word in (f"--{form}", f"to/{form}")]
     gates = ["--fail-under", "nc=0.99", "--fail-under", "accuracy=0.9"]

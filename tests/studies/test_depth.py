@@ -130,3 +130,7 @@ def test_the_report(smoke, visit, width, scheme):
     page = visit(smoke[0] / "report.html", width, scheme)
     assert page.locator("#depth svg").count() == 12 and page.locator("#size-1 .band").count() > 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    label_colour = page.locator("#depth svg text").first.evaluate("text => getComputedStyle(text).fill")
+    assert label_colour == page.locator(".lead").first.evaluate("text => getComputedStyle(text).color")
+    assert (smoke[0] / "figures" / "depth.pdf").read_bytes().startswith(b"%PDF")
+    assert smoke[1].to_frame().shape[0] == len(smoke[1].rows) and smoke[1]._repr_html_().startswith("<iframe")

@@ -125,8 +125,8 @@ class Panel:
     """An `<svg>` element, without the title and the legend, that takes its colours from the page."""
     legend: Mapping[str, int]
     """The number of each series' colour, by its label."""
-    is_scalable: bool
-    """Whether the chart may shrink to fit. Charts with labelled rows keep their size and scroll."""
+    kind: str
+    """The class by which page.css sizes the chart: "line-chart", "heat-map" or "interval-plot"."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ Every public function imports this module, so it loads the templates only when a
 """
 
 import html
-from typing import TYPE_CHECKING
 
 from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessResult
 from nncov.capture.layer_list import LayerList
@@ -14,10 +13,7 @@ from nncov.reports.summary import Summary
 from nncov.results import notebook_html
 from nncov.runs.comparison import Diff
 from nncov.runs.run import Run
-
-if TYPE_CHECKING:
-    from nncov.selection.priority import Ranking
-    from nncov.selection.subset import Subset
+from nncov.selection.results import Ranking, Subset
 
 
 def framed(page: str) -> str:
@@ -50,11 +46,13 @@ def layers_html(layers: LayerList) -> str:
     return summary_html(summaries.layer_summary(layers))
 
 
-def ranking_html(ranking: "Ranking") -> str:
+@notebook_html.register
+def ranking_html(ranking: Ranking) -> str:
     return summary_html(summaries.ranking_summary(ranking))
 
 
-def subset_html(subset: "Subset") -> str:
+@notebook_html.register
+def subset_html(subset: Subset) -> str:
     return summary_html(summaries.subset_summary(subset))
 
 

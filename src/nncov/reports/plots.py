@@ -56,6 +56,8 @@ _UNDEFINED_CELL_COLOUR = "#dfe3e9"
 # Cells keep their colours on a dark page, so their text must not follow the page as TEXT_COLOUR does.
 _CELL_TEXT_COLOUR = "#111820"
 
+_PANEL_KINDS = {LineChart: "line-chart", HeatMap: "heat-map", IntervalPlot: "interval-plot"}
+
 _STYLE: dict[str, Any] = {
     "font.size": 11,
     "font.sans-serif": ["DejaVu Sans"],
@@ -107,7 +109,7 @@ def render_figure(figure: Figure, pdf: bool) -> RenderedFigure:
         svg = document.extract_panel(f"chart-{number}", canvas.boxes[number], chart.title)
         legend = {label: canvas.colour_number(label) for label in chart.series_labels if label}
         subtitle = chart.subtitle if isinstance(chart, LineChart) else ""
-        panels.append(Panel(chart.title, subtitle, svg, legend, is_scalable=isinstance(chart, LineChart)))
+        panels.append(Panel(chart.title, subtitle, svg, legend, _PANEL_KINDS[type(chart)]))
     return RenderedFigure(figure, document.to_file_text(figure.title), pdf_bytes, panels)
 
 

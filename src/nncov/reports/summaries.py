@@ -1,7 +1,6 @@
 """Builds the summaries of runs, diffs, layer lists, rankings and subsets."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,10 +25,7 @@ from nncov.reports.text import (
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.run import Run
-
-if TYPE_CHECKING:
-    from nncov.selection.priority import Ranking
-    from nncov.selection.subset import Subset
+from nncov.selection.results import Ranking, Subset
 
 MAX_ROWS = 10
 
@@ -168,7 +164,7 @@ def layer_summary(layers: LayerList) -> Summary:
     )
 
 
-def ranking_summary(ranking: "Ranking", max_rows: int = MAX_ROWS) -> Summary:
+def ranking_summary(ranking: Ranking, max_rows: int = MAX_ROWS) -> Summary:
     """List the first inputs of a ranking, and say how early it finds the failures."""
     first_rows = ranking.rows()[:max_rows]
     titles = [key for key in first_rows[0] if any(row[key] is not None for row in first_rows)]
@@ -197,7 +193,7 @@ def _format_cell(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def subset_summary(subset: "Subset") -> Summary:
+def subset_summary(subset: Subset) -> Summary:
     """Compare a minimised subset with the whole suite."""
     rows = [(row["label"], percent(row["value_before"]), percent(row["value"])) for row in subset.criteria]
     lines = []

@@ -66,6 +66,7 @@ class SvgDocument:
             "xmlns": "http://www.w3.org/2000/svg",
             "viewBox": self._root.attrib["viewBox"],
             "width": self._root.attrib["width"].removesuffix("pt"),
+            "height": self._root.attrib["height"].removesuffix("pt"),
             "role": "img",
             "font-family": "sans-serif",
         }
