@@ -116,7 +116,7 @@ Chart = LineChart | HeatMap | IntervalPlot
 
 
 @dataclass(frozen=True)
-class Panel:
+class ChartPanel:
     """One chart of a drawn figure, which an HTML page places on its own so that charts wrap on a narrow screen."""
 
     title: str
@@ -137,7 +137,7 @@ class RenderedFigure:
     svg: str
     pdf: bytes
     """This is empty unless a PDF was asked for."""
-    panels: Sequence[Panel]
+    panels: Sequence[ChartPanel]
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class Figure:
         return render_figure(self, pdf)
 
 
-def render_panels(charts: Sequence[Chart]) -> Sequence[Panel]:
+def render_panels(charts: Sequence[Chart]) -> Sequence[ChartPanel]:
     """Draw charts for an HTML page. Without any charts, matplotlib is not imported."""
     if not charts:
         return []

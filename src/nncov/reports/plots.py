@@ -27,12 +27,12 @@ from matplotlib.ticker import MaxNLocator
 from nncov.errors import escape_control_characters
 from nncov.reports.charts import (
     Chart,
+    ChartPanel,
     Figure,
     HeatMap,
     IntervalPlot,
     Line,
     LineChart,
-    Panel,
     RenderedFigure,
     format_tick,
 )
@@ -109,7 +109,7 @@ def render_figure(figure: Figure, pdf: bool) -> RenderedFigure:
         svg = document.extract_panel(f"chart-{number}", canvas.boxes[number], chart.title)
         legend = {label: canvas.colour_number(label) for label in chart.series_labels if label}
         subtitle = chart.subtitle if isinstance(chart, LineChart) else ""
-        panels.append(Panel(chart.title, subtitle, svg, legend, _PANEL_KINDS[type(chart)]))
+        panels.append(ChartPanel(chart.title, subtitle, svg, legend, _PANEL_KINDS[type(chart)]))
     return RenderedFigure(figure, document.to_file_text(figure.title), pdf_bytes, panels)
 
 
@@ -245,7 +245,7 @@ class _Canvas:
             self.tooltips[gid] = text
 
     def _draw_legend(self, labels: Sequence[str], columns: int, as_lines: bool) -> None:
-        dot_style = {} if as_lines else {"linestyle": "none", "marker": "o", "markersize": 7}
+        dot_style: dict[str, Any] = {} if as_lines else {"linestyle": "none", "marker": "o", "markersize": 7}
         handles = [Line2D([], [], **(self._line_style(label) | dot_style)) for label in labels]
         texts = [_shorten(label) for label in labels]
         self._figure.legend(handles, texts, loc="upper left", ncols=columns, frameon=False, borderaxespad=0.2)
@@ -275,11 +275,11 @@ class _Canvas:
         points = [(x, y) for x, y in line.points if y is not None and math.isfinite(y)]
         if not points:
             return []
-        style = self._line_style(line.label) | {"clip_on": False}
+        style: dict[str, Any] = self._line_style(line.label) | {"clip_on": False}
         marker = "o" if len(points) <= MAX_MARKERS and not line.forecast else "none"
         axes.plot(*np.transpose(points), marker=marker, gid="line", **style)
         if line.forecast:
-            dotted = style | {"linestyle": (0, (1.5, 1)), "marker": "o", "markevery": [0]}
+            dotted: dict[str, Any] = style | {"linestyle": (0, (1.5, 1)), "marker": "o", "markevery": [0]}
             axes.plot(*np.transpose([points[-1], line.forecast]), **dotted)
             points.append(line.forecast)
         if any(low < high for _, low, high in line.band):
