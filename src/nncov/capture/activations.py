@@ -1,4 +1,4 @@
-"""What capture hands to criteria."""
+"""Holds the neuron values that capture hands to criteria."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,18 +10,27 @@ from torch import Tensor
 T = TypeVar("T")
 
 FLOAT32_TOLERANCE = 1e-5
+"""Rounding alone can change a single-precision activation by this relative amount."""
 
 
 @dataclass(frozen=True, eq=False)
 class Activations:
-    """The neuron values of some inputs, one row per input, on the model's device."""
+    """Holds the neuron values of some inputs, with one row for each input, on the model's device.
+
+    A criterion receives these, and never sees the model.
+
+    Example:
+        >>> batch = Activations({"fc": torch.tensor([[1.0, -2.0], [0.5, 3.0]])})
+        >>> len(batch), batch.widths
+        (2, {'fc': 2})
+    """
 
     layers: Mapping[str, Tensor]
     """An (inputs, neurons) tensor for each layer that ran, in running order."""
     trace: Tensor | None = None
-    """(inputs, features): what surprise and region coverage compare."""
+    """The (inputs, features) vectors by which surprise and region coverage compare inputs."""
     outputs: Tensor | None = None
-    """(inputs, classes) logits, or None for a model without classes."""
+    """The (inputs, classes) logits, or None for a model without classes."""
     labels: Tensor | None = None
     """True classes where they are known, else -1. They only break results down by class."""
     indices: Tensor | None = None
@@ -31,22 +40,26 @@ class Activations:
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
-        return len(self._floats()[0]) if self._floats() else 0
+        tensors = self._float_tensors()
+        return len(tensors[0]) if tensors else 0
 
     @property
     def device(self) -> torch.device:
-        return self._floats()[0].device if self._floats() else torch.device("cpu")
+        """The device that holds the values."""
+        tensors = self._float_tensors()
+        return tensors[0].device if tensors else torch.device("cpu")
 
     @property
     def widths(self) -> dict[str, int]:
+        """The number of neurons in each layer."""
         return {name: values.shape[1] for name, values in self.layers.items()}
 
     @property
     def predicted(self) -> Tensor:
-        """The predicted class. Without classes, every input is in group 0."""
-        if self.outputs is None:
-            return torch.zeros(len(self), dtype=torch.long, device=self.device)
+        """The class with the highest logit, by which criteria group inputs. Without classes, it is always 0."""
         outputs = self.outputs
+        if outputs is None:
+            return torch.zeros(len(self), dtype=torch.long, device=self.device)
         return self.memo("predicted", lambda: outputs.argmax(1))
 
     @property
@@ -55,60 +68,83 @@ class Activations:
         return self.memo("finite", self._find_finite)
 
     def only_finite(self) -> "Activations":
+        """Return the activations of the inputs whose values are all finite."""
         # None stands for the batch itself, which must not refer to itself or it outlives its use.
-        rest = self.memo("only_finite", lambda: None if self.finite.all() else self.take(self.finite))
-        return self if rest is None else rest
+        subset = self.memo("only_finite", lambda: None if self.finite.all() else self.take(self.finite))
+        return self if subset is None else subset
 
     def take(self, rows: Tensor | slice) -> "Activations":
-        def pick(values: Tensor | None) -> Tensor | None:
-            return None if values is None else values[rows]
+        """Select some inputs.
 
+        Args:
+            rows: A slice, a tensor of row numbers, or a boolean mask.
+
+        Returns:
+            The activations of those inputs.
+        """
         layers = {name: values[rows] for name, values in self.layers.items()}
-        return Activations(
-            layers, pick(self.trace), pick(self.outputs), pick(self.labels), pick(self.indices), pick(self.decoded)
-        )
+        others = {name: values[rows] for name, values in self._optional_tensors().items()}
+        return Activations(layers, **others)
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Work that several criteria share is done once per batch."""
+        """Compute something once for this batch, however many criteria need it.
+
+        Args:
+            key: Identifies the value, and must include every parameter that it depends on.
+            compute: Is called the first time that `key` is asked for.
+
+        Returns:
+            What `compute` returned.
+        """
         if key not in self._memo:
             self._memo[key] = compute()
         value: T = self._memo[key]
         return value
 
     def fits(self, other: "Activations") -> bool:
-        """Whether both took the same path through the model, so that they can be joined."""
-        return self._form() == other._form()
+        """Return whether both took the same path through the model, so that they can be joined."""
+        return self.widths == other.widths and self._optional_shapes() == other._optional_shapes()
 
     @staticmethod
     def join(parts: Sequence["Activations"]) -> "Activations":
+        """Concatenate the activations of several batches.
+
+        Args:
+            parts: At least one batch. They must all fit each other, as `fits` tells.
+
+        Returns:
+            The activations of all their inputs, in order.
+        """
+        first = parts[0]
         if len(parts) == 1:
-            return parts[0]
+            return first
+        layers = {name: torch.cat([part.layers[name] for part in parts]) for name in first.layers}
+        others = {name: torch.cat([getattr(part, name) for part in parts]) for name in first._optional_tensors()}
+        return Activations(layers, **others)
 
-        def stacked(attribute: str) -> Tensor | None:
-            values = [getattr(part, attribute) for part in parts]
-            return None if values[0] is None else torch.cat(values)
+    def _optional_tensors(self) -> dict[str, Tensor]:
+        tensors = {
+            "trace": self.trace,
+            "outputs": self.outputs,
+            "labels": self.labels,
+            "indices": self.indices,
+            "decoded": self.decoded,
+        }
+        return {name: values for name, values in tensors.items() if values is not None}
 
-        layers = {name: torch.cat([part.layers[name] for part in parts]) for name in parts[0].layers}
-        return Activations(
-            layers, stacked("trace"), stacked("outputs"), stacked("labels"), stacked("indices"), stacked("decoded")
-        )
+    def _optional_shapes(self) -> dict[str, torch.Size]:
+        return {name: values.shape[1:] for name, values in self._optional_tensors().items()}
 
-    def _form(self) -> object:
-        extras = [
-            None if x is None else x.shape[1:]
-            for x in (self.trace, self.outputs, self.labels, self.indices, self.decoded)
-        ]
-        return self.widths, extras
-
-    def _floats(self) -> list[Tensor]:
-        return [x for x in (*self.layers.values(), self.trace, self.outputs) if x is not None]
+    def _float_tensors(self) -> list[Tensor]:
+        return [values for values in (*self.layers.values(), self.trace, self.outputs) if values is not None]
 
     def _find_finite(self) -> Tensor:
+        tensors = self._float_tensors()
         # A sum that is finite has no term that is not, and that is the usual case.
-        if self._floats() and torch.stack([values.sum().float() for values in self._floats()]).isfinite().all():
+        if tensors and torch.stack([values.sum().float() for values in tensors]).isfinite().all():
             return torch.ones(len(self), dtype=torch.bool, device=self.device)
-        # Zero times a finite number is zero, and times anything else NaN. Faster than isfinite.
+        # Zero times a finite number is zero, and times anything else NaN. This is faster than isfinite.
         total = torch.zeros(len(self), device=self.device)
-        for values in self._floats():
+        for values in tensors:
             total += (values * 0).sum(1)
         return total == 0

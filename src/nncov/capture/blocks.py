@@ -1,4 +1,4 @@
-"""Small batches suit the model and large ones suit the criteria, so batches are gathered into blocks."""
+"""Gathers batches into blocks, because small batches suit the model and large ones suit the criteria."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,16 +13,21 @@ from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.data.thumbnails import thumbnails_of
 
+# A block is complete once it has this many inputs, or this many neuron values.
 BLOCK_INPUTS = 1024
 BLOCK_VALUES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class ActivationBlock:
+    """Holds the activations of consecutive inputs, with what a run stores about each input."""
+
     activations: Activations
     indices: Tensor
     labels: Tensor
+    """The class of each input on the CPU, or -1 where it is unknown."""
     hashes: np.ndarray
+    """A hash of each input's content, which recognises the same input in another data set."""
     names: list[str | None]
     thumbnails: list[np.ndarray | None]
 
@@ -31,21 +36,29 @@ class ActivationBlock:
 
 
 class BlockBuffer:
+    """Collects small blocks, and joins them once they are large enough."""
+
     def __init__(self) -> None:
         self._parts: list[ActivationBlock] = []
-        self._inputs = 0
+        self._input_count = 0
 
     def add(self, part: ActivationBlock) -> Iterator[ActivationBlock]:
-        """The blocks that are complete now."""
+        """Add a part, and yield the blocks that it completes. Parts that ran different layers are never joined."""
         if self._parts and not self._parts[0].activations.fits(part.activations):
             yield from self.flush()
         self._parts.append(part)
-        self._inputs += len(part)
-        if self._inputs >= BLOCK_INPUTS or self._inputs * sum(part.activations.widths.values()) >= BLOCK_VALUES:
+        self._input_count += len(part)
+        if (
+            self._input_count >= BLOCK_INPUTS
+            or self._input_count * sum(part.activations.widths.values()) >= BLOCK_VALUES
+        ):
             yield from self.flush()
 
     def flush(self) -> Iterator[ActivationBlock]:
-        parts, self._parts, self._inputs = self._parts, [], 0
+        """Yield what is left as one block, if anything is."""
+        parts = self._parts
+        self._parts = []
+        self._input_count = 0
         if parts:
             yield ActivationBlock(
                 Activations.join([part.activations for part in parts]),
@@ -53,7 +66,7 @@ class BlockBuffer:
                 torch.cat([part.labels for part in parts]),
                 np.concatenate([part.hashes for part in parts]),
                 [name for part in parts for name in part.names],
-                [picture for part in parts for picture in part.thumbnails],
+                [thumbnail for part in parts for thumbnail in part.thumbnails],
             )
 
 
@@ -82,7 +95,9 @@ def iter_blocks(
         extractor.report_progress(stage, done + done_in_chunk, suite.estimate)
 
     on_progress(0)
-    for chunk in batches or extractor.batches(suite):
+    if batches is None:
+        batches = extractor.batches(suite)
+    for chunk in batches:
         for batch, activations in extractor.extract(chunk, on_progress):
             if not extractor.labels_are_usable(suite):
                 activations = replace(activations, labels=None)

@@ -1,4 +1,4 @@
-"""Runs batches through a model and returns the activations of its layers."""
+"""Runs batches through a model, and returns the activations of its layers. The package docstring has an overview."""
 
 import itertools
 import sys
@@ -11,35 +11,34 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
+from nncov.capture.axes import PROBE_ROWS, probe_shapes
+from nncov.capture.batches import choose_batch_size, group_by_length, restore_order
 from nncov.capture.collector import ActivationCollector
-from nncov.capture.plan import CapturePlan, TraceSite, find_trace, select
-from nncov.capture.probe import probe_shapes
-from nncov.capture.repeatability import PROBE_INPUTS, check_repeatable, depends_on_batch
-from nncov.capture.selection import CaptureSettings
+from nncov.capture.layer_output import LayerListener
+from nncov.capture.plan import CapturePlan, CaptureSettings, TraceSite, find_trace, select_layers
 from nncov.capture.suite_reader import SuiteReader
-from nncov.capture.text_batches import batches_by_length, restore_order
-from nncov.capture.tracer import ForwardTracer, Listener
+from nncov.capture.tracer import ForwardTracer
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, ResultWarning, command, format_count, format_list, option
 from nncov.models.loader import ModelLike, load_model
-from nncov.models.memory import OutOfMemory
 from nncov.models.onnx.module import OnnxModule
-from nncov.models.runner import ModelRunner
+from nncov.models.outputs import check_repeatable, depends_on_batch
+from nncov.models.runner import ModelRunner, OutOfMemory
 from nncov.results import warnings_from_json, warnings_to_json
 from nncov.tasks.base import ModelOutput
 from nncov.tasks.registry import Undecided, create_task, infer_task
 
-# The shape probe compares this many different inputs, if there are that many.
-_PROBE_ROWS = 3
+# `predict` checks on this many inputs that the model is deterministic.
+_REPEATABILITY_INPUTS = 16
 
 Extracted = tuple[Batch, Activations]
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """This is what `ActivationExtractor.predict` returns for a batch."""
+    """Holds what `ActivationExtractor.predict` returns for a batch."""
 
     outputs: Tensor
     """The task's decoded outputs on the CPU, with one row for each input."""
@@ -49,6 +48,8 @@ class Predictions:
 
 class ActivationExtractor:
     """Watches a `ModelRunner`'s forward passes, and returns each layer's activations and the task's outputs.
+
+    A chunk is as many inputs as the data was read in. The extractor cuts it into batches that suit the model.
 
     Example:
         extractor = ActivationExtractor(model, options)
@@ -79,9 +80,7 @@ class ActivationExtractor:
             self.task = create_task(loaded.task)
         self.runner = ModelRunner(loaded, options)
         self.reader = SuiteReader(self.runner, options)
-        self.tracer = ForwardTracer(
-            self.runner.module, self.settings.wants_module, self.settings.activations, self.settings.reduce
-        )
+        self.tracer = ForwardTracer(self.runner.module, self.settings)
         self.widths: dict[str, int] = {}
         """The number of neurons in every layer measured so far, in the order first seen."""
         self.trace: TraceSite | None = None
@@ -103,6 +102,7 @@ class ActivationExtractor:
 
     @property
     def plan(self) -> CapturePlan:
+        """What every pass measures. It exists once the first batch has been probed."""
         assert self._plan is not None, "No batch has been run yet."
         return self._plan
 
@@ -128,7 +128,7 @@ class ActivationExtractor:
 
     def needs_probe(self, batch: Batch) -> bool:
         """Return whether this batch can show more of the model's layout than the earlier ones did."""
-        return min(_PROBE_ROWS, len(batch)) > self._probed_rows
+        return min(PROBE_ROWS, len(batch)) > self._probed_rows
 
     def probe(self, batch: Batch) -> None:
         """Find the model's layers and their axes by trial passes on a few of these inputs, if that is still needed."""
@@ -137,26 +137,28 @@ class ActivationExtractor:
         fixed_size = self.runner.model.fixed_batch
         sample = batch
         if fixed_size or batch.inputs is None:  # Texts may be long, so only a few are encoded.
-            sample = batch.take(slice(fixed_size or _PROBE_ROWS))
+            sample = batch.take(slice(fixed_size or PROBE_ROWS))
         sample = self.runner.pad_to_fixed_size(self.runner.encode(sample))
         shapes = probe_shapes(self._forward, sample, may_compare=not fixed_size)
         if self._plan is None:
             module = self.runner.module
-            self.trace = self.trace or find_trace(module, self.settings, shapes)
-            plan = CapturePlan(shapes, select(module, self.settings, shapes), self.settings.reduce, self.trace)
+            if self.trace is None:
+                self.trace = find_trace(module, self.settings, shapes)
+            selection = select_layers(module, self.settings, shapes)
+            plan = CapturePlan(shapes, selection, self.settings.reduce, self.trace)
             if self.check_widths:
                 self.check_widths(plan.widths())
             self._plan = plan
         self._plan.shapes = shapes
-        self._probed_rows = min(_PROBE_ROWS, len(batch))
+        self._probed_rows = min(PROBE_ROWS, len(batch))
 
     def fast_batch_size(self) -> int | None:
         """Return a batch size that runs fast, or None if the model only takes the size that it was given."""
         if not self.plan.shapes.compared:
             return self.runner.model.fixed_batch
         module = self.runner.module
-        hidden_values = module.largest if isinstance(module, OnnxModule) else 1
-        return self.plan.batch_size(self.runner.device, hidden_values)
+        hidden_values = module.values_per_input if isinstance(module, OnnxModule) else 1
+        return choose_batch_size(self.plan, self.runner.device, hidden_values)
 
     def extract(
         self,
@@ -220,21 +222,21 @@ class ActivationExtractor:
         self, batch: Batch, collector: ActivationCollector, output: Any, decode: bool = False
     ) -> Activations | None:
         """Return the activations of a completed forward pass, or None if the batch has to be run again."""
-        if collector.padding.late and not self.plan.wait_for_masks:
+        if collector.padding.mask_came_late and not self.plan.wait_for_masks:
             self.plan.wait_for_masks = True
             return None
-        if collector.mixed or (len(batch) > 1 and self.plan.known_to_mix()):
-            collector.mixed = True
+        if collector.rows_were_mixed or (len(batch) > 1 and self.plan.layers_known_to_mix()):
+            collector.rows_were_mixed = True
             return None
         layers, trace = collector.finish()
         self._require_same_widths(layers, trace)
-        returned = ModelOutput(output, batch, self.tracer.ended_in_sigmoid)
+        model_output = ModelOutput(output, batch, self.tracer.ended_in_sigmoid)
         if isinstance(self.task, Undecided):
-            self.task = infer_task(returned)
-        logits = self.task.logits(returned)
+            self.task = infer_task(model_output)
+        logits = self.task.logits(model_output)
         decoded = None
         if decode:
-            decoded = self.task.decode(returned) if logits is None else logits
+            decoded = self.task.decode(model_output) if logits is None else logits
         if not layers and trace is None and logits is None:
             trace = torch.zeros(len(batch), 0, device=self.runner.device)  # This keeps count of the inputs.
         labels = None
@@ -264,25 +266,28 @@ class ActivationExtractor:
     def warnings(self) -> list[ResultWarning]:
         """Return everything seen so far that may make the results mislead."""
         model = self.runner.model
-        found = [*self.reader.warnings, *self.runner.preprocessor.warnings]
+        warnings = [*self.reader.warnings, *self.runner.warnings]
         if self.has_plan:
             # `predict` has shown that the model is deterministic, and has dealt with any dependence on the batch.
-            found += self.plan.warnings(include_unsteady=not self._checked_repeatable)
+            warnings += self.plan.warnings(include_unstable=not self._checked_repeatable)
         if self._truncated_texts:
             texts = format_count(len(self._truncated_texts), "text")
-            found.append(ResultWarning("texts-truncated", f"{texts} truncated to {model.encoder.max_length:,} tokens."))
-        found += self.reader.class_list_warnings(self.task.classes)
+            message = f"{texts} truncated to {model.encoder.max_length:,} tokens."
+            warnings.append(ResultWarning("texts-truncated", message))
+        warnings += self.reader.class_list_warnings(self.task.classes)
         if self.one_at_a_time:
             message = f"The outputs of {model.name} depend on the rest of the batch, so it ran one input at a time."
-            found.append(ResultWarning("one-input-at-a-time", message))
-        return list(dict.fromkeys(found))
+            warnings.append(ResultWarning("one-input-at-a-time", message))
+        return list(dict.fromkeys(warnings))
 
     def notes(self) -> list[str]:
         """Return remarks on how the model had to be run, which do not affect the results."""
         notes = []
-        if self.has_plan and (self.plan.mixed or self.plan.known_to_mix()):
-            layers = format_list(sorted(self.plan.mixed or self.plan.known_to_mix()))
-            notes.append(f"Inputs were run one at a time, because the model routes or reorders rows in {layers}.")
+        if self.has_plan:
+            mixed_layers = self.plan.mixed_layers or self.plan.layers_known_to_mix()
+            if mixed_layers:
+                layers = format_list(sorted(mixed_layers))
+                notes.append(f"Inputs were run one at a time, because the model routes or reorders rows in {layers}.")
         if self.runner.max_batch_size:
             notes.append(f"Memory ran out, so batches were cut to {self.runner.max_batch_size}.")
         return notes
@@ -292,12 +297,12 @@ class ActivationExtractor:
         capture: dict[str, Any] = {"widths": dict(self.widths), "task": self.task.name, "classes": self.task.classes}
         if self.has_plan:
             capture |= {"kinds": dict(self.plan.kinds), "used_weights": dict(self.tracer.names.used_weights)}
-            capture |= {key: sorted(names) for key, names in self._layer_sets().items()}
+            capture |= {key: sorted(names) for key, names in self._name_sets().items()}
         return {
             "capture": capture,
             "truncated": sorted(self._truncated_texts),
             "data_warnings": warnings_to_json(self.reader.warnings),
-            "input_warnings": warnings_to_json(self.runner.preprocessor.warnings),
+            "input_warnings": warnings_to_json(self.runner.warnings),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -314,17 +319,18 @@ class ActivationExtractor:
         self.task.classes = capture["classes"]
         self.plan.kinds |= capture.get("kinds", {})
         self.tracer.names.used_weights |= capture.get("used_weights", {})
-        for key, names in self._layer_sets().items():
+        for key, names in self._name_sets().items():
             names.update(capture.get(key, ()))
         self._truncated_texts.update(state["truncated"])
         self.reader.warnings = list(warnings_from_json(state["data_warnings"]))
-        self.runner.preprocessor.warnings = list(warnings_from_json(state["input_warnings"]))
+        self.runner.warnings = list(warnings_from_json(state["input_warnings"]))
 
-    def _layer_sets(self) -> dict[str, set[str]]:
+    def _name_sets(self) -> dict[str, set[str]]:
+        """Return the sets of names that passes add to, under their keys in the checkpoint format."""
         return {
-            "mixed": self.plan.mixed,
-            "unmasked": self.plan.unmasked,
-            "unclear": self.plan.unclear,
+            "mixed": self.plan.mixed_layers,
+            "unmasked": self.plan.unmasked_layers,
+            "unclear": self.plan.unclear_masks,
             "called": self.tracer.names.called,
             "multiplied": self.tracer.names.multiplied,
         }
@@ -332,6 +338,7 @@ class ActivationExtractor:
     def _extract_texts(
         self, chunk: Batch, on_progress: Callable[[int], None], size: int | None, decode: bool
     ) -> Iterator[Extracted]:
+        """Run texts in batches of about one length, and yield them in their original order."""
         assert chunk.records is not None
         encoder = self.runner.model.encoder
         lengths = encoder.lengths(chunk.records)
@@ -340,27 +347,30 @@ class ActivationExtractor:
         self._truncated_texts.update(content_hashes(chunk.take(too_long)).tolist())
         order: list[int] = []
         parts: list[Activations] = []
-        for rows in batches_by_length([min(length, max_length) for length in lengths], size, self.runner.device):
+        truncated_lengths = [min(length, max_length) for length in lengths]
+        for rows in group_by_length(truncated_lengths, size, self.runner.device):
             parts += [activations for _, activations in self.extract_batch(chunk.take(rows), decode)]
             order += rows
             on_progress(len(order))
         yield from restore_order(chunk, order, parts)
 
     def _extract_part(self, batch: Batch, decode: bool) -> list[Extracted]:
+        """Run a batch that fits into memory, again or one input at a time if the first pass shows the need."""
         padded = self.runner.pad_to_fixed_size(batch)
         if padded is not batch:
             ((_, activations),) = self._extract_part(padded, decode)
             return [(batch, activations.take(slice(len(batch))))]
-        if len(batch) == 1 or not self.plan.known_to_mix():
+        if len(batch) == 1 or not self.plan.layers_known_to_mix():
             collector, output = self._collect(batch)
             collected = self.finish_pass(batch, collector, output, decode)
             if collected is not None:
                 return [(batch, collected)]
-            if not collector.mixed:  # A padding mask turned up late, and the next pass waits for it.
+            if not collector.rows_were_mixed:  # A padding mask turned up late, and the next pass waits for it.
                 return self._extract_part(batch, decode)
         return [pair for row in range(len(batch)) for pair in self._extract_part(batch.take([row]), decode)]
 
     def _collect(self, batch: Batch) -> tuple[ActivationCollector, Any]:
+        """Run one forward pass, and return its collector and the model's output."""
         collector = self.new_collector(batch)
         try:
             return collector, self._forward(batch, collector)
@@ -370,9 +380,9 @@ class ActivationExtractor:
                 raise
         return self._collect(batch)
 
-    def _forward(self, batch: Batch, listener: Listener) -> Any:
+    def _forward(self, batch: Batch, listener: LayerListener) -> Any:
         module = self.runner.module
-        with module.having_the_cores() if isinstance(module, OnnxModule) else nullcontext():
+        with module.single_threaded_torch() if isinstance(module, OnnxModule) else nullcontext():
             inputs = self.runner.prepare(batch)
             with self.tracer.listening(listener):
                 return self.runner.call(inputs, batch)
@@ -393,10 +403,11 @@ class ActivationExtractor:
         return Predictions(torch.cat(outputs), parts)
 
     def _check_repeatable(self, chunk: Batch) -> None:
+        """Refuse a random model, and find out whether an input's output depends on the rest of its batch."""
         self._checked_repeatable = True
         self.probe(chunk)
         takes_any_size = self.plan.shapes.compared
-        sample = chunk.take(slice(PROBE_INPUTS)) if takes_any_size else chunk
+        sample = chunk.take(slice(_REPEATABILITY_INPUTS)) if takes_any_size else chunk
         outputs = self._predict(sample).outputs
         check_repeatable(self.runner.model.name, outputs, self._predict(sample).outputs, self.tolerance)
         if takes_any_size:
@@ -406,13 +417,14 @@ class ActivationExtractor:
         for name, values in layers.items():
             _require_width(name, self.widths.setdefault(name, values.shape[1]), values.shape[1])
         if trace is not None:
-            self._trace_width = self._trace_width or trace.shape[1]
+            if not self._trace_width:
+                self._trace_width = trace.shape[1]
             _require_width("The trace", self._trace_width, trace.shape[1])
 
 
-def _require_width(name: str, before: int, now: int) -> None:
-    if before != now:
+def _require_width(name: str, expected: int, actual: int) -> None:
+    if actual != expected:
         raise NncovError(
-            f"{name} had {before:,} neurons and now has {now:,}. Use inputs of one size, a {option('reduce')} other "
-            f"than none, or leave the layer out with {option('layers')}."
+            f"{name} had {expected:,} neurons and now has {actual:,}. Use inputs of one size, another "
+            f"{option('reduce')} than none, or leave the layer out with {option('layers')}."
         )

@@ -1,4 +1,8 @@
-"""Learns during a forward pass which positions of a sequence are padding."""
+"""Learns during a forward pass which positions of a sequence are padding.
+
+Models state their padding in many ways, which `MaskSource` ranks. Masks are kept by sequence length: a layer whose
+output has 17 steps is reduced under the best mask of 17 steps that the pass has shown so far.
+"""
 
 import inspect
 import re
@@ -11,156 +15,200 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nncov.capture.layer_output import ConvolutionWindow
 from nncov.data.tensors import tensors_in
 
-_LENGTHS = re.compile(r"(^|_)(lengths?|lens)$")
-_STATED = ("attention_mask", "key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
+_LENGTHS_NAME = re.compile(r"(^|_)(lengths?|lens)$")
+_STANDARD_MASK_NAMES = ("attention_mask", "key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 
 
-class Evidence(IntEnum):
-    """A mask replaces one of the same length that has no better evidence."""
+class MaskSource(IntEnum):
+    """Says where a mask came from, from the least to the most trusted."""
 
-    LENGTHS = 0
-    ARGUMENT = 1
+    LENGTHS_ARGUMENT = 0
+    """An argument of the model that is named like `lengths`."""
+    MASK_ARGUMENT = 1
     """An argument of the model that looks like a mask."""
-    TOKENS = 2
+    PADDING_INDEX = 2
     """The `padding_idx` of an embedding."""
-    STATED = 3
+    STANDARD = 3
     """A mask that torch or transformers defines, or a packed sequence."""
     USER = 4
+    """The user's `mask` function."""
 
 
 @dataclass(frozen=True, eq=False)
-class Mask:
-    real: Tensor
-    """(inputs, steps), true at real tokens."""
-    evidence: Evidence
+class PaddingMask:
+    """Marks the real tokens of a batch."""
 
-
-class Padding:
-    """The masks of one pass, by sequence length."""
-
-    def __init__(self, inputs: int) -> None:
-        self.late = False
-        """A mask turned up after layers that it applies to had been reduced."""
-        self.unclear: set[str] = set()
-        """Arguments that look like masks, but do not show which value marks padding."""
-        self._inputs = inputs
-        self._masks: dict[int, Mask] = {}
-        self._guessed: dict[int, Mask | None] = {}
-        self._sizes: set[int] | None = None
+    is_real: Tensor
+    """An (inputs, steps) tensor that is false at padding."""
+    source: MaskSource
 
     @property
-    def any(self) -> bool:
-        return any(not mask.real.all() for mask in self._masks.values())
+    def is_certain(self) -> bool:
+        """Whether the mask was stated rather than guessed."""
+        return self.source >= MaskSource.STANDARD
 
-    def known(self, steps: int) -> Mask | None:
+
+class PaddingTracker:
+    """Keeps the padding masks of one forward pass, by sequence length."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.mask_came_late = False
+        """Whether a mask turned up after layers that it applies to had been reduced without it."""
+        self.unclear_masks: set[str] = set()
+        """The arguments that look like masks, but do not show which value marks padding."""
+        self._batch_size = batch_size
+        self._masks: dict[int, PaddingMask] = {}
+        self._guesses_used: dict[int, PaddingMask | None] = {}
+        self._input_sizes: set[int] | None = None  # This is None until the model's own arguments have been read.
+
+    def has_padding(self) -> bool:
+        """Return whether any mask of the pass marks some position as padding."""
+        return any(not mask.is_real.all() for mask in self._masks.values())
+
+    def has_certain_mask(self, steps: int) -> bool:
+        """Return whether a mask of this length was stated rather than guessed."""
+        return steps in self._masks and self._masks[steps].is_certain
+
+    def peek_mask(self, steps: int) -> PaddingMask | None:
+        """Return the best mask of this length so far."""
         return self._masks.get(steps)
 
-    def use(self, steps: int) -> Mask | None:
+    def use_mask(self, steps: int) -> PaddingMask | None:
+        """Return the best mask of this length, and remember a guess so that a later mask can contradict it."""
         mask = self._masks.get(steps)
-        if mask is None or mask.evidence < Evidence.STATED:
-            self._guessed.setdefault(steps, mask)
+        if mask is None or not mask.is_certain:
+            self._guesses_used.setdefault(steps, mask)
         return mask
 
-    def declare(self, real: Tensor, evidence: Evidence) -> None:
-        steps = real.shape[1]
-        if steps in self._masks and self._masks[steps].evidence > evidence:
+    def add_mask(self, is_real: Tensor, source: MaskSource) -> None:
+        """Keep an (inputs, steps) mask, unless a more trusted one has the same length."""
+        steps = is_real.shape[1]
+        if steps in self._masks and self._masks[steps].source > source:
             return
-        real = real | ~real.any(1, keepdim=True)  # An input that is all padding still needs a value.
-        if evidence >= Evidence.STATED and steps in self._guessed:
-            guess = self._guessed.pop(steps)
-            self.late |= not bool(real.all() if guess is None else torch.equal(guess.real.to(real.device), real))
-        self._masks[steps] = Mask(real, evidence)
+        is_real = is_real | ~is_real.any(1, keepdim=True)  # An input that is all padding still needs a value.
+        mask = PaddingMask(is_real, source)
+        if mask.is_certain and steps in self._guesses_used:
+            guess = self._guesses_used.pop(steps)
+            assumed = torch.ones_like(is_real) if guess is None else guess.is_real.to(is_real.device)
+            if not torch.equal(assumed, is_real):
+                self.mask_came_late = True
+        self._masks[steps] = mask
 
-    def declare_lengths(self, lengths: Tensor, evidence: Evidence) -> None:
+    def add_lengths(self, lengths: Tensor, source: MaskSource) -> None:
+        """Keep masks for sequences of these lengths that are padded on the right."""
         longest = int(lengths.max())
         # The model may keep the padded length, or trim to the longest input.
-        for steps in {longest, *(size for size in self._sizes or () if size > longest)}:
-            self.declare(torch.arange(steps, device=lengths.device) < lengths[:, None], evidence)
+        padded_lengths = [size for size in self._input_sizes or () if size > longest]
+        for steps in (longest, *padded_lengths):
+            self.add_mask(torch.arange(steps, device=lengths.device) < lengths[:, None], source)
 
-    def follow_convolution(self, steps: int, new_steps: int, stride: int, slack: int) -> None:
-        """The real outputs are those that the sequence would have given without its padding."""
-        mask = self._masks.get(steps)
-        if mask is None or steps == new_steps:
+    def follow_convolution(self, input_steps: int, output_steps: int, window: ConvolutionWindow) -> None:
+        """Derive the mask of a convolution's output: real steps are those that an unpadded input would give."""
+        mask = self._masks.get(input_steps)
+        if mask is None or input_steps == output_steps:
             return
-        lengths = mask.real.sum(1, keepdim=True)
-        new_lengths = lengths + new_steps - steps if stride == 1 else (lengths + slack) // stride + 1
-        start = mask.real.int().argmax(1, keepdim=True) // stride
-        at = torch.arange(new_steps, device=start.device) - start
-        self._masks[new_steps] = Mask((at >= 0) & (at < new_lengths.clamp(min=1)) | (new_steps == 1), mask.evidence)
+        input_lengths = mask.is_real.sum(1, keepdim=True)
+        if window.stride == 1:
+            output_lengths = input_lengths + output_steps - input_steps
+        else:
+            output_lengths = (input_lengths + window.offset) // window.stride + 1
+        first_real = mask.is_real.int().argmax(1, keepdim=True) // window.stride
+        offsets = torch.arange(output_steps, device=first_real.device) - first_real
+        is_real = (offsets >= 0) & (offsets < output_lengths.clamp(min=1))
+        if output_steps == 1:
+            is_real.fill_(True)
+        self._masks[output_steps] = PaddingMask(is_real, mask.source)
 
     def start_decoder(self) -> None:
-        """What follows is another sequence, even if it has the same length."""
-        self._masks = {steps: m for steps, m in self._masks.items() if m.evidence != Evidence.STATED}
-        self._guessed.clear()
+        """Forget the encoder's masks, because what follows is another sequence even if it has the same length."""
+        self._masks = {steps: mask for steps, mask in self._masks.items() if mask.source != MaskSource.STANDARD}
+        self._guesses_used.clear()
 
     def read_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        names, root = argument_names(module), self._sizes is None
-        if not (root or kwargs or len(args) > 1):
-            return
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        if root:
-            for value in list(given.values()):
-                given |= value if isinstance(value, Mapping) else {}
-            self._read_model_arguments(given, tensors_in((args, kwargs)))
+        """Look for masks among the arguments of a module. The first module of a pass is the model itself."""
+        names = argument_names(module)
+        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        if self._input_sizes is None:
+            for value in list(arguments.values()):
+                if isinstance(value, Mapping):
+                    arguments.update(value)
+            self._input_sizes = self._possible_lengths(tensors_in((args, kwargs)))
+            self._guess_from_model_arguments(arguments)
         if "src" in names:
-            given.pop("tgt_key_padding_mask", None)
-        if given.get("query") is not given.get("key"):
-            given.pop("key_padding_mask", None)  # In cross-attention it describes the other sequence.
-        for name in _STATED:
-            mask = given.get(name)
-            if isinstance(mask, Tensor) and self._could_be_mask(mask, name == "attention_mask"):
-                one_is_real = name == "attention_mask" and (mask.dtype == torch.bool or not (mask < 0).any())
-                self.declare(mask != 0 if one_is_real else mask == 0, Evidence.STATED)
+            arguments.pop("tgt_key_padding_mask", None)  # It applies once the decoder starts.
+        if arguments.get("query") is not arguments.get("key"):
+            arguments.pop("key_padding_mask", None)  # In cross-attention it describes the other sequence.
+        for name in _STANDARD_MASK_NAMES:
+            mask = arguments.get(name)
+            is_attention_mask = name == "attention_mask"
+            if isinstance(mask, Tensor) and self._could_be_mask(mask, may_be_causal=is_attention_mask):
+                # torch's masks and additive masks are zero at real tokens. Those of transformers are one.
+                zero_is_padding = is_attention_mask and (mask.dtype == torch.bool or not (mask < 0).any())
+                self.add_mask(mask != 0 if zero_is_padding else mask == 0, MaskSource.STANDARD)
 
-    def _read_model_arguments(self, given: Mapping[Any, Any], tensors: list[Tensor]) -> None:
-        self._sizes = {
-            size
-            for tensor in tensors[:1]
-            for size in (tensor.shape[1:] if tensor.shape[:1] == (self._inputs,) else tensor.shape[:1])
-        }
-        for name, value in given.items():
-            if not (isinstance(name, str) and isinstance(value, Tensor)) or name in _STATED:
+    def _possible_lengths(self, tensors: list[Tensor]) -> set[int]:
+        """Return the sizes of the model's first input that could be its padded length."""
+        if not tensors:
+            return set()
+        shape = tensors[0].shape
+        return set(shape[1:] if shape[:1] == (self._batch_size,) else shape[:1])
+
+    def _guess_from_model_arguments(self, arguments: Mapping[Any, Any]) -> None:
+        for name, value in arguments.items():
+            if not (isinstance(name, str) and isinstance(value, Tensor)) or name in _STANDARD_MASK_NAMES:
                 continue
-            if _LENGTHS.search(name) and value.shape == (self._inputs,) and not value.is_floating_point():
-                self.declare_lengths(value, Evidence.LENGTHS)
-            elif "mask" in name and self._could_be_mask(value, True) and _is_one_run(value):
-                self._read_unknown_mask(name, value)
-
-    def _read_unknown_mask(self, name: str, mask: Tensor) -> None:
-        marked = mask != 0
-        # No input is all padding, so a row of one value shows which value is real.
-        if marked.all(1).any() or not marked.any(1).all():
-            self.declare(marked if marked.all(1).any() else ~marked, Evidence.ARGUMENT)
-        elif "pad" in name or mask.dtype != torch.bool:
-            self.declare(~marked if "pad" in name else marked, Evidence.ARGUMENT)
-        else:
-            self.unclear.add(name)
+            if _LENGTHS_NAME.search(name) and value.shape == (self._batch_size,) and not value.is_floating_point():
+                self.add_lengths(value, MaskSource.LENGTHS_ARGUMENT)
+            elif "mask" in name and self._could_be_mask(value, may_be_causal=True) and _is_shaped_like_padding(value):
+                is_real = _guess_real_positions(name, value)
+                if is_real is None:
+                    self.unclear_masks.add(name)
+                else:
+                    self.add_mask(is_real, MaskSource.MASK_ARGUMENT)
 
     def _could_be_mask(self, mask: Tensor, may_be_causal: bool) -> bool:
-        if mask.ndim != 2 or len(mask) != self._inputs:
+        """Return whether a tensor has a row for each input, and is not a causal mask of the batch's size."""
+        if mask.ndim != 2 or len(mask) != self._batch_size:
             return False
         if may_be_causal and len(mask) == mask.shape[1] > 3:
-            lower = torch.ones_like(mask, dtype=torch.bool).tril()
-            return not (torch.equal(mask != 0, lower) or torch.equal(mask == 0, lower))
+            triangle = torch.ones_like(mask, dtype=torch.bool).tril()
+            return not (torch.equal(mask != 0, triangle) or torch.equal(mask == 0, triangle))
         return True
 
 
 def argument_names(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of the positional parameters of a module's `forward`."""
     return _positional_names(type(module).forward)
 
 
 @cache
 def _positional_names(forward: Any) -> tuple[str, ...]:
     try:
-        declared = list(inspect.signature(forward).parameters.values())[1:]
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):
         return ()
-    return tuple(p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return tuple(parameter.name for parameter in parameters if parameter.kind in positional)
 
 
-def _is_one_run(mask: Tensor) -> bool:
-    """Zeros and ones, with the ones of each row together at one end or in the middle."""
-    marked = mask != 0
-    return bool(((mask == 0) | (mask == 1)).all() and ((marked[:, 1:] != marked[:, :-1]).sum(1) <= 2).all())
+def _is_shaped_like_padding(mask: Tensor) -> bool:
+    """Return whether a mask holds only zeros and ones, and each row changes between them at most twice."""
+    is_set = mask != 0
+    changes = (is_set[:, 1:] != is_set[:, :-1]).sum(1)
+    return bool(((mask == 0) | (mask == 1)).all() and (changes <= 2).all())
+
+
+def _guess_real_positions(name: str, mask: Tensor) -> Tensor | None:
+    """Work out which value of a mask with an unknown convention marks real tokens. Return None if nothing shows."""
+    is_set = mask != 0
+    # No input is all padding, so a row of one value shows which value is real.
+    if is_set.all(1).any():
+        return is_set
+    if not is_set.any(1).all() or "pad" in name:
+        return ~is_set
+    if mask.dtype != torch.bool:
+        return is_set
+    return None

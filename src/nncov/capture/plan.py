@@ -1,120 +1,194 @@
-"""From the user's settings and a survey to what every pass measures."""
+"""Decides which layers every pass measures, from the user's settings and what the trial passes showed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
-import torch
 from torch import nn
 
 from nncov.capture import kinds
-from nncov.capture.axes import Layout, Unplaced
-from nncov.capture.probe import ShapeProbe
-from nncov.capture.selection import CaptureSettings, Selection, matches
-from nncov.capture.sites import Key
-from nncov.errors import NncovError, ResultWarning, format_list, suggest_choice
+from nncov.capture.axes import BatchAxis, ShapeProbe, Unplaced
+from nncov.capture.layer_output import LayerKey, LayerRole
+from nncov.errors import NncovError, ResultWarning, UsageError, command, format_list, option, suggest_choice
 from nncov.models.wrappers import named_modules
 
-# Values in a batch's largest layer. A CPU is fastest when they stay in its cache.
-CPU_BATCH_VALUES = 2**21
-DEVICE_BATCH_VALUES = 2**26
-MAX_BATCH = 256
-# Neurons times inputs. Only --reduce none comes near it.
-KEPT_BATCH_VALUES = 2**25
+REDUCTIONS = ("mean", "max", "last", "none")
+
+# The command line cannot pass a function, so this names the Python argument for every caller.
+_MASK_REMEDY = "Pass mask=, a function from the inputs to an (inputs, steps) tensor that is true at real tokens."
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    """Holds the user's options that decide what a neuron is. Each has the meaning of the option of its name."""
+
+    layers: tuple[str, ...] = ()
+    activations: bool = False
+    reduce: str = "mean"
+    trace: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.reduce not in REDUCTIONS:
+            raise UsageError(f"Unknown reduction '{self.reduce}'. {suggest_choice(self.reduce, REDUCTIONS)}")
+
+    @property
+    def role(self) -> LayerRole:
+        """The role of the layers that are measured by default."""
+        return "activation" if self.activations else "weighted"
+
+    def wants_module(self, path: str) -> bool:
+        """Return whether `layers` or `trace` may ask for the output of the module with this path."""
+        if not path:
+            return False
+        if self.trace is not None and _without_call_number(self.trace) == path:
+            return True
+        return any(_matches(path, _without_call_number(pattern)) for pattern in self.layers)
+
+
+class LayerSelection:
+    """Says, through `key in selection`, whether a layer is measured.
+
+    A pattern that matches some of the default layers selects those. Any other pattern selects modules.
+    """
+
+    def __init__(self, settings: CaptureSettings, default_layers: list[str]) -> None:
+        layer_patterns = [pattern for pattern in settings.layers if _matches_any(default_layers, pattern)]
+        self.module_patterns = [pattern for pattern in settings.layers if pattern not in layer_patterns]
+        self._patterns: dict[LayerRole, list[str]] = {
+            settings.role: layer_patterns if settings.layers else ["*"],
+            "module": self.module_patterns,
+        }
+        self._cache: dict[LayerKey, bool] = {}
+
+    def __contains__(self, key: LayerKey) -> bool:
+        if key not in self._cache:
+            role, name = key
+            self._cache[key] = any(_matches(name, pattern) for pattern in self._patterns.get(role, ()))
+        return self._cache[key]
 
 
 @dataclass(frozen=True)
 class TraceSite:
-    key: Key
+    """Says which layer gives the trace, the vector by which surprise and region coverage compare inputs."""
+
+    key: LayerKey
     source: bool
-    """The layer's input is meant, not its output."""
+    """Whether the trace is the layer's input rather than its output."""
 
     def __str__(self) -> str:
-        return f"{self.key[1]} (input)" if self.source else self.key[1]
+        name = self.key[1]
+        return f"{name} (input)" if self.source else name
 
 
 @dataclass
 class CapturePlan:
-    """What every pass needs to know, and what passes find out for later ones."""
+    """Holds what every pass needs to know, and what passes find out for later ones."""
 
     shapes: ShapeProbe
-    selection: Selection
+    selection: LayerSelection
     reduce: str
     trace: TraceSite | None
     wait_for_masks: bool = False
+    """The model shows its padding mask late, so sequences are kept unreduced until it has."""
     kinds: dict[str, str] = field(default_factory=dict)
-    """The type of each layer that was measured."""
-    mixed: set[str] = field(default_factory=set)
-    unmasked: set[str] = field(default_factory=set)
-    unclear: set[str] = field(default_factory=set)
+    """The type name of each layer that was measured."""
+    mixed_layers: set[str] = field(default_factory=set)
+    """The layers in which a pass could not tell the inputs apart."""
+    unmasked_layers: set[str] = field(default_factory=set)
+    """The layers of padded batches that no mask fitted."""
+    unclear_masks: set[str] = field(default_factory=set)
+    """The arguments that looked like masks, but did not show which value marks padding."""
 
     def widths(self) -> dict[str, int]:
-        """The neurons of each selected layer that the survey reached."""
+        """Return the number of neurons in each selected layer that the trial passes reached."""
         return {
-            key[1]: values if self.reduce == "none" else units
-            for key, (units, values) in self.shapes.sizes.items()
+            key[1]: value_count if self.reduce == "none" else unit_count
+            for key, (unit_count, value_count) in self.shapes.sizes.items()
             if key in self.selection and self.shapes.layouts.get(key) is not Unplaced.CONSTANT
         }
 
-    def known_to_mix(self) -> set[str]:
+    def layers_known_to_mix(self) -> set[str]:
+        """Return the needed layers that mixed their rows in the trial passes. They force batches of one."""
         return {
             key[1]
             for key, layout in self.shapes.layouts.items()
-            if layout is Unplaced.MIXED and (key in self.selection or (self.trace and self.trace.key == key))
+            if layout is Unplaced.MIXED and (key in self.selection or self.is_trace(key))
         }
 
-    def warnings(self, include_unsteady: bool) -> list[ResultWarning]:
+    def is_trace(self, key: LayerKey) -> bool:
+        """Return whether this layer gives the trace."""
+        return self.trace is not None and self.trace.key == key
+
+    def warnings(self, include_unstable: bool) -> list[ResultWarning]:
         """Return warnings on layers whose values cannot be trusted to describe one input alone."""
-        found = []
-        layouts = self.shapes.layouts
-        unsteady = [key[1] for key, layout in layouts.items() if isinstance(layout, Layout) and layout.unsteady]
-        if unsteady and include_unsteady:
+        warnings = []
+        layouts = self.shapes.layouts.items()
+        unstable = [name for (_, name), layout in layouts if isinstance(layout, BatchAxis) and layout.unstable]
+        if unstable and include_unstable:
             message = (
-                f"From {unsteady[0]} on, an input's values are random or depend on the rest of its batch. "
+                f"From {unstable[0]} on, an input's values are random or depend on the rest of its batch. "
                 "Results will vary with the seed and the batch size."
             )
-            found.append(ResultWarning("depends-on-batch", message))
-        remedy = "Pass mask=, a function from the inputs to an (inputs, steps) tensor that is true at real tokens."
-        if self.unmasked:
-            message = f"Padding is counted in {format_list(sorted(self.unmasked))}: no mask has their length."
-            found.append(ResultWarning("padding-counted", f"{message} {remedy}"))
-        if self.unclear:
-            arguments = format_list(sorted(self.unclear))
+            warnings.append(ResultWarning("depends-on-batch", message))
+        if self.unmasked_layers:
+            message = f"Padding is counted in {format_list(sorted(self.unmasked_layers))}: no mask has their length."
+            warnings.append(ResultWarning("padding-counted", f"{message} {_MASK_REMEDY}"))
+        if self.unclear_masks:
+            arguments = format_list(sorted(self.unclear_masks))
             message = f"Padding is counted, because the argument '{arguments}' does not show which value marks it."
-            found.append(ResultWarning("padding-counted", f"{message} {remedy}"))
-        return found
-
-    def batch_size(self, device: torch.device, unseen: int) -> int:
-        """`unseen` is the number of values for one input in a tensor that is no site."""
-        budget = CPU_BATCH_VALUES if device.type == "cpu" else DEVICE_BATCH_VALUES
-        fitting = max(4, budget // max(self.shapes.largest, unseen))
-        fitting = min(fitting, max(1, KEPT_BATCH_VALUES // max(1, sum(self.widths().values()))))
-        return min(MAX_BATCH, 1 << (fitting.bit_length() - 1))
+            warnings.append(ResultWarning("padding-counted", f"{message} {_MASK_REMEDY}"))
+        return warnings
 
 
-def select(root: nn.Module, settings: CaptureSettings, found: ShapeProbe) -> Selection:
-    modules = named_modules(root)
-    tests = [kinds.is_activation] if settings.activations else [kinds.is_plain, kinds.is_opaque]
-    usual = [name for role, name in found.keys if role == settings.role]
-    usual += [name for name, module in modules if name and name not in usual and any(t(module) for t in tests)]
-    selection = Selection(settings, usual)
-    others = [name for name, _ in modules if name and name not in usual]
+def select_layers(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -> LayerSelection:
+    """Apply the user's `layers` patterns to a model. A pattern that matches nothing is an error."""
+    modules = {path: module for path, module in named_modules(root) if path}
+    default_layers = [name for role, name in shapes.keys if role == settings.role]
+    # A branch that the trial passes did not take has layers too.
+    default_layers += [
+        path for path, module in modules.items() if path not in default_layers and _is_default_layer(module, settings)
+    ]
+    other_modules = [path for path in modules if path not in default_layers]
+    selection = LayerSelection(settings, default_layers)
     for pattern in selection.module_patterns:
-        if not any(matches(name, pattern.partition("#")[0]) for name in others + usual):
+        if not _matches_any(other_modules + default_layers, _without_call_number(pattern)):
             raise NncovError(
-                f"--layers '{pattern}' matches nothing. Layers: {format_list(usual, 12) or 'none'}. "
-                f"Other modules: {format_list(others, 8) or 'none'}. 'nncov layers' lists them all."
+                f"{option('layers', pattern)} matches nothing. Layers: {format_list(default_layers, 12) or 'none'}. "
+                f"Other modules: {format_list(other_modules, 8) or 'none'}. {command('layers')} lists them all."
             )
     return selection
 
 
-def find_trace(root: nn.Module, settings: CaptureSettings, found: ShapeProbe) -> TraceSite | None:
-    usable: list[Key] = [key for key in found.keys if found.layouts.get(key) is not Unplaced.CONSTANT]
-    if (name := settings.trace) is None:
-        weighted = [key for key in usable if key[0] == "weighted"]
+def find_trace(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -> TraceSite | None:
+    """Return the output that the user's `trace` names, or else the input of the last weighted layer."""
+    keys = [key for key in shapes.keys if shapes.layouts.get(key) is not Unplaced.CONSTANT]
+    if settings.trace is None:
+        weighted = [key for key in keys if key[0] == "weighted"]
         return TraceSite(weighted[-1], source=True) if weighted else None
-    for key in usable:
-        if key[1] == name and key[0] != "tokens":
-            return TraceSite(key, source=False)
-    known = dict.fromkeys([key[1] for key in usable] + [path for path, _ in named_modules(root)])
+    for role, name in keys:
+        if name == settings.trace and role != "tokens":
+            return TraceSite((role, name), source=False)
+    choices = dict.fromkeys([name for _, name in keys] + [path for path, _ in named_modules(root) if path])
     raise NncovError(
-        f"--trace '{name}' is not a layer or module that runs. {suggest_choice(name, filter(None, known))}"
+        f"{option('trace', settings.trace)} is not a layer or module that runs. "
+        f"{suggest_choice(settings.trace, choices)}"
     )
+
+
+def _is_default_layer(module: nn.Module, settings: CaptureSettings) -> bool:
+    if settings.activations:
+        return kinds.is_activation(module)
+    return kinds.is_plain(module) or kinds.is_opaque(module)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Match a glob. A module's name also stands for its later calls, such as 'cell#2'."""
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(_without_call_number(name), pattern)
+
+
+def _matches_any(names: Iterable[str], pattern: str) -> bool:
+    return any(_matches(name, pattern) for name in names)
+
+
+def _without_call_number(name: str) -> str:
+    return name.partition("#")[0]

@@ -1,8 +1,10 @@
-"""Watches a forward pass and reports each site as it is produced.
+"""Watches a forward pass, and reports each layer's output to a listener as soon as it exists.
 
-Module hooks only keep track of where the pass is. Linear maps and convolutions are caught as function
-calls, so modules, their subclasses and bare calls all take one route. An active function mode also makes
-torch's transformer modules leave their fused path, inside which nothing can be seen.
+Two mechanisms of torch work together. A `TorchFunctionMode` sees every function call, so linear maps and
+convolutions are caught in one way, whether they come from a module, a subclass or a bare `F.conv2d`. Module hooks
+keep track of which module is running, and report the few layers that are best measured as a whole module.
+
+An active function mode also makes torch's transformer modules leave their fast path, inside which nothing can be seen.
 """
 
 import sys
@@ -10,68 +12,86 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
 from nncov.capture import kinds
-from nncov.capture.names import Names
-from nncov.capture.sites import Role, Site, SiteView
-from nncov.capture.viewing import guess_axes, module_view, window_of
+from nncov.capture.layer_names import LayerNamer
+from nncov.capture.layer_output import (
+    ConvolutionWindow,
+    FeatureShape,
+    LayerListener,
+    LayerOutput,
+    LayerRole,
+    LayerTensor,
+)
+from nncov.capture.plan import CaptureSettings
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.wrappers import named_modules
 
-
-class Listener(Protocol):
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
-
-    def site(self, site: Site) -> None: ...
+_BILINEAR_ARGUMENTS = ("input1", "input2", "weight")
+_CONVOLUTION_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation")
+_NO_LAYER_YET = FeatureShape(ndim=-1, feature_axis=-1, width=0)
 
 
 class ForwardTracer(TorchFunctionMode):
-    """`wanted` says, by module path, which other modules' outputs are sites too."""
+    """Reports the layers of a model to a listener, and never changes a value.
 
-    def __init__(self, root: nn.Module, wanted: Callable[[str], bool], activations: bool, reduce: str) -> None:
+    Example:
+        with tracer.installed(), tracer.listening(listener):
+            model(x)
+    """
+
+    def __init__(self, root: nn.Module, settings: CaptureSettings) -> None:
         super().__init__()
-        self.names = Names(root)
+        self.names = LayerNamer(root)
         self.ended_in_sigmoid = False
+        """Whether the latest pass ran a sigmoid after its last weighted layer, and no other non-linearity since."""
         self._root = root
+        self._settings = settings
         self._modules = [module for _, module in named_modules(root)]
-        self._opaque = {id(m) for m in self._modules if kinds.is_opaque(m)}
-        self._activations = {id(m) for m in self._modules if activations and kinds.is_activation(m)}
-        self._wanted = {id(m) for m in self._modules if wanted(self.names.paths[id(m)])}
-        self._emitting = self._opaque | self._activations | self._wanted
-        self._emitting |= {id(m) for m in self._modules if isinstance(m, nn.Embedding)}
-        self._sealing = self._opaque | {
-            id(m) for m in self._modules if isinstance(m, nn.utils.parametrize.ParametrizationList)
-        }
-        self._report_activations, self._reduce = activations, reduce
-        self._listener: Listener | None = None
+
+        # Hooks run for every module of every pass, so these questions are answered once, as sets of ids.
+        def ids_of(condition: Callable[[nn.Module], bool]) -> set[int]:
+            return {id(module) for module in self._modules if condition(module)}
+
+        self._opaque = ids_of(kinds.is_opaque)
+        self._activations = ids_of(kinds.is_activation) if settings.activations else set()
+        self._requested = ids_of(lambda module: settings.wants_module(self.names.paths[id(module)]))
+        self._reported = self._opaque | self._activations | self._requested
+        self._muted_inside = self._opaque | ids_of(lambda module: isinstance(module, ParametrizationList))
+
+        self._listener: LayerListener | None = None
+        self._mute_depth = 0  # While this is positive, calls are not reported.
+        self._latest_shape = _NO_LAYER_YET
+        self._product_without_bias: LayerOutput | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Keep the module hooks on the model inside the block. They do nothing outside `listening`."""
         self.names.find_parameters()
-        needed = {id(self._root), *self._activations, *self._wanted}
+        always_hooked = {id(self._root), *self._activations, *self._requested}
+        before = _for_this_thread(self._before_module)
+        after = _for_this_thread(self._after_module)
         with ExitStack() as hooks:
             for module in self._modules:
-                if not isinstance(module, torch.jit.ScriptModule) and (
-                    id(module) in needed or not kinds.is_inert(module)
-                ):
-                    hooks.enter_context(module.register_forward_pre_hook(self._here(self._before), with_kwargs=True))
-                    hooks.enter_context(
-                        module.register_forward_hook(self._here(self._after), with_kwargs=True, always_call=True)
-                    )
+                if isinstance(module, torch.jit.ScriptModule):
+                    continue
+                if id(module) in always_hooked or kinds.needs_hooks(module):
+                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(after, with_kwargs=True, always_call=True))
             yield
 
     @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
-        """One forward pass."""
+    def listening(self, listener: LayerListener) -> Iterator[None]:
+        """Report the one forward pass inside the block to `listener`."""
         self.names.start_pass()
-        self._sealed = 0
-        self._last = (-1, -1, 0)  # The rank, feature axis and width of the latest weighted layer.
-        self._product: Site | None = None
+        self._mute_depth = 0
+        self._latest_shape = _NO_LAYER_YET
         with ExitStack() as stack:
             # A compiled graph would hide its calls. Nothing is compiled unless dynamo was imported.
             if "torch._dynamo" in sys.modules:
@@ -81,128 +101,166 @@ class ForwardTracer(TorchFunctionMode):
             try:
                 yield
             finally:
-                self._listener = self._product = None
+                self._listener = None
+                self._product_without_bias = None
 
-    def watch(self, listener: Listener, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """A pass that enters at the root's `forward`, where the root's own hooks do not see it."""
+    def watch(self, listener: LayerListener, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call the root module's `forward` directly, and stand in for the root's hooks, which that bypasses."""
         with self.listening(listener):
-            self._before(self._root, args, kwargs)
+            self._before_module(self._root, args, kwargs)
             output = forward(*args, **kwargs)
-            self._after(self._root, args, kwargs, output)
+            self._after_module(self._root, args, kwargs, output)
         return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function unchanged, and report it if it is a layer."""
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        if self._listener is None or self._sealed or not isinstance(output, Tensor):
+        if self._listener is None or self._mute_depth or not isinstance(output, Tensor):
             return output
-        name = getattr(func, "__name__", "").partition(".")[0]
-        if name in kinds.WEIGHTED_FUNCTIONS:
-            self._weighted_call(name, args, kwargs, output)
-        elif name in kinds.PRODUCTS:
-            self._product_call(name, args[kinds.PRODUCTS[name] :], output)
-        elif name in kinds.OTHER_PRODUCTS:
-            self.names.note_factors(args)
-        elif name in kinds.ADDITIONS and self._product is not None:
-            self._add_bias(self._product, args, output)
-        elif name in kinds.NON_LINEARITIES:
-            self.ended_in_sigmoid = name.startswith("sigmoid")
-            if self._report_activations and not (self.names.stack and id(self.names.stack[-1]) in self._activations):
-                operation = name.strip("_")
-                label = self.names.number("activation", self.names.inside(operation), always=True)
-                self._emit(Site("activation", label, f"{operation}()", guess_axes(output, None, self._last)))
+        function = getattr(func, "__name__", "").partition(".")[0]  # Exported graphs call "conv2d.default".
+        if function in kinds.WEIGHTED_FUNCTIONS:
+            self._report_weighted_function(function, args, kwargs, output)
+        elif function in kinds.MATRIX_PRODUCTS:
+            self._report_product(function, args[kinds.MATRIX_PRODUCTS[function] :], output)
+        elif function in kinds.UNMEASURED_PRODUCTS:
+            self.names.note_unmeasured_product(args)
+        elif function in kinds.ADDITIONS and self._product_without_bias is not None:
+            self._report_added_bias(self._product_without_bias, args, output)
+        elif function in kinds.NON_LINEARITIES:
+            self.ended_in_sigmoid = function.startswith("sigmoid")
+            if self._settings.activations:
+                self._report_non_linearity(function.strip("_"), output)
         return output
 
-    @staticmethod
-    def _here(hook: Callable[..., None]) -> Callable[..., None]:
-        """Another thread may call the model meanwhile, and its calls are no part of this pass."""
-        thread = threading.get_ident()
-        return lambda *given: hook(*given) if threading.get_ident() == thread else None
+    def _report_weighted_function(self, function: str, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
+        argument_names = _BILINEAR_ARGUMENTS if function == "bilinear" else _CONVOLUTION_ARGUMENTS
+        arguments = dict(zip(argument_names, args, strict=False)) | kwargs
+        weight = arguments["weight"]
+        # The axis counts from the end, because a convolution also takes an input without a batch axis.
+        feature_axis = 1 - weight.ndim if function.startswith("conv") else -1
+        window = ConvolutionWindow.from_arguments(arguments) if function in ("conv1d", "conv2d") else None
+        name, type_name = self.names.name_weighted_call(function, weight)
+        layer_input = LayerTensor(arguments[argument_names[0]], feature_axis)
+        self._report(LayerOutput("weighted", name, type_name, LayerTensor(output, feature_axis), layer_input, window))
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _report_product(self, function: str, factors: Any, output: Tensor) -> None:
+        """Report `x @ W` as a layer if W is a parameter matrix and x is not a parameter."""
+        if len(factors) != 2 or not all(isinstance(factor, Tensor) for factor in factors):
+            return
+        left, right = factors
+        if right.ndim != 2 or not self.names.parameter_name(right) or self.names.parameter_name(left):
+            self.names.note_unmeasured_product(factors)
+            return
+        name, type_name = self.names.name_weighted_call(function.strip("_"), right)
+        layer = LayerOutput("weighted", name, type_name, LayerTensor(output, -1), LayerTensor(left, -1))
+        self._report(layer)
+        if function != "addmm":
+            self._product_without_bias = layer
+
+    def _report_added_bias(self, product: LayerOutput, terms: Any, output: Tensor) -> None:
+        """Report the sum in `x @ W + b` under the product's name, so that it replaces the product."""
+        other_terms = [term for term in terms if term is not product.output.tensor]
+        if len(terms) != 2 or len(other_terms) != 1:
+            return
+        bias = other_terms[0]
+        if self.names.parameter_name(bias) and bias.squeeze().ndim <= 1:
+            self._report(replace(product, output=LayerTensor(output, -1)))
+
+    def _report_non_linearity(self, function: str, output: Tensor) -> None:
+        if self.names.stack and id(self.names.stack[-1]) in self._activations:
+            return  # The module's hook reports it.
+        name = self.names.name_function("activation", function)
+        self._report(LayerOutput("activation", name, f"{function}()", self._latest_shape.apply_to(output)))
+
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._listener is None:
             return
-        if not self._sealed:
+        if not self._mute_depth:
             self.names.called.add(self.names.paths[id(module)])
-            self._listener.enter(module, args, kwargs)
+            self._listener.on_module_call(module, args, kwargs)
             if isinstance(module, OnnxModule):
-                module.watch(self._reduce, self._report_activations)
+                module.request_layers(self._settings.reduce, self._settings.activations)
         self.names.stack.append(module)
-        self._sealed += id(module) in self._sealing
+        if id(module) in self._muted_inside:
+            self._mute_depth += 1
 
-    def _after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _after_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if self._listener is None or not self.names.stack or self.names.stack[-1] is not module:
             return
         self.names.stack.pop()
-        self._sealed -= id(module) in self._sealing
-        if self._sealed or output is None:
+        if id(module) in self._muted_inside:
+            self._mute_depth -= 1
+        if self._mute_depth or output is None:  # The output is None if the module raised an error.
             return
         if isinstance(module, OnnxModule):
-            self._graph_sites(module)
-        if id(module) not in self._emitting:
-            return
-        name, kind = self.names.path(module), type(module).__name__
-        first = next(iter((*args, *kwargs.values())), None)
-        if id(module) in self._opaque and (view := module_view(module, output)):
-            self._emit(Site("weighted", self.names.number("weighted", name), kind, view, module_view(module, first)))
-        elif isinstance(module, nn.Embedding) and module.padding_idx is not None and isinstance(first, Tensor):
-            real = SiteView((first != module.padding_idx)[..., None].float(), -1)
-            self._emit(Site("tokens", self.names.number("tokens", name), kind, real))
-        roles: dict[Role, set[int]] = {"activation": self._activations, "module": self._wanted}
-        for role, members in roles.items():
-            if id(module) in members and (view := module_view(module, output)):
-                if view.lengths is None and id(module) not in self._opaque:
-                    view = guess_axes(view.tensor, kinds.usual_feature_axis(module), self._last)
-                self._emit(Site(role, self.names.number(role, name), kind, view))
+            self._report_onnx_layers(module)
+        if isinstance(module, nn.Embedding):
+            self._report_real_tokens(module, _first_argument(args, kwargs))
+        if id(module) in self._reported:
+            self._report_module(module, _first_argument(args, kwargs), output)
 
-    def _graph_sites(self, module: OnnxModule) -> None:
-        for layer, output, source in module.seen():
-            if layer.role == "activation":
-                self._emit(Site("activation", layer.name, layer.kind, guess_axes(output, None, self._last)))
-            else:
-                before = None if source is None else SiteView(source, layer.axis)
-                self._emit(Site("weighted", layer.name, layer.kind, SiteView(output, layer.axis), before))
+    def _report_real_tokens(self, embedding: nn.Embedding, token_ids: Any) -> None:
+        if embedding.padding_idx is not None and isinstance(token_ids, Tensor):
+            is_real = LayerTensor((token_ids != embedding.padding_idx)[..., None].float(), -1)
+            name = self.names.name_module("tokens", embedding)
+            self._report(LayerOutput("tokens", name, type(embedding).__name__, is_real))
+
+    def _report_module(self, module: nn.Module, first_argument: Any, output: Any) -> None:
+        """Report a module's output once for each role that the module has."""
+
+        def report(role: LayerRole, layer_output: LayerTensor, layer_input: LayerTensor | None = None) -> None:
+            name = self.names.name_module(role, module)
+            self._report(LayerOutput(role, name, type(module).__name__, layer_output, layer_input))
+
+        result = LayerTensor.find(module, output)
+        if result is None:
+            return
+        if id(module) in self._opaque:
+            report("weighted", result, LayerTensor.find(module, first_argument))
+        elif result.lengths is None:
+            result = self._latest_shape.apply_to(result.tensor, kinds.known_feature_axis(module))
+        if id(module) in self._activations:
+            report("activation", result)
+        if id(module) in self._requested:
+            report("module", result)
+
+    def _report_onnx_layers(self, module: OnnxModule) -> None:
+        """Report the layers of an ONNX graph, which onnxruntime ran out of torch's sight."""
+        for layer, output, graph_input in module.take_layer_values():
+            if not layer.is_weighted:
+                self._report(LayerOutput("activation", layer.name, layer.operator, self._latest_shape.apply_to(output)))
+                continue
+            layer_output = LayerTensor(output, layer.feature_axis)
+            layer_input = None if graph_input is None else LayerTensor(graph_input, layer.feature_axis)
+            self._report(LayerOutput("weighted", layer.name, layer.operator, layer_output, layer_input))
         self.ended_in_sigmoid = module.ends_in_sigmoid
 
-    def _weighted_call(self, operation: str, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
-        keys = ["input", "weight", "bias", "stride", "padding", "dilation"]
-        given = dict(zip(["input1", "input2", "weight"] if operation == "bilinear" else keys, args, strict=False))
-        given |= kwargs
-        source, weight = given["input1" if operation == "bilinear" else "input"], given["weight"]
-        axis = 1 - weight.ndim if operation.startswith("conv") else -1
-        view, window = SiteView(output, axis), None
-        if operation in ("conv1d", "conv2d"):
-            window = window_of(given)
-        owner = self.names.stack[-1] if self.names.stack and kinds.is_plain(self.names.stack[-1]) else None
-        name, kind = self.names.name_call(operation, weight, owner)
-        self._emit(Site("weighted", name, kind, view, SiteView(source, axis), window))
-
-    def _product_call(self, operation: str, factors: Any, output: Tensor) -> None:
-        if len(factors) != 2 or not all(isinstance(factor, Tensor) for factor in factors):
-            return
-        source, weight = factors
-        if weight.ndim == 2 and self.names.parameter(weight) and not self.names.parameter(source):
-            name, kind = self.names.name_call(operation.strip("_"), weight, None)
-            site = Site("weighted", name, kind, SiteView(output, -1), SiteView(source, -1))
-            self._emit(site)
-            self._product = None if operation == "addmm" else site
-        else:
-            self.names.note_factors(factors)
-
-    def _add_bias(self, product: Site, terms: Any, output: Tensor) -> None:
-        """In `x @ W + b` the layer is the sum, which replaces the product that was just reported."""
-        others = [term for term in terms if term is not product.output.tensor]
-        if len(terms) == 2 and len(others) == 1 and self.names.parameter(others[0]) and others[0].squeeze().ndim <= 1:
-            self._emit(replace(product, output=SiteView(output, -1)))
-
-    def _emit(self, site: Site) -> None:
+    def _report(self, layer: LayerOutput) -> None:
         assert self._listener is not None
-        self._sealed += 1  # The listener's own arithmetic is no part of the model.
+        self._mute_depth += 1  # The listener's own arithmetic is no part of the model.
         try:
-            if site.role == "weighted":
-                tensor, axis = site.output.tensor, site.output.feature_axis
-                self._last = tensor.ndim, axis, tensor.shape[axis]
-                self._product, self.ended_in_sigmoid = None, False
-            self._listener.site(site)
+            if layer.role == "weighted":
+                tensor = layer.output.tensor
+                feature_axis = layer.output.feature_axis
+                self._latest_shape = FeatureShape(tensor.ndim, feature_axis, tensor.shape[feature_axis])
+                self._product_without_bias = None
+                self.ended_in_sigmoid = False
+            self._listener.on_layer_output(layer)
         finally:
-            self._sealed -= 1
+            self._mute_depth -= 1
+
+
+def _first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return next(iter((*args, *kwargs.values())), None)
+
+
+def _for_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+    """Make a hook ignore other threads, which may call the same model during a pass."""
+    thread = threading.get_ident()
+
+    def guarded_hook(*arguments: Any) -> None:
+        if threading.get_ident() == thread:
+            hook(*arguments)
+
+    return guarded_hook

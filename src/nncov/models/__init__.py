@@ -1,1 +1,8 @@
-"""Loading models, and feeding them."""
+"""Loads a model, and runs it on batches of data.
+
+`load_model` (loader.py) turns a specification such as "timm:resnet18" into a `Model`: a module together with its
+preprocessing. Each source of models has its own file or package: hubs.py, huggingface.py, onnx/ and zoo/.
+
+`ModelRunner` (runner.py) runs a `Model`. It finds the layout in which the module takes its inputs
+(input_layout.py), has a `Preprocessor` make the tensors, and undoes every change to the module (eval_mode.py).
+"""

@@ -1,37 +1,43 @@
 """Builds a model from a specification such as 'zoo:cifar-resnet20' or 'net.py:build'."""
 
+import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import MethodType
+from typing import Any, NoReturn
 
 import torch
 from PIL import Image, ImageOps
 from torch import nn
 
-from nncov.errors import NncovError, UsageError
+from nncov.errors import NncovError, UsageError, describe_error, option
 from nncov.io.files import PathLike, first_bytes
 from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.models.encoders import Encoder, UserEncoder
-from nncov.models.exported import exported_model
-from nncov.models.hubs import timm_model, torchvision_model
-from nncov.models.huggingface import hf_encoder, hf_model
+from nncov.models.hubs import load_timm_model, load_torchvision_model
+from nncov.models.huggingface import load_hf_encoder, load_hf_model
 from nncov.models.model import Model
-from nncov.models.onnx.loader import onnx_model
-from nncov.models.weights import SCRIPT_ROUTE, Weights, foreign_format, load_weights, read_weights
+from nncov.models.onnx.loader import load_onnx_model
+from nncov.models.weights import StateDict, load_weights, read_weights, reject_unsupported_format, torchscript_error
 from nncov.models.wrappers import unwrap
-from nncov.models.zoo import zoo_model
+from nncov.models.zoo import load_zoo_model
 
 ModelLike = nn.Module | Model | PathLike
 EncoderLike = str | Callable[[Any], Any]
-Numbers = float | Sequence[float]
+ChannelValues = float | Sequence[float]
 
 MAX_IMAGE_SIDE = 16_384
-_SOURCES = {"zoo": zoo_model, "timm": timm_model, "torchvision": torchvision_model, "hf": hf_model}
-_FILES = {".onnx": onnx_model, ".pt2": exported_model}
-_FORMS = (
+_LOADERS_BY_PREFIX = {
+    "zoo": load_zoo_model,
+    "timm": load_timm_model,
+    "torchvision": load_torchvision_model,
+    "hf": load_hf_model,
+}
+_SPECIFICATION_FORMS = (
     "file.py:factory, package.module:factory, zoo:NAME, timm:NAME, torchvision:NAME, hf:NAME, or a .onnx or .pt2 file"
 )
 
@@ -40,95 +46,159 @@ def load_model(
     model: ModelLike,
     *,
     weights: PathLike | None = None,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
+    mean: ChannelValues | None = None,
+    std: ChannelValues | None = None,
     image_size: int | tuple[int, int] | None = None,
     encode: EncoderLike | None = None,
     seed: int = 0,
 ) -> Model:
-    """A model with its preprocessing, ready to be measured any number of times.
+    """Load a model with its preprocessing, so that it can be measured any number of times.
 
-    A factory is code that you choose to run. `weights` are read without running any, and are loaded
-    into the module. `mean`, `std`, `image_size` and `encode` replace what the model brings. `seed` decides the weights
-    of a model that has none saved.
+    `mean`, `std`, `image_size` and `encode` replace what a model from a hub brings.
+
+    Args:
+        model: A module, or a specification: "file.py:factory", "package.module:factory", "zoo:NAME", "timm:NAME",
+            "torchvision:NAME", "hf:NAME", or a .onnx or .pt2 file. A factory and a .pt2 file run their own code.
+        weights: A safetensors file or a state dict to load into the module. Reading it runs no code.
+        mean: The value to subtract from each channel, after 8-bit images have been scaled to [0, 1].
+        std: The value to divide each channel by.
+        image_size: The side, or the height and width, to which 8-bit images are resized and centre-cropped.
+        encode: A function from texts or a DataFrame to the model's inputs, or "file.py:function" or "hf:NAME".
+        seed: Decides the weights of a model that has none saved.
+
+    Returns:
+        The module with its preprocessing. Every function that takes a model takes this.
+
+    Example:
+        >>> model = load_model("zoo:lenet5", mean=0.13, std=0.31)
+        >>> model.name, model.mean
+        ('zoo:lenet5', (0.13,))
     """
-    means, stds = _numbers("mean", mean), _numbers("std", std)
+    means = _parse_channel_values("mean", mean)
+    stds = _parse_channel_values("std", std)
     if stds is not None and min(stds) <= 0:
-        raise UsageError(f"--std must be positive, not {min(stds):g}.")
+        raise UsageError(f"{option('std')} must be positive, not {min(stds):g}.")
     state = None if weights is None else read_weights(weights)
     if isinstance(model, str | Path):
-        # Seeded, so that a model without saved weights is the same one every time.
+        # The seed makes a model without saved weights the same one every time.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            loaded = _build(str(model), state)
-        loaded = replace(loaded, movable=Path(model).suffix.lower() not in _FILES)
+            loaded = _build_model(str(model), state)
     else:
-        loaded = model if isinstance(model, Model) else Model(_checked(model, "The model"), "")
+        loaded = model if isinstance(model, Model) else Model(_require_module(model, "The model"), "")
         loaded = replace(loaded, name=loaded.name or type(unwrap(loaded.module)).__name__)
     if state is not None:
         load_weights(loaded.module, state, str(weights))
     if image_size is not None:
-        size = (image_size, image_size) if isinstance(image_size, int) else (image_size[0], image_size[1])
-        if not 0 < min(size) <= max(size) <= MAX_IMAGE_SIDE:
-            raise UsageError(f"--image-size must be from 1 to {MAX_IMAGE_SIDE:,} pixels a side.")
-        if loaded.resize is None or size != loaded.image_size:
-            fit = partial(ImageOps.fit, size=size[::-1], method=Image.Resampling.BILINEAR)
-            loaded = replace(loaded, image_size=size, resize=fit)
+        loaded = _set_image_size(loaded, image_size)
     if encode is not None:
-        loaded = replace(loaded, encoder=_encoder(encode))
+        loaded = replace(loaded, encoder=_load_encoder(encode))
     return replace(loaded, mean=means or loaded.mean, std=stds or loaded.std)
 
 
-def _build(spec: str, weights: Weights | None) -> Model:
-    source, colon, name = spec.partition(":")
-    if source in _SOURCES and colon:
-        return _SOURCES[source](name, weights)
+def _build_model(spec: str, weights: StateDict | None) -> Model:
+    """Build the model that a specification names. `weights` only decide its sizes, and are not loaded here."""
+    prefix, colon, name = spec.partition(":")
+    if colon and prefix in _LOADERS_BY_PREFIX:
+        return replace(_LOADERS_BY_PREFIX[prefix](name, weights), movable=True)
     path = Path(spec)
-    if path.suffix.lower() in _FILES:
-        if weights is not None and path.suffix.lower() == ".onnx":
-            raise UsageError(f"{spec} holds its own weights. Drop --weights.")
-        return _FILES[path.suffix.lower()](path)
+    if path.suffix.lower() == ".onnx":
+        if weights is not None:
+            raise UsageError(f"{spec} holds its own weights. Leave out {option('weights')}.")
+        return load_onnx_model(path)
+    if path.suffix.lower() == ".pt2":
+        return _load_exported_program(path)
     if path.suffix == ".py":
-        raise UsageError(f"Name the function or model in {spec} too, as in --model {spec}:build.")
+        raise UsageError(f"Name the function or model in {spec} too, as in {option('model', spec + ':build')}.")
     if not colon or path.exists():
-        if not path.suffix and not path.exists():
-            raise UsageError(f"Cannot tell what model '{spec}' is. Use {_FORMS}.")
-        if not path.is_dir():
-            first_bytes(path)
+        _reject_path(spec)
+    target = load_object(spec)
+    if callable(target) and not isinstance(target, nn.Module):
+        target = call_factory(spec, target)
+    if isinstance(target, Model):
+        return replace(target, movable=True)
+    return Model(_require_module(target, f"What {spec} gives"), spec, movable=True)
+
+
+def _reject_path(spec: str) -> NoReturn:
+    """Say why a file or folder cannot be loaded as a model, and what would work."""
+    path = Path(spec)
+    if not path.suffix and not path.exists():
+        raise UsageError(f"Cannot tell what model '{spec}' is. Use {_SPECIFICATION_FORMS}.")
+    if not path.is_dir():
+        first_bytes(path)  # This explains a file that is missing or unreadable.
+    reject_unsupported_format(path)
+    raise NncovError(
+        f"{spec} holds weights or a pickled model, and unpickling could run code. Pass the architecture as "
+        f"{option('model', 'file.py:factory')}, and its state dict as {option('weights')}."
+    )
+
+
+def _load_exported_program(path: Path) -> Model:
+    """Load a file from torch.export. It holds pickles, so this runs the user's code."""
+    first_bytes(path)
+    logger = logging.getLogger("torch.export")
+    previous_level = logger.level
+    logger.setLevel(logging.ERROR)  # It prints a traceback before it tries an older format.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program = torch.export.load(path)
+            module = program.module()
+    except Exception as error:
         raise NncovError(
-            foreign_format(path)
-            or f"{spec} holds weights or a pickled model, and unpickling could run code. "
-            "Pass the architecture as --model file.py:factory, and its state dict as --weights."
-        )
-    found = load_object(spec)
-    if not isinstance(found, nn.Module) and callable(found):
-        found = call_factory(spec, found)
-    return found if isinstance(found, Model) else Model(_checked(found, f"What {spec} gives"), spec)
+            f"{path} is damaged, or is no program that this torch can load ({describe_error(error)}). Export it again."
+        ) from error
+    finally:
+        logger.setLevel(previous_level)
+
+    # The mode was fixed at export, and the program's own train() and eval() raise an error.
+    for name in ("train", "eval"):
+        vars(module)[name] = MethodType(lambda self, *_: self, module)
+    for part in module.modules():
+        part.training = False
+
+    first_input = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+    shape = [size if isinstance(size, int) else None for size in getattr(first_input.meta.get("val"), "shape", ())]
+    takes_images = len(shape) == 4 and shape[1] in (1, 3)
+    vars(module)["input_channels"] = shape[1] if takes_images else None
+    image_size = (shape[2], shape[3]) if takes_images and shape[2] and shape[3] else None
+    return Model(module, str(path), image_size=image_size, fixed_batch=shape[0] if shape else None)
 
 
-def _encoder(encode: EncoderLike) -> Encoder:
+def _set_image_size(model: Model, image_size: int | tuple[int, int]) -> Model:
+    height, width = (image_size, image_size) if isinstance(image_size, int) else (image_size[0], image_size[1])
+    if min(height, width) < 1 or max(height, width) > MAX_IMAGE_SIDE:
+        raise UsageError(f"{option('image_size')} must be from 1 to {MAX_IMAGE_SIDE:,} pixels a side.")
+    if model.resize is not None and model.image_size == (height, width):
+        return model
+    resize = partial(ImageOps.fit, size=(width, height), method=Image.Resampling.BILINEAR)
+    return replace(model, image_size=(height, width), resize=resize)
+
+
+def _load_encoder(encode: EncoderLike) -> Encoder:
     if isinstance(encode, str) and encode.startswith("hf:"):
-        return hf_encoder(encode.removeprefix("hf:"))
+        return load_hf_encoder(encode.removeprefix("hf:"))
     function = load_object(encode) if isinstance(encode, str) and names_user_code(encode, ()) else encode
     if not callable(function):
-        raise UsageError(f"--encode takes file.py:function or hf:NAME, not {encode!r}.")
+        raise UsageError(f"{option('encode')} takes file.py:function or hf:NAME, not {encode!r}.")
     return UserEncoder(function)
 
 
-def _checked(module: object, what: str) -> nn.Module:
-    if isinstance(module, torch.jit.ScriptModule):
-        raise NncovError(f"{what} is TorchScript, which {SCRIPT_ROUTE}")
-    if not isinstance(module, nn.Module):
-        keras = type(module).__module__.startswith(("keras", "tensorflow", "tf_keras"))
-        remedy = "Export it to ONNX, and pass that file." if keras else "Pass or return the module itself."
-        raise NncovError(f"{what} is a {type(module).__name__}, not a torch.nn.Module. {remedy}")
-    return module
+def _require_module(value: object, description: str) -> nn.Module:
+    if isinstance(value, torch.jit.ScriptModule):
+        raise torchscript_error(description)
+    if not isinstance(value, nn.Module):
+        is_keras = type(value).__module__.startswith(("keras", "tensorflow", "tf_keras"))
+        remedy = "Export it to ONNX, and pass that file." if is_keras else "Pass or return the module itself."
+        raise NncovError(f"{description} is a {type(value).__name__}, not a torch.nn.Module. {remedy}")
+    return value
 
 
-def _numbers(name: str, values: Numbers | None) -> tuple[float, ...] | None:
+def _parse_channel_values(option_name: str, values: ChannelValues | None) -> tuple[float, ...] | None:
     if values is None:
         return None
     numbers = tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist())
     if not numbers or not all(map(math.isfinite, numbers)):
-        raise UsageError(f"--{name} needs finite numbers, one for each channel.")
+        raise UsageError(f"{option(option_name)} needs finite numbers, one for each channel.")
     return numbers

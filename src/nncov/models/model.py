@@ -1,4 +1,4 @@
-"""A network together with what it needs of its inputs."""
+"""Describes a loaded model: its module, and what it needs of its inputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,21 +14,28 @@ Resize = Callable[[Image.Image], Image.Image]
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """What `load_model` returns. Every function that takes a model takes this too."""
+    """Holds a module with its preprocessing. `load_model` returns it, and every function that takes a model takes it."""
 
     module: nn.Module
     name: str
+    """The specification that it was loaded from, or else the module's class name."""
     mean: tuple[float, ...] | None = None
+    """The value that is subtracted from each channel."""
     std: tuple[float, ...] | None = None
+    """The value that each channel is then divided by."""
     image_size: tuple[int, int] | None = None
-    """Height and width, if the model is made for one size."""
+    """The height and width, if the model is made for one size."""
     resize: Resize | None = None
-    """Brings a picture to `image_size` in the way that the model was trained with."""
+    """Brings an image to `image_size` in the way that the model was trained with."""
     classes: Classes | None = None
+    """The class names that came with the model."""
     warnings: tuple[str, ...] = ()
+    """What every result of this model has to say, such as that it is untrained."""
     movable: bool = False
-    """nncov built the module, so it may run on any device. The user's own stays where it is."""
+    """Whether nncov built the module, so that it may move to the best device. The user's own stays where it is."""
     encoder: Encoder = field(default_factory=NumericEncoder)
+    """Turns texts or table rows into the module's inputs."""
     task: str = "auto"
+    """The task that the model's own configuration states."""
     fixed_batch: int | None = None
-    """The one batch size that it runs at."""
+    """The only batch size that the model takes, if it was exported for one."""

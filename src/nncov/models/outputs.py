@@ -1,4 +1,4 @@
-"""Finds the class scores in whatever a model returns."""
+"""Finds the class scores in whatever a model returns, and compares the outputs of two passes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from nncov.data.tensors import tensors_in
+from nncov.errors import NncovError
 
 _SCORE_KEYS = ("logits", "logit", "scores", "probs", "probabilities", "output", "out", "pred", "prediction")
+# Kernels for different batch sizes round differently by up to this share of the largest output.
+_BATCH_ROUNDING = 1e-4
 
 
 def scores_in(output: Any, inputs: int) -> Tensor | None:
@@ -42,3 +45,30 @@ def as_logits(scores: Tensor, probabilities: bool) -> Tensor:
     if probabilities:
         return scores.clamp(min=torch.finfo(torch.float32).tiny).log()
     return scores
+
+
+def outputs_agree(first: Any, second: Any) -> bool:
+    """Return whether two outputs of a model hold the same tensors, apart from rounding."""
+    pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+    return all(torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3, equal_nan=True) for a, b in pairs)
+
+
+def check_repeatable(model_name: str, first: Tensor, second: Tensor, tolerance: float) -> None:
+    """Raise an error if two passes over the same batch gave different outputs."""
+    difference = _relative_difference(first, second)
+    if difference > tolerance:
+        raise NncovError(
+            f"{model_name} gives different answers to the same input: they differ by {difference:.2%}. "
+            "Switch off its randomness in evaluation mode, such as F.dropout without training=self.training."
+        )
+
+
+def depends_on_batch(together: Tensor, alone: Tensor, tolerance: float) -> bool:
+    """Return whether inputs gave other outputs in one batch than they did one at a time."""
+    return _relative_difference(together, alone) > max(tolerance, _BATCH_ROUNDING)
+
+
+def _relative_difference(first: Tensor, second: Tensor) -> float:
+    first = first.nan_to_num(0, 0, 0)
+    second = second.nan_to_num(0, 0, 0)
+    return float((first - second).abs().max() / first.abs().max().clamp(min=1e-30))

@@ -1,7 +1,7 @@
-"""Finds the layout in which the model takes a batch and the way to call it, and calls it."""
+"""Runs a model on batches: preprocessing, device, evaluation mode, and retries when memory runs out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -11,73 +11,179 @@ from torch import Tensor, nn
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
 from nncov.data.tensors import leaves, tensors_in
-from nncov.errors import NncovError, UsageError, describe_error, option
-from nncov.models.eval_mode import choose_device, eval_mode
-from nncov.models.input_layout import MAX_CHANNELS, Arrangement, ChannelAxis, candidates, rearranged
-from nncov.models.memory import Halving, OutOfMemory, is_out_of_memory
-from nncov.models.memory_format import WeightFormat, suits_channels_last
+from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, format_count, option
+from nncov.models.eval_mode import WeightFormat, eval_mode, frozen_parameters, module_device, suits_channels_last
+from nncov.models.input_layout import (
+    MAX_CHANNELS,
+    AxisChange,
+    CallStyle,
+    ChannelAxis,
+    change_axes,
+    forward_arity,
+    list_axis_changes,
+    list_call_styles,
+)
 from nncov.models.model import Model
+from nncov.models.outputs import outputs_agree
 from nncov.models.preprocessor import Preprocessor
-from nncov.models.signatures import Call, arity, conventions
 from nncov.models.wrappers import fingerprint, unwrap
 
 T = TypeVar("T")
 
+_RANGE_TOLERANCE = 1e-4
+# Only CUDA's allocator has an error type of its own.
+_OUT_OF_MEMORY_PHRASES = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "alloc_failed",
+    "failed to allocate memory",
+)
+
+
+class OutOfMemory(NncovError):
+    """The device ran out of memory during a forward pass."""
+
+    @staticmethod
+    def for_batch_size(size: int) -> "OutOfMemory":
+        """Return the error for a batch of this size, with the remedy that is left."""
+        remedy = f"Lower {option('batch_size')}."
+        if size == 1:
+            remedy = f"Choose a device with more memory through {option('device')}, or use smaller inputs."
+        return OutOfMemory(f"Out of memory at {format_count(size, 'input')}. {remedy}")
+
+
+class AmbiguousChannels(NncovError):
+    """The model runs whether the data has its channels first or last, so the user has to say which."""
+
 
 @dataclass(frozen=True)
-class Route:
-    """How batches of one form reach the model."""
+class InputFormat:
+    """Says how batches of one type and shape are handed to the model."""
 
-    arrangement: Arrangement
-    call: Call
+    axis_change: AxisChange
+    call: CallStyle
     channels_last: bool = False
+    """Whether images and convolution weights are put into channels-last memory."""
 
 
 class ModelRunner:
-    """Layout and calling convention are found by trying two inputs, once for each form of batch."""
+    """Runs a `Model` on batches, and hands the module back as it was.
+
+    How the module takes its inputs is found by trying two of them, once for each type and shape of batch.
+
+    Example:
+        runner = ModelRunner(load_model(module), ModelOptions())
+        with runner.running():
+            output = runner.call(runner.prepare(batch), batch)
+    """
 
     def __init__(self, model: Model, options: ModelOptions) -> None:
         if options.channels not in (None, "first", "last"):
             raise UsageError(f"{option('channels')} is 'first' or 'last', not '{options.channels}'.")
         self.model = model
         self.module = unwrap(model.module)
-        self.seed = options.seed
-        self.preprocessor = Preprocessor(model, choose_device(model, options.device), options.bounds)
-        self._stated = options.channels
+        """The module that runs, without any DataParallel or torch.compile around it."""
+        self.preprocessor = Preprocessor(model, _choose_device(model, options.device))
+        self.warnings: list[ResultWarning] = []
+        """Warnings on the inputs seen so far."""
+        self.max_batch_size: int | None = None
+        """The size that batches were cut to when memory ran out, or None if it never did."""
+        self._options = options
+        self._is_normalised = model.mean is not None
+        self._takes_class_input = forward_arity(self.module).least == 2
         self._weight_format = WeightFormat(self.module)
-        self._halving = Halving()
-        self._conditional = arity(self.module).least == 2
-        self._routes: dict[object, Route] = {}
+        self._formats: dict[str, InputFormat] = {}
 
     @property
     def device(self) -> torch.device:
+        """The device on which the model runs."""
         return self.preprocessor.device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The floating-point type of the model's weights."""
         return self.preprocessor.dtype
-
-    @property
-    def max_batch_size(self) -> int | None:
-        """The size that batches were cut to when memory ran out, or None if it never did."""
-        return self._halving.most
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Put the model into evaluation mode on the device, and hand it back as it was."""
-        with eval_mode(self.model.module, self.device, self.seed), self._weight_format.switchable():
-            yield
 
     def fingerprint(self) -> str:
         """Return a hash of the model's weights."""
         return fingerprint(self.model.module)
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Put the model into evaluation mode on the device, and hand it back as it was."""
+        with eval_mode(self.model.module, self.device, self._options.seed), self._weight_format.switchable():
+            yield
+
+    @contextmanager
+    def input_gradients(self) -> Iterator[None]:
+        """Do what `running` does, and let gradients reach the inputs but not the parameters.
+
+        Gradients are still off inside the block, so use `torch.enable_grad()` around the passes that need them.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(self.running())
+            stack.enter_context(frozen_parameters(self.model.module))
+            if any(isinstance(part, nn.RNNBase) for part in self.module.modules()):
+                # cuDNN has no backward pass for recurrent layers in evaluation mode.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            yield
+
+    def encode(self, batch: Batch) -> Batch:
+        """Give a batch tensors for its texts or rows, or its labels as the second input of a conditional generator."""
+        if batch.inputs is None and batch.records is not None:
+            inputs = self.model.encoder(batch.records)
+            first = next((leaf for leaf in leaves(inputs) if hasattr(leaf, "shape")), None)
+            if first is None or first.shape[:1] != (len(batch),):
+                raise NncovError(
+                    f"The encoder must return tensors or arrays with a row for each input. Check {option('encode')}."
+                )
+            return replace(batch, inputs=inputs)
+        if self._takes_class_input and isinstance(batch.inputs, Tensor) and batch.labels is not None:
+            return replace(batch, inputs=(batch.inputs, batch.labels), labels=None, has_other_targets=True)
+        return batch
+
+    def prepare(self, batch: Batch) -> Any:
+        """Return the tensors that the model takes for this batch."""
+        batch = self.encode(batch)
+        return self._to_tensors(batch, self._format_of(batch))
+
+    def call(self, inputs: Any, batch: Batch) -> Any:
+        """Call the model on what `prepare` returned for this batch. Its errors become an `NncovError`."""
+        return self._call(self._format_of(batch), inputs, batch)
+
+    def differentiable(self, batch: Batch) -> Callable[[Tensor], Any]:
+        """Return the model, with its normalisation, as a function of floats that are laid out as this batch is."""
+        input_format = self._format_of(batch)
+
+        def forward(x: Tensor) -> Any:
+            return self._call(input_format, self._to_tensors(replace(batch, inputs=x), input_format), batch)
+
+        return forward
+
     def within_memory(self, work: Callable[[Batch], T], batch: Batch) -> list[T]:
-        """Call `work` on the batch, or on consecutive parts of it if the whole does not fit into memory."""
+        """Call `work` on the batch, or on consecutive parts of it if the whole does not fit into memory.
+
+        The size that fits is remembered, so that the price of failing is paid once.
+        """
         if self.model.fixed_batch:
             return [work(batch)]
-        whole = slice(0, len(batch))
-        return self._halving(lambda rows: work(batch if rows == whole else batch.take(rows)), len(batch))
+        results = []
+        start = 0
+        while start < len(batch):
+            size = min(self.max_batch_size or len(batch), len(batch) - start)
+            try:
+                results.append(work(batch if size == len(batch) else batch.take(slice(start, start + size))))
+                start += size
+            except Exception as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if size == 1:
+                    raise OutOfMemory.for_batch_size(1) from error
+                # The next try comes after this block, once the error has let go of the failed pass's tensors.
+                self.max_batch_size = size // 2
+        return results
 
     def pad_to_fixed_size(self, batch: Batch) -> Batch:
         """Repeat the inputs of a batch that is shorter than the one size that the model takes."""
@@ -86,179 +192,226 @@ class ModelRunner:
             return batch
         return batch.take([row % len(batch) for row in range(size)])
 
-    def encode(self, batch: Batch) -> Batch:
-        """With tensors for its sentences or rows, or with its classes as the second input of a generator."""
-        if batch.inputs is None and batch.records is not None:
-            inputs = self.model.encoder(batch.records)
-            first = next((leaf for leaf in leaves(inputs) if hasattr(leaf, "shape")), None)
-            if first is None or first.shape[:1] != (len(batch),):
-                raise NncovError("The encoder must return tensors or arrays with a row for each input. Check --encode.")
-            return replace(batch, inputs=inputs)
-        if self._conditional and isinstance(batch.inputs, Tensor) and batch.labels is not None:
-            return replace(batch, inputs=(batch.inputs, batch.labels), labels=None, has_other_targets=True)
-        return batch
-
-    def prepare(self, batch: Batch) -> Any:
-        batch = self.encode(batch)
-        return self._convert(batch, self._route(batch))
-
-    def call(self, inputs: Any, batch: Batch) -> Any:
-        return self._call(self._route(batch), inputs, batch)
-
-    def differentiable(self, batch: Batch) -> Callable[[Tensor], Any]:
-        """The model as a function of floats in input units, laid out as this batch is."""
-        route = self._route(batch)
-        return lambda x: self._call(route, self._convert(replace(batch, inputs=x), route), batch)
-
-    def at_model_size(self, batch: Batch) -> Batch:
-        """Pictures that the model's own resizing would change, resized."""
-        if not isinstance((batch := self.encode(batch)).inputs, Tensor):
-            return batch
-        arrangement = self._route(batch).arrangement
-        x = rearranged(batch.inputs, arrangement)
-        if (resized := self.preprocessor.resized(x)) is x:
-            return batch
-        back = {"channels to front": resized.movedim(1, -1), "add channel": resized[:, 0]}.get(arrangement, resized)
-        return replace(batch, inputs=back.contiguous())
+    def pad_tensor_to_fixed_size(self, x: Tensor) -> Tensor:
+        """Do what `pad_to_fixed_size` does for a tensor, keeping its gradient."""
+        size = self.model.fixed_batch or 0
+        if len(x) >= size:
+            return x
+        return x[torch.arange(size) % len(x)]
 
     def give_up_channels_last(self, batch: Batch) -> bool:
-        """Give up the faster memory format, which a branch of the model may not take. False if not in use."""
-        route = self._route(batch)
-        self._routes[_form(batch)] = replace(route, channels_last=False)
-        return route.channels_last
+        """Stop using channels-last memory for batches like this one, and return whether it was in use."""
+        input_format = self._format_of(batch)
+        self._formats[_format_key(batch)] = replace(input_format, channels_last=False)
+        return input_format.channels_last
+
+    def at_model_size(self, batch: Batch) -> Batch:
+        """Resize a batch of images as the model's preprocessing would, and keep the order of their axes."""
+        batch = self.encode(batch)
+        if not isinstance(batch.inputs, Tensor):
+            return batch
+        axis_change = self._format_of(batch).axis_change
+        images = change_axes(batch.inputs, axis_change)
+        resized = self.preprocessor.resize(images)
+        if resized is images:
+            return batch
+        if axis_change == "channels to front":
+            resized = resized.movedim(1, -1)
+        elif axis_change == "add channel":
+            resized = resized[:, 0]
+        return replace(batch, inputs=resized.contiguous())
 
     def channel_axis(self, batch: Batch) -> ChannelAxis | None:
-        """Where a batch that is one tensor of pictures keeps its colours. None for any other."""
+        """Return where a batch keeps its channels, or None if it is not one tensor of images."""
         x = batch.inputs
         if not isinstance(x, Tensor) or x.ndim not in (3, 4):
             return None
-        arrangement = self._route(batch).arrangement
+        axis_change = self._format_of(batch).axis_change
         if x.ndim == 3:
-            sequences = any(
-                isinstance(m, nn.RNNBase | nn.Conv1d | nn.MultiheadAttention) for m in self.module.modules()
-            )
-            return "none" if x.dtype == torch.uint8 or arrangement == "add channel" or not sequences else None
-        last = (
-            arrangement == "channels to front" or x.shape[-1] <= MAX_CHANNELS < x.shape[1] != self.preprocessor.channels
-        )
-        return "last" if last else "first"
+            if x.dtype == torch.uint8 or axis_change == "add channel":
+                return "none"
+            sequence_layers = (nn.RNNBase, nn.Conv1d, nn.MultiheadAttention)
+            takes_sequences = any(isinstance(part, sequence_layers) for part in self.module.modules())
+            return None if takes_sequences else "none"
+        first_could_be_channels = x.shape[1] <= MAX_CHANNELS or x.shape[1] == self.preprocessor.channels
+        if axis_change == "channels to front" or (x.shape[-1] <= MAX_CHANNELS and not first_could_be_channels):
+            return "last"
+        return "first"
 
     def as_images(self, batch: Batch) -> Tensor | None:
-        """The inputs as (inputs, colours, height, width), if that is what they are."""
+        """Return the inputs as (inputs, channels, height, width), or None if they are not grey or RGB images."""
         x = batch.inputs
         if batch.records is not None:
             return None
         if not isinstance(x, Tensor):
             x = next((tensor for tensor in tensors_in(x) if tensor.ndim == 4), None)
-            if x is None:
-                return None
-        elif x.ndim == 3 and (x.dtype == torch.uint8 or self._route(batch).arrangement == "add channel"):
+        elif x.ndim == 3 and (x.dtype == torch.uint8 or self._format_of(batch).axis_change == "add channel"):
             x = x[:, None]
-        if x.ndim == 4 and x.shape[1] not in (1, 3):
+        if not isinstance(x, Tensor) or x.ndim != 4 or len(x) != len(batch):
+            return None
+        if x.shape[1] not in (1, 3):
             x = x.movedim(-1, 1)
-        return x if x.ndim == 4 and x.shape[1] in (1, 3) and len(x) == len(batch) else None
+        return x if x.shape[1] in (1, 3) else None
 
-    def _convert(self, batch: Batch, route: Route) -> Any:
-        self._weight_format.use_channels_last(route.channels_last)
-        return self.preprocessor.converted(batch, route.arrangement, route.channels_last)
+    def _to_tensors(self, batch: Batch, input_format: InputFormat) -> Any:
+        self._weight_format.use_channels_last(input_format.channels_last)
+        return self.preprocessor.to_tensors(batch, input_format.axis_change, input_format.channels_last)
 
-    def _route(self, batch: Batch) -> Route:
-        form = _form(batch)
-        if form not in self._routes:
-            size = self.model.fixed_batch or 2
-            try:
-                route: Route | None = self._find_route(batch.take(([0, len(batch) - 1] * size)[:size]))
-            except _Ambiguous:
-                raise
-            except NncovError as error:
-                if self.model.fixed_batch:
-                    raise
-                # Some models take one batch size only.
-                sample = batch.take([0]) if isinstance(error, OutOfMemory) else batch
-                route = None
-            route = route or self._find_route(sample)
-            self._routes[form] = route
-            self.preprocessor.check_range(batch)
-        return self._routes[form]
-
-    def _find_route(self, batch: Batch) -> Route:
-        x = batch.inputs
-        tiers: list[list[Arrangement]] = [["as is"]]
-        if isinstance(x, Tensor) and not batch.time_first:
-            tiers = candidates(x, self.preprocessor.channels, batch.channels or self._stated)
-            if batch.made_for_model and x.dtype != torch.uint8 and self._stated is None:
-                others = [option for tier in tiers for option in tier if option != "as is"]
-                tiers = [["as is"]]
-                tiers += [[option] for option in others]
-        errors: list[NncovError] = []
-        for tier in tiers:
-            working = []
-            for arrangement in tier:
-                for call in conventions(self.module, x):
-                    try:
-                        route = Route(arrangement, call)
-                        working.append((route, self._call(route, self._convert(batch, route), batch)))
-                        break
-                    except OutOfMemory:
-                        raise
-                    except NncovError as error:
-                        errors.append(error)
-            if len(working) > 1:
-                raise _Ambiguous(
-                    f"Inputs of shape {_shapes(batch)} could have their channels first or last, and the model "
-                    "runs either way. Say where the data has them: --channels first or --channels last."
-                )
-            if working:
-                return self._faster(batch, *working[0])
-        raise errors[0]
-
-    def _faster(self, batch: Batch, route: Route, expected: Any) -> Route:
-        """CPU convolutions are faster on channels-last memory. It is used if the output stays the same."""
-        if self.device.type != "cpu" or not suits_channels_last(self.module) or not isinstance(batch.inputs, Tensor):
-            return route
-        fast = replace(route, channels_last=True)
+    def _call(self, input_format: InputFormat, inputs: Any, batch: Batch) -> Any:
         try:
-            pairs = zip(
-                tensors_in(self._call(fast, self._convert(batch, fast), batch)),
-                tensors_in(expected),
-                strict=True,
-            )
-            same = all(torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3, equal_nan=True) for a, b in pairs)
-        except (NncovError, ValueError, RuntimeError):
-            same = False
-        return fast if same else route
-
-    def _call(self, route: Route, inputs: Any, batch: Batch) -> Any:
-        try:
-            return route.call(self.module, inputs)
+            return input_format.call(self.module, inputs)
         except NncovError:
             raise
         except Exception as error:
-            if is_out_of_memory(error):
-                raise OutOfMemory(len(batch)) from error
-            takes = (
-                f" Its first convolution takes {self.preprocessor.channels} channel(s)."
-                if self.preprocessor.channels
-                else ""
-            )
+            if _is_out_of_memory(error):
+                raise OutOfMemory.for_batch_size(len(batch)) from error
+            message = f"The model fails on inputs of shape {_describe_shapes(batch)}: {describe_error(error)}."
+            if self.preprocessor.channels:
+                message += f" Its first convolution takes {format_count(self.preprocessor.channels, 'channel')}."
             raise NncovError(
-                f"The model fails on inputs of shape {_shapes(batch)}: {describe_error(error)}.{takes} "
-                "Check the data's size and channels (--channels, --image-size)."
+                f"{message} Check the data's size and channels ({option('channels')}, {option('image_size')})."
             ) from error
 
+    def _format_of(self, batch: Batch) -> InputFormat:
+        """Return how batches like this one reach the model. The first such batch is used to find out."""
+        key = _format_key(batch)
+        if key not in self._formats:
+            self._formats[key] = self._find_format(batch)
+            self._check_range(batch.inputs)
+        return self._formats[key]
 
-class _Ambiguous(NncovError):
-    pass
+    def _find_format(self, batch: Batch) -> InputFormat:
+        """Try the formats on the batch's first and last inputs, or failing that on a sample of another size."""
+        size = self.model.fixed_batch or 2
+        rows = [len(batch) - 1 if position % 2 else 0 for position in range(size)]
+        try:
+            return self._try_formats(batch.take(rows))
+        except NncovError as error:
+            if self.model.fixed_batch or isinstance(error, AmbiguousChannels):
+                raise
+            # Some models take only the batch size that they were given.
+            sample = batch.take([0]) if isinstance(error, OutOfMemory) else batch
+        return self._try_formats(sample)
+
+    def _try_formats(self, sample: Batch) -> InputFormat:
+        """Return the likeliest format in which the model runs, or raise the error of the likeliest one."""
+        errors: list[NncovError] = []
+        for group in self._list_axis_changes(sample):
+            successes = []
+            for axis_change in group:
+                try:
+                    successes.append(self._try_call_styles(sample, axis_change))
+                except OutOfMemory:
+                    raise
+                except NncovError as error:
+                    errors.append(error)
+            if len(successes) > 1:
+                raise AmbiguousChannels(
+                    f"Inputs of shape {_describe_shapes(sample)} could have their channels first or last, and the "
+                    f"model runs either way. Say where the data has them: {option('channels', 'first')} or "
+                    f"{option('channels', 'last')}."
+                )
+            if successes:
+                input_format, output = successes[0]
+                return self._try_channels_last(sample, input_format, output)
+        raise errors[0]
+
+    def _list_axis_changes(self, sample: Batch) -> list[list[AxisChange]]:
+        x = sample.inputs
+        if not isinstance(x, Tensor) or sample.time_first:
+            return [["unchanged"]]
+        groups = list_axis_changes(x, self.preprocessor.channels, sample.channels or self._options.channels)
+        if sample.made_for_model and x.dtype != torch.uint8 and self._options.channels is None:
+            # The user's code made these floats, so they are tried first as they are, and are never ambiguous.
+            others = [[change] for group in groups for change in group if change != "unchanged"]
+            return [["unchanged"], *others]
+        return groups
+
+    def _try_call_styles(self, sample: Batch, axis_change: AxisChange) -> tuple[InputFormat, Any]:
+        """Return the first format with these axes in which the model runs, and its output."""
+        errors: list[NncovError] = []
+        for call in list_call_styles(self.module, sample.inputs):
+            input_format = InputFormat(axis_change, call)
+            try:
+                return input_format, self._call(input_format, self._to_tensors(sample, input_format), sample)
+            except OutOfMemory:
+                raise
+            except NncovError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _try_channels_last(self, sample: Batch, input_format: InputFormat, expected: Any) -> InputFormat:
+        """Choose channels-last memory, on which CPU convolutions are faster, if the model's output stays the same."""
+        if self.device.type != "cpu" or not suits_channels_last(self.module) or not isinstance(sample.inputs, Tensor):
+            return input_format
+        faster = replace(input_format, channels_last=True)
+        try:
+            agrees = outputs_agree(self._call(faster, self._to_tensors(sample, faster), sample), expected)
+        except (NncovError, ValueError, RuntimeError):  # A model that calls .view() may fail on this memory.
+            return input_format
+        return faster if agrees else input_format
+
+    def _check_range(self, x: Any) -> None:
+        """Warn if inputs lie outside a range that the user declared, or that images are expected to have."""
+        if not isinstance(x, Tensor) or x.dtype == torch.uint8:
+            return
+        if self.preprocessor.has_embedding and not x.is_floating_point():
+            return
+        finite = x[x.isfinite()].double()
+        if not finite.numel():
+            return
+        low, high = self._options.bounds or (0, 1)
+        minimum = float(finite.min())
+        maximum = float(finite.max())
+        looks_like_8_bit = minimum >= 0 and maximum > 100 and (maximum <= 255 or not x.is_floating_point())
+        looks_like_images = x.ndim > 2 and (self._is_normalised or looks_like_8_bit)
+        is_outside = minimum < low - _RANGE_TOLERANCE or maximum > high + _RANGE_TOLERANCE
+        if is_outside and (self._options.bounds is not None or looks_like_images):
+            message = (
+                f"Inputs range from {minimum:.3g} to {maximum:.3g}, outside {low:g} to {high:g}. Only 8-bit arrays "
+                "are scaled; check that these are not unscaled or normalised twice, or declare the range with "
+                f"{option('bounds')}."
+            )
+            self.warnings.append(ResultWarning("input-range", message))
 
 
-def _form(batch: Batch) -> object:
-    """Sequence lengths change from batch to batch without changing the route."""
+def _choose_device(model: Model, requested: str | torch.device | None) -> torch.device:
+    """Return the requested device. Without a request, only a module that nncov built moves to the best one."""
+    availability = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    available = [name for name, is_available in availability.items() if is_available]
+    if requested is None or requested == "auto":
+        quantised = any(type(part).__module__.startswith("torch.ao.") for part in model.module.modules())
+        if quantised or (requested is None and not model.movable):
+            return module_device(model.module)
+        requested = available[0]
+    try:
+        device = torch.device(requested)
+    except RuntimeError:
+        raise UsageError(f"Unknown device '{requested}'. Use cpu, cuda, cuda:N or mps.") from None
+    try:
+        return torch.zeros(1, device=device).device  # This also turns "cuda" into "cuda:0".
+    except Exception as error:
+        raise NncovError(
+            f"Device {device} is not available ({describe_error(error)}). This machine has: {', '.join(available)}."
+        ) from error
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, NncovError):
+        return isinstance(error, OutOfMemory)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY_PHRASES)
+
+
+def _format_key(batch: Batch) -> str:
+    """Describe what decides a batch's format. Long axes are left out, because they vary without changing it."""
     x = batch.inputs
-    if isinstance(x, Tensor):
-        small = [size if size <= 4 else 0 for size in x.shape[1:]] if x.ndim > 3 else x.ndim
-        return str((x.dtype, small, batch.channels, batch.made_for_model))
-    return str((type(x), list(x) if isinstance(x, dict) else len(leaves(x))))
+    if not isinstance(x, Tensor):
+        return str((type(x), list(x) if isinstance(x, dict) else len(leaves(x))))
+    short_axes = [size if size <= MAX_CHANNELS else 0 for size in x.shape[1:]] if x.ndim > 3 else []
+    return str((x.dtype, x.ndim, short_axes, batch.channels, batch.made_for_model))
 
 
-def _shapes(batch: Batch) -> str:
+def _describe_shapes(batch: Batch) -> str:
     return " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(batch.inputs)) or "unknown"

@@ -1,4 +1,4 @@
-"""Sees through DataParallel, DistributedDataParallel and torch.compile."""
+"""Lists and hashes a module's parts as if DataParallel and torch.compile had not wrapped any of them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,7 @@ from nncov.data.tensors import leaves
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside any DataParallel, DistributedDataParallel or torch.compile wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(module.module)
     inner = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
@@ -18,43 +19,46 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """As `root.named_modules()`, with no trace of wrappers in the list or in the names."""
-    found: dict[int, tuple[str, nn.Module]] = {}
-    waiting = [("", root)]
-    while waiting:
-        name, module = waiting.pop()
+    """Return `root.named_modules()` with no trace of wrappers in the list or in the names."""
+    modules: dict[int, tuple[str, nn.Module]] = {}
+    stack = [("", root)]
+    while stack:
+        name, module = stack.pop()
         module = unwrap(module)
-        if id(module) not in found:
-            found[id(module)] = name, module
-            waiting += [(_joined(name, key), child) for key, child in reversed(list(module.named_children()))]
-    return list(found.values())
+        if id(module) not in modules:
+            modules[id(module)] = name, module
+            children = [(_join_path(name, key), child) for key, child in module.named_children()]
+            stack.extend(reversed(children))
+    return list(modules.values())
 
 
 def named_parameters(root: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Yield each module's parameters under the names of `named_modules`. A tied weight comes once for each name."""
     for path, module in named_modules(root):
         for name, parameter in module.named_parameters(recurse=False):
-            yield _joined(path, name), parameter
+            yield _join_path(path, name), parameter
 
 
 def fingerprint(root: nn.Module) -> str:
-    """Changes with any weight. Names are left out, so that inserting a dropout changes nothing."""
+    """Return a hash that changes with any weight. Names are left out, so that inserting a dropout changes nothing."""
     digest = xxhash.xxh3_128()
     for key, value in unwrap(root).state_dict().items():
         if not key.endswith("num_batches_tracked"):
-            for tensor in _tensors(value):
-                plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach().cpu()
-                digest.update(f"{plain.dtype}{tuple(plain.shape)}".encode())
-                digest.update(plain.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            for tensor in _weight_tensors(value):
+                dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+                dense = dense.detach().cpu()
+                digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
+                digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _weight_tensors(value: Any) -> Iterator[Tensor]:
     for leaf in leaves(value):
         if isinstance(leaf, Tensor) and not nn.parameter.is_lazy(leaf):
             yield leaf
-        elif isinstance(leaf, torch.ScriptObject):  # The packed weights of a quantised layer.
-            yield from _tensors(leaf.__getstate__())
+        elif isinstance(leaf, torch.ScriptObject):  # These are the packed weights of a quantised layer.
+            yield from _weight_tensors(leaf.__getstate__())
 
 
-def _joined(path: str, name: str) -> str:
+def _join_path(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name

@@ -1,4 +1,4 @@
-"""The contract that every task keeps."""
+"""Defines the contract that every task keeps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ NO_LABEL = -1
 
 @dataclass(frozen=True, eq=False)
 class ModelOutput:
-    """This is what one forward pass returned, before a task has read it."""
+    """Holds what one forward pass returned, before a task has read it."""
 
     value: Any
     batch: Batch
@@ -33,6 +33,14 @@ class Task(ABC):
     name: ClassVar[str]
     classes: int | None = None
     """The number of classes, once the model has run. It stays None for a task without classes."""
+
+    @staticmethod
+    def matches(output: ModelOutput) -> bool:
+        """Return whether a model's first output, with the batch's labels, shows that this is its task.
+
+        A task that does not override this is used only when the user or the model's configuration names it.
+        """
+        return False
 
     @abstractmethod
     def decode(self, output: ModelOutput) -> Tensor:

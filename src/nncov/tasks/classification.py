@@ -1,4 +1,4 @@
-"""Single-label classification: the prediction is the class with the highest score."""
+"""Defines single-label classification, where the prediction is the class with the highest score."""
 
 from collections.abc import Mapping
 
@@ -63,13 +63,14 @@ class Classification(Task):
 
     def expected(self, labels: Tensor | None, outputs: Tensor) -> Tensor:
         """Return the labels, with the model's own top class where there is none."""
-        own = outputs.argmax(1)
-        return own if labels is None else torch.where(labels == NO_LABEL, own, labels)
+        top_class = outputs.argmax(1)
+        return top_class if labels is None else torch.where(labels == NO_LABEL, top_class, labels)
 
     def failed(self, predictions: Tensor, labels: Tensor) -> Tensor:
         return (labels != NO_LABEL) & (predictions != labels)
 
     def uncertainty(self, outputs: Tensor) -> dict[str, Tensor]:
+        """Return the top probability, the Gini impurity, the lead over the second class, and the entropy."""
         probabilities = to_float64(outputs).softmax(1)
         first, second = probabilities.topk(2).values.unbind(1)
         return {
@@ -80,6 +81,7 @@ class Classification(Task):
         }
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> Mapping[str, float | None]:
+        """Return the accuracy over the inputs that have a label."""
         labelled = int((labels != NO_LABEL).sum())
         correct = labelled - int(self.failed(predictions, labels).sum())
         return {"accuracy": correct / labelled if labelled else None}

@@ -1,4 +1,4 @@
-"""The task of a model whose output nncov does not interpret."""
+"""Defines the task of a model whose output nncov does not interpret."""
 
 import torch
 from torch import Tensor

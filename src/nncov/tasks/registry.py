@@ -7,12 +7,13 @@ from nncov.tasks.other import Other
 
 
 class Undecided(Other):
-    """This stands in for the task until the model has run and `infer_task` can be asked."""
+    """Stands in for the task until the model has run and `infer_task` can be asked."""
 
     name = "auto"
 
 
 TASKS: dict[str, type[Task]] = {task.name: task for task in (Undecided, Classification, Other)}
+"""All tasks by name. `infer_task` asks them in this order."""
 
 
 def create_task(name: str) -> Task:
@@ -24,4 +25,7 @@ def create_task(name: str) -> Task:
 
 def infer_task(output: ModelOutput) -> Task:
     """Choose the task from the shape of the model's output and from the labels."""
-    return Classification() if Classification.matches(output) else Other()
+    for task_class in TASKS.values():
+        if task_class.matches(output):
+            return task_class()
+    return Other()

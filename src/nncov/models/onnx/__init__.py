@@ -1,1 +1,5 @@
-"""ONNX files, run by onnxruntime."""
+"""Runs ONNX files through onnxruntime, and gets at their layers.
+
+loader.py reads a file into an `OnnxModule` (module.py), which nncov calls like any torch module. Hooks cannot see
+inside onnxruntime, so graph.py adds an output to the graph for each layer instead.
+"""

@@ -1,4 +1,7 @@
-"""Finds the layers of an ONNX graph, and adds outputs that show them."""
+"""Finds the layers of an ONNX graph, and adds a graph output for each, so that onnxruntime returns its values.
+
+In ONNX, a node is one operator, and a value is the name of a tensor that flows between nodes.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -7,163 +10,193 @@ from typing import Any
 
 from nncov.io.user_code import import_extra
 
-# For each weighted operator, the position of its weights.
-_WEIGHTED = dict.fromkeys(["Conv", "ConvTranspose", "ConvInteger", "FusedConv", "LSTM", "GRU", "RNN"], 1)
-_WEIGHTED |= dict.fromkeys(["Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulInteger", "MatMulNBits"], 1)
-_WEIGHTED |= dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM"], 1)
-_WEIGHTED |= dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], 3)
-# scikit-learn's, which keep their weights in attributes, with the position of their scores.
-_CLASSICAL = {"LinearClassifier": 1, "LinearRegressor": 0}
-# Where a quantised operator has the scale of its output; the zero point follows.
-_OUTPUT_SCALE = {"QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QGemm": 7, "QuantizeLinear": 1}
-_ACTIVATIONS = "Relu LeakyRelu PRelu Elu Selu Celu Gelu Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign Mish Clip"
-_UNSEEN = ("Einsum", "Attention", "QAttention", "Loop", "Scan", "If")
+# For each weighted operator, this is the position of its weights among its inputs.
+_WEIGHT_POSITION = {
+    **dict.fromkeys(["Conv", "ConvTranspose", "ConvInteger", "FusedConv", "LSTM", "GRU", "RNN"], 1),
+    **dict.fromkeys(["Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulInteger", "MatMulNBits"], 1),
+    **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM"], 1),
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QGemm"], 3),
+}
+# scikit-learn's operators keep their weights in attributes. This is the position of the scores among their outputs.
+_SKLEARN_SCORE_POSITION = {"LinearClassifier": 1, "LinearRegressor": 0}
+# This is the input that holds the scale of a quantised operator's output. The zero point follows it.
+_OUTPUT_SCALE_POSITION = {"QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QGemm": 7, "QuantizeLinear": 1}
+_RECTIFIERS = ("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "HardSwish", "Softplus", "Mish", "Clip")
+_ACTIVATIONS = (*_RECTIFIERS, "Sigmoid", "HardSigmoid", "Tanh", "Softsign")
+_CONTROL_FLOW = ("Loop", "Scan", "If")
+_UNMEASURABLE = ("Einsum", "Attention", "QAttention", *_CONTROL_FLOW)
+RECURRENT_SUFFIXES = ("LSTM", "GRU", "RNN")
 
 
 @dataclass(frozen=True)
 class GraphLayer:
-    role: str
+    """Says which graph outputs hold the values of one layer."""
+
     name: str
-    kind: str
-    value: str
-    """The graph output that shows it."""
-    source: str | None
-    axis: int
-    """Of its neurons, in both."""
+    operator: str
+    is_weighted: bool
+    """False for a non-linearity."""
+    output_name: str
+    input_name: str | None
+    """Only the last weighted layer exposes its input, which is the default trace."""
+    feature_axis: int
 
 
-class Graph:
+class OnnxGraph:
+    """Indexes the nodes of an ONNX model by the values that they produce and consume."""
+
     def __init__(self, model: Any) -> None:
-        self._onnx, self.model, self._graph = import_extra("onnx", "onnx"), model, model.graph
-        self._constants = {tensor.name for tensor in model.graph.initializer}
-        self._makers: dict[str, Any] = {}
-        self._users: dict[str, list[Any]] = defaultdict(list)
+        self._onnx = import_extra("onnx", "onnx")
+        self._graph = model.graph
         self._nodes = list(model.graph.node)
+        self._constants = {tensor.name for tensor in model.graph.initializer}
+        self._producers: dict[str, Any] = {}
+        self._consumers: dict[str, list[Any]] = defaultdict(list)
         for node in self._nodes:
-            self._makers |= dict.fromkeys(node.output, node)
-            for name in node.input:
-                self._users[name].append(node)
-            if all(name in self._constants for name in node.input if name) and node.op_type not in _UNSEEN:
+            self._producers |= dict.fromkeys(node.output, node)
+            for value in node.input:
+                self._consumers[value].append(node)
+            if all(value in self._constants for value in node.input if value) and node.op_type not in _UNMEASURABLE:
                 self._constants.update(node.output)
 
-    def unseen(self) -> list[str]:
-        """Operators that have weights, in a form that is not measured."""
-
-        def weighted(node: Any) -> bool:
-            inner = [child for attribute in node.attribute for child in attribute.g.node]
-            own = node.op_type not in ("Loop", "Scan", "If") and any(name in self._constants for name in node.input)
-            return own or any(
-                child.op_type in _WEIGHTED or weighted(child)
-                for child in inner
-                if child.op_type in (*_WEIGHTED, *_UNSEEN)
-            )
-
-        return [node.name or node.op_type for node in self._nodes if node.op_type in _UNSEEN and weighted(node)]
+    def unmeasurable_nodes(self) -> list[str]:
+        """Return the names of the nodes that have weights in a form that is not measured."""
+        return [node.name or node.op_type for node in self._nodes if self._hides_weights(node)]
 
     def ends_in_sigmoid(self) -> bool:
-        node = self._makers.get(self._graph.output[0].name)
+        """Return whether the first output comes from a sigmoid, apart from changes of shape or type."""
+        node = self._producers.get(self._graph.output[0].name)
         while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Flatten", "Cast"):
-            node = self._makers.get(node.input[0])
+            node = self._producers.get(node.input[0])
         return node is not None and node.op_type == "Sigmoid"
 
-    def show_layers(self, reduce: str, activations: bool) -> list[GraphLayer]:
-        """Changes the model. Feature maps leave the graph reduced; sequences whole, since they may be padded."""
-        layers, names = [], Counter[str]()
-        weighted = [node for node in self._nodes if self._is_weighted(node)]
-        chosen = {id(node) for node in weighted}
+    def expose_layers(self, reduce: str, activations: bool) -> list[GraphLayer]:
+        """Change the model so that it also returns its weighted layers and, if asked, its non-linearities.
+
+        Feature maps are reduced inside the graph. Sequences leave it whole, because they may be padded.
+        """
+        layers = []
+        name_counts: Counter[str] = Counter()
+        last_weighted = next(filter(self._is_weighted, reversed(self._nodes)), None)
         for node in self._nodes:
-            if id(node) not in chosen and not (activations and node.op_type in _ACTIVATIONS.split()):
+            is_weighted = self._is_weighted(node)
+            if not is_weighted and not (activations and node.op_type in _ACTIVATIONS):
                 continue
-            name, convolves = self._name(node, id(node) in chosen), "Conv" in node.op_type
-            names[name] += 1
-            values = [self._output_of(node) if id(node) in chosen else node.output[0]]
-            values += [self._input_of(node)] if weighted and node is weighted[-1] else []
-            if convolves and reduce in ("mean", "max") and self._rank_of_weights(node) >= 4 and not activations:
-                values = [self._added("GlobalAveragePool" if reduce == "mean" else "GlobalMaxPool", v) for v in values]
-            elif node.op_type.endswith(("LSTM", "GRU", "RNN")) and not self._attribute(node, "layout"):
-                values[0] = self._added("Transpose", values[0], perm=[2, 0, 1, 3])  # To (batch, steps, ways, units).
-            shown = [self._shown(value) for value in values]
-            layers.append(
-                GraphLayer(
-                    "weighted" if id(node) in chosen else "activation",
-                    name + f"#{names[name]}" * (names[name] > 1),
-                    node.op_type,
-                    shown[0],
-                    shown[1] if len(shown) > 1 else None,
-                    1 if convolves else -1,
-                )
-            )
+            name = self._layer_name(node)
+            name_counts[name] += 1
+            if name_counts[name] > 1:
+                name = f"{name}#{name_counts[name]}"
+            output = self._float_output(node) if is_weighted else node.output[0]
+            if node.op_type.endswith(RECURRENT_SUFFIXES) and not self._attribute(node, "layout"):
+                # This gives (batch, steps, directions, units).
+                output = self._add_node("Transpose", output, perm=[2, 0, 1, 3])
+            is_convolution = "Conv" in node.op_type
+            pooling = None
+            if is_convolution and not activations and self._weight_ndim(node) >= 4:
+                pooling = {"mean": "GlobalAveragePool", "max": "GlobalMaxPool"}.get(reduce)
+            output_name = self._expose(output, pooling)
+            input_name = self._expose(self._float_input(node), pooling) if node is last_weighted else None
+            feature_axis = 1 if is_convolution else -1
+            layers.append(GraphLayer(name, node.op_type, is_weighted, output_name, input_name, feature_axis))
         return layers
 
     def _is_weighted(self, node: Any) -> bool:
-        if node.op_type in _CLASSICAL:
+        if node.op_type in _SKLEARN_SCORE_POSITION:
             return True
-        at = _WEIGHTED.get(node.op_type)
-        return at is not None and node.input[at] in self._constants and node.input[0] not in self._constants
+        position = _WEIGHT_POSITION.get(node.op_type)
+        return position is not None and node.input[position] in self._constants and node.input[0] not in self._constants
 
-    def _name(self, node: Any, weighted: bool) -> str:
-        """That of the weights where they have a module's path, so that it is the same as in PyTorch."""
-        weights = node.input[_WEIGHTED[node.op_type]] if weighted and node.op_type in _WEIGHTED else ""
-        if found := re.match(r"(.+)\.weight($|_)", weights):
-            return found[1]
-        return str(node.name.strip("/").removesuffix(f"/{node.op_type}").replace("/", ".") or node.op_type.lower())
+    def _hides_weights(self, node: Any) -> bool:
+        if node.op_type not in _UNMEASURABLE:
+            return False
+        if node.op_type not in _CONTROL_FLOW and any(value in self._constants for value in node.input):
+            return True
+        inner_nodes = [inner for attribute in node.attribute for inner in attribute.g.node]
+        return any(inner.op_type in _WEIGHT_POSITION or self._hides_weights(inner) for inner in inner_nodes)
 
-    def _output_of(self, node: Any) -> str:
-        """The layer as floats, after its bias. A quantised one is taken after its rounding, as it really runs."""
-        value = node.output[_CLASSICAL.get(node.op_type, 0)]
-        if not value:  # A recurrent layer of which only the last state is used.
-            node.output[0] = value = f"nncov/{len(self._graph.node)}/{node.output[1]}"
+    def _layer_name(self, node: Any) -> str:
+        """Name a layer after its weights if they have a module's path, so that the name is the same as in PyTorch."""
+        if node.op_type in _WEIGHT_POSITION:
+            match = re.match(r"(.+)\.weight($|_)", node.input[_WEIGHT_POSITION[node.op_type]])
+            if match:
+                return match[1]
+        path: str = node.name.strip("/").removesuffix(f"/{node.op_type}").replace("/", ".")
+        return path or str(node.op_type).lower()
+
+    def _float_output(self, node: Any) -> str:
+        """Return a layer's output as floats, after its bias. A quantised layer is taken after its rounding."""
+        value: str = node.output[_SKLEARN_SCORE_POSITION.get(node.op_type, 0)]
+        if not value:  # The model uses only the last state of this recurrent layer.
+            value = f"nncov/{len(self._graph.node)}/{node.output[1]}"
+            node.output[0] = value
         if node.op_type in ("ConvInteger", "MatMulInteger"):
-            for step in ("Cast", "Mul"):
-                value = (self._only_user(value, step) or node).output[0]
-        biased = len([name for name in node.input if name]) > 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm")
-        last, value = self._after_rounding(node, value)
-        if not biased and (add := self._only_user(value, "Add", "QLinearAdd")):
-            terms = add.input[:2] if add.op_type == "Add" else add.input[0:4:3]
+            for operator in ("Cast", "Mul"):  # These turn the integer sums back into floats.
+                value = (self._only_consumer(value, operator) or node).output[0]
+        input_count = len([name for name in node.input if name])
+        has_bias = input_count > 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm")
+        producer, value = self._follow_rounding(node, value)
+        addition = None if has_bias else self._only_consumer(value, "Add", "QLinearAdd")
+        if addition is not None:
+            terms = addition.input[:2] if addition.op_type == "Add" else (addition.input[0], addition.input[3])
             if any(term in self._constants for term in terms):
-                last, value = self._after_rounding(add, add.output[0])
-        at = _OUTPUT_SCALE.get(last.op_type)
-        return (
-            self._added("DequantizeLinear", value, *last.input[at : at + 2]) if at and len(last.input) > at else value
-        )
+                producer, value = self._follow_rounding(addition, addition.output[0])
+        position = _OUTPUT_SCALE_POSITION.get(producer.op_type)
+        if position is None or len(producer.input) <= position:
+            return value
+        return self._add_node("DequantizeLinear", value, *producer.input[position : position + 2])
 
-    def _after_rounding(self, node: Any, value: str) -> tuple[Any, str]:
-        rounding = self._only_user(value, "QuantizeLinear")
-        if rounding is None:
+    def _follow_rounding(self, node: Any, value: str) -> tuple[Any, str]:
+        """Return the node and the value after any quantisation that directly follows them."""
+        quantise = self._only_consumer(value, "QuantizeLinear")
+        if quantise is None:
             return node, value
-        restoring = self._only_user(rounding.output[0], "DequantizeLinear")
-        if restoring is not None and self._only_user(restoring.output[0], "Add"):
-            return restoring, restoring.output[0]
-        return rounding, rounding.output[0]
+        dequantise = self._only_consumer(quantise.output[0], "DequantizeLinear")
+        if dequantise is not None and self._only_consumer(dequantise.output[0], "Add"):
+            return dequantise, dequantise.output[0]
+        return quantise, quantise.output[0]
 
-    def _input_of(self, node: Any) -> str:
-        maker = self._makers.get(node.input[0])
+    def _float_input(self, node: Any) -> str:
         if node.op_type.startswith("Q"):
-            return self._added("DequantizeLinear", *node.input[:3])
-        return str(maker.input[0] if maker is not None and maker.op_type == "DynamicQuantizeLinear" else node.input[0])
+            return self._add_node("DequantizeLinear", *node.input[:3])
+        producer = self._producers.get(node.input[0])
+        if producer is not None and producer.op_type == "DynamicQuantizeLinear":
+            return str(producer.input[0])
+        return str(node.input[0])
 
-    def _only_user(self, value: str, *kinds: str) -> Any:
-        users = self._users[value]
-        return users[0] if len(users) == 1 and users[0].op_type in kinds else None
+    def _only_consumer(self, value: str, *operators: str) -> Any:
+        """Return the node that consumes a value, if it is the only one and has one of these operators."""
+        consumers = self._consumers[value]
+        if len(consumers) == 1 and consumers[0].op_type in operators:
+            return consumers[0]
+        return None
 
-    def _rank_of_weights(self, node: Any) -> int:
-        if shape := self._attribute(node, "kernel_shape"):
-            return 2 + len(shape)
-        name = node.input[_WEIGHTED[node.op_type]]
-        name = self._makers[name].input[0] if name in self._makers and self._makers[name].input else name
-        return next((len(tensor.dims) for tensor in self._graph.initializer if tensor.name == name), 0)
+    def _weight_ndim(self, convolution: Any) -> int:
+        kernel_shape = self._attribute(convolution, "kernel_shape")
+        if kernel_shape:
+            return 2 + len(kernel_shape)
+        weights = convolution.input[_WEIGHT_POSITION[convolution.op_type]]
+        if weights in self._producers and self._producers[weights].input:  # They are dequantised or cast first.
+            weights = self._producers[weights].input[0]
+        return next((len(tensor.dims) for tensor in self._graph.initializer if tensor.name == weights), 0)
 
     def _attribute(self, node: Any, name: str) -> Any:
-        return next((self._onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name), None)
+        for attribute in node.attribute:
+            if attribute.name == name:
+                return self._onnx.helper.get_attribute_value(attribute)
+        return None
 
-    def _added(self, kind: str, *inputs: str, **attributes: Any) -> str:
+    def _add_node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        """Append a node to the graph, and return its output."""
         output = f"nncov/{len(self._graph.node)}"
-        self._graph.node.append(self._onnx.helper.make_node(kind, inputs, [output], **attributes))
+        self._graph.node.append(self._onnx.helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def _shown(self, value: str) -> str:
+    def _expose(self, value: str, pooling: str | None) -> str:
+        """Make a value an output of the graph, after the `pooling` operator if there is one, and return its name."""
+        if pooling is not None:
+            value = self._add_node(pooling, value)
         if value in {entry.name for entry in self._graph.input}:
-            value = self._added("Identity", value)
+            value = self._add_node("Identity", value)
         if value not in {entry.name for entry in self._graph.output}:
             self._graph.output.add().name = value
         return value

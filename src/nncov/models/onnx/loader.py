@@ -1,5 +1,6 @@
-"""Reads an ONNX file. It holds data, and no code."""
+"""Reads an ONNX file into a `Model`. The file holds data, and no code."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,110 +11,135 @@ import xxhash
 from nncov.data.classes import Classes
 from nncov.data.records import Records
 from nncov.data.table import normalise_column_name
-from nncov.errors import NncovError, describe_error, format_list
+from nncov.errors import NncovError, ResultWarning, describe_error, format_list
 from nncov.io.files import file_hash, first_bytes
 from nncov.io.user_code import import_extra
-from nncov.models.encoders import Encoder, NumericEncoder
+from nncov.models.encoders import Encoder
 from nncov.models.model import Model
-from nncov.models.onnx.graph import Graph
-from nncov.models.onnx.module import OnnxModule, Port
+from nncov.models.onnx.graph import OnnxGraph
+from nncov.models.onnx.module import GraphInput, OnnxModule
 
 OLDEST_OPSET = 7
+"""onnxruntime runs nothing older, so older files are converted to this."""
 
 
-class ByName(Encoder):
-    """For a graph that encodes rows itself, as scikit-learn's pipelines do: an input for each column."""
+class NamedColumnEncoder(Encoder):
+    """Feeds each input of a graph from the column of its name, as an exported scikit-learn pipeline expects."""
 
-    def __init__(self, ports: list[Port]) -> None:
-        self._ports, self.takes_text = ports, len(ports) == 1
+    def __init__(self, inputs: list[GraphInput]) -> None:
+        self._inputs = inputs
+        self.takes_text = len(inputs) == 1
 
     def __call__(self, records: Records) -> Any:
-        columns = {normalise_column_name(title): at for at, title in enumerate(records.columns)}
-        inputs = {}
-        for port in self._ports:
-            at = 0 if records.is_text else columns.get(normalise_column_name(port.name))
-            if at is None:
+        column_indices = {normalise_column_name(title): index for index, title in enumerate(records.columns)}
+        encoded = {}
+        for graph_input in self._inputs:
+            index = 0 if records.is_text else column_indices.get(normalise_column_name(graph_input.name))
+            if index is None:
                 raise NncovError(
-                    f"The graph takes '{port.name}', and the data has: {format_list(records.columns, 30)}. Rename one."
+                    f"The graph takes '{graph_input.name}', and the data has the columns "
+                    f"{format_list(records.columns, 30)}. Give one of them that name."
                 )
-            cells = records.column(at)
-            values = (
-                np.array(list(map(str, cells)), object)
-                if port.dtype == object
-                else torch.tensor(cells, dtype=torch.float64)
-            )
-            inputs[port.name] = values.reshape(-1, *[1] * (len(port.shape) - 1))
-        return inputs
+            cells = records.column(index)
+            values: np.ndarray | torch.Tensor
+            if graph_input.dtype == object:
+                values = np.array([str(cell) for cell in cells], object)
+            else:
+                values = torch.tensor(cells, dtype=torch.float64)
+            further_axes = [1 for _ in graph_input.shape[1:]]
+            encoded[graph_input.name] = values.reshape(-1, *further_axes)
+        return encoded
 
 
-def onnx_model(path: Path) -> Model:
-    first_bytes(path)
+def load_onnx_model(path: Path) -> Model:
+    """Load an ONNX file, with the image size, class names and encoder that its graph implies."""
+    proto, inputs = _read_graph(path)
+    file_hashes = [file_hash(file) for file in (path, *_find_external_files(proto, path))]
+    digest = xxhash.xxh3_128_digest("".join(file_hashes).encode())
+    class_names = _read_class_names(proto)
+    _remove_zip_maps(proto)
+    model = Model(OnnxModule(proto, path, inputs, digest), str(path), image_size=inputs[0].image_size)
+    if class_names:
+        rows = {index: [name] for index, name in enumerate(class_names)}
+        model = replace(model, classes=Classes.from_rows(rows, str(path)))
+    unmeasurable = OnnxGraph(proto).unmeasurable_nodes()
+    if unmeasurable:
+        message = f"Not measured: {format_list(unmeasurable)} (weights inside a loop, a branch or a fused operator)."
+        model = replace(model, warnings=(ResultWarning("onnx-nodes-not-measured", message),))
+    takes_columns = len(inputs) > 1 or inputs[0].dtype == object
+    if takes_columns and all(graph_input.name != "input_ids" for graph_input in inputs):
+        model = replace(model, encoder=NamedColumnEncoder(inputs))
+    return model
+
+
+def _read_graph(path: Path) -> tuple[Any, list[GraphInput]]:
+    """Return the file's model without its external weights, in a form that onnxruntime runs, and its inputs."""
+    first_bytes(path)  # This explains a file that is missing or unreadable.
     onnx = import_extra("onnx", "onnx")
     import_extra("onnxruntime", "onnx")
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        if not (model.graph.node and model.graph.output):
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        if not (proto.graph.node and proto.graph.output):
             raise ValueError("it has no graph")
-        if model.functions:
-            model = import_extra("onnx.inliner", "onnx").inline_local_functions(model)
-        if (
-            min((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=OLDEST_OPSET)
-            < OLDEST_OPSET
-        ):
-            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
-        stored = {tensor.name for tensor in model.graph.initializer}
-        ports = [_port(onnx, entry) for entry in model.graph.input if entry.name not in stored]
-        first = ports[0]
+        if proto.functions:
+            proto = import_extra("onnx.inliner", "onnx").inline_local_functions(proto)
+        if any(opset.version < OLDEST_OPSET for opset in proto.opset_import if opset.domain in ("", "ai.onnx")):
+            proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        weight_names = {tensor.name for tensor in proto.graph.initializer}
+        inputs = [_describe_input(onnx, entry) for entry in proto.graph.input if entry.name not in weight_names]
+        if not inputs:
+            raise ValueError("it has no input")
     except Exception as error:
         raise NncovError(
             f"{path} is truncated, or is not an ONNX model ({describe_error(error)}). Export it again."
         ) from error
-    digest = xxhash.xxh3_128_digest("".join(map(file_hash, [path, *_external_files(model, path)])).encode())
-    names, unseen = _unzip(model), Graph(model).unseen()
-    size = first.shape[1:3] if first.colours_last else first.shape[2:]
-    by_name = len(ports) > 1 or first.dtype == object
-    return Model(
-        OnnxModule(model, path, ports, digest),
-        str(path),
-        image_size=(size[0], size[1]) if len(first.shape) == 4 and size[0] and size[1] else None,
-        classes=Classes.from_rows({at: [name] for at, name in enumerate(names)}, str(path)) if names else None,
-        warnings=(f"Not measured: {format_list(unseen)} (weights inside a loop, a branch or a fused operator).",)
-        * bool(unseen),
-        encoder=ByName(ports) if by_name and "input_ids" not in {port.name for port in ports} else NumericEncoder(),
-    )
+    return proto, inputs
 
 
-def _port(onnx: Any, entry: Any) -> Port:
+def _describe_input(onnx: Any, entry: Any) -> GraphInput:
     tensor = entry.type.tensor_type
     shape = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
-    return Port(entry.name, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+    return GraphInput(entry.name, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
 
 
-def _external_files(model: Any, path: Path) -> list[Path]:
-    needed: dict[Path, int] = {}
-    for tensor in model.graph.initializer:
-        if about := {entry.key: entry.value for entry in tensor.external_data}:
-            file = path.parent / about.get("location", "")
-            needed[file] = max(needed.get(file, 0), int(about.get("offset", 0)) + int(about.get("length", 0)))
-            if Path(about.get("location", "")).is_absolute() or ".." in Path(about.get("location", "")).parts:
-                raise NncovError(f"{path} keeps weights outside its own folder, in {file}. Export it again.")
-    for file, size in needed.items():
+def _find_external_files(proto: Any, path: Path) -> list[Path]:
+    """Return the files that hold the model's weights. They must be complete, and lie in the model's folder."""
+    needed_bytes: dict[Path, int] = {}
+    for tensor in proto.graph.initializer:
+        external = {entry.key: entry.value for entry in tensor.external_data}
+        if not external:
+            continue
+        location = Path(external.get("location", ""))
+        file = path.parent / location
+        if location.is_absolute() or ".." in location.parts:
+            raise NncovError(f"{path} keeps weights outside its own folder, in {file}. Export it again.")
+        end = int(external.get("offset", 0)) + int(external.get("length", 0))
+        needed_bytes[file] = max(needed_bytes.get(file, 0), end)
+    for file, size in needed_bytes.items():
         if not file.is_file() or file.stat().st_size < size:
             problem = "is truncated" if file.is_file() else "is missing"
             raise NncovError(f"{path} keeps its weights in {file}, which {problem}. Copy the two files together.")
-    return sorted(needed)
+    return sorted(needed_bytes)
 
 
-def _unzip(model: Any) -> list[str]:
-    """scikit-learn's classifiers end in a list of dicts. Takes their matrix instead, and returns the class names."""
-    names: list[str] = []
-    for node in list(model.graph.node):
+def _read_class_names(proto: Any) -> list[str]:
+    """Return the class names of an exported scikit-learn classifier, if its classes are strings."""
+    names = []
+    for node in proto.graph.node:
         for attribute in node.attribute:
-            names = [text.decode() for text in attribute.strings] if attribute.name == "classlabels_strings" else names
-        if node.op_type == "ZipMap":
-            for output in model.graph.output:
-                if output.name == node.output[0]:
-                    output.ClearField("type")
-            node.op_type, node.domain = "Identity", ""
-            node.ClearField("attribute")
+            if attribute.name == "classlabels_strings":
+                names = [text.decode() for text in attribute.strings]
     return names
+
+
+def _remove_zip_maps(proto: Any) -> None:
+    """Make an exported scikit-learn classifier return its matrix of scores, not a list of dicts."""
+    for node in proto.graph.node:
+        if node.op_type != "ZipMap":
+            continue
+        for output in proto.graph.output:
+            if output.name == node.output[0]:
+                output.ClearField("type")
+        node.op_type = "Identity"
+        node.domain = ""
+        node.ClearField("attribute")

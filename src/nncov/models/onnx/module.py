@@ -1,11 +1,11 @@
-"""An ONNX file as a module, which takes pictures with their colours first like any other."""
+"""Presents an ONNX model as a torch module, which takes images with their channels first like any other."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,141 +13,193 @@ from torch import Tensor, nn
 
 from nncov.errors import NncovError, describe_error, format_list
 from nncov.io.user_code import import_extra
-from nncov.models.onnx.graph import Graph, GraphLayer
+from nncov.models.onnx.graph import RECURRENT_SUFFIXES, GraphLayer, OnnxGraph
 
-# The first feature maps are several times as large as the picture.
-MAP_GROWTH = 8
+# The first feature maps are about this many times as large as the image.
+FEATURE_MAP_GROWTH = 8
+_FATAL_ERRORS_ONLY = 4
 
 
 @dataclass(frozen=True)
-class Port:
+class GraphInput:
+    """Describes one input of a graph. A size of None is dynamic."""
+
     name: str
     dtype: np.dtype
     shape: tuple[int | None, ...]
 
     @property
-    def colours_last(self) -> bool:
+    def channels_last(self) -> bool:
+        """Whether it takes images as (batch, height, width, channels), as Keras models do."""
         return len(self.shape) == 4 and self.shape[3] in (1, 3, 4) and self.shape[1] not in (1, 3, 4)
+
+    @property
+    def channels(self) -> int | None:
+        """The number of channels, if it takes images with a fixed number."""
+        if len(self.shape) != 4:
+            return None
+        return self.shape[3] if self.channels_last else self.shape[1]
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        """The height and width, if it takes images of a fixed size."""
+        if len(self.shape) != 4:
+            return None
+        height, width = self.shape[1:3] if self.channels_last else self.shape[2:]
+        return (height, width) if height and width else None
+
+
+class LayerRequest(NamedTuple):
+    """Holds the arguments of `OnnxGraph.expose_layers`. Each request needs a session of its own."""
+
+    reduce: str
+    activations: bool
+
+
+LayerValues = tuple[GraphLayer, Tensor, Tensor | None]
+"""A layer with its output and, if it is the last weighted layer, its input."""
 
 
 class OnnxModule(nn.Module):
-    def __init__(self, model: Any, path: Path, ports: list[Port], digest: bytes) -> None:
-        super().__init__()
-        self.register_buffer("digest", torch.frombuffer(bytearray(digest), dtype=torch.uint8))  # For fingerprints.
-        self.ports, self.ends_in_sigmoid = ports, Graph(model).ends_in_sigmoid()
-        first = ports[0]
-        self.input_channels = first.shape[3 if first.colours_last else 1] if len(first.shape) == 4 else None
-        self.largest = 1
-        """The values that one input takes up. Layers leave the graph reduced, so they do not show it."""
-        self._threads = torch.get_num_threads()
-        self._model, self._path = model, path
-        self._outputs = [output.name for output in model.graph.output]
-        self._sessions: dict[tuple[str, bool] | None, tuple[Any, list[GraphLayer]]] = {}
-        self._watched: tuple[str, bool] | None = None
-        self._seen: list[tuple[GraphLayer, Tensor, Tensor | None]] = []
+    """Runs an ONNX model on the CPU through onnxruntime. It has no gradients."""
 
-    def watch(self, reduce: str, activations: bool) -> None:
-        """The next call also gives its layers, to `seen`."""
-        self._watched = reduce, activations
+    def __init__(self, proto: Any, path: Path, inputs: list[GraphInput], digest: bytes) -> None:
+        super().__init__()
+        # The hash of the files stands in for the weights in the model's fingerprint.
+        self.register_buffer("digest", torch.frombuffer(bytearray(digest), dtype=torch.uint8))
+        self.ends_in_sigmoid = OnnxGraph(proto).ends_in_sigmoid()
+        self.input_channels = inputs[0].channels
+        self.values_per_input = 1
+        """An estimate of the largest tensor for one input. Layers leave the graph reduced, so they do not show it."""
+        self._proto = proto
+        self._path = path
+        self._inputs = inputs
+        self._output_names = [output.name for output in proto.graph.output]
+        self._threads = torch.get_num_threads()
+        self._sessions: dict[LayerRequest | None, tuple[Any, list[GraphLayer]]] = {}
+        self._request: LayerRequest | None = None
+        self._layer_values: list[LayerValues] = []
+
+    def request_layers(self, reduce: str, activations: bool) -> None:
+        """Make the next call keep the values of its layers, for `take_layer_values`."""
+        self._request = LayerRequest(reduce, activations)
+
+    def take_layer_values(self) -> list[LayerValues]:
+        """Return the layers' values from the latest call, and let go of them."""
+        values = self._layer_values
+        self._layer_values = []
+        return values
 
     @contextmanager
-    def having_the_cores(self) -> Iterator[None]:
-        """torch's threads spin for a while after each operation, which halves onnxruntime's speed."""
-        before = torch.get_num_threads()
+    def single_threaded_torch(self) -> Iterator[None]:
+        """Leave the cores to onnxruntime. torch's threads spin after each operation, which would halve its speed."""
+        previous_threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
             yield
         finally:
-            torch.set_num_threads(before)
-
-    def seen(self) -> list[tuple[GraphLayer, Tensor, Tensor | None]]:
-        """Each layer with its output and, for the last weighted one, its input."""
-        seen, self._seen = self._seen, []
-        return seen
+            torch.set_num_threads(previous_threads)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        watched, self._watched = self._watched, None
-        feeds = self._feeds({**dict(zip((port.name for port in self.ports), args, strict=False)), **kwargs})
-        session, layers = self._session(watched)
-        names = list(
-            dict.fromkeys([*self._outputs, *(v for layer in layers for v in (layer.value, layer.source) if v)])
-        )
-        found = dict(zip(names, self._run(session, names, feeds), strict=True))
-        for layer in layers:
-            values = _tensor(found[layer.value])
-            values = values.flatten(2) if layer.kind.endswith(("LSTM", "GRU", "RNN")) else values
-            pair = values, _tensor(found[layer.source]) if layer.source else None
-            if (
-                layer.axis == 1
-                and values.shape[2:].numel() == 1
-                and (pair[1] is None or pair[1].shape[2:].numel() == 1)
-            ):
-                pair = values.flatten(1), None if pair[1] is None else pair[1].flatten(1)
-            self._seen.append((layer, *pair))
-        outputs = {name: _tensor(found[name]) for name in self._outputs if np.asarray(found[name]).dtype.kind in "buif"}
-        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+        """Run the graph, and return its one numeric output, or a dict of several."""
+        request = self._request
+        self._request = None
+        input_names = [graph_input.name for graph_input in self._inputs]
+        feeds = self._make_feeds(dict(zip(input_names, args, strict=False)) | kwargs)
+        session, layers = self._get_session(request)
+        layer_outputs = [name for layer in layers for name in (layer.output_name, layer.input_name) if name]
+        names = list(dict.fromkeys(self._output_names + layer_outputs))
+        arrays = dict(zip(names, map(np.asarray, self._run(session, names, feeds)), strict=True))
+        self._layer_values += [_read_layer(layer, arrays) for layer in layers]
+        numeric_names = [name for name in self._output_names if arrays[name].dtype.kind in "buif"]
+        outputs = {name: torch.from_numpy(arrays[name]) for name in numeric_names}
+        return outputs[numeric_names[0]] if len(outputs) == 1 else outputs
 
-    def _feeds(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
-        if "input_ids" in given:
-            ids = given["input_ids"]
+    def _make_feeds(self, arguments: dict[str, Any]) -> dict[str, np.ndarray]:
+        """Convert the arguments of a call to the arrays, types and layouts that the graph declares."""
+        if "input_ids" in arguments:  # Exported transformers may require what their tokenizers leave out.
+            ids = arguments["input_ids"]
             positions = torch.arange(ids.shape[1]).expand_as(ids)
-            given = {"token_type_ids": torch.zeros_like(ids), "position_ids": positions, **given}
-        if missing := [port.name for port in self.ports if port.name not in given]:
+            arguments = {"token_type_ids": torch.zeros_like(ids), "position_ids": positions, **arguments}
+        missing = [graph_input.name for graph_input in self._inputs if graph_input.name not in arguments]
+        if missing:
             raise ValueError(f"it also needs the inputs {format_list(missing)}")
         feeds = {}
-        for port in self.ports:
-            x = given[port.name]
+        for graph_input in self._inputs:
+            x = arguments[graph_input.name]
             if isinstance(x, Tensor):
-                self.largest = x[0].numel() * (MAP_GROWTH if x.ndim == 4 else 1)
-                x = x.movedim(1, -1) if port.colours_last and x.ndim == 4 else x
-                x = (x * 255).round().clamp(0, 255) if port.dtype == np.uint8 and x.is_floating_point() else x
+                self.values_per_input = x[0].numel() * (FEATURE_MAP_GROWTH if x.ndim == 4 else 1)
+                if graph_input.channels_last and x.ndim == 4:
+                    x = x.movedim(1, -1)
+                if graph_input.dtype == np.uint8 and x.is_floating_point():
+                    x = (x * 255).round().clamp(0, 255)
                 x = x.detach().cpu().numpy()
-            feeds[port.name] = np.ascontiguousarray(x, port.dtype)
+            feeds[graph_input.name] = np.ascontiguousarray(x, graph_input.dtype)
         return feeds
 
     def _run(self, session: Any, names: list[str], feeds: dict[str, np.ndarray]) -> list[Any]:
-        """A graph with a fixed batch gets the inputs so many at a time."""
-        count, size = len(feeds[self.ports[0].name]), (*self.ports[0].shape, None)[0]
-        if size in (None, count):
+        """Return the named outputs. A graph with a fixed batch size gets the inputs that many at a time."""
+        first = self._inputs[0]
+        count = len(feeds[first.name])
+        fixed_size = first.shape[0] if first.shape else None
+        if fixed_size is None or fixed_size == count:
             return list(session.run(names, feeds))
-        assert size is not None
-        starts = range(0, count, size)
-        parts = [
-            session.run(names, {k: x[np.arange(at, at + size) % count] for k, x in feeds.items()}) for at in starts
-        ]
-        return [_joined(values, size, count) for values in zip(*parts, strict=True)]
+        results = []
+        for start in range(0, count, fixed_size):
+            rows = np.arange(start, start + fixed_size) % count
+            results.append(session.run(names, {name: x[rows] for name, x in feeds.items()}))
+        return [_join_fixed_batches(parts, fixed_size, count) for parts in zip(*results, strict=True)]
 
-    def _session(self, watched: tuple[str, bool] | None) -> tuple[Any, list[GraphLayer]]:
-        if watched not in self._sessions:
-            runtime, model = import_extra("onnxruntime", "onnx"), copy.deepcopy(self._model) if watched else self._model
-            layers = Graph(model).show_layers(*watched) if watched else []
-            options = runtime.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = self._threads, 4
-            # Waiting threads would otherwise take the cores from the criteria.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(self._path.absolute().parent)
-            )
-            try:
-                session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-            except Exception as error:
-                raise NncovError(
-                    f"onnxruntime cannot run {self._path}: {describe_error(error)}. Export it again, or upgrade."
-                ) from error
-            self._sessions = {key: value for key, value in self._sessions.items() if key is not None}
-            self._sessions[watched] = session, layers
-        return self._sessions[watched]
+    def _get_session(self, request: LayerRequest | None) -> tuple[Any, list[GraphLayer]]:
+        """Return a session that exposes the requested layers, and those layers."""
+        if request not in self._sessions:
+            proto = self._proto
+            layers = []
+            if request is not None:
+                proto = copy.deepcopy(proto)
+                layers = OnnxGraph(proto).expose_layers(request.reduce, request.activations)
+            session = self._start_session(proto)
+            self._sessions.pop(None, None)  # Each session holds the weights, and the plain one only served trials.
+            self._sessions[request] = (session, layers)
+        return self._sessions[request]
+
+    def _start_session(self, proto: Any) -> Any:
+        onnxruntime = import_extra("onnxruntime", "onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = _FATAL_ERRORS_ONLY
+        # Waiting threads would otherwise take the cores from the criteria.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(self._path.absolute().parent)
+        )
+        try:
+            return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise NncovError(
+                f"onnxruntime cannot run {self._path}: {describe_error(error)}. Export it again, or upgrade."
+            ) from error
 
 
-def _tensor(values: Any) -> Tensor:
-    return torch.from_numpy(np.asarray(values))
+def _read_layer(layer: GraphLayer, arrays: dict[str, np.ndarray]) -> LayerValues:
+    output = torch.from_numpy(arrays[layer.output_name])
+    layer_input = torch.from_numpy(arrays[layer.input_name]) if layer.input_name else None
+    if layer.operator.endswith(RECURRENT_SUFFIXES):
+        output = output.flatten(2)  # The units of both directions are neurons.
+    is_pooled = all(x.shape[2:].numel() == 1 for x in (output, layer_input) if x is not None)
+    if layer.feature_axis == 1 and is_pooled:
+        output = output.flatten(1)
+        if layer_input is not None:
+            layer_input = layer_input.flatten(1)
+    return layer, output, layer_input
 
 
-def _joined(parts: tuple[Any, ...], size: int, count: int) -> np.ndarray:
+def _join_fixed_batches(parts: tuple[Any, ...], fixed_size: int, count: int) -> np.ndarray:
+    """Join one output of several runs along its batch axis, and keep the first `count` inputs."""
     shape = np.shape(parts[0])
-    if size == 1 and shape[:1] != (1,):
+    if fixed_size == 1 and shape[:1] != (1,):
         return np.stack(parts)
-    if size not in shape:
-        raise ValueError(f"its batch is fixed at {size}, and a layer of shape {shape} hides the inputs in it")
-    axis = shape.index(size)
+    if fixed_size not in shape:
+        raise ValueError(f"its batch is fixed at {fixed_size}, and a layer of shape {shape} hides the inputs in it")
+    axis = shape.index(fixed_size)
     return np.concatenate(parts, axis).take(range(count), axis)

@@ -1,74 +1,95 @@
-"""Reference networks. They come without weights; `nncov train` makes those."""
+"""Builds the reference networks that `zoo:NAME` stands for. They come without weights; `nncov train` makes those.
+
+In every network, `width` is the number of channels in the first layer. In an image classifier that layer is
+`conv1` and the last is `linear`, so that the sizes can be read from a weights file.
+"""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
 from nncov.config.specs import split_spec
-from nncov.errors import NncovError, UsageError, suggest_choice
+from nncov.errors import NncovError, ResultWarning, UsageError, option, suggest_choice
 from nncov.models.model import Model
-from nncov.models.weights import Weights, head_size, weight_of
-from nncov.models.zoo import googlenet, lenet, resnet, vgg
+from nncov.models.weights import StateDict, find_weight, head_size
 from nncov.models.zoo.cifar_resnet import CifarResNet
+from nncov.models.zoo.convnets import GOOGLENET_BLOCKS, RESNET_STAGES, VGG_STAGES, GoogLeNet, MobileNetV2, ResNet, Vgg
 from nncov.models.zoo.digits import DigitsNet
 from nncov.models.zoo.generator import Generator
-from nncov.models.zoo.lstm import HashedWords, TextLstm
-from nncov.models.zoo.mobilenet import MobileNetV2
+from nncov.models.zoo.lenet import LENET_SIZES, LeNet
+from nncov.models.zoo.lstm import HashedWordEncoder, TextLstm
 
-_FAMILIES: dict[str, tuple[Callable[..., nn.Module], list[int]]] = {
-    "lenet": (lenet.LeNet, list(lenet.PLANS)),
-    "vgg": (vgg.Vgg, list(vgg.PLANS)),
-    "resnet": (resnet.ResNet, list(resnet.PLANS)),
-    "cifar-resnet": (CifarResNet, [20, 32, 44, 56]),
-    "googlenet": (googlenet.GoogLeNet, list(googlenet.BLOCKS)),
-}
-# `width` is the channels of the first layer. In an image classifier that is `conv1`, and the last is `linear`.
-ZOO: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] = {
-    **{f"{family}{depth}": (build, (depth,)) for family, (build, depths) in _FAMILIES.items() for depth in depths},
+NetworkClass = Callable[..., nn.Module]
+
+ZOO: dict[str, tuple[NetworkClass, tuple[int, ...]]] = {
+    **{f"lenet{version}": (LeNet, (version,)) for version in LENET_SIZES},
+    **{f"vgg{depth}": (Vgg, (depth,)) for depth in VGG_STAGES},
+    **{f"resnet{depth}": (ResNet, (depth,)) for depth in RESNET_STAGES},
+    **{f"cifar-resnet{depth}": (CifarResNet, (depth,)) for depth in (20, 32, 44, 56)},
+    **{f"googlenet{depth}": (GoogLeNet, (depth,)) for depth in GOOGLENET_BLOCKS},
     "mobilenetv2": (MobileNetV2, ()),
     "digits-cnn": (DigitsNet, ()),
     "lstm": (TextLstm, ()),
     "generator": (Generator, ()),
 }
-_LIMITS = {"classes": 100_000, "channels": 1024, "width": 512}
+"""For each name, the network's class and its positional arguments."""
+
+_PARAMETER_LIMITS = {"classes": 100_000, "channels": 1024, "width": 512}
 
 
-def zoo_model(spec: str, weights: Weights | None) -> Model:
-    """`spec` is such as 'vgg11:width=16'. What it leaves out follows the weights."""
-    name, texts = split_spec(spec)
+def load_zoo_model(spec: str, weights: StateDict | None) -> Model:
+    """Build the network of a specification such as 'vgg11:width=16'. Sizes that it leaves out follow the weights."""
+    name, stated_sizes = split_spec(spec)
     if name not in ZOO:
         raise NncovError(f"The zoo has no '{name}'. {suggest_choice(name, ZOO)}")
-    build, depth = ZOO[name]
-    known = [key for key in inspect.signature(build).parameters if key in _LIMITS]
-    params = _shown_by(build, weights or {}, known)
-    for key, text in texts.items():
-        if key not in known:
-            raise UsageError(f"zoo:{name} has no parameter '{key}'. {suggest_choice(key, known)}")
-        if not (text.isdecimal() and 0 < int(text) <= _LIMITS[key]):
-            raise UsageError(f"zoo:{name}: {key} must be a whole number from 1 to {_LIMITS[key]:,}, not '{text}'.")
-        params[key] = int(text)
-    module = build(*depth, **params)
-    # The public weights are for one size, on which a network with average pooling would not insist.
-    side = 32 if name.startswith("cifar") and params.get("channels", 3) == 3 else 8 if name == "digits-cnn" else None
-    warnings = () if weights else (f"zoo:{name} is untrained: give its weights with --weights.",)
-    model = Model(module, f"zoo:{spec}", image_size=(side, side) if side else None, warnings=warnings)
-    return replace(model, encoder=HashedWords()) if name == "lstm" else model
+    network_class, arguments = ZOO[name]
+    settable = [key for key in inspect.signature(network_class).parameters if key in _PARAMETER_LIMITS]
+    sizes = {
+        key: size
+        for key, size in _infer_sizes(network_class, weights or {}).items()
+        if size and key in settable and size <= _PARAMETER_LIMITS[key]
+    }
+    for key, text in stated_sizes.items():
+        if key not in settable:
+            raise UsageError(f"zoo:{name} has no parameter '{key}'. {suggest_choice(key, settable)}")
+        limit = _PARAMETER_LIMITS[key]
+        if not (text.isdecimal() and 0 < int(text) <= limit):
+            raise UsageError(f"zoo:{name}: {key} must be a whole number from 1 to {limit:,}, not '{text}'.")
+        sizes[key] = int(text)
 
-
-def _shown_by(build: Any, weights: Weights, known: list[str]) -> dict[str, int]:
-    first = weight_of(weights, "conv1")
-    found = {"classes": head_size(weights, "linear")}
-    if first is not None and first.ndim == 4:
-        found |= {"width": first.shape[0], "channels": first.shape[1]}
-    if hasattr(build, "shown_by"):
-        found = build.shown_by({key: value.shape for key, value in weights.items() if hasattr(value, "shape")})
-    return {key: value for key, value in found.items() if value and key in known and value <= _LIMITS[key]}
+    model = Model(network_class(*arguments, **sizes), f"zoo:{spec}")
+    if network_class is CifarResNet and sizes.get("channels", 3) == 3:
+        # The public weights are for this size, on which a network with average pooling would not insist.
+        model = replace(model, image_size=(32, 32))
+    elif network_class is DigitsNet:
+        model = replace(model, image_size=(8, 8))
+    elif network_class is TextLstm:
+        model = replace(model, encoder=HashedWordEncoder())
+    if not weights:
+        message = f"zoo:{name} is untrained: give its weights with {option('weights')}."
+        model = replace(model, warnings=(ResultWarning("model-untrained", message),))
+    return model
 
 
 def open_parameters(spec: str) -> set[str]:
-    """Those that the network has and `spec` does not set."""
-    name, texts = split_spec(spec)
-    return inspect.signature(ZOO[name][0]).parameters.keys() - texts.keys() if name in ZOO else set()
+    """Return the parameters that a zoo network has and that its specification does not set."""
+    name, stated_sizes = split_spec(spec)
+    if name not in ZOO:
+        return set()
+    network_class, _ = ZOO[name]
+    return inspect.signature(network_class).parameters.keys() - stated_sizes.keys()
+
+
+def _infer_sizes(network_class: NetworkClass, weights: StateDict) -> dict[str, int | None]:
+    """Read a network's sizes from the shapes of its weights."""
+    sizes = {"classes": head_size(weights, "linear")}
+    if hasattr(network_class, "infer_sizes"):
+        shapes = {key: value.shape for key, value in weights.items() if hasattr(value, "shape")}
+        return dict(network_class.infer_sizes(shapes))
+    first_weight = find_weight(weights, "conv1")
+    if first_weight is not None and first_weight.ndim == 4:
+        sizes["width"] = first_weight.shape[0]
+        sizes["channels"] = first_weight.shape[1]
+    return sizes

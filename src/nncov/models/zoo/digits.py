@@ -1,10 +1,12 @@
-"""The small network of `nncov demo`, for 8x8 grey digits."""
+"""Defines the small network of `nncov demo`."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class DigitsNet(nn.Module):
+    """Classifies 8x8 grey digits with two convolutions and two linear layers."""
+
     def __init__(self, classes: int = 10) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(1, 16, 3, padding=1)
