@@ -134,7 +134,7 @@ def test_truncated_weights(tmp_path, name, save):
 def test_zoo_resnets_have_the_published_size(depth, parameters):
     model = nncov.load_model(f"zoo:cifar-resnet{depth}")
     assert sum(p.numel() for p in model.module.parameters()) == parameters
-    assert "untrained" in model.warnings[0]
+    assert "untrained" in model.warnings[0] and model.warnings[0].code == "model-untrained"
 
 
 @pytest.mark.parametrize("source", ["timm", "torchvision"])
@@ -150,9 +150,9 @@ def test_hub_models_bring_their_own_preprocessing(tmp_path, source):
         transform = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
     save_file(module.state_dict(), tmp_path / "w.safetensors")
     pixels = np.random.default_rng(0).integers(0, 256, (2, 300, 410, 3), dtype=np.uint8)
-    for number, picture in enumerate(pixels):
-        Image.fromarray(picture).save(tmp_path / f"{number}.png")
-    expected = module(torch.stack([transform(Image.fromarray(picture)) for picture in pixels])).detach()
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(tmp_path / f"{number}.png")
+    expected = module(torch.stack([transform(Image.fromarray(image)) for image in pixels])).detach()
     model = nncov.load_model(f"{source}:resnet18", weights=tmp_path / "w.safetensors")
     for data in (tmp_path, pixels):
         torch.testing.assert_close(values_of(model, data, device="cpu")["fc"], expected, atol=1e-4, rtol=1e-4)

@@ -127,8 +127,9 @@ def to_batch_first(values: LayerTensor, batch_axis: BatchAxis | None, batch_size
     if axis > feature_axis:
         axis -= 1
     if batch_axis.steps_first:
-        return tensor.unflatten(axis, (-1, batch_size)).movedim(axis + 1, 0)
-    if batch_axis.folded:
+        tensor = tensor.unflatten(axis, (-1, batch_size))
+        axis += 1
+    elif batch_axis.folded:
         tensor = tensor.unflatten(axis, (batch_size, -1))
     return tensor.movedim(axis, 0)
 

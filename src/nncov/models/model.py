@@ -14,7 +14,7 @@ Resize = Callable[[Image.Image], Image.Image]
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Holds a module with its preprocessing. `load_model` returns it, and every function that takes a model takes it."""
+    """Holds a module with its preprocessing, as `load_model` returns it."""
 
     module: nn.Module
     name: str

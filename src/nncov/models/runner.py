@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
+from nncov.data.image_ops import ChannelAxis
 from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, format_count, option
 from nncov.models.eval_mode import WeightFormat, eval_mode, frozen_parameters, module_device, suits_channels_last
@@ -17,7 +18,6 @@ from nncov.models.input_layout import (
     MAX_CHANNELS,
     AxisChange,
     CallStyle,
-    ChannelAxis,
     change_axes,
     forward_arity,
     list_axis_changes,
@@ -323,7 +323,7 @@ class ModelRunner:
         groups = list_axis_changes(x, self.preprocessor.channels, sample.channels or self._options.channels)
         if sample.made_for_model and x.dtype != torch.uint8 and self._options.channels is None:
             # The user's code made these floats, so they are tried first as they are, and are never ambiguous.
-            others = [[change] for group in groups for change in group if change != "unchanged"]
+            others: list[list[AxisChange]] = [[change] for group in groups for change in group if change != "unchanged"]
             return [["unchanged"], *others]
         return groups
 
