@@ -307,12 +307,6 @@ class ActivationExtractor:
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `state` returned. Call `probe` first."""
-        if "warnings" in state:
-            state = {
-                **state,
-                "data_warnings": {"warnings": state["warnings"][0]},
-                "input_warnings": {"warnings": state["warnings"][1]},
-            }
         capture = state["capture"]
         self.widths |= capture["widths"]
         self.task = create_task(capture["task"])

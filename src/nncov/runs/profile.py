@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from nncov.capture.layer_output import LayerKey
 from nncov.capture.plan import TraceSite
-from nncov.capture.sites import Key
 from nncov.criteria.reference import Reference
 from nncov.criteria.statistics import NeuronStatistics
 from nncov.data.tensors import to_arrays, to_tensors
@@ -96,7 +96,9 @@ class Profile(BaseResult):
                 _reference=_reference_from_stored(stored.reference),
                 _priors=to_tensors(stored.priors),
                 _types=stored.types,
-                _trace=None if stored.trace is None else TraceSite(cast(Key, stored.trace.key), stored.trace.source),
+                _trace=None
+                if stored.trace is None
+                else TraceSite(cast(LayerKey, stored.trace.key), stored.trace.source),
                 _samples=samples_from_stored(stored.samples),
                 _class_names=dict(stored.class_names),
             )
