@@ -1,21 +1,23 @@
-"""The pytest plugin. Without --nncov it does nothing, and imports neither torch nor numpy."""
+"""The pytest plug-in. pytest loads it in every project, so it imports the rest of nncov only once it is asked for."""
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from nncov.errors import NncovError
+from nncov.errors import NncovError, escape_control_characters, use_option_formatter
 
 if TYPE_CHECKING:
     from nncov.reports.report import Report
-    from nncov.runs.recording_session import Recorders
+    from nncov.runs.recorder import Recorder
     from nncov.runs.run import Run
 
-_PLUGIN = "nncov-session"
+_PLUGIN_NAME = "nncov-session"
 _OUTPUTS = {
     "out": "the run file",
     "html": "an HTML report",
@@ -23,37 +25,44 @@ _OUTPUTS = {
     "markdown": "Markdown",
     "junit": "JUnit XML",
 }
+_FLAGS = ("fail_under", *_OUTPUTS)
+
+
+def format_pytest_option(name: str, value: object) -> str:
+    """Write an option as the plug-in's flag if it has one, and otherwise as a keyword of the fixture."""
+    if name not in _FLAGS:
+        return f"{name}=" if value is None else f"{name}={value!r}"
+    flag = "--nncov-" + name.replace("_", "-")
+    return flag if value is None else f"{flag} {value}"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("nncov", "neural network coverage")
     group.addoption("--nncov", action="store_true", help="Record the models given to the nncov_record fixture.")
     group.addoption("--nncov-fail-under", action="append", metavar="NAME=VALUE", help="Fail below this. Repeatable.")
-    for name, what in _OUTPUTS.items():
-        group.addoption(f"--nncov-{name}", metavar="FILE", help=f"Write {what}.")
+    for name, description in _OUTPUTS.items():
+        group.addoption(f"--nncov-{name}", metavar="FILE", help=f"Write {description}.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    flags = {name: value for name in ("fail_under", *_OUTPUTS) if (value := config.getoption(f"nncov_{name}"))}
-    if config.getoption("nncov") or flags:
-        from nncov.config.settings import find_settings
-        from nncov.runs.gates import parse_limits
+    flags = {name: config.getoption(f"nncov_{name}") for name in _FLAGS}
+    flags = {name: value for name, value in flags.items() if value}
+    if not (config.getoption("nncov") or flags):
+        return
 
-        try:
-            settings = {**find_settings(config.rootpath).for_command("pytest"), **flags}
-            parse_limits(settings.get("fail_under"), "--nncov-fail-under")
-        except NncovError as error:
-            raise pytest.UsageError(str(error)) from None
-        for name in _OUTPUTS.keys() & settings.keys():  # Tests may change the working folder.
-            settings[name] = config.invocation_params.dir / settings[name]
-        config.pluginmanager.register(CoverageSession(settings), _PLUGIN)
+    from nncov.config.settings import find_settings
+    from nncov.runs.gates import parse_limits
 
-
-class _Off:
-    """What `nncov_record` returns without --nncov."""
-
-    def label(self, labels: Any) -> None:
-        pass
+    try:
+        with use_option_formatter(format_pytest_option):
+            settings = find_settings(config.rootpath).for_command("pytest") | flags
+            parse_limits(settings.get("fail_under"), "fail_under")
+    except NncovError as error:
+        raise pytest.UsageError(str(error)) from None
+    # Tests may change the working folder, so the paths are fixed now.
+    outputs = {name: config.invocation_params.dir / settings.pop(name) for name in _OUTPUTS if name in settings}
+    fail_under = settings.pop("fail_under", None)
+    config.pluginmanager.register(CoverageSession(settings, outputs, fail_under), _PLUGIN_NAME)
 
 
 @pytest.fixture(scope="session")
@@ -62,105 +71,146 @@ def nncov_record(pytestconfig: pytest.Config) -> Callable[..., Any]:
 
     The options are those of `nncov.record`. It returns the recorder, whose `label` method is always safe to call.
     """
-    session = pytestconfig.pluginmanager.get_plugin(_PLUGIN)
+    session = pytestconfig.pluginmanager.get_plugin(_PLUGIN_NAME)
 
     def start(model: Any, name: str | None = None, **options: Any) -> Any:
-        return _Off() if session is None else session.recorders().start(model, name, options)
+        return _IdleRecorder() if session is None else session.start_recording(model, name, options)
 
     return start
 
 
+class _IdleRecorder:
+    """Stands in for the recorder when pytest is run without --nncov."""
+
+    def label(self, labels: Any) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class _Recording:
+    model: Any
+    """It is kept alive, so that no other model can get its id."""
+    name: str
+    recorder: "Recorder"
+
+
 class CoverageSession:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
-        self._recorders: Recorders | None = None
+    """Records models during a pytest session, and reports and gates them at its end."""
+
+    def __init__(self, defaults: dict[str, Any], outputs: dict[str, Path], fail_under: list[str] | None) -> None:
+        """`defaults` are keywords for `nncov.record`, and `outputs` are the files to write, by option name."""
+        self._defaults = defaults
+        self._outputs = outputs
+        self._fail_under = fail_under
+        self._recordings: dict[int, _Recording] = {}
+        self._open_recorders = ExitStack()
         self._runs: list[tuple[str, Run]] = []
         self._reports: dict[str, Report] = {}
         self._problem: str | None = None
 
-    def recorders(self) -> "Recorders":
-        from nncov.runs.recording_session import Recorders
+    def start_recording(self, model: Any, name: str | None, options: Mapping[str, Any]) -> "Recorder":
+        """Return the model's recorder, which lasts to the end of the session."""
+        from nncov.api.coverage import record
 
-        self._recorders = self._recorders or Recorders(self._settings)
-        return self._recorders
+        if id(model) not in self._recordings:
+            defaults = dict(self._defaults)
+            # `record` takes only one of the two. The fixture's arguments win, and then the fitted profile.
+            if "train" in options or "profile" in options:
+                defaults.pop("train", None)
+                defaults.pop("profile", None)
+            elif "profile" in defaults:
+                defaults.pop("train", None)
+            recorder = self._open_recorders.enter_context(record(model, **{**defaults, **options}))
+            self._recordings[id(model)] = _Recording(model, name or type(model).__name__, recorder)
+        return self._recordings[id(model)].recorder
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        """Under pytest-xdist, each worker sends its runs when it ends."""
-        from nncov.runs.run import Run
-
+        """Receive the runs of a pytest-xdist worker that has ended."""
         output = getattr(node, "workeroutput", {"nncov_problem": "A worker crashed, and its coverage is lost."})
         self._problem = self._problem or output.get("nncov_problem")
         for name, content in output.get("nncov_runs", ()):
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "run").write_bytes(content)
-                self._runs.append((name, Run.load(Path(folder, "run"))))
+            self._runs.append((name, _run_from_bytes(content)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        output = getattr(session.config, "workeroutput", None)
+        worker_output = getattr(session.config, "workeroutput", None)
+        self._open_recorders.close()
         try:
-            self._runs += self._recorders.finish() if self._recorders else ()
-            if output is None and not session.config.getoption("collectonly"):
-                self._conclude()
+            with use_option_formatter(format_pytest_option):
+                for recording in self._recordings.values():
+                    self._runs.append((recording.name, recording.recorder.run))
+                if worker_output is None and not session.config.getoption("collectonly"):
+                    self._write_reports()
         except NncovError as error:
             self._problem = str(error)
-        if output is not None:
-            output["nncov_problem"] = self._problem
-            output["nncov_runs"] = [(name, _content(run)) for name, run in self._runs]
-        elif session.exitstatus == pytest.ExitCode.OK and (
-            self._problem or not all(report.passed for report in self._reports.values())
-        ):
+        if worker_output is not None:
+            worker_output["nncov_problem"] = self._problem
+            worker_output["nncov_runs"] = [(name, _run_to_bytes(run)) for name, run in self._runs]
+            return
+        passed = not self._problem and all(report.passed for report in self._reports.values())
+        if session.exitstatus == pytest.ExitCode.OK and not passed:
             # pytest reserves 3, nncov's code for a failed gate, for its own crashes.
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from nncov.errors import escape_control_characters
-        from nncov.reports.report import outline
+        from nncov.reports.report import summarize
         from nncov.reports.terminal import as_text
 
         for name, report in self._reports.items():
             terminalreporter.section(f"nncov: {escape_control_characters(name)}")
-            terminalreporter.write(as_text(outline(report)))
-            for warning in report.run.warnings:
+            terminalreporter.write(as_text(summarize(report)))
+            for warning in report.warnings:
                 terminalreporter.line(f"Warning: {escape_control_characters(warning)}", yellow=True)
             if not report.passed:
                 terminalreporter.line("A coverage gate failed.", red=True, bold=True)
         if self._problem or not self._reports:
             terminalreporter.section("nncov")
-            terminalreporter.line(
-                escape_control_characters(self._problem or "No model was recorded."), red=bool(self._problem)
-            )
+            message = escape_control_characters(self._problem or "No model was recorded.")
+            terminalreporter.line(message, red=bool(self._problem))
 
-    def _conclude(self) -> None:
+    def _write_reports(self) -> None:
+        """Combine the runs of each model, check its gates and write its outputs."""
+        from nncov.api.stored_runs import report
         from nncov.io.storage import check_replaceable
-        from nncov.reports.report import report
         from nncov.runs.combination import combine_repeats
 
-        if not self._runs and self._settings.get("fail_under"):
+        if not self._runs and self._fail_under:
             raise NncovError("No model was recorded, so the gate fails. Pass one to the nncov_record fixture.")
-        groups: dict[str, dict[str, list[Run]]] = {}
-        for name, run in self._runs:
-            groups.setdefault(name, {}).setdefault(run.origin.weights, []).append(run)
-        named = {
-            name if len(versions) == 1 else f"{name}-{weights[:8]}": runs
-            for name, versions in groups.items()
-            for weights, runs in versions.items()
-        }
-        for name, runs in named.items():
-            paths = {key: self._settings[key] for key in _OUTPUTS if key in self._settings}
-            if len(named) > 1:
-                paths = {
-                    key: path.with_stem(f"{path.stem}-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}")
-                    for key, path in paths.items()
-                }
+        runs_by_model = _group_by_model(self._runs)
+        for name, runs in runs_by_model.items():
+            paths = dict(self._outputs)
+            if len(runs_by_model) > 1:
+                suffix = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+                paths = {key: path.with_stem(f"{path.stem}-{suffix}") for key, path in paths.items()}
             run = combine_repeats(runs)
-            if out := paths.pop("out", None):
-                check_replaceable(out, "run")
-                run.save(out)
-            self._reports[name] = report(run, fail_under=self._settings.get("fail_under"), **paths)
+            run_file = paths.pop("out", None)
+            if run_file is not None:
+                check_replaceable(run_file, "run")
+                run.save(run_file)
+            self._reports[name] = report(run, fail_under=self._fail_under, **paths)
 
 
-def _content(run: "Run") -> bytes:
+def _group_by_model(runs: list[tuple[str, "Run"]]) -> dict[str, list["Run"]]:
+    """Group runs by name. Models of one name with different weights get their fingerprint added to it."""
+    groups: dict[str, list[Run]] = {}
+    fingerprints: dict[str, set[str]] = {}
+    for name, run in runs:
+        fingerprints.setdefault(name, set()).add(run.origin.weights)
+    for name, run in runs:
+        key = name if len(fingerprints[name]) == 1 else f"{name}-{run.origin.weights[:8]}"
+        groups.setdefault(key, []).append(run)
+    return groups
+
+
+def _run_to_bytes(run: "Run") -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         run.save(Path(folder, "run"))
         return Path(folder, "run").read_bytes()
+
+
+def _run_from_bytes(content: bytes) -> "Run":
+    from nncov.runs.run import Run
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "run").write_bytes(content)
+        return Run.load(Path(folder, "run"))

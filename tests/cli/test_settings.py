@@ -4,8 +4,9 @@ import shutil
 import pytest
 import typer
 
-from nncov.cli.app import program
-from nncov.config.settings import KINDS, SECTIONS
+from nncov.cli.app import build_program
+from nncov.config.commands import all_flags
+from nncov.config.settings import SECTIONS
 
 BASE = 'model = "zoo:digits-cnn"\nweights = "demo/weights.safetensors"\ntest = ["demo/full.npz"]\n'
 
@@ -77,9 +78,9 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, project):
 
 
 def test_every_flag_is_a_setting_and_every_setting_a_flag():
-    commands = typer.main.get_command(program(["any"])).commands
+    commands = typer.main.get_command(build_program(["any"])).commands
     flags = {p.name for name in commands.keys() - {"demo"} for p in commands[name].params if p.opts[0].startswith("-")}
-    assert flags - {"config"} == set(KINDS)
+    assert flags - {"config"} == set(all_flags())
     assert commands.keys() - {"demo"} == set(SECTIONS) - {"pytest"}
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nncov.cli.app import NAMES
+from nncov.cli.app import COMMANDS
 from tests.support.outside import ROOT
 
 RUN = str(ROOT / "tests/fixtures/format-1.nncov")
@@ -16,8 +16,11 @@ MODELS = {"torch", "scipy", "sklearn", "pandas", "dask", "nncov.models", "nncov.
     ("words", "unwanted"),
     [
         (None, {*MODELS, "numpy", "rich", "typer"}),
-        (["--help"], {*MODELS, "numpy", "rich", "PIL", "jinja2"}),
-        (["report", RUN, "--html", "a", "--markdown", "b", "--junit", "c", "--json", "d"], {*MODELS, "nncov.cli.fuzz"}),
+        (["--help"], {*MODELS, "numpy", "rich", "PIL", "jinja2", "pydantic"}),
+        (
+            ["report", RUN, "--html", "a", "--markdown", "b", "--junit", "c", "--json", "d"],
+            {*MODELS, "nncov.api.search"},
+        ),
     ],
     ids=["import", "help", "report"],
 )
@@ -30,7 +33,7 @@ def test_only_what_is_needed_is_loaded(words, unwanted, tmp_path):
 
 def test_the_overview_describes_every_command_and_a_slip_gets_a_hint(cli):
     code, said, _ = cli("--help")
-    assert code == 0 and all(f"\n  {name} " in said for name in NAMES)
+    assert code == 0 and all(f"\n  {name} " in said for name in COMMANDS)
     assert "Needs no download." in " ".join(said.split())
     assert cli("measur")[0] == cli()[0] == 2
     assert cli("--", "report", RUN)[1] == cli("report", RUN)[1] != ""

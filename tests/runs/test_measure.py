@@ -52,7 +52,7 @@ def test_a_real_network_against_the_naive_criteria(digits, monkeypatch):
 def test_the_default_set_without_a_reference(digits):
     model, _, test = digits
     assert [result.name for result in nncov.measure(model, test).criteria] == ["nc", "tknc", "tknp", "nlc"]
-    with pytest.raises(nncov.NncovError, match=r"needed for kmnc, cc, nlc:prior=true.*--train"):
+    with pytest.raises(nncov.NncovError, match=r"needed for kmnc, cc, nlc:prior=true.*train="):
         nncov.measure(model, test, criteria=["nc", "kmnc", "cc", "cc:radius=1", "nlc:prior=true"])
 
 

@@ -76,9 +76,9 @@ def test_geometric_diversity(inputs, width, monkeypatch):
     ("options", "message"),
     [
         ({"by": "ginni"}, "Did you mean 'gini'"),
-        ({"by": "dsa"}, "--train"),
+        ({"by": "dsa"}, "train="),
         ({"by": "coverage", "criteria": "nlc"}, "shares"),
-        ({"criteria": "nc"}, "--by coverage"),
+        ({"criteria": "nc"}, "by='coverage'"),
         ({"task": "other"}, "needs a classifier"),
     ],
 )

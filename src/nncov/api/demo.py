@@ -1,51 +1,69 @@
-"""`demo`: trains a small network on scikit-learn's digits, measures it, reports and fuzzes it."""
+"""The demo, which trains a small network on scikit-learn's digits, measures it and fuzzes it."""
 
 from pathlib import Path
+from typing import Any
 
-from nncov.config.options import Progress
+from nncov.api.calls import start_call, write_reports
+from nncov.api.coverage import load_model, measure
+from nncov.api.search import fuzz
+from nncov.api.signatures import takes_options
+from nncov.api.studies import train
+from nncov.config.coverage_options import DemoOptions
+from nncov.config.options import GateOptions, SeedOptions
 from nncov.data.digits import write_digits
 from nncov.data.findings_folder import atomic_files
 from nncov.findings.folder import check_folder_unused
-from nncov.fuzzing.fuzzer import fuzz
-from nncov.io.files import PathLike, write_text
-from nncov.models.loader import load_model
+from nncov.io.files import PathLike, check_writable, write_text
 from nncov.models.weights import write_weights
-from nncov.reports.report import report
-from nncov.runs.measurement import measure
 from nncov.runs.run import Run
-from nncov.training.trainer import train
 
+MODEL = "zoo:digits-cnn"
 EPOCHS = 20
 BUDGET = 3000
-MARK = ".nncov-demo"
+# A folder that holds this file was made by the demo, and may be filled again.
+MARKER_FILE = ".nncov-demo"
 
 
-def demo(out: PathLike = "nncov-demo", *, seed: int = 0, progress: Progress | None = None) -> Run:
-    """Needs no download. Leaves weights, data, a profile, the run, its report and findings in `out`.
+@takes_options(DemoOptions)
+def demo(out: PathLike = "nncov-demo", **keywords: Any) -> Run:
+    """Fill a folder with weights, data, a profile, a run, its report and findings. Nothing is downloaded.
 
     The suite, test.npz, has no sevens, so that there is a gap to find. full.npz has them.
+
+    Returns:
+        The run of the suite without sevens.
+
+    Example:
+        nncov.demo("nncov-demo").accuracy
     """
-    folder = Path(out)
-    if not (folder / MARK).exists():
+    options = DemoOptions(out=out, **keywords)
+    start_call(options)
+    folder = Path(options.out)
+    check_writable(folder / "run.nncov")
+    if not (folder / MARKER_FILE).exists():
         check_folder_unused(folder)
-    write_text(folder / MARK, "nncov demo replaces its own files here.\n")
-    write_digits(folder, seed)
+    write_text(folder / MARKER_FILE, "nncov demo replaces its own files here.\n")
+    write_digits(folder, options.seed)
+
+    seed_and_progress = options.keywords(SeedOptions)
     weights = folder / "weights.safetensors"
-    trained = train("zoo:digits-cnn", folder / "train.npz", epochs=EPOCHS, seed=seed, progress=progress)
+    trained = train(MODEL, folder / "train.npz", epochs=EPOCHS, **seed_and_progress)
     write_weights(trained.model.module, weights)
+
     run = measure(
-        "zoo:digits-cnn",
+        MODEL,
         folder / "test.npz",
         weights=weights,
         train=folder / "train.npz",
         profile=folder / "train.profile",
-        seed=seed,
-        progress=progress,
+        **seed_and_progress,
     )
     run.save(folder / "run.nncov")
-    report(run, html=folder / "report.html")
-    model = load_model("zoo:digits-cnn", weights=weights)
+    write_reports(run, GateOptions.parse({"html": folder / "report.html"}))
+
+    model = load_model(MODEL, weights=weights)
     # The demo's own folder is the one place where earlier findings are replaced.
     with atomic_files(folder / "findings") as scratch:
-        fuzz(model, folder / "test.npz", budget=BUDGET, control=True, out=scratch, seed=seed, progress=progress)
+        fuzz(model, folder / "test.npz", budget=BUDGET, control=True, out=scratch, **seed_and_progress)
+    write_reports(run, GateOptions.parse({"json": options.json_file}))
     return run

@@ -1,6 +1,5 @@
-"""The `nncov` program: its commands, and how errors become exit codes."""
+"""The `nncov` program: its list of commands, and how errors become exit codes."""
 
-import importlib
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,31 +7,80 @@ from typing import Annotated
 
 import typer
 
-from nncov.cli import config
-from nncov.config.settings import COMMANDS
 from nncov.errors import NncovError, UsageError, describe_error
 from nncov.version import __version__
 
-NAMES = ("demo", *COMMANDS)
+# Each command calls the public function of the same name. Its flags come from `config.commands.COMMAND_OPTIONS`.
+COMMANDS = {
+    "demo": "Train a small network on handwritten digits, measure it and fuzz it. Needs no download.",
+    "layers": "List what is measured in a model, what is skipped, and why.",
+    "fit": "Summarise the training data in a profile, so that later runs need not read it.",
+    "measure": "Measure a suite's coverage, every criterion in one pass.",
+    "combine": "Merge shards, or runs on different suites, into one run.",
+    "report": "Show a stored run, write its reports and check gates. Needs no model.",
+    "diff": "Compare two suites on one model, or two versions of a model on one suite.",
+    "witness": "Name two inputs that meet an MC/DC obligation. Needs no model.",
+    "rank": "Order inputs for labelling, those likeliest to fail first.",
+    "minimize": "Find a small part of the suite that covers all that the suite does.",
+    "fuzz": "Mutate images, texts or rows in search of failures, and store them for replay.",
+    "replay": "Run stored findings through a model. Exits with 3 if any still fails.",
+    "attack": "Attack a classifier, and give its robust accuracy and the attack metrics.",
+    "robustness": "Estimate each input's distance to another class (CLEVER), and bound the Lipschitz constant.",
+    "defence": "Compare a defended model with the original, on clean inputs and, with -a, under attack.",
+    "train": "Train a classifier, from the zoo or your own, and write its weights.",
+    "study": "Run a paper's experiment, on the reference networks or on your own.",
+    "audit": "Find out which criterion, if any, follows your model's failures.",
+    "correlate": "Correlate the columns of a table, with corrected p-values and intervals.",
+}
+_EPILOG = "An output named - is standard output. A failed gate exits with 3, wrong usage with 2 and an error with 1."
 
 
-def program(words: Sequence[str]) -> typer.Typer:
-    """As much of the program as these words need. Declaring every flag and loading rich would double the start-up."""
-    overview = list(words) in ([], ["--help"], ["--version"])
+def build_program(words: Sequence[str]) -> typer.Typer:
+    """Build as much of the program as these words need. Declaring every flag would double the time to start."""
+    is_overview = list(words) in ([], ["--help"], ["--version"])
     app = typer.Typer(
-        callback=_program,
+        callback=_global_flags,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
-        rich_markup_mode=None if overview else "rich",
+        rich_markup_mode=None if is_overview else "rich",
     )
-    for name in [name for name in NAMES if name in words[:1]] or NAMES:
-        command = importlib.import_module(f"nncov.cli.{name}").command
-        if overview:
-            app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(lambda: None)
-        else:
-            app.command(name)(config.configurable(command) if name in COMMANDS else command)
+    if is_overview:
+        for name, summary in COMMANDS.items():
+            app.command(name, short_help=summary)(lambda: None)
+        return app
+
+    from nncov.cli.flags import build_command
+
+    names = [words[0]] if words[0] in COMMANDS else list(COMMANDS)
+    for name in names:
+        app.command(name, help=COMMANDS[name], epilog=_EPILOG)(build_command(name))
     return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    words = [word for word in arguments if word != "--debug"]
+    try:
+        with warnings.catch_warnings():
+            # Pillow remarks on odd metadata and on large photos. Filters are global, so the library sets none.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            build_program(words)(words, prog_name="nncov")
+    except SystemExit as exit:
+        if exit.code is None:
+            return 0
+        return exit.code if isinstance(exit.code, int) else 1
+    except Exception as error:
+        if "--debug" in arguments:
+            raise
+        from nncov.cli.terminal import print_problem
+
+        unexpected = f"Unexpected {type(error).__name__}: {describe_error(error)}. Run again with --debug to see where."
+        print_problem("Error", str(error) if isinstance(error, NncovError) else unexpected, "red")
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
 
 
 def _show_version(asked: bool) -> None:
@@ -41,7 +89,7 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _program(
+def _global_flags(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
@@ -50,24 +98,3 @@ def _program(
     ] = False,
 ) -> None:
     """Measure what a test set exercises in a neural network, and act on it."""
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    given = list(sys.argv[1:] if arguments is None else arguments)
-    words = [word for word in given if word != "--debug"]
-    try:
-        with warnings.catch_warnings():
-            # Pillow remarks on odd metadata and on large photos. Filters are global, so the library sets none.
-            warnings.filterwarnings("ignore", module=r"PIL\.")
-            program(words)(words, prog_name="nncov")
-    except SystemExit as exit:
-        return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
-    except Exception as error:
-        if "--debug" in given:
-            raise
-        from nncov.cli.output import complain
-
-        unexpected = f"Unexpected {type(error).__name__}: {describe_error(error)}. Run again with --debug to see where."
-        complain("Error", str(error) if isinstance(error, NncovError) else unexpected, "red")
-        return 2 if isinstance(error, UsageError) else 1
-    return 0

@@ -1,64 +1,197 @@
-"""The keyword arguments shared by every function that runs a model."""
+"""The groups of options that several commands share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from nncov.config.declarations import REQUIRED, Options, declare
+from nncov.config.value_types import (
+    Axis,
+    Data,
+    Document,
+    File,
+    FileOrObject,
+    FilesOrObjects,
+    Function,
+    GateLimits,
+    ImageSize,
+    Integer,
+    ModelSpec,
+    Modules,
+    Names,
+    Numbers,
+    Range,
+    Specs,
+    Switch,
+    Text,
+    TextOrObject,
+)
+from nncov.config.value_types import Progress as Progress
 
-import torch
+MODEL_HELP = (
+    "The model: file.py:factory, package.module:factory, zoo:NAME, timm:NAME, torchvision:NAME, hf:NAME, "
+    "a .onnx or .pt2 file, or in Python a module."
+)
+TEST_HELP = (
+    "The suite: .npz, .npy, IDX, an image folder, a table, .txt, file.py:factory, "
+    "or in Python arrays, (x, y), a Dataset or a DataLoader."
+)
+CRITERION_FLAGS = ["--criterion", "-c"]
 
-from nncov.data.classes import ClassesLike
-from nncov.errors import UsageError, suggest_choice
-from nncov.io.files import PathLike
+# Commands name these sets in their `ignored`.
+LAYER_OPTIONS = frozenset({"layers", "activations", "reduce", "trace", "mask"})
+TRAIN_DATA_OPTIONS = frozenset({"train_labels", "train_limit"})
+TEST_DATA_OPTIONS = frozenset({"labels", "limit"})
+TABLE_OPTIONS = frozenset({"label", "text", "columns"})
 
-Progress = Callable[[str, int, int | None], None]
+
+class ModelArgument(Options):
+    """Names the model under test."""
+
+    heading = "Model"
+    model: ModelSpec = declare(REQUIRED, MODEL_HELP)
 
 
-@dataclass(frozen=True)
-class ModelOptions:
-    """Each has the meaning of the flag of the same name; docs/api.md lists them."""
+class SuiteArgument(Options):
+    """Names the test data."""
 
-    weights: PathLike | None = None
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
-    image_size: int | tuple[int, int] | None = None
-    bounds: tuple[float, float] | None = None
-    task: str = "auto"
-    encode: str | Callable[[Any], Any] | None = None
-    label: str | None = None
-    text: str | Sequence[str] | None = None
-    columns: str | Sequence[str] | None = None
-    layers: str | Sequence[str] | None = None
-    activations: bool = False
-    reduce: str = "mean"
-    trace: str | None = None
-    mask: Callable[[Any], torch.Tensor] | None = None
-    classes: ClassesLike | None = None
-    labels: PathLike | Sequence[PathLike] | None = None
-    train_labels: PathLike | Sequence[PathLike] | None = None
-    limit: int | None = None
-    train_limit: int | None = None
-    channels: str | None = None
-    batch_axis: int | None = None
-    skip_unreadable: bool = False
-    samples: bool = True
-    batch_size: int | None = None
-    device: str | torch.device | None = None
-    seed: int = 0
-    progress: Progress | None = None
+    heading = "Data"
+    test: Data = declare(REQUIRED, TEST_HELP)
 
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "ModelOptions":
-        for key in given:
-            if key not in cls.__annotations__:
-                raise UsageError(f"Unknown argument '{key}'. {suggest_choice(key, cls.__annotations__)}")
-        options = cls(**given)
-        size, bounds = options.batch_size, options.bounds
-        if size is not None and size < 1:
-            raise UsageError(f"The batch size must be at least 1, not {size}.")
-        if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
-            raise UsageError("--bounds takes two numbers, the lower first, as in --bounds=-1,1.")
-        if options.batch_axis not in (None, 0, 1):
-            raise UsageError("batch_axis is 0 or 1.")
-        if not 0 <= options.seed < 2**63:
-            raise UsageError("The seed must be from 0 to 2^63 - 1.")
-        return options
+
+class WeightsOptions(Options):
+    """Names the weights to load into the model."""
+
+    heading = "Model"
+    weights: File | None = declare(None, "The weights: safetensors, or a state dict that is read without running code.")
+
+
+class PreprocessingOptions(Options):
+    """Says how inputs become what the model takes."""
+
+    heading = "Model"
+    mean: Numbers | None = declare(None, "Subtract this from each channel, after scaling to [0, 1].", metavar="A,B,C")
+    std: Numbers | None = declare(None, "Divide each channel by this.", metavar="A,B,C")
+    image_size: ImageSize | None = declare(None, "Resize and centre-crop 8-bit images to this size.")
+    encode: ModelSpec = declare(None, "Turn texts or a DataFrame into the model's inputs: file.py:function or hf:NAME.")
+
+
+class DataOptions(Options):
+    """Says how data is read."""
+
+    heading = "Data"
+    bounds: Range | None = declare(None, "The valid range of input values, if it is not 0 to 1.")
+    label: Text | None = declare(None, "A table's column of labels, or 'none'.", metavar="COLUMN")
+    text: Names | None = declare(None, "A table's column of text, or two for pairs.", metavar="COLUMN")
+    columns: Names | None = declare(
+        None, "A table's input columns, in order. By default, all but the label.", metavar="A,B,..."
+    )
+    labels: FilesOrObjects = declare(None, "Labels kept apart from the suite, one file for each part.", needs=["test"])
+    train_labels: FilesOrObjects = declare(None, "Labels kept apart from the training data.", needs=["train"])
+    classes: FileOrObject = declare(None, "Class names and indices, as CSV, JSON or one name on each line.")
+    limit: Integer | None = declare(None, "Use only this many inputs from the start of the suite.", needs=["test"])
+    train_limit: Integer | None = declare(None, "Use only this many training inputs.", needs=["train"])
+    channels: Text | None = declare(None, "Where arrays have their channels, if that is unclear.", metavar="first|last")
+    skip_unreadable: Switch = declare(False, "Name unreadable images and rows with empty cells, and go on.")
+
+
+class LayerOptions(Options):
+    """Says which layers are measured, and how their outputs become neurons."""
+
+    heading = "Layers"
+    layers: Names | None = declare(None, "Measure only these layers, or any other modules.", metavar="GLOB")
+    activations: Switch = declare(False, "Measure the non-linearities instead of the layers with weights.")
+    reduce: Text = declare("mean", "How positions become one neuron: mean, max, last or none.", metavar="HOW")
+    trace: Text | None = declare(None, "The layer whose output surprise and region coverage compare.")
+    mask: Function | None = declare(None, "Maps a batch's inputs to an (inputs, steps) mask that is false at padding.")
+
+
+class SampleOptions(Options):
+    """Keeps private data out of results."""
+
+    heading = "Data"
+    samples: Switch = declare(True, "Keep and show pixels, text and file names. Turn it off for private data.")
+
+
+class SeedOptions(Options):
+    """Makes work repeatable, and reports its progress."""
+
+    heading = "Running"
+    seed: Integer = declare(0, "The seed of everything random.", minimum=0, maximum=2**63 - 1)
+    progress: Function | None = declare(None, "Is called with the stage, the amount done, and the total or None.")
+
+
+class DeviceOptions(Options):
+    """Says where the model runs."""
+
+    heading = "Running"
+    device: TextOrObject = declare(None, "The device: cpu, cuda, cuda:N or mps. By default, the best one present.")
+
+
+class ModelOptions(
+    WeightsOptions, PreprocessingOptions, DataOptions, SampleOptions, LayerOptions, DeviceOptions, SeedOptions
+):
+    """Holds all that `ActivationExtractor` needs to load a model, read data and run the one on the other."""
+
+    heading = "Running"
+    task: Text = declare("auto", "What the output means: auto, classification, or other for no classes.")
+    batch_size: Integer | None = declare(None, "Inputs in a batch. By default it suits the layers' size.", minimum=1)
+    batch_axis: Axis | None = declare(None, "Set it to 1 if inputs have their time steps first.", minimum=0, maximum=1)
+
+
+class PluginOptions(Options):
+    """Loads the user's own criteria."""
+
+    plugins: Modules | None = declare(None, "Run this .py file or module, to register criteria.", flags=["--plugin"])
+
+
+class CriteriaOptions(PluginOptions):
+    """Chooses coverage criteria."""
+
+    criteria: Specs = declare(None, "A criterion, such as kmnc:k=10, in place of the defaults.", flags=CRITERION_FLAGS)
+
+
+class ReferenceOptions(Options):
+    """Names the reference that criteria are fitted on."""
+
+    heading = "Data"
+    train: Data = declare(None, "The reference data that criteria are fitted on, in the same forms as the suite.")
+    profile: FileOrObject = declare(None, "The fitted reference. It is written if there is reference data, else read.")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.train is not None or self.profile is not None
+
+
+class ClusterOptions(Options):
+    """Spreads work over Dask workers."""
+
+    heading = "Running"
+    workers: Integer | None = declare(None, "Work in this many processes, on a Dask cluster started here.")
+    scheduler: Text | None = declare(None, "Work on the Dask cluster at this address.", metavar="ADDRESS")
+
+
+class ResumeOptions(Options):
+    """Continues interrupted work."""
+
+    heading = "Running"
+    resume: Switch = declare(False, "Go on with the interrupted work that has the same output path.")
+
+
+class JsonOptions(Options):
+    """Holds the outputs that every command has."""
+
+    heading = "Output"
+    # pydantic's models have a method called json.
+    json_file: Document | None = declare(None, "Write the result as JSON.", name="json")
+    quiet: Switch = declare(False, "Show no summary and no progress bar.", flags=["--quiet", "-q"], in_python=False)
+
+
+class HtmlOptions(JsonOptions):
+    """Adds an HTML report to the outputs."""
+
+    html: Document | None = declare(None, "Write a self-contained HTML report.")
+
+
+class GateOptions(HtmlOptions):
+    """Adds gates, and the documents that a CI job publishes, to the outputs."""
+
+    fail_under: GateLimits = declare(None, "Fail a gate if a criterion, or accuracy, is below this, as in kmnc=0.8.")
+    markdown: Document | None = declare(None, "Write a summary for a pull request.")
+    junit: Document | None = declare(None, "Write JUnit XML, with a test for each gate.")

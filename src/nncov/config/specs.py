@@ -1,20 +1,19 @@
-"""The notations of flags and settings: `name:key=value,...`, and numbers."""
+"""Reads and writes the notations of flags and settings: `name:key=value,...`, and numbers such as 8/255."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nncov.errors import UsageError
 
-NUMERIC_OPTIONS = ("mean", "std", "bounds", "image_size")
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def split_spec(text: str) -> tuple[str, dict[str, str]]:
-    name, _, rest = text.strip().partition(":")
+    """Split text such as "kmnc:k=10" into its name and the texts of its parameters."""
+    name, _, listed = text.strip().partition(":")
     params: dict[str, str] = {}
-    for item in filter(str.strip, rest.split(",")):
+    for item in filter(str.strip, listed.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
         if not (key and equals and value):
             raise UsageError(f"Cannot read '{item}' in '{text}'. Write NAME:key=value,key=value.")
@@ -25,41 +24,38 @@ def split_spec(text: str) -> tuple[str, dict[str, str]]:
 
 
 def join_spec(name: str, params: Mapping[str, Any]) -> str:
+    """Write a name and its parameters as `split_spec` reads them."""
     listed = ",".join(f"{key}={format_value(value)}" for key, value in params.items())
     return f"{name}:{listed}" if listed else name
 
 
 def format_value(value: Any) -> str:
+    """Write a value as a user would type it: true, 3 rather than 3.0, and 8/255 rather than its many digits."""
     if isinstance(value, bool) or value is None:
         return str(value).lower()
-    if isinstance(value, float) and len(str(value)) > 12 and round(value * 255) / 255 == value:
+    if not isinstance(value, float):
+        return str(value)
+    if len(str(value)) > 12 and round(value * 255) / 255 == value:
         return f"{round(value * 255)}/255"
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return str(value).removesuffix(".0")
 
 
 def parse_number(text: str) -> float:
-    """A finite number, which may be a fraction such as 8/255. Raises ValueError."""
-    top, slash, bottom = text.partition("/")
-    divisor = float(bottom) if slash else 1.0
-    value = float(top) / divisor if divisor else math.nan
+    """Read a finite number, which may be a fraction such as 8/255. Anything else raises ValueError."""
+    numerator, slash, denominator = text.partition("/")
+    divisor = float(denominator) if slash else 1.0
+    value = float(numerator) / divisor if divisor else math.nan
     if not math.isfinite(value):
         raise ValueError(text)
     return value
 
 
-def parse_flag_number(flag: str, text: str | None) -> float | None:
-    try:
-        return None if text is None else parse_number(text)
-    except ValueError:
-        raise UsageError(f"Cannot read --{flag} '{text}'. Write a number, such as 0.03 or 8/255.") from None
-
-
 def parse_value(text: str, kind: type | None) -> Any:
-    """`text` as `kind`, or as whatever it looks like when `kind` is None. Raises ValueError."""
+    """Read `text` as a `kind`, or as whatever it looks like if `kind` is None. A mismatch raises ValueError."""
     if kind is bool:
-        if text.lower() not in _TRUTH:
+        if text.lower() not in _BOOLEANS:
             raise ValueError(text)
-        return _TRUTH[text.lower()]
+        return _BOOLEANS[text.lower()]
     if kind is str:
         return text
     if kind is None:
@@ -75,25 +71,16 @@ def parse_value(text: str, kind: type | None) -> Any:
 
 
 def same_value(text: str, value: Any) -> bool:
-    """Whether `text` spells `value`."""
+    """Return whether `text` is a way to write `value`."""
+    kind = type(value) if isinstance(value, bool | str) else None
     try:
-        return bool(parse_value(text, type(value) if isinstance(value, bool | str) else None) == value)
+        return bool(parse_value(text, kind) == value)
     except ValueError:
         return False
 
 
-def parse_numbers(option: str, text: str) -> tuple[float, ...]:
-    """The value of mean, std, bounds or image_size."""
-    try:
-        if option == "image_size":
-            sides = [int(part) for part in re.split("[x,]", text.lower(), maxsplit=1)]
-            return sides[0], sides[-1]
-        return tuple(parse_number(part) for part in text.strip("()[] ").split(","))
-    except ValueError:
-        example = "224 or 120x160" if option == "image_size" else "numbers with commas between, such as 0.5,0.4"
-        raise UsageError(f"Cannot read --{option.replace('_', '-')} '{text}'. Write {example}.") from None
-
-
-def split_column_names(given: str | Sequence[str] | None) -> list[str]:
-    """Of columns. Each item may be a list with commas between."""
-    return [title.strip() for item in ([given] if isinstance(given, str) else given or ()) for title in item.split(",")]
+def split_column_names(names: str | Sequence[str] | None) -> list[str]:
+    """Return a flat list of column names. Each item may itself list several, with commas between."""
+    if isinstance(names, str):
+        names = [names]
+    return [name.strip() for item in names or () for name in item.split(",")]

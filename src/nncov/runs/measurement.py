@@ -1,148 +1,147 @@
-"""`measure` and `layers`."""
+"""Measures a suite: the path of a batch from the data to the run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from nncov.capture.blocks import ActivationBlock, iter_blocks
+from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
-from nncov.capture.layer_list import LayerList, MeasuredLayer
-from nncov.capture.skipped_layers import skipped_layers
-from nncov.config.options import ModelOptions
+from nncov.config.coverage_options import MeasureOptions
 from nncov.criteria.base import Criterion
 from nncov.data.findings_folder import findings_folder, originals_of
-from nncov.data.suite import Shard, Suite
-from nncov.errors import NncovError, UsageError
-from nncov.io.cluster import ClusterConfig
+from nncov.data.suite import Suite
+from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import PathLike
-from nncov.io.storage import check_replaceable
-from nncov.models.loader import ModelLike
 from nncov.runs.profile import Profile
-from nncov.runs.reference_fit import CriteriaLike, choose_criteria, guard_limits, reference_for
+from nncov.runs.reference_fit import choose_criteria, guard_limits, reference_for
 from nncov.runs.resume import MeasureCheckpoint
 from nncov.runs.run import Run
 from nncov.runs.run_builder import RunBuilder
-from nncov.runs.shards import measure_sharded
-
-LISTING_INPUTS = 32
 
 
-def measure(
-    model: ModelLike,
-    test: Any,
+def run_suite(
+    extractor: ActivationExtractor,
+    suite: Suite,
+    criteria: Sequence[Criterion],
     *,
     train: Any = None,
     profile: Profile | PathLike | None = None,
-    criteria: CriteriaLike | None = None,
-    shard: str | Shard | None = None,
-    originals: Any = None,
-    out: PathLike | None = None,
-    resume: bool = False,
-    workers: int | None = None,
-    scheduler: str | None = None,
-    **options: Any,
+    strict: bool = True,
+    originals: Suite | None = None,
+    checkpoint: MeasureCheckpoint | None = None,
+    on_fitted: Callable[[Sequence[Criterion]], None] | None = None,
+    on_block: Callable[[ActivationBlock], None] | None = None,
 ) -> Run:
-    """Measure what `test` exercises in `model`, every criterion in one pass.
+    """Fit the criteria, pass the suite through the model once, and return the run.
 
-    `test` and `train` are paths, arrays, `(x, y)`, Datasets or iterables of batches. A `profile` path is
-    written when `train` is given and read otherwise. The model is handed back as it was. `originals` holds, row
-    for row, what the inputs of `test` were derived from, for MC/DC with `pairs=given`.
-    The run is saved to `out`, with a checkpoint beside it meanwhile, from which `resume` goes on. With `workers` or
-    `scheduler` the suite is measured in shards, on Dask.
-
-        run = nncov.measure(model, test_loader, train=train_loader, criteria=["nlc", "kmnc:k=100"])
-        run["kmnc"].value
+    Args:
+        extractor: Runs the model and captures its layers.
+        suite: The opened test data.
+        criteria: The criteria to fit and update.
+        train: The reference data.
+        profile: The fitted reference. A path is written if there is `train`, and read otherwise.
+        strict: Whether a criterion that cannot be fitted is an error. Otherwise its value is undefined.
+        originals: What the suite's inputs were derived from, for MC/DC with given pairs.
+        checkpoint: Saves the work at intervals, and skips what an interrupted call has done.
+        on_fitted: Is called once, with the criteria that could be fitted.
+        on_block: Is called with every block of activations.
     """
-    chosen = choose_criteria(criteria, train is not None or profile is not None)
-    checkpoint, where = MeasureCheckpoint(out, resume), ClusterConfig(workers, scheduler)
-    if out is not None:
-        check_replaceable(out, "run")
-    if where and resume:
-        raise UsageError("--resume is for one process. On Dask, a lost shard is measured again. Drop one of them.")
-    if where:
-        data, named = {"test": test, "train": train, "originals": originals}, None if criteria is None else chosen
-        run = measure_sharded(measure, where, model, data, profile, named, shard, options)
-    else:
-        extractor = ActivationExtractor(model, ModelOptions.parse(options), thumbnails=True)
-        before = _open_originals(extractor, test, originals, [c for c in chosen if c.needs_originals], shard)
-        with suite_pass(extractor, test, train, profile, chosen, criteria is not None, shard, checkpoint) as job:
-            for block in job.blocks:
-                job.builder.add(block)
-            for block in checkpoint.blocks(extractor, before, "Originals", job.builder) if before else ():
-                job.builder.add_originals(block)
-            if before and (extra := job.builder.without_originals):
-                more = "fewer" if extra > 0 else "more"
-                raise NncovError(f"There are {abs(extra):,} {more} originals than inputs. Give one for each, in order.")
-            run = job.finish()
-    if out is not None:
-        run.save(out)
+    checkpoint = checkpoint or MeasureCheckpoint()
+    guard_limits(extractor, criteria, strict, known_length(suite))
+    with reference_for(extractor, train, profile, criteria, checkpoint) as fit_reference, extractor.running():
+        stored_profile = fit_reference() if train is None else None
+        checkpoint.adopt(
+            extractor,
+            _checkpoint_settings(criteria, suite, has_train=train is not None),
+            stored_profile.origin.reference if stored_profile else None,
+        )
+
+        # The dataset yields batches. The first is tried at once, so that wrong data fails before the long fit.
+        batches = extractor.batches(suite)
+        builder = RunBuilder(extractor, criteria, fit_reference(), strict)
+        if on_fitted is not None:
+            on_fitted(builder.defined)
+
+        # The extractor preprocesses each batch and runs the model under capture. Batches are gathered into blocks.
+        for block in checkpoint.blocks(extractor, suite, "Suite", builder, batches):
+            # The task turns the outputs into predictions, and every criterion is updated with the activations.
+            builder.add(block)
+            if on_block is not None:
+                on_block(block)
+
+        if originals is not None:
+            for block in checkpoint.blocks(extractor, originals, "Originals", builder):
+                builder.add_originals(block)
+            _require_one_original_each(builder.without_originals)
+        return builder.finish(suite.names, suite.shard)
+
+
+def measure_suite(options: MeasureOptions) -> Run:
+    """Measure a suite in this process, and save the run if the options name a file for it."""
+    criteria = choose_criteria(options.criteria, options.has_reference)
+    checkpoint = MeasureCheckpoint(options.out, options.resume)
+    extractor = ActivationExtractor(options.model, options, thumbnails=True)
+    originals = _open_originals(extractor, options, criteria)
+    run = run_suite(
+        extractor,
+        extractor.reader.open(options.test, shard=options.shard),
+        criteria,
+        train=options.train,
+        profile=options.profile,
+        strict=options.criteria is not None,
+        originals=originals,
+        checkpoint=checkpoint,
+    )
+    if options.out is not None:
+        run.save(options.out)
         checkpoint.remove()
     return run
 
 
+def measure(**keywords: Any) -> Run:
+    """Call `measure_suite` with options that are given as keywords."""
+    return measure_suite(MeasureOptions(**keywords))
+
+
+def known_length(suite: Suite) -> int | None:
+    """Return the number of inputs in a suite, or None if that shows only when it has been read."""
+    if all(source.length is not None for source in suite.sources):
+        return suite.estimate
+    return None
+
+
+def _checkpoint_settings(criteria: Sequence[Criterion], suite: Suite, has_train: bool) -> dict[str, Any]:
+    """Return what a resumed call must have in common with the interrupted one. The keys are stored."""
+    return {
+        "criterion": [criterion.label for criterion in criteria],
+        "shard": None if suite.shard is None else "{}/{}".format(*suite.shard),
+        "train": has_train,
+    }
+
+
 def _open_originals(
-    extractor: ActivationExtractor, test: Any, originals: Any, paired: list[Criterion], shard: str | Shard | None
+    extractor: ActivationExtractor, options: MeasureOptions, criteria: Sequence[Criterion]
 ) -> Suite | None:
+    """Open the originals if a criterion needs them. A findings folder brings its own."""
+    paired = [criterion for criterion in criteria if criterion.needs_originals]
+    originals = options.originals
     if not paired:
         if originals is not None:
-            raise UsageError("Originals are for MC/DC on given pairs. Ask for that, as in -c ss:pairs=given.")
+            raise UsageError(
+                f"Originals are for MC/DC on given pairs. Ask for that, as in {option('criteria', 'ss:pairs=given')}."
+            )
         return None
-    if originals is None and (folder := findings_folder(test)):
-        originals = originals_of(folder)
     if originals is None:
-        raise UsageError(f"{paired[0].label} needs --originals DATA, or a findings folder as --test.")
-    return extractor.reader.open_other(originals, extractor.options.limit, shard)
+        folder = findings_folder(options.test)
+        if folder is None:
+            raise UsageError(
+                f"{paired[0].label} needs the original of each input. Give them with {option('originals')}, "
+                f"or give a findings folder as {option('test')}."
+            )
+        originals = originals_of(folder)
+    return extractor.reader.open_other(originals, options.limit, options.shard)
 
 
-def layers(model: ModelLike, test: Any, **options: Any) -> LayerList:
-    """What `measure` would measure and what it would skip, from the first 32 inputs or `limit` of them."""
-    extractor = ActivationExtractor(
-        model, ModelOptions.parse({**options, "limit": options.get("limit") or LISTING_INPUTS})
-    )
-    suite = extractor.reader.open(test)
-    with extractor.running():
-        if not sum(len(block) for block in iter_blocks(extractor, suite, "Trying")):
-            raise NncovError("The data is empty. Give at least one input.")
-        measured = [MeasuredLayer(name, extractor.plan.kinds[name], width) for name, width in extractor.widths.items()]
-        trace = str(extractor.trace) if extractor.trace else None
-        remarks = [*extractor.warnings(), *extractor.notes()]
-        return LayerList(tuple(measured), tuple(skipped_layers(extractor)), trace, tuple(remarks))
-
-
-@dataclass(frozen=True)
-class SuitePass:
-    suite: Suite
-    builder: RunBuilder
-    blocks: Iterator[ActivationBlock]
-
-    def finish(self) -> Run:
-        return self.builder.finish(self.suite.names, self.suite.shard)
-
-
-@contextmanager
-def suite_pass(
-    extractor: ActivationExtractor,
-    test: Any,
-    train: Any,
-    profile: Profile | PathLike | None,
-    criteria: Sequence[Criterion],
-    strict: bool = True,
-    shard: str | Shard | None = None,
-    checkpoint: MeasureCheckpoint | None = None,
-) -> Iterator[SuitePass]:
-    """Fits the criteria and opens the suite."""
-    suite, checkpoint = extractor.reader.open(test, shard=shard), checkpoint or MeasureCheckpoint()
-    known = all(source.length is not None for source in suite.sources)
-    guard_limits(extractor, criteria, strict, suite.estimate if known else None)
-    with reference_for(extractor, train, profile, criteria, checkpoint) as fit, extractor.running():
-        settings = {
-            "criterion": [criterion.label for criterion in criteria],
-            "shard": suite.shard and "{}/{}".format(*suite.shard),
-            "train": train is not None,
-        }
-        given = fit() if train is None else None
-        checkpoint.adopt(extractor, settings, given.origin.reference if given else None)
-        batches = extractor.batches(suite)
-        builder = RunBuilder(extractor, criteria, fit(), strict)
-        yield SuitePass(suite, builder, checkpoint.blocks(extractor, suite, "Suite", builder, batches))
+def _require_one_original_each(missing: int) -> None:
+    if missing:
+        comparison = "fewer" if missing > 0 else "more"
+        raise NncovError(f"There are {abs(missing):,} {comparison} originals than inputs. Give one for each, in order.")

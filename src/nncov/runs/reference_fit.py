@@ -1,4 +1,4 @@
-"""Makes a profile from reference data, and fits criteria on a profile."""
+"""Fits the reference: makes or adopts a profile, and fits criteria on it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,17 +6,16 @@ from functools import cache
 from typing import Any
 
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
+from nncov.config.coverage_options import FitOptions
 from nncov.criteria.base import Criterion
 from nncov.criteria.defaults import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
 from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import CriterionLike, create_criteria
 from nncov.data.suite import Suite
-from nncov.errors import CannotFit, NncovError, UsageError, format_list
+from nncov.errors import CannotFit, NncovError, UsageError, format_list, option
 from nncov.io.files import PathLike
 from nncov.io.storage import check_replaceable
-from nncov.models.loader import ModelLike
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.profile_builder import ProfileBuilder
@@ -26,26 +25,26 @@ from nncov.tasks.registry import create_task
 CriteriaLike = CriterionLike | Iterable[CriterionLike]
 
 
-def fit(model: ModelLike, train: Any, *, criteria: CriteriaLike | None = None, **options: Any) -> Profile:
-    """Summarise the reference data once, for any number of later calls of `measure(..., profile=...)`.
-
-    `criteria` matters only for those that start from the reference's own state, as `nlc:prior=true` does.
-    """
-    wanted = [] if criteria is None else create_criteria(criteria)
-    extractor = ActivationExtractor(model, ModelOptions.parse(options), thumbnails=True)
-    suite = extractor.reader.open(train, "train")
-    guard_limits(extractor, wanted)
+def fit_profile(options: FitOptions) -> Profile:
+    """Load the model, and summarise the reference data as a profile."""
+    criteria = [] if options.criteria is None else create_criteria(options.criteria)
+    extractor = ActivationExtractor(options.model, options, thumbnails=True)
+    suite = extractor.reader.open(options.train, "train")
+    guard_limits(extractor, criteria)
     with extractor.running():
-        return build_profile(extractor, suite, wanted)
+        return build_profile(extractor, suite, criteria)
 
 
 def choose_criteria(criteria: CriteriaLike | None, has_reference: bool) -> list[Criterion]:
+    """Create the criteria that were asked for, or else the default set, and check that they can be fitted."""
     if criteria is None:
         return create_criteria(DEFAULTS if has_reference else DEFAULTS_WITHOUT_REFERENCE)
     chosen = create_criteria(criteria)
-    if not has_reference and (needy := [criterion.label for criterion in chosen if criterion.needs_reference]):
+    labels = [criterion.label for criterion in chosen if criterion.needs_reference]
+    if labels and not has_reference:
         raise NncovError(
-            f"Reference data is needed for {format_list(needy, 12)}. Give it with --train, or a --profile."
+            f"Reference data is needed for {format_list(labels, 12)}. "
+            f"Give it with {option('train')}, or give a fitted one with {option('profile')}."
         )
     return chosen
 
@@ -53,7 +52,10 @@ def choose_criteria(criteria: CriteriaLike | None, has_reference: bool) -> list[
 def guard_limits(
     extractor: ActivationExtractor, criteria: Sequence[Criterion], named: bool = True, inputs: int | None = None
 ) -> None:
-    """Has what is too large refused after the trial passes. `named` is false for the default set."""
+    """Make the extractor refuse layers that are too large for the criteria, as soon as it knows their widths.
+
+    `named` is false for the default set of criteria.
+    """
 
     def check(widths: Mapping[str, int]) -> None:
         for criterion in criteria:
@@ -73,9 +75,9 @@ def reference_for(
     criteria: Sequence[Criterion],
     checkpoint: MeasureCheckpoint | None = None,
 ) -> Iterator[Callable[[], Profile | None]]:
-    """Checks what was given at once, and gives a function to call while the extractor is running.
+    """Check `train` and `profile` at once, and yield a function that returns the profile.
 
-    A new profile is saved only once all has gone well.
+    Call that function while the extractor is running. A new profile is saved only if the block ends without an error.
     """
     if extractor.check_widths is None:
         guard_limits(extractor, criteria)
@@ -83,15 +85,21 @@ def reference_for(
         adopted = None if profile is None else adopt_profile(extractor, profile)
         yield lambda: adopted
         return
-    if isinstance(profile, Profile):
-        raise UsageError("Both train and a fitted profile were given. Keep one.")
+    destination = profile_destination(profile)
     suite = extractor.reader.open(train, "train")
+    fit_once = cache(lambda: build_profile(extractor, suite, criteria, checkpoint))
+    yield fit_once
+    if destination is not None:
+        fit_once().save(destination)
+
+
+def profile_destination(profile: Profile | PathLike | None) -> PathLike | None:
+    """Check that `profile`, given together with training data, is a path that may be written, and return it."""
+    if isinstance(profile, Profile):
+        raise UsageError(f"Both {option('train')} and a fitted profile were given. Keep one.")
     if profile is not None:
         check_replaceable(profile, "profile")
-    fit = cache(lambda: build_profile(extractor, suite, criteria, checkpoint))
-    yield fit
-    if profile is not None:
-        fit().save(profile)
+    return profile
 
 
 def build_profile(
@@ -100,19 +108,23 @@ def build_profile(
     criteria: Sequence[Criterion],
     checkpoint: MeasureCheckpoint | None = None,
 ) -> Profile:
+    """Pass the reference data through a running extractor, and return its profile."""
+    checkpoint = checkpoint or MeasureCheckpoint()
     builder = ProfileBuilder(extractor, criteria)
-    for block in (checkpoint or MeasureCheckpoint()).blocks(extractor, suite, "Reference", builder):
+    for block in checkpoint.blocks(extractor, suite, "Reference", builder):
         builder.add(block)
     return builder.finish(suite.names)
 
 
 def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) -> Profile:
-    """Check that the profile is of this model, and make the extractor measure as it did."""
+    """Check that a profile is of this model, and make the extractor measure in the same way as it was fitted."""
     profile = source if isinstance(source, Profile) else Profile.load(source)
-    if differences := profile.origin.differences(Origin.of(extractor), reference=False):
+    differences = profile.origin.differences(Origin.of(extractor), reference=False)
+    if differences:
         name = "The profile" if source is profile else str(source)
         raise NncovError(
-            f"{name} and this run differ in {'; '.join(differences)}. Use the same, or fit it again with --train."
+            f"{name} and this run differ in {'; '.join(differences)}. "
+            f"Use the same, or fit it again with {option('train')}."
         )
     extractor.trace = profile._trace
     extractor.task = create_task(profile.origin.settings["task"])
@@ -124,7 +136,7 @@ def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) ->
 def fit_criteria(
     extractor: ActivationExtractor, profile: Profile, criteria: Sequence[Criterion], strict: bool
 ) -> dict[int, str]:
-    """Returns, by position, why criteria could not be fitted. With `strict` that is an error."""
+    """Fit each criterion on a profile, and return by position why some could not be. With `strict` that is an error."""
     reference = Reference.from_tree(profile._reference.to_tree(), extractor.runner.device)
     reasons = {}
     for position, criterion in enumerate(criteria):

@@ -1,4 +1,4 @@
-"""Running a call of the user's once more, without its leaving a trace in their model or arguments."""
+"""Lets a call of the user's run once more, without changing the state of their model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +11,15 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 
 @contextmanager
 def on_scratch_state(root: nn.Module) -> Iterator[None]:
-    """A module that keeps a hidden state or a history between calls works on copies of them."""
+    """Inside the block, make modules that keep a hidden state or a history work on copies of them."""
     # A lazy module has to keep what its first call sets up.
-    saved = [(m, dict(vars(m))) for m in root.modules() if not isinstance(m, nn.modules.lazy.LazyModuleMixin)]
+    modules = [module for module in root.modules() if not isinstance(module, nn.modules.lazy.LazyModuleMixin)]
+    saved = [(module, dict(vars(module))) for module in modules]
     try:
         for module, attributes in saved:
             for name, value in attributes.items():
                 if name not in _BOOKKEEPING and type(value) in (Tensor, tuple, list, dict):
-                    vars(module)[name] = _cloned(value)
+                    vars(module)[name] = _clone_state(value)
         yield
     finally:
         for module, attributes in saved:
@@ -26,7 +27,8 @@ def on_scratch_state(root: nn.Module) -> Iterator[None]:
             vars(module).update(attributes)
 
 
-def _cloned(value: Any) -> Any:
+def _clone_state(value: Any) -> Any:
+    """Copy a tensor, or a container together with the tensors directly in it."""
     if type(value) is Tensor:
         return value.detach().clone()
     if type(value) is dict:

@@ -1,4 +1,4 @@
-"""Greedy choice of inputs by the cells that they cover."""
+"""Chooses inputs greedily, by the cells that they cover."""
 
 import heapq
 from collections.abc import Sequence
@@ -9,13 +9,15 @@ import torch
 from nncov.capture.blocks import ActivationBlock
 from nncov.criteria.base import Criterion
 from nncov.criteria.share import ShareCriterion
-from nncov.errors import NncovError, UsageError, format_list
+from nncov.errors import NncovError, UsageError, format_list, option
 
 MAX_HITS = 2**29
 
 
 def share_criteria(criteria: Sequence[Criterion]) -> list[ShareCriterion]:
-    if others := [criterion.label for criterion in criteria if not isinstance(criterion, ShareCriterion)]:
+    """Return the criteria, having checked that each is a share of cells."""
+    others = [criterion.label for criterion in criteria if not isinstance(criterion, ShareCriterion)]
+    if others:
         raise UsageError(
             f"Inputs can be chosen only by criteria that are shares, not {format_list(others)}. Try kmnc or region."
         )
@@ -23,75 +25,84 @@ def share_criteria(criteria: Sequence[Criterion]) -> list[ShareCriterion]:
 
 
 class GreedyCover:
-    """For each input, in the order added, the cells of all the criteria that it hits."""
+    """Remembers the cells that each input hits, and solves the set cover problem on them greedily.
+
+    The cells of all criteria and layers are numbered in one sequence. Inputs are numbered in the order added.
+    """
 
     def __init__(self, criteria: Sequence[ShareCriterion]) -> None:
-        self._criteria = criteria
+        self.criteria = criteria
         self._spans: dict[tuple[int, str], slice] = {}
-        self._cells = self._hits = 0
-        self._rows: list[np.ndarray] = []
+        self._cells = 0
+        self._hits = 0
+        self._cells_by_input: list[np.ndarray] = []
 
     @property
     def cells(self) -> int:
         return self._cells
 
     def add(self, block: ActivationBlock) -> None:
-        batch, usable = block.activations.only_finite(), block.activations.finite.cpu().nonzero()[:, 0]
-        nothing = torch.zeros(0, dtype=torch.int32, device="cpu")
-        rows, cells = [nothing], [nothing]
-        for number, criterion in enumerate(self._criteria if len(batch) else ()):
+        """Record the cells of each input in a block. An input that gave NaN or infinity hits none."""
+        batch = block.activations.only_finite()
+        finite_rows = block.activations.finite.cpu().nonzero()[:, 0]
+        empty = torch.zeros(0, dtype=torch.int32, device="cpu")
+        rows = [empty]
+        cells = [empty]
+        for number, criterion in enumerate(self.criteria if len(batch) else ()):
             for name, hits in criterion.hits(batch):
                 if (number, name) not in self._spans:
                     self._spans[number, name] = slice(self._cells, self._cells + hits.total)
                     self._cells += hits.total
-                rows.append(usable[hits.rows.cpu()].int())
+                rows.append(finite_rows[hits.rows.cpu()].int())
                 cells.append(hits.cells.cpu().int() + self._spans[number, name].start)
-        owner = torch.cat(rows).numpy()
-        self._hits += len(owner)
+        row_of_hit = torch.cat(rows).numpy()
+        self._hits += len(row_of_hit)
         if self._hits > MAX_HITS:
             raise NncovError(
                 f"The inputs hit more than {MAX_HITS:,} cells in all, too many to hold. "
-                "Use fewer --layers, a --limit, or a criterion such as tknc or region."
+                f"Choose fewer with {option('layers')} or {option('limit')}, or use a criterion such as tknc or region."
             )
-        ends = np.bincount(owner, minlength=len(block)).cumsum()
-        self._rows += np.split(torch.cat(cells).numpy()[owner.argsort(kind="stable")], ends[:-1])
+        ends = np.bincount(row_of_hit, minlength=len(block)).cumsum()
+        self._cells_by_input += np.split(torch.cat(cells).numpy()[row_of_hit.argsort(kind="stable")], ends[:-1])
 
     def greedy(self) -> list[tuple[int, int]]:
-        """Repeatedly the input that adds most cells, and how many, until none adds any. Ties go to the earlier.
+        """Pick the input that adds most cells until none adds any, and return (row, gain). Ties go to the earlier.
 
         Gains only fall, so an input whose old gain is not the highest need not be looked at again.
         """
         uncovered = np.ones(self._cells, dtype=bool)
-        waiting = [(-len(cells), row) for row, cells in enumerate(self._rows) if len(cells)]
-        heapq.heapify(waiting)
+        heap = [(-len(cells), row) for row, cells in enumerate(self._cells_by_input) if len(cells)]
+        heapq.heapify(heap)
         chosen = []
-        while waiting:
-            _, row = heapq.heappop(waiting)
-            gain = int(np.count_nonzero(uncovered.take(self._rows[row])))
-            if gain and waiting and (-gain, row) > waiting[0]:
-                heapq.heappush(waiting, (-gain, row))
+        while heap:
+            _, row = heapq.heappop(heap)
+            gain = int(np.count_nonzero(uncovered.take(self._cells_by_input[row])))
+            if gain and heap and (-gain, row) > heap[0]:
+                heapq.heappush(heap, (-gain, row))
             elif gain:
-                uncovered[self._rows[row]] = False
+                uncovered[self._cells_by_input[row]] = False
                 chosen.append((row, gain))
         return chosen
 
     def pruned(self, rows: Sequence[int], fixed: Sequence[int] = ()) -> list[int]:
-        """Without the early picks that later ones have made needless. `fixed` rows are always kept."""
-        kept, times = dict.fromkeys([*rows, *fixed]), np.zeros(self._cells, np.int32)
+        """Drop the early picks that later ones have made needless. The `fixed` rows are always kept."""
+        kept = dict.fromkeys([*rows, *fixed])
+        hit_counts = np.zeros(self._cells, np.int32)
         for row in kept:
-            times[self._rows[row]] += 1
+            hit_counts[self._cells_by_input[row]] += 1
         protected = set(fixed)
         for row in reversed(rows):
-            if row not in protected and (times[self._rows[row]] > 1).all():
-                times[self._rows[row]] -= 1
+            if row not in protected and (hit_counts[self._cells_by_input[row]] > 1).all():
+                hit_counts[self._cells_by_input[row]] -= 1
                 del kept[row]
         return sorted(kept)
 
     def covered(self, rows: Sequence[int]) -> list[int]:
-        """For each criterion, the cells that these inputs hit."""
-        hit, totals = np.zeros(self._cells, dtype=bool), [0] * len(self._criteria)
+        """Count, for each criterion, the cells that these inputs hit."""
+        hit = np.zeros(self._cells, dtype=bool)
+        totals = [0] * len(self.criteria)
         for row in rows:
-            hit[self._rows[row]] = True
+            hit[self._cells_by_input[row]] = True
         for (number, _), span in self._spans.items():
             totals[number] += int(hit[span].sum())
         return totals

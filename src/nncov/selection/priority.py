@@ -1,129 +1,120 @@
-"""`rank`: the order in which to label inputs. And `diversity`."""
+"""Orders the inputs of a run by a score, and says how early that order finds the failures. It needs no model."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import PurePath
 
 import numpy as np
 
-from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
-from nncov.criteria.base import Criterion
-from nncov.criteria.registry import create_criteria, create_criterion
-from nncov.data.tabular import SheetSource
-from nncov.errors import NncovError, UsageError, format_count, suggest_choice
-from nncov.io.files import PathLike
-from nncov.models.loader import ModelLike
-from nncov.runs.measurement import suite_pass
-from nncov.runs.profile import Profile
-from nncov.runs.reference_fit import CriteriaLike, choose_criteria
+from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option, suggest_choice
 from nncov.runs.run import Run
-from nncov.selection.cover import GreedyCover, share_criteria
-from nncov.selection.geometric_diversity import GeometricDiversity
-from nncov.selection.results import Ranking as Ranking
+from nncov.selection.results import Ranking
 
 UNCERTAINTIES = ("gini", "margin", "entropy")
-# Only the values are wanted, so the bounds are given and none has to be derived.
+# These criteria give each score. Only the scores are wanted, so the bounds are given and none has to be derived.
 SURPRISES = {"dsa": "dsc", "lsa": "lsc:lower=0,upper=1", "mdsa": "mdsc:lower=0,upper=1"}
 METHODS = (*UNCERTAINTIES, *SURPRISES, "surprise", "coverage", "random")
 
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".xlsx")
 
-def rank(
-    model: ModelLike,
-    test: Any,
-    *,
-    by: str = "gini",
-    train: Any = None,
-    profile: Profile | PathLike | None = None,
-    criteria: CriteriaLike | None = None,
-    **options: Any,
-) -> Ranking:
-    """Order inputs so that those likeliest to fail come first. Labels are not needed.
 
-    `by` is gini, margin, entropy, dsa (or surprise), lsa, mdsa, coverage or random. `criteria` are those
-    that the coverage order goes by: kmnc if there is a reference, else nc and tknc.
-    """
-    method = {"surprise": "dsa"}.get(by.lower(), by.lower())
-    chosen = _criteria_for(method, criteria, train is not None or profile is not None)
-    if not any(criterion.needs_reference for criterion in chosen):
-        train = profile = None
-    extractor = ActivationExtractor(model, ModelOptions.parse(options))
-    cover, spread = GreedyCover(share_criteria(chosen)), GeometricDiversity()
-    with suite_pass(extractor, test, train, profile, chosen) as job:
-        job.suite.check_order()
-        for block in job.blocks:
-            if method in UNCERTAINTIES and block.activations.outputs is None:
-                raise NncovError(f"--by {method} needs a classifier. For this model, use lsa, mdsa or coverage.")
-            job.builder.add(block)
-            spread.add(block.activations)
-            if method == "coverage":
-                cover.add(block)
-        run = job.finish()
+def parse_method(by: str) -> str:
+    """Check the name of a ranking method, and return its usual spelling."""
+    method = by.lower()
+    if method not in METHODS:
+        raise UsageError(f"Cannot rank by '{method}'. {suggest_choice(method, METHODS)}")
+    return "dsa" if method == "surprise" else method
+
+
+def rank_stored_run(run: Run, by: str, seed: int) -> Ranking:
+    """Rank a run that was measured earlier, by a score that it holds."""
+    method = parse_method(by)
     if not run.inputs:
-        raise NncovError("The data is empty. Give at least one input.")
-    rows, scores = _ordered(method, run, cover, extractor.options.seed)
+        raise NncovError("The run holds no inputs. Measure at least one.")
+    available = [name for name in METHODS if name in run.table.scores or name == "random"]
+    if method not in available:
+        if method in SURPRISES:
+            criterion = SURPRISES[method].partition(":")[0]
+            remedy = f"measure it with {option('criteria', criterion)}"
+        elif method in UNCERTAINTIES:
+            remedy = "measure a classifier"
+        else:
+            remedy = f"give {option('model')} and {option('test')} in place of the run"
+        raise NncovError(f"This run can be ranked by {format_list(available, 9)}. To rank by {method}, {remedy}.")
+    from_table = any(PurePath(source).suffix.lower() in _TABLE_SUFFIXES for source in run.sources)
+    return build_ranking(run, method, seed, from_table)
+
+
+def build_ranking(
+    run: Run,
+    method: str,
+    seed: int,
+    from_table: bool,
+    gains: Sequence[tuple[int, int]] = (),
+    diversity: float | None = None,
+) -> Ranking:
+    """Order a run's inputs. For the method "coverage", `gains` lists the greedy picks as (row, new cells)."""
+    if method == "coverage":
+        rows, scores = _order_by_gain(run.inputs, gains)
+    else:
+        rows, scores = _order_by_score(run, method, seed)
     # The warnings of criteria are about their buckets, which play no part here.
-    warnings = [text for text in run.warnings if not text.startswith(tuple(c.label for c in chosen))]
-    if undefined := int(np.isnan(scores).sum()):
-        warnings.append(
-            f"{format_count(undefined, 'input')} without a score, as not finite or unlike any reference, ranked first."
-        )
-    failed = run.table.failed[rows][run.table.label[rows] >= 0]
+    warnings = list(replace(run, criteria=()).warnings)
+    unscored = int(np.isnan(scores).sum())
+    if unscored:
+        inputs = format_count(unscored, "input")
+        message = f"{inputs} without a score, as not finite or unlike any reference, ranked first."
+        warnings.append(ResultWarning("inputs-without-score", message))
+    labelled = run.table.label[rows] >= 0
+    failed = run.table.failed[rows][labelled]
+    failures = int(failed.sum())
     return Ranking(
-        method,
-        tuple(run.table.index[rows].tolist()),
-        tuple(scores[rows].tolist()),
-        apfd(failed),
-        random_range(len(failed), int(failed.sum())),
-        int(failed.sum()),
-        spread.value(),
-        tuple(warnings),
-        run,
-        "text" if any(isinstance(source, SheetSource) for source in job.suite.sources) else "file",
+        by=method,
+        order=tuple(run.table.index[rows].tolist()),
+        scores=tuple(scores[rows].tolist()),
+        apfd=apfd(failed),
+        apfd_random=random_range(len(failed), failures),
+        failures=failures,
+        diversity=diversity,
+        warnings=tuple(warnings),
+        _run=run,
+        _name_column="text" if from_table else "file",
     )
 
 
-def diversity(model: ModelLike, test: Any, **options: Any) -> float | None:
-    """The geometric diversity of a suite's traces. Compare it only between suites of one size."""
-    return rank(model, test, by="random", **options).diversity
-
-
 def apfd(failed: np.ndarray) -> float | None:
-    """The average percentage of faults detected, for inputs in ranked order."""
-    n, ranks = len(failed), np.flatnonzero(failed) + 1
-    return 1 - float(ranks.mean()) / n + 1 / (2 * n) if len(ranks) else None
+    """Return the average percentage of faults detected, given whether each input failed, in ranked order."""
+    ranks = np.flatnonzero(failed) + 1
+    if not len(ranks):
+        return None
+    return 1 - float(ranks.mean()) / len(failed) + 1 / (2 * len(failed))
 
 
-def random_range(n: int, failures: int) -> tuple[float, float] | None:
+def random_range(inputs: int, failures: int) -> tuple[float, float] | None:
+    """Return the range in which the APFD of 95% of random orders falls."""
     if not failures:
         return None
     # The mean of ranks drawn without replacement is close to normal, and cannot pass the best order's.
-    half = min(1.96 * math.sqrt((n - failures) * (n + 1) / (12 * failures)), (n - failures) / 2) / n
-    return 0.5 - half, 0.5 + half
+    deviation = math.sqrt((inputs - failures) * (inputs + 1) / (12 * failures))
+    half_width = min(1.96 * deviation, (inputs - failures) / 2) / inputs
+    return 0.5 - half_width, 0.5 + half_width
 
 
-def _criteria_for(method: str, criteria: CriteriaLike | None, has_reference: bool) -> list[Criterion]:
-    if method not in METHODS:
-        raise UsageError(f"Cannot rank by '{method}'. {suggest_choice(method, METHODS)}")
-    if method == "coverage":
-        chosen = create_criteria(criteria if criteria is not None else ["kmnc"] if has_reference else ["nc", "tknc"])
-        return choose_criteria(share_criteria(chosen), has_reference)
-    if criteria is not None:
-        raise UsageError("Criteria matter only to the coverage order. Add --by coverage.")
-    if method in SURPRISES and not has_reference:
-        raise NncovError(f"Reference data is needed to rank by {method}. Give it with --train, or a --profile.")
-    return [create_criterion(SURPRISES[method])] if method in SURPRISES else []
+def _order_by_gain(inputs: int, gains: Sequence[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the picked rows followed by those that add nothing, and each row's gain."""
+    picked = np.array([row for row, _ in gains], dtype=np.int64)
+    scores = np.zeros(inputs)
+    scores[picked] = [gain for _, gain in gains]
+    return np.concatenate([picked, np.flatnonzero(scores == 0)]), scores
 
 
-def _ordered(method: str, run: Run, cover: GreedyCover, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of the run's table in ranked order, and each row's score."""
-    if method == "coverage":
-        scores, picks = np.zeros(run.inputs), cover.greedy()
-        chosen = np.array([row for row, _ in picks], dtype=np.int64)
-        scores[chosen] = [gain for _, gain in picks]
-        return np.concatenate([chosen, np.flatnonzero(scores == 0)]), scores
+def _order_by_score(run: Run, method: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of the run's table in ranked order, and each row's score. Rows without one come first."""
     if method == "random":
         scores = np.random.default_rng(seed).random(run.inputs)
     else:
         scores = run.table.scores.get(method, np.full(run.inputs, np.nan))
+    # A small margin means doubt, as a large value of any other score does.
     keys = scores if method == "margin" else -scores
     return np.argsort(np.where(np.isnan(keys), -np.inf, keys), kind="stable"), scores

@@ -1,0 +1,47 @@
+"""Gives public functions the signature and the documentation of their options."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from nncov.config.declarations import REQUIRED, Options, declarations
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+_WIDTH = 100
+
+
+def takes_options(options: type[Options], shown_as_required: Collection[str] = ()) -> Callable[[FunctionT], FunctionT]:
+    """Decorate a function that passes its `**keywords` to `options`, so that `help` lists and explains each of them.
+
+    The Args section is put before the docstring's Returns section.
+    """
+
+    def decorate(function: FunctionT) -> FunctionT:
+        written = inspect.signature(function)
+        parameters = {}
+        for name, parameter in written.parameters.items():
+            if name in shown_as_required:
+                parameters[name] = parameter.replace(default=parameter.empty)
+            elif parameter.kind is not parameter.VAR_KEYWORD:
+                parameters[name] = parameter
+        for name, declaration in declarations(options).items():
+            if name not in parameters and declaration.in_python:
+                default = inspect.Parameter.empty if declaration.default is REQUIRED else declaration.default
+                parameters[name] = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        vars(function)["__signature__"] = written.replace(parameters=list(parameters.values()))
+        description, returns, rest = (inspect.getdoc(function) or "").partition("Returns:")
+        function.__doc__ = f"{description}{_args_section(options, parameters)}\n\n{returns}{rest}"
+        return function
+
+    return decorate
+
+
+def _args_section(options: type[Options], names: Collection[str]) -> str:
+    declared = declarations(options)
+    entries = [f"{name}: {declared[name].describe()}" for name in names if name not in options.ignored]
+    if options.ignored:
+        entries.append(f"{', '.join(sorted(options.ignored))}: These are accepted, and do not apply here.")
+    lines = [textwrap.fill(entry, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8) for entry in entries]
+    return "\n".join(["Args:", *lines])

@@ -1,0 +1,194 @@
+"""The options of the commands that measure coverage, read stored runs and choose inputs."""
+
+from nncov.config.declarations import REQUIRED, Options, declare
+from nncov.config.options import (
+    MODEL_HELP,
+    TEST_DATA_OPTIONS,
+    TEST_HELP,
+    TRAIN_DATA_OPTIONS,
+    ClusterOptions,
+    CriteriaOptions,
+    GateOptions,
+    JsonOptions,
+    ModelArgument,
+    ModelOptions,
+    PluginOptions,
+    PreprocessingOptions,
+    ReferenceOptions,
+    ResumeOptions,
+    SampleOptions,
+    SeedOptions,
+    SuiteArgument,
+    WeightsOptions,
+)
+from nncov.config.value_types import (
+    Data,
+    Document,
+    File,
+    FileOrObject,
+    FilesOrObjects,
+    Folder,
+    GateLimits,
+    Integer,
+    ModelSpec,
+    OutputFile,
+    Switch,
+    Text,
+    TextOrObject,
+)
+
+
+class DemoOptions(SeedOptions, JsonOptions):
+    """Holds the options of `demo`."""
+
+    heading = "Output"
+    out: Folder = declare("nncov-demo", "The folder to fill.")
+
+
+class LoadModelOptions(ModelArgument, WeightsOptions, PreprocessingOptions):
+    """Holds the options of `load_model`."""
+
+    seed: Integer = declare(0, "The seed for the weights of a model that has none saved.")
+
+
+class LayersOptions(ModelArgument, SuiteArgument, ModelOptions, JsonOptions):
+    """Holds the options of `layers`."""
+
+    ignored = TRAIN_DATA_OPTIONS | {"samples"}
+
+
+class ExtractOptions(ModelArgument, ModelOptions):
+    """Holds the options of `extract`."""
+
+    ignored = TRAIN_DATA_OPTIONS | {"samples"}
+    data: Data = declare(REQUIRED, "The inputs, in any form that a suite can have.")
+
+
+class FitOptions(ModelArgument, ModelOptions, CriteriaOptions, JsonOptions):
+    """Holds the options of `fit`."""
+
+    heading = "Data"
+    ignored = TEST_DATA_OPTIONS
+    train: Data = declare(REQUIRED, "The reference data, in any form that a suite can have.")
+    profile: OutputFile | None = declare(None, "Write the profile to this file.", command_default=REQUIRED)
+
+
+class CoverageOptions(ModelOptions, ReferenceOptions, CriteriaOptions):
+    """Holds what it takes to fit criteria and to measure inputs with them."""
+
+
+class MeasureOptions(ModelArgument, SuiteArgument, CoverageOptions, ClusterOptions, ResumeOptions, GateOptions):
+    """Holds the options of `measure`."""
+
+    heading = "Data"
+    shard: TextOrObject = declare(None, "Measure every N-th input, from input I (counted from 0).", metavar="I/N")
+    originals: Data = declare(None, "What each input was derived from, row for row, for MC/DC with pairs=given.")
+    out: OutputFile | None = declare(None, "Write the run file. A checkpoint lies beside it during the work.")
+
+
+class RecordOptions(ModelArgument, CoverageOptions):
+    """Holds the options of `record`."""
+
+    ignored = TEST_DATA_OPTIONS | {"device"}
+
+    def unused(self) -> dict[str, str]:
+        reasons = super().unused()
+        if self.train is None:
+            reason = "recorded inputs are taken as they are, and there is no training data to apply it to"
+            reasons |= dict.fromkeys(["mean", "std", "image_size"], reason)
+        return reasons
+
+
+class PytestOptions(CoverageOptions, GateOptions):
+    """Holds the settings of the pytest plug-in."""
+
+    # The tests build the model and feed it themselves.
+    ignored = TEST_DATA_OPTIONS | {"weights", "device", "batch_size"}
+    out: OutputFile | None = declare(None, "Write the run file.")
+
+
+class CombineOptions(PluginOptions, SampleOptions, GateOptions):
+    """Holds the options of `combine`."""
+
+    runs: FilesOrObjects = declare(REQUIRED, "The runs, or their files.", argument=True, metavar="RUN...")
+    out: OutputFile | None = declare(None, "Write the combined run file.")
+
+
+class RunArgument(Options):
+    """Names a stored run."""
+
+    run: FileOrObject = declare(REQUIRED, "A run, or its file.", argument=True, metavar="RUN")
+
+
+class ReportOptions(RunArgument, SampleOptions, GateOptions):
+    """Holds the options of `report`."""
+
+
+class DiffOptions(SampleOptions, GateOptions):
+    """Holds the options of `diff`."""
+
+    a: FileOrObject = declare(REQUIRED, "The baseline run, or its file.", argument=True, metavar="A")
+    b: FileOrObject = declare(REQUIRED, "The new run, or its file.", argument=True, metavar="B")
+    max_drop: GateLimits = declare(
+        None,
+        "Fail a gate if a value falls by more than this. Without a name it applies to every share and to accuracy.",
+        metavar="[NAME=]VALUE",
+    )
+    max_new_failures: Integer | None = declare(None, "Fail a gate if more inputs than this newly fail.")
+
+
+class WitnessOptions(JsonOptions):
+    """Holds the options of `witness`."""
+
+    run: FileOrObject = declare(REQUIRED, "A run, or its file.", argument=True, metavar="RUN")
+    criterion: Text = declare(REQUIRED, "ss, sv, vs or vv, as it was measured.", argument=True, metavar="CRITERION")
+    layer: Text = declare(REQUIRED, "The condition layer.", argument=True, metavar="LAYER")
+    condition: Integer = declare(REQUIRED, "A neuron of the condition layer.", argument=True, metavar="I")
+    decision: Integer = declare(REQUIRED, "A neuron of the next layer.", argument=True, metavar="J")
+
+
+class RankOutputOptions(SampleOptions, JsonOptions):
+    """Holds the options of `rank` that apply to a stored run as well as to a model."""
+
+    heading = "Ranking"
+    run: FileOrObject = declare(
+        None, "A run file to rank, in place of a model and a suite.", argument=True, metavar="RUN", in_python=False
+    )
+    by: Text = declare("gini", "The method: gini, margin, entropy, dsa (or surprise), lsa, mdsa, coverage or random.")
+    out: Document | None = declare(None, "Write the order as CSV.")
+    top: Integer | None = declare(None, "Write only this many rows of the CSV file.", minimum=1, needs=["out"])
+
+
+class RankOptions(CoverageOptions, RankOutputOptions):
+    """Holds the options of `rank`."""
+
+    heading = "Ranking"
+    model: ModelSpec = declare(None, MODEL_HELP)
+    test: Data = declare(None, TEST_HELP)
+
+    def unused(self) -> dict[str, str]:
+        reasons = super().unused()
+        if self.run is not None:
+            about_measuring = self.keywords(CoverageOptions).keys() - {"samples", "seed", "progress"}
+            reasons |= dict.fromkeys(about_measuring, "the run has been measured already")
+        elif self.by.lower() in ("gini", "margin", "entropy", "random"):
+            about_reference = ["train", "profile", *TRAIN_DATA_OPTIONS]
+            reasons |= dict.fromkeys(about_reference, f"ranking by {self.by} needs no reference data")
+        return reasons
+
+
+class DiversityOptions(ModelArgument, SuiteArgument, ModelOptions, ReferenceOptions):
+    """Holds the options of `diversity`."""
+
+    ignored = TRAIN_DATA_OPTIONS | {"train", "profile", "samples"}
+
+
+class MinimizeOptions(ModelArgument, SuiteArgument, CoverageOptions, JsonOptions):
+    """Holds the options of `minimize`."""
+
+    heading = "Subset"
+    ignored = frozenset({"samples"})
+    keep_failures: Switch = declare(False, "Also keep every input that the model gets wrong.")
+    out: File | None = declare(
+        None, "Write the subset: an .npz file, a table, or for image folders a new folder.", metavar="PATH"
+    )
