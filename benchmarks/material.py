@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save
 
 import nncov
-from nncov.data.idx import idx_array
+from nncov.data.formats.idx import idx_array
 from nncov.io.files import write_bytes
 
 DATA = Path(os.environ.get("NNCOV_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))

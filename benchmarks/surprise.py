@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
-from nncov.criteria.densities import Densities
-from nncov.criteria.dsa import DistanceSurprise
+from nncov.criteria.numerics.densities import ClassDensities
+from nncov.criteria.numerics.dsa import DistanceSurprise
 
 
 def against_dnn_tip() -> Iterator[Figure]:
@@ -29,7 +29,7 @@ def against_dnn_tip() -> Iterator[Figure]:
             1,
         ),
         "LSA": (
-            lambda: Densities(known, known_classes).lsa(new, new_classes),
+            lambda: ClassDensities(known, known_classes).lsa(new, new_classes),
             lambda: MultiModalSA.build_by_class(*fitting, lambda traces, _: LSA(traces))(*scoring),
             5,
             5,

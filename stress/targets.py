@@ -30,7 +30,7 @@ from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
 from nncov.io.storage import read_tree, write_tree
 from nncov.reports.report import outline
-from nncov.reports.terminal import renderable
+from nncov.reports.terminal import render_summary
 from nncov.runs.gates import fail_under_gates
 from nncov.runs.profile import Profile
 from tests.fixtures import stored
@@ -180,7 +180,7 @@ def run(data: bytes, folder: Path) -> None:
         lambda: nncov.report(nncov.combine(file, _other_shard())),
     ):
         with suppress(nncov.NncovError):
-            renderable(outline(use()))
+            render_summary(outline(use()))
 
 
 def profile(data: bytes, folder: Path) -> None:

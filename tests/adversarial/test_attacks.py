@@ -134,7 +134,7 @@ def test_rounding_never_leaves_the_ball_or_the_bounds(seed, norm, eps):
     scale, x = InputRange.of(pixels, None), pixels / 255
     proposed = x + torch.randn(5, 30) * 0.05
     proposed[0, :2] = torch.tensor([math.nan, math.inf])
-    change = (scale.stored(project_to_valid(proposed, x, scale, Ball(norm, eps))).double() - pixels) / 255
+    change = (scale.to_valid_input(project_to_valid(proposed, x, scale, Ball(norm, eps))).double() - pixels) / 255
     sizes, wanted = change.norm(NORMS[norm], dim=1), (proposed.clamp(0, 1) - x)[1:].norm(NORMS[norm], dim=1)
     assert sizes.max() <= eps * (1 + 1e-5) and (sizes[1:] >= 0.8 * wanted.clamp(max=eps) - 0.03).all()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nncov
-from nncov.reports.text import percent
+from nncov.reports.text import format_percent
 from tests.support import outside
 
 
@@ -130,7 +130,7 @@ def test_progress_shows_on_a_terminal(demo, model_flags):
     ("share", "text"), [(0, "0.0%"), (1e-6, "<0.1%"), (0.5, "50.0%"), (0.99999, ">99.9%"), (1, "100.0%")]
 )
 def test_no_false_0_or_100(share, text):
-    assert percent(share) == text
+    assert format_percent(share) == text
 
 
 def test_the_demo_keeps_a_folder_that_is_not_its_own(cli, tmp_path):

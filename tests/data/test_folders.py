@@ -38,7 +38,7 @@ def test_numbered_folders_are_their_numbers(tmp_path):
 
 def test_too_few_folders_are_not_numbered_wrongly(tmp_path):
     run = nncov.measure(small_cnn(), folder(tmp_path, "cat/a.png", "eel/b.png"))
-    assert run.accuracy is None and "--classes" in run.warnings[0]
+    assert run.accuracy is None and "classes=" in run.warnings[0]
     assert labels(tmp_path, names={"cat": 0, "dog": 1, "eel": 2}) == {"cat/a.png": 0, "eel/b.png": 2}
     with pytest.raises(nncov.NncovError, match="does not list, or lists twice: 'eel'"):
         labels(tmp_path, names=["cat", "dog"])

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from nncov import NncovError
-from nncov.data import folder
+from nncov.data.formats import image_folder as folder
 from nncov.data.prefetch import map_ahead
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
@@ -37,7 +37,7 @@ def photo():
 
 
 def batches(path, size=None, **options):
-    return open_suite(path, ReadOptions(**{"colours": 3, **options})).batches(size)
+    return open_suite(path, ReadOptions(**{"channels": 3, **options})).batches(size)
 
 
 def error(path, expected, **options):
@@ -97,7 +97,7 @@ def test_alpha_is_dropped_unless_the_model_takes_it(tmp_path, photo, channels):
     alpha = photo[::-1, :, 0]
     Image.fromarray(np.dstack([photo[..., channels], alpha])).save(tmp_path / "a.png")
     colour = np.broadcast_to(photo[..., channels], photo.shape)
-    assert error(tmp_path, colour) == error(tmp_path, np.dstack([colour, alpha]), colours=4) == 0
+    assert error(tmp_path, colour) == error(tmp_path, np.dstack([colour, alpha]), channels=4) == 0
 
 
 def png16(values):
@@ -123,7 +123,7 @@ def test_16_bit_png_is_scaled(tmp_path, photo, channels):
 @pytest.mark.parametrize("order", ["<u2", ">u2"])
 def test_16_bit_tiff_is_scaled(tmp_path, photo, order):
     Image.fromarray((photo[..., 0].astype(int) * 256 + 128).astype(order)).save(tmp_path / "a.tiff")
-    assert error(tmp_path, photo[..., 0], colours=1) == 0
+    assert error(tmp_path, photo[..., 0], channels=1) == 0
 
 
 def test_heic_is_named_whatever_its_extension(tmp_path):
@@ -164,7 +164,7 @@ def test_the_next_batch_is_decoded_while_the_caller_works(tmp_path):
             enough.set()
         return image
 
-    reader = batches(shades(tmp_path, 30), 4, colours=1, resize=resize)
+    reader = batches(shades(tmp_path, 30), 4, channels=1, resize=resize)
     first = next(reader)
     assert enough.wait(60) and sorted(seen) == list(range(8))
     assert [int(x.max()) for batch in (first, *reader) for x in batch.inputs] == list(range(30))

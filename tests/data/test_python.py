@@ -128,7 +128,7 @@ def test_a_model_that_moves_the_channels_itself():
 
 def test_ambiguous_channels_are_asked_for():
     model, cube = small_cnn().eval(), PIXELS[:, :3, :5]
-    with pytest.raises(nncov.NncovError, match="--channels first or --channels last"):
+    with pytest.raises(nncov.NncovError, match="channels='first' or channels='last'"):
         nncov.measure(model, cube)
     x = torch.from_numpy(cube) / 255
     assert_same(values_of(model, cube, channels="first", layers="5"), {"5": model(x)})
@@ -138,7 +138,7 @@ def test_ambiguous_channels_are_asked_for():
 def test_wrong_shapes_name_the_shape():
     with pytest.raises(nncov.NncovError, match=r"shape \(7, 8, 3\).*takes 1 channel"):
         nncov.measure(small_cnn(1), PIXELS)
-    with pytest.raises(nncov.NncovError, match="--mean has 2 values"):
+    with pytest.raises(nncov.NncovError, match="mean= has 2 values"):
         nncov.measure(small_cnn(), PIXELS, mean=[0, 0])
     with pytest.raises(nncov.NncovError, match="takes 32x32 images, and these are 7x8"):
         nncov.measure("zoo:cifar-resnet20", PIXELS)

@@ -97,12 +97,12 @@ def test_what_a_csv_writer_quotes_comes_back(tmp_path, texts, separator, quoting
 
 def test_a_column_of_words_with_many_gaps_stays_words(tmp_path):
     text = "age,note,label\n" + "30,,yes\n" * 9 + "40,late,no\n"
-    assert read(saved(tmp_path, text), takes_gaps=True)[0][-1] == (40, "late")
+    assert read(saved(tmp_path, text), takes_missing_values=True)[0][-1] == (40, "late")
 
 
 def test_columns_labels_and_gaps(tmp_path):
     path = saved(tmp_path, CLEAN.replace("7,3", ",3").replace("no", ""))
-    assert read(path, label="town", columns=["Share", "age"], takes_gaps=True) == (
+    assert read(path, label="town", columns=["Share", "age"], takes_missing_values=True) == (
         [(0.5, 39), (-1.25, 1200), (3, None)],
         [0, 1, 0],
     )
@@ -149,7 +149,7 @@ def test_a_table_of_numbers_is_a_matrix_and_others_need_an_encoder(tmp_path, cli
     run = nncov.measure(model, tmp_path / "a.csv")
     assert run.accuracy == 1 and run["nlc"].value == pytest.approx(nncov.measure(model, x)["nlc"].value)
     for reference in ({"train": frame}, {"profile": nncov.fit(model, frame)}):
-        with pytest.raises(nncov.NncovError, match="--columns"):
+        with pytest.raises(nncov.NncovError, match="columns="):
             nncov.measure(model, frame[list("bacdy")], **reference)
         assert nncov.measure(model, frame[list("bacdy")], columns="a,b,c,d", **reference)["nbc"].value == 0
     assert nncov.measure(mlp(classes=1), frame.assign(y=x[:, 0].numpy())).classes is None
@@ -173,7 +173,7 @@ def test_a_subset_of_texts_reads_back(tmp_path, name):
 def test_json_numbers_may_be_quoted_among_numbers(tmp_path):
     rows = [{"a": 1, "code": "01"}, {"a": " 2.5", "code": "2"}, {"a": "n/a", "code": "3"}]
     path = saved(tmp_path, json.dumps(rows), "a.json")
-    assert read(path, takes_gaps=True)[0] == [(1, "01"), (2.5, "2"), (None, "3")]
+    assert read(path, takes_missing_values=True)[0] == [(1, "01"), (2.5, "2"), (None, "3")]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_no_cell_is_changed_by_the_habits_of_pandas(tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     saved(tmp_path, json.dumps([{"a": a, "b": b} for a, b in rows]), "a.json")
     for name in ("a.csv", "a.parquet", "a.json"):
-        assert repr(read(tmp_path / name, takes_gaps=True)[0]) == repr(rows), name
+        assert repr(read(tmp_path / name, takes_missing_values=True)[0]) == repr(rows), name
 
 
 @pytest.mark.parametrize(

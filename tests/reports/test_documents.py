@@ -9,7 +9,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import nncov
-from nncov.reports.text import gate_text
+from nncov.reports.text import describe_gate
 from nncov.runs.gates import Gate
 from tests.support.hostile import HOSTILE, hostile_runs
 
@@ -54,7 +54,7 @@ def test_an_undefined_value_fails_its_gate(half):
 
 
 def test_a_near_miss_does_not_look_like_the_limit():
-    assert gate_text(Gate("nc", "fail-under", "share", 0.8, 0.799996)) == "nc is 79.9996%, below the required 80%"
+    assert describe_gate(Gate("nc", "fail-under", "share", 0.8, 0.799996)) == "nc is 79.9996%, below the required 80%"
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_near_miss_does_not_look_like_the_limit():
     [(0.01, "fell by 1 point"), (-0.11, "rose by 11 points"), (0, "did not change")],
 )
 def test_a_drop_is_given_in_points(drop, text):
-    assert gate_text(Gate("nc", "max-drop", "share", 0.01, drop)) == f"nc {text}; it may fall by 1 point"
+    assert describe_gate(Gate("nc", "max-drop", "share", 0.01, drop)) == f"nc {text}; it may fall by 1 point"
 
 
 def test_a_failed_gate_still_writes_everything(cli, demo, model_flags, tmp_path):

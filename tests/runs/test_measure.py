@@ -100,7 +100,7 @@ def test_samples_are_capped_small_and_of_the_right_inputs(tmp_path):
     run = nncov.measure(small_cnn(), (pixels, np.arange(2500) % 3), train=pixels, criteria="nc")
     assert len(run._reference_samples) == 2000 and 1000 <= len(run._samples) <= 1032
     for index, sample in [*run._samples.items(), *run._reference_samples.items()][::37]:
-        picture = Image.open(io.BytesIO(sample.picture))
+        picture = Image.open(io.BytesIO(sample.thumbnail))
         assert picture.size == (64, 5) and abs(picture.getpixel((9, 2))[0] - shades[index]) <= 2
 
 

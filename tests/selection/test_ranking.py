@@ -100,11 +100,11 @@ def test_csv_and_json(cli, demo, model_flags):
 
 
 def test_names_are_no_formulas(tmp_path):
-    from nncov.io.spreadsheet import as_csv
+    from nncov.io.spreadsheet import format_csv
 
     folder = hostile_folder(tmp_path)
     ranking = nncov.rank(hostile_model(1), folder, classes=[HOSTILE, "@cmd"])
-    for row in csv.DictReader(io.StringIO(as_csv(ranking.rows()))):
+    for row in csv.DictReader(io.StringIO(format_csv(ranking.rows()))):
         assert row["file"].startswith("./=") and (folder / row["file"]).is_file()
         assert (row["predicted"], row["label"]) == ("'@cmd", f"'{HOSTILE}")
     assert "<u>" not in ranking._repr_html_() and "&lt;u&gt;" in ranking._repr_html_()

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import nncov
-from nncov.data.findings_folder import findings_folder
+from nncov.data.formats.findings_folder import findings_folder
 from nncov.findings.folder import read_folder
 from nncov.io.storage import checksum, read_tree, stored_kind
 

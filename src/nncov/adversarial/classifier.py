@@ -134,7 +134,7 @@ class Classifier(nn.Module):
         runner = self.extractor.runner
         if runner.preprocessor.takes_tokens(x):
             return x.to(self.device)
-        return InputRange.units(x).to(self.device, torch.float64 if runner.dtype == torch.float64 else torch.float32)
+        return InputRange.to_units(x).to(self.device, torch.float64 if runner.dtype == torch.float64 else torch.float32)
 
 
 class _LastEnding(TorchFunctionMode):

@@ -17,7 +17,7 @@ from nncov.findings.models import second_model
 from nncov.io.files import PathLike, check_document
 from nncov.models.loader import ModelLike
 from nncov.reports.attacks import defence_summary
-from nncov.reports.pages import outline_page, write_page
+from nncov.reports.pages import summary_page, write_page
 
 
 def defence(
@@ -75,7 +75,7 @@ def defence(
         defended=attacked[1] if attacked else None,
         warnings=tuple(dict.fromkeys([*warnings, *(text for each in attacked for text in each.warnings)])),
     )
-    write_page(lambda: outline_page("defence", defence_summary(result)), html)
+    write_page(lambda: summary_page("defence", defence_summary(result)), html)
     return result
 
 

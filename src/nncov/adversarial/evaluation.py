@@ -23,7 +23,7 @@ from nncov.findings.folder import check_folder_unused
 from nncov.findings.models import low_accuracy_advice, replay_settings
 from nncov.io.files import PathLike, check_document
 from nncov.models.loader import ModelLike
-from nncov.reports.attacks import assessment_page
+from nncov.reports.attacks import attack_page
 from nncov.reports.pages import write_page
 
 
@@ -55,7 +55,7 @@ def attack(
     result = evaluate_attacks(extractor, extractor.reader.open(test), chosen, round)
     if out is not None:
         result._save(Path(out))
-    write_page(lambda: assessment_page(result), html, out)
+    write_page(lambda: attack_page(result), html, out)
     return result
 
 

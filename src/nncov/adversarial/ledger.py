@@ -67,7 +67,7 @@ class AttackStats:
         for name, values in closest.items():
             self._closest[name].append(values[broken].numpy())
         rows = batch.inputs[right[kept]]
-        self._originals += [(rows if rows.dtype == scale.dtype else scale.units(rows).to(scale.dtype)).numpy()]
+        self._originals += [(rows if rows.dtype == scale.dtype else scale.to_units(rows).to(scale.dtype)).numpy()]
         self._originals = self._originals if self._samples else self._originals[:1]
         self._original_sources.append(batch.indices[right[kept]].numpy())
         self.inputs += len(batch)

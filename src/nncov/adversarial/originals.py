@@ -29,7 +29,7 @@ def originals(
 ) -> Iterator[tuple[Classifier, Iterator[Originals]]]:
     name = format_list(suite.names)
     suite.check_order()
-    suite, first = suite.peeked()
+    suite, first = suite.peek()
     if first is None:
         raise NncovError(f"There are no inputs in {name}. Give at least one.")
     first = extractor.runner.encode(first)
@@ -43,20 +43,20 @@ def originals(
             "Wrap the model so that it takes the one input to be changed."
         )
     with extractor.running():
-        first = extractor.runner.at_model_size(first)
+        first = extractor.runner.resize_to_model(first)
     classifier = Classifier(extractor, first.take(slice(32)) if extractor.options.batch_size is None else first)
 
     def chunks() -> Iterator[Originals]:
         done = 0
         extractor.report_progress(stage, 0, suite.estimate)
         for read in suite.batches(None):
-            batch = extractor.runner.at_model_size(read)
+            batch = extractor.runner.resize_to_model(read)
             x = batch.inputs.detach().cpu()
             if x.shape[1:] != first.inputs.shape[1:] or x.dtype != first.inputs.dtype:
                 raise NncovError(f"The inputs in {name} differ in size or type. Take each kind on its own.")
             scale = InputRange.of(x, extractor.options.bounds)
             scale.check(x, name)
-            units = classifier.floats(scale.units(x)).clamp(scale.low, scale.high)
+            units = classifier.floats(scale.to_units(x)).clamp(scale.low, scale.high)
             yield Originals(replace(batch, inputs=x), scale, units.clone(memory_format=torch.contiguous_format))
             extractor.report_progress(stage, done := done + len(batch), suite.estimate)
         extractor.reader.collect_warnings(suite)

@@ -59,9 +59,9 @@ class AttackReport:
         return _plain({**values, "accuracy": self.correct / self.inputs, "attacks": list(map(vars, self.attacks))})
 
     def _repr_html_(self) -> str:
-        from nncov.reports.notebook import assessment_html
+        from nncov.reports.notebook import attack_html
 
-        return assessment_html(self)
+        return attack_html(self)
 
     def _save(self, folder: Path) -> None:
         manifest = {**self.to_dict(), "class_names": self.class_names, "findings": self.findings}

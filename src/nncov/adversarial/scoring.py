@@ -37,9 +37,9 @@ class Scorer:
             return None
         x, goal, scale, start = x[rows], goal.take(rows), goal.scale, time.perf_counter()
         proposed = project_to_valid(self.attack.propose(model, x, goal), x, scale, self.attack.ball)
-        stored = scale.stored(from_channels_first(proposed, model.colour_axis).cpu()).contiguous()
+        stored = scale.to_valid_input(from_channels_first(proposed, model.colour_axis).cpu()).contiguous()
         self._seconds += time.perf_counter() - start
-        changed = model.floats(scale.units(stored))
+        changed = model.floats(scale.to_units(stored))
         logits = model.logits(changed)
         success, wrong = goal.reached(logits), replace(goal, targets=None).reached(logits) | logits.isnan().any(1)
         if success.any():

@@ -8,8 +8,8 @@ from nncov.api.calls import engine_keywords, finish_call, start_call
 from nncov.api.signatures import takes_options
 from nncov.config.attack_options import AttackOptions, DefenceOptions, RobustnessOptions
 from nncov.models.loader import ModelLike
-from nncov.reports.attacks import assessment_page, defence_summary
-from nncov.reports.pages import outline_page
+from nncov.reports.attacks import attack_page, defence_summary
+from nncov.reports.pages import summary_page
 from nncov.reports.robustness import robustness_page
 
 
@@ -28,7 +28,7 @@ def attack(model: ModelLike, test: Any, **keywords: Any) -> AttackReport:
     """
     options = AttackOptions(model=model, test=test, **keywords)
     start_call(options)
-    return finish_call(evaluation.attack(**engine_keywords(options)), options, assessment_page)
+    return finish_call(evaluation.attack(**engine_keywords(options)), options, attack_page)
 
 
 @takes_options(RobustnessOptions)
@@ -66,4 +66,4 @@ def defence(model: ModelLike, test: Any, **keywords: Any) -> DefenceResult:
 
 
 def _defence_page(result: DefenceResult) -> str:
-    return outline_page("defence", defence_summary(result))
+    return summary_page("defence", defence_summary(result))

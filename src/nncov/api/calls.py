@@ -9,12 +9,12 @@ from typing import Any, TypeVar, cast
 from nncov.config.declarations import Options, declarations
 from nncov.config.options import TABLE_OPTIONS, GateOptions, HtmlOptions, JsonOptions, PluginOptions
 from nncov.config.value_types import is_stream
-from nncov.data.findings_folder import MANIFEST
+from nncov.data.formats.findings_folder import MANIFEST
 from nncov.errors import NncovError, ResultWarning, option
 from nncov.findings.folder import CHECKPOINT
 from nncov.io.files import PathLike, check_document, check_writable, write_text
 from nncov.io.user_code import load_module
-from nncov.reports.text import json_text
+from nncov.reports.text import format_json
 from nncov.results import BaseResult
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import fail_under_gates
@@ -47,7 +47,7 @@ def finish_call(result: ResultT, options: JsonOptions, page: Callable[[ResultT],
     if page is not None and isinstance(options, HtmlOptions) and options.html is not None:
         write_document(options.html, page(finished))
     if options.json_file is not None:
-        write_document(options.json_file, json_text(cast(BaseResult, finished).to_dict()))
+        write_document(options.json_file, format_json(cast(BaseResult, finished).to_dict()))
     return finished
 
 
@@ -162,9 +162,11 @@ def _files_behind(value: Any, is_result_folder: bool) -> set[Path]:
         if is_result_folder:
             files |= {path / name for name in _FOLDER_FILES}
         elif os.path.isdir(path):  # noqa: PTH112  # Path.is_dir raises for a text that is too long for a name.
-            from nncov.data.folder import SHEETS  # This imports torch, which stored runs do not need.
+            from nncov.data.formats.image_folder import (
+                LABEL_FILE_NAMES,  # This imports torch, which stored runs do not need.
+            )
 
-            files |= {sheet for sheet in path.glob("*.[ct]sv") if sheet.name.lower() in SHEETS}
+            files |= {sheet for sheet in path.glob("*.[ct]sv") if sheet.name.lower() in LABEL_FILE_NAMES}
     return files
 
 

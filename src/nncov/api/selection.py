@@ -7,7 +7,7 @@ from nncov.api.calls import finish_call, start_call, write_document
 from nncov.api.signatures import takes_options
 from nncov.config.coverage_options import DiversityOptions, MinimizeOptions, RankOptions
 from nncov.errors import UsageError, option
-from nncov.io.spreadsheet import as_csv
+from nncov.io.spreadsheet import format_csv
 from nncov.runs.run import Run, as_run
 from nncov.selection.priority import rank_stored_run
 from nncov.selection.results import Ranking, Subset
@@ -41,7 +41,7 @@ def rank(model: Any, test: Any = None, **keywords: Any) -> Ranking:
         start_call(options)
         ranking = rank_suite(options)
     if options.out is not None:
-        write_document(options.out, as_csv(ranking.rows()[: options.top]))
+        write_document(options.out, format_csv(ranking.rows()[: options.top]))
     return finish_call(ranking, options)
 
 

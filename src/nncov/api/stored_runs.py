@@ -10,9 +10,9 @@ from nncov.errors import UsageError
 from nncov.io.files import PathLike
 from nncov.io.storage import report_damage
 from nncov.reports.report import Report
-from nncov.reports.text import json_text
+from nncov.reports.text import format_json
 from nncov.results import JSON_FORMAT, warnings_to_json
-from nncov.runs.comparison import Diff, compare, drop_gates
+from nncov.runs.comparison import Diff, compare, comparison_gates
 from nncov.runs.run import Run, as_run
 
 
@@ -53,7 +53,7 @@ def diff(a: Run | PathLike, b: Run | PathLike, **keywords: Any) -> Diff:
     with report_damage("run", baseline._file, candidate._file):
         changes = compare(baseline, candidate, f"{baseline_name} and {candidate_name}")
     max_drop = str(options.max_drop) if isinstance(options.max_drop, int | float) else options.max_drop
-    result = replace(changes, gates=drop_gates(changes, options.fail_under, max_drop, options.max_new_failures))
+    result = replace(changes, gates=comparison_gates(changes, options.fail_under, max_drop, options.max_new_failures))
     write_reports(result, options)
     return result
 
@@ -90,7 +90,7 @@ def witness(
         first, second = nncov.witness("run.nncov", "ss", "hidden", 3, 7)
     """
     # Restoring a criterion needs torch.
-    from nncov.criteria.mcdc.criteria import ConditionDecision
+    from nncov.criteria.mcdc.criteria import MCDCCriterion
     from nncov.runs.combination import restore_criterion
 
     options = WitnessOptions(
@@ -98,9 +98,9 @@ def witness(
     )
     start_call(options)
     restored = restore_criterion(as_run(run), criterion)
-    if not isinstance(restored, ConditionDecision):
+    if not isinstance(restored, MCDCCriterion):
         raise UsageError(f"Only ss, sv, vs and vv have witnesses, and {criterion} is none of them.")
     pair = restored.witness(layer, options.condition, options.decision)
     if options.json_file is not None:
-        write_document(options.json_file, json_text({"format": JSON_FORMAT, "witness": pair, **warnings_to_json([])}))
+        write_document(options.json_file, format_json({"format": JSON_FORMAT, "witness": pair, **warnings_to_json([])}))
     return pair

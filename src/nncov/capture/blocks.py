@@ -11,7 +11,7 @@ from nncov.capture.activations import Activations
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
-from nncov.data.thumbnails import thumbnails_of
+from nncov.data.thumbnails import make_thumbnails
 
 # A block is complete once it has this many inputs, or this many neuron values.
 BLOCK_INPUTS = 1024
@@ -76,7 +76,7 @@ def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activa
     labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
     names = batch.names if extractor.options.samples and batch.names else missing
     images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails else None
-    thumbnails = missing if images is None else thumbnails_of(images, extractor.options.bounds).numpy()
+    thumbnails = missing if images is None else make_thumbnails(images, extractor.options.bounds).numpy()
     numbered = replace(activations, indices=batch.indices.to(activations.device))
     return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails])
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nncov.capture.axes import BatchAxis, Unplaced, guess_batch_axis, to_batch_first
 from nncov.capture.layer_output import LayerOutput, LayerTensor
 from nncov.capture.padding import MaskSource, PaddingMask, PaddingTracker, argument_names
 from nncov.capture.plan import CapturePlan
+from nncov.capture.shape_probe import BatchAxis, NoBatchAxis, guess_batch_axis, to_batch_first
 from nncov.errors import NncovError, option
 
 _TRACE = None
@@ -60,7 +60,7 @@ class ActivationCollector:
         plan = self._plan
         key = layer.key
         layout = plan.shapes.layouts.get(key)
-        if layout is Unplaced.CONSTANT or not layer.output.tensor.numel():
+        if layout is NoBatchAxis.CONSTANT or not layer.output.tensor.numel():
             return
         self._track_padding(layer, layout)
         is_selected = key in plan.selection
@@ -73,7 +73,7 @@ class ActivationCollector:
             plan.mixed_layers.add(layer.name)
             return
         if is_selected:
-            plan.kinds[layer.name] = layer.type_name
+            plan.type_names[layer.name] = layer.type_name
             if layer.input is not None and layer.input.tensor is self._encoder_states:
                 self._collect_with_encoder_mask(layer.name, layer.output, batch_axis)
             else:
@@ -81,7 +81,7 @@ class ActivationCollector:
         if is_trace:
             assert plan.trace is not None
             # A weighted layer's input has the batch where its output has it.
-            traced = layer.input if plan.trace.source and layer.input is not None else layer.output
+            traced = layer.input if plan.trace.is_input and layer.input is not None else layer.output
             self._collect(_TRACE, traced, batch_axis)
 
     def finish(self) -> tuple[dict[str, Tensor], Tensor | None]:
@@ -94,11 +94,11 @@ class ActivationCollector:
         layers = {name: values for name, values in self._values.items() if name is not None}
         return layers, self._values.get(_TRACE)
 
-    def _track_padding(self, layer: LayerOutput, layout: BatchAxis | Unplaced | None) -> None:
+    def _track_padding(self, layer: LayerOutput, layout: BatchAxis | NoBatchAxis | None) -> None:
         """Learn about padding from a packed sequence, a convolution along a sequence, or an embedding."""
         output = layer.output
         if output.lengths is not None and len(output.lengths) == self._batch_size:
-            rows_are_in_order = self._batch_size == 1 or layout is not Unplaced.MIXED
+            rows_are_in_order = self._batch_size == 1 or layout is not NoBatchAxis.MIXED
             if rows_are_in_order:
                 self.padding.add_lengths(output.lengths.to(output.tensor.device), MaskSource.STANDARD)
         if layer.window is not None and layer.input is not None and output.is_sequence():
@@ -111,9 +111,9 @@ class ActivationCollector:
                 is_real = to_batch_first(output, batch_axis, self._batch_size).flatten(1) > 0
                 self.padding.add_mask(is_real, MaskSource.PADDING_INDEX)
 
-    def _find_batch_axis(self, output: LayerTensor, layout: BatchAxis | Unplaced | None) -> BatchAxis | None:
+    def _find_batch_axis(self, output: LayerTensor, layout: BatchAxis | NoBatchAxis | None) -> BatchAxis | None:
         """Return None if the inputs cannot be told apart, and for a batch of one, which needs no axis."""
-        if self._batch_size == 1 or isinstance(layout, Unplaced):
+        if self._batch_size == 1 or isinstance(layout, NoBatchAxis):
             return None
         if layout is None:
             layout = guess_batch_axis(output, self._batch_size, prefer_first=not self._plan.shapes.compared)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
-from nncov.capture.axes import PROBE_ROWS, probe_shapes
 from nncov.capture.batches import choose_batch_size, group_by_length, restore_order
 from nncov.capture.collector import ActivationCollector
 from nncov.capture.layer_output import LayerListener
-from nncov.capture.plan import CapturePlan, CaptureSettings, TraceSite, find_trace, select_layers
+from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, select_layers
+from nncov.capture.shape_probe import PROBE_ROWS, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
 from nncov.capture.tracer import ForwardTracer
 from nncov.config.options import ModelOptions
@@ -83,7 +83,7 @@ class ActivationExtractor:
         self.tracer = ForwardTracer(self.runner.module, self.settings)
         self.widths: dict[str, int] = {}
         """The number of neurons in every layer measured so far, in the order first seen."""
-        self.trace: TraceSite | None = None
+        self.trace: TraceLayer | None = None
         """Where the trace is taken. Set it before the first batch to use a profile's trace."""
         self.check_widths: Callable[[dict[str, int]], None] | None = None
         """Is called with the layers' widths before the first batch, so that what is too large is refused early."""
@@ -296,7 +296,7 @@ class ActivationExtractor:
         """Return what the passes so far have shown, as JSON values. The keys are part of the checkpoint format."""
         capture: dict[str, Any] = {"widths": dict(self.widths), "task": self.task.name, "classes": self.task.classes}
         if self.has_plan:
-            capture |= {"kinds": dict(self.plan.kinds), "used_weights": dict(self.tracer.names.used_weights)}
+            capture |= {"kinds": dict(self.plan.type_names), "used_weights": dict(self.tracer.names.used_weights)}
             capture |= {key: sorted(names) for key, names in self._name_sets().items()}
         return {
             "capture": capture,
@@ -311,7 +311,7 @@ class ActivationExtractor:
         self.widths |= capture["widths"]
         self.task = create_task(capture["task"])
         self.task.classes = capture["classes"]
-        self.plan.kinds |= capture.get("kinds", {})
+        self.plan.type_names |= capture.get("kinds", {})
         self.tracer.names.used_weights |= capture.get("used_weights", {})
         for key, names in self._name_sets().items():
             names.update(capture.get(key, ()))

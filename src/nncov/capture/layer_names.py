@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nncov.capture import kinds
+from nncov.capture import layer_types
 from nncov.capture.layer_output import LayerKey, LayerRole
 from nncov.data.tensors import leaves
 from nncov.models.wrappers import named_modules, named_parameters
@@ -79,7 +79,11 @@ class LayerNamer:
         parameter = self.parameter_name(weight)
         path = self.paths[id(module)]
         type_name = f"{function}()"
-        is_torch_layer = bool(self.stack) and function in kinds.WEIGHTED_FUNCTIONS and kinds.is_plain(module)
+        is_torch_layer = (
+            bool(self.stack)
+            and function in layer_types.WEIGHTED_FUNCTIONS
+            and layer_types.is_linear_or_convolution(module)
+        )
         # A leaf that applies its own `weight`, such as GPT-2's Conv1D, is named like torch's layers.
         if is_torch_layer or (path and parameter == f"{path}.weight" and not any(module.children())):
             name = self.name_module("weighted", module)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from nncov.capture import kinds
+from nncov.capture import layer_types
 from nncov.data.tensors import leaves
 
 LayerRole = Literal["weighted", "activation", "module", "tokens"]
@@ -45,7 +45,9 @@ class LayerTensor:
             if not isinstance(leaf, Tensor) or not (leaf.is_floating_point() or leaf.is_quantized):
                 continue
             tensor = leaf.dequantize() if leaf.is_quantized else leaf
-            if hasattr(module, "kernel_size") and kinds.is_opaque(module):  # This is a quantised convolution.
+            if hasattr(module, "kernel_size") and layer_types.is_measured_as_module(
+                module
+            ):  # This is a quantised convolution.
                 return LayerTensor(tensor, feature_axis=1)
             batch_first = getattr(module, "batch_first", None)
             if batch_first is None or tensor.ndim != 3:

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from nncov.capture import kinds
-from nncov.capture.axes import BatchAxis, ShapeProbe, Unplaced
+from nncov.capture import layer_types
 from nncov.capture.layer_output import LayerKey, LayerRole
+from nncov.capture.shape_probe import BatchAxis, NoBatchAxis, ShapeProbe
 from nncov.errors import NncovError, ResultWarning, UsageError, command, format_list, option, suggest_choice
 from nncov.models.wrappers import named_modules
 
@@ -68,16 +68,16 @@ class LayerSelection:
 
 
 @dataclass(frozen=True)
-class TraceSite:
+class TraceLayer:
     """Says which layer gives the trace, the vector by which surprise and region coverage compare inputs."""
 
     key: LayerKey
-    source: bool
+    is_input: bool
     """Whether the trace is the layer's input rather than its output."""
 
     def __str__(self) -> str:
         name = self.key[1]
-        return f"{name} (input)" if self.source else name
+        return f"{name} (input)" if self.is_input else name
 
 
 @dataclass
@@ -87,10 +87,10 @@ class CapturePlan:
     shapes: ShapeProbe
     selection: LayerSelection
     reduce: str
-    trace: TraceSite | None
+    trace: TraceLayer | None
     wait_for_masks: bool = False
     """The model shows its padding mask late, so sequences are kept unreduced until it has."""
-    kinds: dict[str, str] = field(default_factory=dict)
+    type_names: dict[str, str] = field(default_factory=dict)
     """The type name of each layer that was measured."""
     mixed_layers: set[str] = field(default_factory=set)
     """The layers in which a pass could not tell the inputs apart."""
@@ -104,7 +104,7 @@ class CapturePlan:
         return {
             key[1]: value_count if self.reduce == "none" else unit_count
             for key, (unit_count, value_count) in self.shapes.sizes.items()
-            if key in self.selection and self.shapes.layouts.get(key) is not Unplaced.CONSTANT
+            if key in self.selection and self.shapes.layouts.get(key) is not NoBatchAxis.CONSTANT
         }
 
     def layers_known_to_mix(self) -> set[str]:
@@ -112,7 +112,7 @@ class CapturePlan:
         return {
             key[1]
             for key, layout in self.shapes.layouts.items()
-            if layout is Unplaced.MIXED and (key in self.selection or self.is_trace(key))
+            if layout is NoBatchAxis.MIXED and (key in self.selection or self.is_trace(key))
         }
 
     def is_trace(self, key: LayerKey) -> bool:
@@ -159,15 +159,15 @@ def select_layers(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe
     return selection
 
 
-def find_trace(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -> TraceSite | None:
+def find_trace(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -> TraceLayer | None:
     """Return the output that the user's `trace` names, or else the input of the last weighted layer."""
-    keys = [key for key in shapes.keys if shapes.layouts.get(key) is not Unplaced.CONSTANT]
+    keys = [key for key in shapes.keys if shapes.layouts.get(key) is not NoBatchAxis.CONSTANT]
     if settings.trace is None:
         weighted = [key for key in keys if key[0] == "weighted"]
-        return TraceSite(weighted[-1], source=True) if weighted else None
+        return TraceLayer(weighted[-1], is_input=True) if weighted else None
     for role, name in keys:
         if name == settings.trace and role != "tokens":
-            return TraceSite((role, name), source=False)
+            return TraceLayer((role, name), is_input=False)
     choices = dict.fromkeys([name for _, name in keys] + [path for path, _ in named_modules(root) if path])
     raise NncovError(
         f"{option('trace', settings.trace)} is not a layer or module that runs. "
@@ -177,8 +177,8 @@ def find_trace(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -
 
 def _is_default_layer(module: nn.Module, settings: CaptureSettings) -> bool:
     if settings.activations:
-        return kinds.is_activation(module)
-    return kinds.is_plain(module) or kinds.is_opaque(module)
+        return layer_types.is_activation(module)
+    return layer_types.is_linear_or_convolution(module) or layer_types.is_measured_as_module(module)
 
 
 def _matches(name: str, pattern: str) -> bool:

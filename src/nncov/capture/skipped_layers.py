@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from nncov.capture import kinds
-from nncov.capture.axes import Unplaced
+from nncov.capture import layer_types
 from nncov.capture.extractor import ActivationExtractor
 from nncov.capture.layer_list import SkippedLayer
+from nncov.capture.shape_probe import NoBatchAxis
 from nncov.errors import option
 from nncov.models.wrappers import named_modules
 
@@ -38,7 +38,7 @@ def skipped_layers(extractor: ActivationExtractor) -> list[SkippedLayer]:
             continue
         name = path or type(module).__name__.lower()
         calls.pop(name, None)
-        if kinds.is_opaque(module) or isinstance(module, torch.jit.ScriptModule):
+        if layer_types.is_measured_as_module(module) or isinstance(module, torch.jit.ScriptModule):
             opaque_prefixes.append(f"{path}." if path else "")
         reason = None if name in measured else _find_reason(extractor, path, name, module)
         if reason is not None:
@@ -46,7 +46,7 @@ def skipped_layers(extractor: ActivationExtractor) -> list[SkippedLayer]:
             skipped.append(SkippedLayer(name, type(module).__name__, wording, code))
     for name, key in calls.items():
         if name not in extractor.widths and name.partition("#")[0] not in {layer.name for layer in skipped}:
-            code, wording = _CONSTANT if shapes.layouts.get(key) is Unplaced.CONSTANT else _NOT_SELECTED
+            code, wording = _CONSTANT if shapes.layouts.get(key) is NoBatchAxis.CONSTANT else _NOT_SELECTED
             skipped.append(SkippedLayer(name, "call", wording, code))
     return skipped
 
@@ -60,13 +60,17 @@ def _find_reason(extractor: ActivationExtractor, path: str, name: str, module: n
             return "no-weights", "no weights"
         return "torchscript", "TorchScript hides its layers; use the module it was made from"
     plan = extractor.plan
-    if plan.shapes.layouts.get(("weighted", name)) is Unplaced.CONSTANT:
+    if plan.shapes.layouts.get(("weighted", name)) is NoBatchAxis.CONSTANT:
         return _CONSTANT
     used_weights = extractor.tracer.names.used_weights
     matrices = _weight_matrix_names(path, module)
     using_layers = [used_weights[matrix] for matrix in matrices if matrix in used_weights]
-    has_weights = kinds.is_plain(module) or kinds.is_opaque(module) or name in using_layers
-    is_measured_kind = kinds.is_activation(module) if extractor.settings.activations else has_weights
+    has_weights = (
+        layer_types.is_linear_or_convolution(module)
+        or layer_types.is_measured_as_module(module)
+        or name in using_layers
+    )
+    is_measured_kind = layer_types.is_activation(module) if extractor.settings.activations else has_weights
     if is_measured_kind or ("module", name) in plan.selection:
         return _reason_for_layer(extractor, path, name, using_layers)
     if has_weights:
@@ -105,7 +109,7 @@ def _reason_for_other_module(
         return unknown_operation
     if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or not path:
         return None
-    if kinds.is_activation(module):
+    if layer_types.is_activation(module):
         return "activation", f"activation; see {option('activations')}"
     if purpose is not None:
         return purpose, purpose

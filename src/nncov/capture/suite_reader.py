@@ -72,14 +72,14 @@ class SuiteReader:
             model_classes=self.model.classes,
             skip_unreadable=self.options.skip_unreadable,
             resize=self.model.resize,
-            colours=self._channels if self._channels in (1, 3, 4) else None,
+            channels=self._channels if self._channels in (1, 3, 4) else None,
             arity=self.arity,
             batch_axis=self.options.batch_axis,
             label=self.options.label,
             text=split_column_names(self.options.text),
             columns=split_column_names(self.options.columns),
             takes_text=self.model.encoder.takes_text,
-            takes_gaps=self.model.encoder.takes_gaps,
+            takes_missing_values=self.model.encoder.takes_missing_values,
         )
 
     def collect_warnings(self, suite: Suite) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
-from nncov.capture import kinds
+from nncov.capture import layer_types
 from nncov.capture.layer_names import LayerNamer
 from nncov.capture.layer_output import (
     ConvolutionWindow,
@@ -59,8 +59,8 @@ class ForwardTracer(TorchFunctionMode):
         def ids_of(condition: Callable[[nn.Module], bool]) -> set[int]:
             return {id(module) for module in self._modules if condition(module)}
 
-        self._opaque = ids_of(kinds.is_opaque)
-        self._activations = ids_of(kinds.is_activation) if settings.activations else set()
+        self._opaque = ids_of(layer_types.is_measured_as_module)
+        self._activations = ids_of(layer_types.is_activation) if settings.activations else set()
         self._requested = ids_of(lambda module: settings.wants_module(self.names.paths[id(module)]))
         self._reported = self._opaque | self._activations | self._requested
         self._muted_inside = self._opaque | ids_of(lambda module: isinstance(module, ParametrizationList))
@@ -81,7 +81,7 @@ class ForwardTracer(TorchFunctionMode):
             for module in self._modules:
                 if isinstance(module, torch.jit.ScriptModule):
                     continue
-                if id(module) in always_hooked or kinds.needs_hooks(module):
+                if id(module) in always_hooked or layer_types.needs_hooks(module):
                     hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(after, with_kwargs=True, always_call=True))
             yield
@@ -119,15 +119,15 @@ class ForwardTracer(TorchFunctionMode):
         if self._listener is None or self._mute_depth or not isinstance(output, Tensor):
             return output
         function = getattr(func, "__name__", "").partition(".")[0]  # Exported graphs call "conv2d.default".
-        if function in kinds.WEIGHTED_FUNCTIONS:
+        if function in layer_types.WEIGHTED_FUNCTIONS:
             self._report_weighted_function(function, args, kwargs, output)
-        elif function in kinds.MATRIX_PRODUCTS:
-            self._report_product(function, args[kinds.MATRIX_PRODUCTS[function] :], output)
-        elif function in kinds.UNMEASURED_PRODUCTS:
+        elif function in layer_types.MATRIX_PRODUCTS:
+            self._report_product(function, args[layer_types.MATRIX_PRODUCTS[function] :], output)
+        elif function in layer_types.UNMEASURED_PRODUCTS:
             self.names.note_unmeasured_product(args)
-        elif function in kinds.ADDITIONS and self._product_without_bias is not None:
+        elif function in layer_types.ADDITIONS and self._product_without_bias is not None:
             self._report_added_bias(self._product_without_bias, args, output)
-        elif function in kinds.NON_LINEARITIES:
+        elif function in layer_types.NON_LINEARITIES:
             self.ended_in_sigmoid = function.startswith("sigmoid")
             if self._settings.activations:
                 self._report_non_linearity(function.strip("_"), output)
@@ -219,7 +219,7 @@ class ForwardTracer(TorchFunctionMode):
         if id(module) in self._opaque:
             report("weighted", result, LayerTensor.find(module, first_argument))
         elif result.lengths is None:
-            result = self._latest_shape.apply_to(result.tensor, kinds.known_feature_axis(module))
+            result = self._latest_shape.apply_to(result.tensor, layer_types.known_feature_axis(module))
         if id(module) in self._activations:
             report("activation", result)
         if id(module) in self._requested:

@@ -14,13 +14,13 @@ from nncov.config.commands import COMMAND_OPTIONS
 from nncov.config.declarations import Options, SharedSetting, declarations
 from nncov.errors import NncovError, UsageError, format_count
 from nncov.findings.folder import REPORT
-from nncov.reports.attacks import assessment_summary, defence_summary
+from nncov.reports.attacks import attack_summary, defence_summary
 from nncov.reports.campaigns import campaign_summary, replay_summary, status_line
 from nncov.reports.report import Report, summarize
 from nncov.reports.robustness import robustness_summary
 from nncov.reports.summaries import layer_summary, ranking_summary, run_summary, subset_summary
 from nncov.reports.summary import Summary
-from nncov.reports.text import gate_text, percent
+from nncov.reports.text import describe_gate, format_percent
 from nncov.runs.run import Run
 
 STANDARD_OUTPUT = "-"
@@ -100,7 +100,7 @@ def _print_gated(terminal: Terminal, result: Any, options: Any) -> None:
     terminal.show(summary, summary.warnings)
     for gate in result.gates:
         if not gate.passed:
-            print_problem("Gate failed", gate_text(gate), "red")
+            print_problem("Gate failed", describe_gate(gate), "red")
     if not result.passed:
         raise typer.Exit(EXIT_GATE_FAILED)
 
@@ -145,7 +145,7 @@ def _print_training(terminal: Terminal, training: Any, options: Any) -> None:
     inputs = format_count(training.inputs, "input")
     summary = f"Trained {training.model.name} on {inputs} for {format_count(training.epochs, 'epoch')}"
     if training.accuracy is not None:
-        summary += f": accuracy {percent(training.accuracy, 2)} on the {training.accuracy_on} data"
+        summary += f": accuracy {format_percent(training.accuracy, 2)} on the {training.accuracy_on} data"
     terminal.show(f"{summary}. Wrote {options.out}", training.warnings)
 
 
@@ -172,7 +172,7 @@ _PRINTERS: dict[str, Printer] = {
     "minimize": _summary_printer(subset_summary),
     "fuzz": _print_campaign,
     "replay": _print_replay,
-    "attack": _summary_printer(assessment_summary),
+    "attack": _summary_printer(attack_summary),
     "robustness": _summary_printer(robustness_summary),
     "defence": _summary_printer(defence_summary),
     "train": _print_training,

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from nncov.errors import NncovError, describe_error
 from nncov.reports.summary import Summary
-from nncov.reports.terminal import LOG_WIDTH, plain, renderable
+from nncov.reports.terminal import LOG_WIDTH, literal_text, render_summary
 
 
 class Terminal:
@@ -59,9 +59,9 @@ class Terminal:
             console = Console(width=None if sys.stdout.isatty() else LOG_WIDTH, highlight=False)
             with _flush_standard_output():
                 if isinstance(summary, str):
-                    console.print(plain(summary), soft_wrap=True)
+                    console.print(literal_text(summary), soft_wrap=True)
                 else:
-                    console.print(renderable(summary))
+                    console.print(render_summary(summary))
         for warning in warnings:
             print_problem("Warning", warning, "yellow")
 
@@ -74,7 +74,7 @@ def print_document(text: str) -> None:
 
 def print_problem(kind: str, message: str, colour: str) -> None:
     """Print a line such as "Warning: ..." to standard error."""
-    Console(stderr=True).print(plain(f"{kind}: ", f"bold {colour}") + plain(message), soft_wrap=True)
+    Console(stderr=True).print(literal_text(f"{kind}: ", f"bold {colour}") + literal_text(message), soft_wrap=True)
 
 
 @contextmanager

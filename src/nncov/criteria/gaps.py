@@ -14,7 +14,7 @@ import torch
 from scipy.special import gammaincc
 from torch import Tensor
 
-from nncov.criteria.densities import rows_by_class
+from nncov.criteria.numerics.densities import rows_by_class
 
 MIN_GROUP_SIZE = 12
 MAX_ROOTS = 50

@@ -8,7 +8,7 @@ from nncov.criteria.result import ValueKind
 from nncov.errors import UsageError, format_list
 
 
-class Described(Protocol):
+class CriterionIdentity(Protocol):
     """The attributes that identify a criterion, which both a `Criterion` and its `Result` have."""
 
     @property
@@ -21,7 +21,7 @@ class Described(Protocol):
     def params(self) -> Mapping[str, Any]: ...
 
 
-T = TypeVar("T", bound=Described)
+T = TypeVar("T", bound=CriterionIdentity)
 
 
 class NotMeasured(UsageError, KeyError):

@@ -6,9 +6,9 @@ import torch
 
 from nncov.capture.activations import Activations
 from nncov.criteria.hits import Hits
+from nncov.criteria.numerics.statistics import float64_values
 from nncov.criteria.registry import register
 from nncov.criteria.share import ShareCriterion
-from nncov.criteria.statistics import float64_values
 from nncov.data.tensors import to_float64
 from nncov.errors import UsageError
 

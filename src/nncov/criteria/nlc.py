@@ -12,9 +12,9 @@ from torch import Tensor
 from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion, fewer_neurons_advice
 from nncov.criteria.numerics.covariance import RunningCovariance
+from nncov.criteria.numerics.statistics import float64_values
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result
-from nncov.criteria.statistics import float64_values
 from nncov.errors import NncovError, ResultWarning, format_list, option
 
 MEGABYTE = 2**20

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from nncov.capture.activations import Activations
 from nncov.criteria.hits import DenseHits, Hits
+from nncov.criteria.numerics.statistics import NeuronStatistics, float64_values
 from nncov.criteria.reference import Reference, warn_of_unfitted_layers
 from nncov.criteria.registry import register
 from nncov.criteria.result import Result
 from nncov.criteria.share import ShareCriterion
-from nncov.criteria.statistics import NeuronStatistics, float64_values
 from nncov.data.tensors import nonzero_flat, nonzero_pairs
 
 

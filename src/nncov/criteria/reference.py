@@ -8,8 +8,13 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
-from nncov.criteria.sampling import Reservoir, sampling_priorities
-from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from, statistics_to_state
+from nncov.criteria.numerics.sampling import Reservoir, sampling_priorities
+from nncov.criteria.numerics.statistics import (
+    NeuronStatistics,
+    add_statistics,
+    statistics_from_state,
+    statistics_to_state,
+)
 from nncov.data.tensors import map_leaves, to_device
 from nncov.errors import CannotFit, ResultWarning, format_list, option
 
@@ -130,7 +135,7 @@ class Reference:
         tree = map_leaves(lambda leaf: to_device(leaf, device) if isinstance(leaf, Tensor) else leaf, tree)
         return cls(
             count=tree["count"],
-            layers=statistics_from(tree["layers"]),
+            layers=statistics_from_state(tree["layers"]),
             sample=tree["sample"],
             traces=tree["traces"],
             classes=tree["classes"],
@@ -191,7 +196,7 @@ class ReferenceBuilder:
     def load_state(self, state: Mapping[str, Any], device: torch.device) -> None:
         """Continue from a checkpoint, with the tensors on `device`."""
         self.count = state["count"]
-        self._layers = {name: layer.to(device) for name, layer in statistics_from(state["layers"]).items()}
+        self._layers = {name: layer.to(device) for name, layer in statistics_from_state(state["layers"]).items()}
         self._sample = {name: Reservoir.from_state(sample, device) for name, sample in state["sample"].items()}
         self._traces = None if state["traces"] is None else Reservoir.from_state(state["traces"], device)
         self._traced = state["traced"]

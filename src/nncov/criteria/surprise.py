@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
-from nncov.criteria.densities import Densities, rows_by_class, score_held_out
-from nncov.criteria.dsa import DistanceSurprise
 from nncov.criteria.hits import Hits
+from nncov.criteria.numerics.densities import ClassDensities, rows_by_class, score_held_out
+from nncov.criteria.numerics.dsa import DistanceSurprise
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.result import Result
@@ -170,8 +170,8 @@ class SurpriseCoverage(ShareCriterion):
 class DensityCoverage(SurpriseCoverage):
     """The base class of `lsc` and `mdsc`, which share one fit of each class's density."""
 
-    def _fit_densities(self, reference: Reference) -> Densities:
-        densities = reference.cached("densities", lambda: Densities(reference.require_traces(), reference.classes))
+    def _fit_densities(self, reference: Reference) -> ClassDensities:
+        densities = reference.cached("densities", lambda: ClassDensities(reference.require_traces(), reference.classes))
         self._notes = densities.notes()
         return densities
 

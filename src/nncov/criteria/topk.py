@@ -12,9 +12,9 @@ from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.hits import Hits
 from nncov.criteria.numerics.growth import growth_curve
+from nncov.criteria.numerics.sampling import splitmix64
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result
-from nncov.criteria.sampling import splitmix64
 from nncov.criteria.share import ShareCriterion
 
 # Up to this k, taking the maximum k times is faster than torch's topk.

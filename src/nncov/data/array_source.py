@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from nncov.data.batch import Batch, index_range
+from nncov.data.formats.registry import ArrayFormat
 from nncov.data.items import as_tensor
 from nncov.data.label_files import read_label_array
 from nncov.data.labels import Labels, labels_from_array
-from nncov.data.sheets import ArrayFormat
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.stored_array import MAX_INPUT_BYTES, StoredArray
 from nncov.errors import NncovError, ResultWarning, format_list

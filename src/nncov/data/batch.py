@@ -109,10 +109,10 @@ class Batch:
 
     def original_inputs(self) -> Any:
         """Return the inputs with their axes in the order in which the user gave them."""
-        return transposed(self.inputs, self.time_first) if self.time_first else self.inputs
+        return transpose_leaves(self.inputs, self.time_first) if self.time_first else self.inputs
 
 
-def transposed(inputs: Any, time_first: Sequence[bool]) -> Any:
+def transpose_leaves(inputs: Any, time_first: Sequence[bool]) -> Any:
     """Swap the first two axes of each leaf whose flag in `time_first` is set."""
     flags = iter(time_first)
     return map_leaves(lambda leaf: leaf.transpose(0, 1) if next(flags) else leaf, inputs)
@@ -126,7 +126,9 @@ def index_range(rows: range) -> Tensor:
 def content_hashes(batch: Batch) -> np.ndarray:
     """Hash each input's bytes, as they were read, to 64 bits. Stored fingerprints depend on these values."""
     if batch.records is not None:
-        return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in batch.records.packed()], dtype=np.uint64)
+        return np.array(
+            [xxhash.xxh3_64_intdigest(text.encode()) for text in batch.records.to_json_rows()], dtype=np.uint64
+        )
     hashes = [0] * len(batch)
     for leaf in leaves(batch.inputs):
         rows = pad_packed_sequence(leaf, batch_first=True)[0] if isinstance(leaf, PackedSequence) else leaf

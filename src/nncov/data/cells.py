@@ -8,7 +8,7 @@ import re
 import unicodedata
 from typing import Any
 
-from nncov.data.table import Sheet
+from nncov.data.table import DataTable
 from nncov.errors import NncovError, ResultWarning
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
@@ -27,7 +27,7 @@ _ACCOUNTING_NEGATIVE = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")
 _NUMBERS_PER_WORD = 3
 
 
-def typed_column(table: Sheet, name: str, may_mix: bool = False) -> list[Any]:
+def typed_column(table: DataTable, name: str, may_mix: bool = False) -> list[Any]:
     """Return a column's cells as integers, as floats, or unchanged if the column holds text.
 
     A few words among numbers are an error. With `may_mix` they give a warning instead, and the column stays text.
@@ -90,7 +90,7 @@ def _simplify(cell: str) -> str:
     return re.sub(_THOUSANDS_SPACE, "", text) if _SPACED_NUMBER.fullmatch(text) else text
 
 
-def _find_decimal_mark(table: Sheet, name: str, spellings: dict[str, str]) -> str:
+def _find_decimal_mark(table: DataTable, name: str, spellings: dict[str, str]) -> str:
     """Return the one decimal mark that explains all numbers of a column, or raise an error at a doubtful cell."""
     marks = [mark for mark, number in _NUMBER_BY_DECIMAL_MARK.items() if all(map(number.fullmatch, spellings.values()))]
     with_comma = {cell for cell, spelling in spellings.items() if "," in spelling}

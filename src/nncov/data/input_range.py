@@ -44,7 +44,7 @@ class InputRange:
         """Raise an error if `x` has values outside the range."""
         if x.is_floating_point() and not x.isfinite().all():
             raise NncovError(f"{name} holds NaN or infinity. Remove those inputs.")
-        least, most = self.units(torch.stack([x.min(), x.max()])).tolist()
+        least, most = self.to_units(torch.stack([x.min(), x.max()])).tolist()
         if least < self.low - BOUNDS_TOLERANCE * self.span or most > self.high + BOUNDS_TOLERANCE * self.span:
             raise NncovError(
                 f"The values of {name} range from {least:.4g} to {most:.4g}, outside the bounds {self.low:g} to "
@@ -53,11 +53,11 @@ class InputRange:
             )
 
     @staticmethod
-    def units(x: Tensor) -> Tensor:
+    def to_units(x: Tensor) -> Tensor:
         """Convert values from the type of the data to floats in input units."""
         return x / LEVELS if x.dtype == torch.uint8 else x.to(torch.promote_types(x.dtype, torch.float32))
 
-    def stored(self, units: Tensor) -> Tensor:
+    def to_valid_input(self, units: Tensor) -> Tensor:
         """Return the nearest valid input to `units`, in the type of the data."""
         values = units.nan_to_num(self.low).clamp_(self.low, self.high)
         if self.dtype == torch.uint8:

@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from nncov.data.formats.registry import find_array_format
 from nncov.data.grid import read_lookup_rows
 from nncov.data.images import is_image_name
-from nncov.data.sheets import find_array_format
 from nncov.data.table import LABEL_COLUMN_NAMES, normalise_column_name
 from nncov.errors import NncovError, format_list
 from nncov.io.files import first_bytes, read_text

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Row = tuple[Any, ...]
+RecordValues = tuple[Any, ...]
 """The values of one record: strings, numbers, and None for an empty cell."""
 
 MAX_DESCRIPTION = 300
@@ -20,7 +20,7 @@ class Records:
     """This is a list of records that have the same columns."""
 
     columns: tuple[str, ...]
-    rows: Sequence[Row]
+    rows: Sequence[RecordValues]
     is_text: bool
     """Whether the records are texts. There is then one column, or two for pairs of texts."""
     label: str = "label"
@@ -42,7 +42,7 @@ class Records:
         """Return the values of one column."""
         return [row[position] for row in self.rows]
 
-    def for_user(self) -> Any:
+    def to_user_input(self) -> Any:
         """Return the records as a user's encoder or oracle gets them: a list of texts, or else a DataFrame."""
         if self.is_text and len(self.columns) == 1:
             return self.column(0)
@@ -55,20 +55,20 @@ class Records:
         texts = (" | ".join(row) if self.is_text else describe(self.columns, row) for row in self.rows)
         return [text if len(text) <= MAX_DESCRIPTION else text[: MAX_DESCRIPTION - 1] + "…" for text in texts]
 
-    def packed(self) -> np.ndarray:
+    def to_json_rows(self) -> np.ndarray:
         """Encode each record as a JSON list, so that all fit in one array. Content hashes are made of these."""
         return np.array([json.dumps(row) for row in self.rows], dtype=object)
 
-    def unpacked(self, json_rows: Iterable[str | bytes]) -> "Records":
+    def with_json_rows(self, json_rows: Iterable[str | bytes]) -> "Records":
         """Return records with the same columns as these, and with rows decoded from JSON lists."""
         return replace(self, rows=[tuple(json.loads(text)) for text in json_rows])
 
-    def form(self) -> dict[str, Any]:
+    def schema(self) -> dict[str, Any]:
         """Return everything but the rows, as it is stored in a findings folder."""
         return {"columns": list(self.columns), "is_text": self.is_text, "label": self.label}
 
     @classmethod
-    def from_form(cls, schema: dict[str, Any]) -> "Records":
+    def from_schema(cls, schema: dict[str, Any]) -> "Records":
         """Make an empty list of records with the stored columns."""
         return cls(tuple(schema["columns"]), [], schema["is_text"], schema["label"])
 
@@ -82,7 +82,7 @@ class Records:
         ]
 
 
-def describe(columns: Sequence[str], row: Row) -> str:
+def describe(columns: Sequence[str], row: RecordValues) -> str:
     """Write a row of a table as in "age=39, town=Oslo"."""
     return ", ".join(f"{column}={'' if value is None else value}" for column, value in zip(columns, row, strict=True))
 

@@ -33,7 +33,7 @@ class ReadOptions:
     """Whether a damaged image, or a row with an empty cell, is skipped rather than an error."""
     resize: Callable[[Image.Image], Image.Image] | None = None
     """Brings a decoded image to the model's size."""
-    colours: int | None = None
+    channels: int | None = None
     """The number of channels that the model takes, if it is known."""
     arity: Arity = field(default_factory=Arity)
     batch_axis: int | None = None
@@ -46,7 +46,7 @@ class ReadOptions:
     """The names of a table's input columns."""
     takes_text: bool = False
     """Whether the model has a tokenizer."""
-    takes_gaps: bool = False
+    takes_missing_values: bool = False
     """Whether the user's encoder deals with the empty cells of a table."""
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from nncov.data.batch import content_hashes
-from nncov.data.folder import ImageFolderSource
+from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError
 from nncov.io.files import atomic_file, atomic_folder, check_writable, write_text
-from nncov.io.spreadsheet import as_csv
+from nncov.io.spreadsheet import format_csv
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
@@ -121,7 +121,7 @@ def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
         write_text(path, json_lines(rows))
     else:
         separator = "," if path.suffix.lower() == ".csv" else "\t"
-        write_text(path, as_csv(rows, separator, exact=True))
+        write_text(path, format_csv(rows, separator, exact=True))
 
 
 def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:

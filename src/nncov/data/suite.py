@@ -11,14 +11,14 @@ from typing import Any
 
 from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
-from nncov.data.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
-from nncov.data.folder import ImageFolderSource
+from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
+from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.formats.python import open_python_data
+from nncov.data.formats.registry import TABLE_FORMATS, find_array_format, list_formats, read_table_file
 from nncov.data.images import is_image_name
 from nncov.data.label_files import read_label_array
-from nncov.data.sheets import TABLE_FORMATS, find_array_format, list_formats, read_sheet
 from nncov.data.source import ReadOptions, Source
-from nncov.data.tabular import SheetSource
+from nncov.data.table_source import TableSource
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import first_bytes
 from nncov.io.user_code import call_factory, load_object
@@ -63,7 +63,7 @@ class Suite:
         if shuffled:
             raise UsageError(f"Indices would mean nothing, because {shuffled[0]} shuffles. Use shuffle=False.")
 
-    def peeked(self) -> tuple["Suite", Batch | None]:
+    def peek(self) -> tuple["Suite", Batch | None]:
         """Read the first batch. Return a suite that still gives it, even if the data can be read only once, and it."""
         batches = self.batches(None)
         first = next(batches, None)
@@ -149,8 +149,8 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
     start = first_bytes(path)
     if path.suffix.lower() in TABLE_FORMATS:
         named_columns = [name for name in (options.label, *options.text, *options.columns) if name]
-        table = read_sheet(path, named_columns)
-        return SheetSource(table, options, None if options.labels is None else read_label_array(options.labels))
+        table = read_table_file(path, named_columns)
+        return TableSource(table, options, None if options.labels is None else read_label_array(options.labels))
     array_format = find_array_format(start)
     if array_format is not None:
         return open_array_file(path, array_format, options)

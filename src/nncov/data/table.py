@@ -15,7 +15,7 @@ LABEL_COLUMN_NAMES = ("label", "labels", "class", "target", "y")
 
 
 @dataclass
-class Sheet:
+class DataTable:
     """This is a table as it was read, from a file of any format or from a DataFrame."""
 
     name: str
@@ -45,18 +45,18 @@ class Sheet:
         self.warnings.append(warning)
 
 
-def frame_sheet(frame: Any, name: str) -> Sheet:
+def table_from_frame(frame: Any, name: str) -> DataTable:
     """Make a table of a pandas DataFrame. The frame's index is left out."""
     names = [str(column) for column in frame.columns]
     check_unique_names(names, name)
     cells = frame.astype(object).where(frame.notna(), None).to_numpy()
     columns = {column: list(map(_to_plain_value, values)) for column, values in zip(names, cells.T, strict=True)}
-    return Sheet(name, columns, list(range(1, len(frame) + 1)))
+    return DataTable(name, columns, list(range(1, len(frame) + 1)))
 
 
-def table_from_texts(texts: Iterable[str], name: str, lines: Iterable[int]) -> Sheet:
+def table_from_texts(texts: Iterable[str], name: str, lines: Iterable[int]) -> DataTable:
     """Make a table with one column of a list of texts."""
-    return Sheet(name, {"text": [str(text) for text in texts]}, list(lines), is_plain=True)
+    return DataTable(name, {"text": [str(text) for text in texts]}, list(lines), is_plain=True)
 
 
 def normalise_column_name(name: str) -> str:

@@ -13,7 +13,7 @@ THUMBNAIL_SIDE = 64
 JPEG_QUALITY = 90
 
 
-def thumbnails_of(images: Tensor, bounds: tuple[float, float] | None) -> Tensor:
+def make_thumbnails(images: Tensor, bounds: tuple[float, float] | None) -> Tensor:
     """Shrink channels-first images to uint8 (inputs, height, width, channels), at most 64 pixels a side."""
     shrink = THUMBNAIL_SIDE / max(images.shape[2:])
     is_8_bit = images.dtype == torch.uint8
@@ -30,7 +30,7 @@ def thumbnails_of(images: Tensor, bounds: tuple[float, float] | None) -> Tensor:
     return small.movedim(1, -1).clone(memory_format=torch.contiguous_format)
 
 
-def jpegs(thumbnails: Sequence[np.ndarray | None]) -> list[bytes | None]:
+def encode_jpegs(thumbnails: Sequence[np.ndarray | None]) -> list[bytes | None]:
     """Encode each thumbnail as a JPEG file. An input without a thumbnail gives None."""
     return [None if pixels is None else _encode_jpeg(pixels) for pixels in thumbnails]
 

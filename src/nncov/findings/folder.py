@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.findings_folder import (
+from nncov.data.formats.findings_folder import (
     FINDINGS,
     FINDINGS_TABLE,
     MANIFEST,
@@ -22,7 +22,8 @@ from nncov.data.findings_folder import (
 from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, format_list
 from nncov.io.files import PathLike, check_writable, read_text, write_text
-from nncov.io.storage import FORMATS, check_format, checksum, damaged_file_error
+from nncov.io.formats import FORMATS, check_format
+from nncov.io.storage import checksum, damaged_file_error
 from nncov.results import to_json_value
 from nncov.version import __version__
 
@@ -79,7 +80,9 @@ def _write_files(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
         y = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y
         more = {"source": inputs.source.tolist(), "predicted": to_json_value(inputs.predicted)}
         for name, x in {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}.items():
-            write_text(folder / name, json_lines(Records.from_form(form).unpacked(x).as_dicts(y.tolist(), **more)))
+            write_text(
+                folder / name, json_lines(Records.from_schema(form).with_json_rows(x).as_dicts(y.tolist(), **more))
+            )
     head = {"format": FORMATS["findings"], "version": __version__, "made_by": made_by}
     sums = {name: checksum(arrays) for name, arrays in files.items()}
     write_text(

@@ -39,7 +39,7 @@ def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, 
         "bounds": extractor.options.bounds,
         "channels": inputs.channels or extractor.options.channels,
         "made_for_model": inputs.made_for_model,
-        "records": inputs.records.form() if inputs.records and inputs.inputs is None else None,
+        "records": inputs.records.schema() if inputs.records and inputs.inputs is None else None,
     }
 
 

@@ -118,7 +118,7 @@ class UserOracle(Oracle):
 
     def judge(self, trial: OracleInput) -> Verdict:
         batch = trial.batch
-        inputs = batch.inputs.clone() if batch.records is None else batch.records.for_user()
+        inputs = batch.inputs.clone() if batch.records is None else batch.records.to_user_input()
         try:
             failed = torch.as_tensor(self.function(inputs, trial.outputs.clone(), trial.original_outputs.clone())).cpu()
         except Exception as error:

@@ -120,7 +120,7 @@ def _subject(model: ModelLike, settings: Mapping[str, Any], options: Mapping[str
 def _batch(x: np.ndarray, settings: Mapping[str, Any]) -> Batch:
     indices = index_range(range(len(x)))
     if form := settings.get("records"):
-        return Batch.of_records(Records.from_form(form).unpacked(x), indices)
+        return Batch.of_records(Records.from_schema(form).with_json_rows(x), indices)
     return Batch(as_tensor(x), indices, made_for_model=settings["made_for_model"])
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nncov.data.mutators.base import DRAWS, Change
+from nncov.data.mutators.base import DRAWS, BaseMutator
 from nncov.errors import NncovError, describe_error
 from nncov.fuzzing.seeds import Seeds
 from nncov.fuzzing.validity import Validity
@@ -51,7 +51,7 @@ class Workshop(ABC):
 
     size = (0, 0)
 
-    def __init__(self, seeds: Seeds, mutators: Sequence[Change], validity: Validity) -> None:
+    def __init__(self, seeds: Seeds, mutators: Sequence[BaseMutator], validity: Validity) -> None:
         self.seeds, self.mutators, self.validity = seeds, mutators, validity
         self._geometric = [mutator.geometric for mutator in mutators]
 
@@ -92,7 +92,7 @@ class Workshop(ABC):
 
 
 @contextmanager
-def guarded(mutator: Change) -> Iterator[None]:
+def guarded(mutator: BaseMutator) -> Iterator[None]:
     try:
         yield
     except Exception as error:

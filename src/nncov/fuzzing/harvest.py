@@ -134,7 +134,7 @@ def _inputs(search: Search, confirmed: Confirmed) -> FindingInputs:
     if arena.extractor.task.classes:
         y = arena.expected[seeds].numpy()
         predicted = np.array([-1 if f.predicted is None else f.predicted for f in confirmed.findings], np.int64)
-    x, originals = map(arena.seeds.stored, (confirmed.x, arena.seeds.values[unique.tolist()]))
+    x, originals = map(arena.seeds.to_valid_input, (confirmed.x, arena.seeds.values[unique.tolist()]))
     source, original_source = batch.indices[seeds].numpy(), batch.indices[unique].numpy()
     return FindingInputs(x, y, predicted, source, originals, original_source)
 

@@ -7,7 +7,7 @@ from typing import Any
 from nncov.config.parameters import from_text
 from nncov.config.specs import split_spec
 from nncov.data.mutators import BUILT_IN
-from nncov.data.mutators.base import Change, Mutator
+from nncov.data.mutators.base import BaseMutator, Mutator
 from nncov.data.mutators.paper import paper_mutators
 from nncov.data.mutators.rows import CategorySwap, NumericStep, RowMutator
 from nncov.data.mutators.text import TEXT_MUTATORS, TextMutator
@@ -19,7 +19,7 @@ from nncov.fuzzing.seeds import PictureSeeds, RecordSeeds, Seeds
 from nncov.fuzzing.validity import Conservative, Paper, RowValidity, TextValidity
 from nncov.io.user_code import load_object, names_user_code
 
-MutatorLike = str | Change | type[Change]
+MutatorLike = str | BaseMutator | type[BaseMutator]
 
 
 @dataclass(frozen=True)
@@ -54,23 +54,25 @@ class Outfit:
             raise NncovError(
                 "No column may change: none is a number that varies and is not frozen. Name some with --free."
             )
-        usual: list[Change] = [NumericStep()] * (True in movable)
+        usual: list[BaseMutator] = [NumericStep()] * (True in movable)
         usual += [CategorySwap()] * (False in movable)
         return RowWorkshop(
             seeds, self._chosen(RowMutator, [NumericStep, CategorySwap], usual), from_text(RowValidity, bounds), columns
         )
 
-    def _chosen(self, base: type[Change], kinds: Sequence[type[Change]], usual: Sequence[Change]) -> list[Any]:
+    def _chosen(
+        self, base: type[BaseMutator], kinds: Sequence[type[BaseMutator]], usual: Sequence[BaseMutator]
+    ) -> list[Any]:
         """A later one replaces an earlier one of its name, so `all` and `rotate:degrees=5` go together."""
-        chosen, known, asked = dict[str, Change](), {kind.name: kind for kind in kinds}, self.mutators
-        for item in [asked] if isinstance(asked, str | Change | type) else asked or ["all"]:
+        chosen, known, asked = dict[str, BaseMutator](), {kind.name: kind for kind in kinds}, self.mutators
+        for item in [asked] if isinstance(asked, str | BaseMutator | type) else asked or ["all"]:
             named = [mutator for mutator in usual if item in ("all", mutator.name)]
             chosen |= {mutator.name: mutator for mutator in named or [_mutator(item, base, known)]}
         order = [*known, *chosen]
         return sorted(chosen.values(), key=lambda mutator: (not mutator.geometric, order.index(mutator.name)))
 
 
-def _mutator(item: Any, base: type[Change], known: dict[str, type[Change]]) -> Change:
+def _mutator(item: Any, base: type[BaseMutator], known: dict[str, type[BaseMutator]]) -> BaseMutator:
     if isinstance(item, str):
         if not names_user_code(item, known):
             name, params = split_spec(item)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.mutators.rows import Column, RowMutator
+from nncov.data.mutators.rows import ColumnSummary, RowMutator
 from nncov.data.mutators.text import TextMutator
-from nncov.data.records import Row
+from nncov.data.records import RecordValues
 from nncov.errors import NncovError
 from nncov.fuzzing.chains import Mutant, Rendered, Step, Workshop, guarded
 from nncov.fuzzing.seeds import RecordSeeds
@@ -29,17 +29,17 @@ class RecordWorkshop(Workshop):
         return Rendered(self.seeds.as_inputs(rows), np.array(valid), lambda: [None] * len(rows))
 
     @abstractmethod
-    def _applied(self, row: Row, step: Step) -> Row: ...
+    def _applied(self, row: RecordValues, step: Step) -> RecordValues: ...
 
     @abstractmethod
-    def _holds(self, row: Row, seed: Row) -> bool: ...
+    def _holds(self, row: RecordValues, seed: RecordValues) -> bool: ...
 
 
 class TextWorkshop(RecordWorkshop):
     mutators: Sequence[TextMutator]
     validity: TextValidity
 
-    def _applied(self, row: Row, step: Step) -> Row:
+    def _applied(self, row: RecordValues, step: Step) -> RecordValues:
         mutator, at = self.mutators[step.mutator], int(step.draws[-1] * len(row))
         with guarded(mutator):
             text = mutator.apply(row[at], step.strength, step.draws)
@@ -47,7 +47,7 @@ class TextWorkshop(RecordWorkshop):
             raise NncovError(f"The mutator {mutator.name} returned a {type(text).__name__}. Return the changed text.")
         return *row[:at], text, *row[at + 1 :]
 
-    def _holds(self, row: Row, seed: Row) -> bool:
+    def _holds(self, row: RecordValues, seed: RecordValues) -> bool:
         return all(map(self.validity.holds, row, seed))
 
 
@@ -56,26 +56,32 @@ class RowWorkshop(RecordWorkshop):
     validity: RowValidity
 
     def __init__(
-        self, seeds: RecordSeeds, mutators: Sequence[RowMutator], validity: RowValidity, columns: dict[str, Column]
+        self,
+        seeds: RecordSeeds,
+        mutators: Sequence[RowMutator],
+        validity: RowValidity,
+        columns: dict[str, ColumnSummary],
     ) -> None:
         super().__init__(seeds, mutators, validity)
         self._columns = columns
         for mutator in mutators:
             mutator.columns = columns
 
-    def _applied(self, row: Row, step: Step) -> Row:
+    def _applied(self, row: RecordValues, step: Step) -> RecordValues:
         mutator = self.mutators[step.mutator]
         with guarded(mutator):
             changed = mutator.apply(dict(zip(self._columns, row, strict=True)), step.strength, step.draws)
             return tuple(_plain(changed[title]) for title in self._columns)
 
-    def _holds(self, row: Row, seed: Row) -> bool:
+    def _holds(self, row: RecordValues, seed: RecordValues) -> bool:
         return self.validity.holds(row, seed, self._columns.values())
 
 
-def observed_columns(seeds: RecordSeeds, free: Collection[str], frozen: Collection[str]) -> dict[str, Column]:
+def observed_columns(seeds: RecordSeeds, free: Collection[str], frozen: Collection[str]) -> dict[str, ColumnSummary]:
     records = seeds.records
-    return {title: Column.of(title, records.column(at), free, frozen) for at, title in enumerate(records.columns)}
+    return {
+        title: ColumnSummary.of(title, records.column(at), free, frozen) for at, title in enumerate(records.columns)
+    }
 
 
 def _plain(value: Any) -> Any:

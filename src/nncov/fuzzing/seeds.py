@@ -15,7 +15,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.image_ops import from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
-from nncov.data.records import Records, Row
+from nncov.data.records import Records, RecordValues
 from nncov.data.source import default_chunk_size
 from nncov.data.suite import Suite
 from nncov.data.tensors import tensors_in
@@ -40,7 +40,7 @@ class Seeds(ABC):
 
     @property
     def input_bytes(self) -> int:
-        return int(self.stored(self.values[:1000]).nbytes // min(1000, len(self)))
+        return int(self.to_valid_input(self.values[:1000]).nbytes // min(1000, len(self)))
 
     @property
     def fingerprint(self) -> str:
@@ -56,10 +56,12 @@ class Seeds(ABC):
     def like(self, x: Any) -> Batch:
         """Other values, as a batch that takes the seeds' route to the model."""
         bare = replace(self.batch, indices=torch.arange(len(x)), labels=None, names=None)
-        return replace(bare, inputs=x) if bare.records is None else replace(bare, records=bare.records.unpacked(x))
+        return (
+            replace(bare, inputs=x) if bare.records is None else replace(bare, records=bare.records.with_json_rows(x))
+        )
 
     @staticmethod
-    def stored(x: Any) -> np.ndarray:
+    def to_valid_input(x: Any) -> np.ndarray:
         if isinstance(x, Tensor):
             return (x.float() if x.dtype == torch.bfloat16 else x).numpy()
         return np.asarray(x, dtype=bytes)  # JSON, which is ASCII.
@@ -80,10 +82,10 @@ class RecordSeeds(Seeds):
     def values(self) -> Any:
         return self.as_inputs(self.records.rows)
 
-    def as_inputs(self, rows: Sequence[Row]) -> Any:
+    def as_inputs(self, rows: Sequence[RecordValues]) -> Any:
         if self.batch.records is None:
             return torch.tensor(rows, dtype=self.batch.inputs.dtype)
-        return replace(self.records, rows=rows).packed()
+        return replace(self.records, rows=rows).to_json_rows()
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +108,7 @@ class PictureSeeds(Seeds):
     def as_pictures(self, x: Tensor) -> Tensor:
         """A float copy, (inputs, colours, height, width) in [0, 1]."""
         x = to_channels_first(x, self.colour_axis)
-        return (self.scale.units(x.contiguous()) - self.scale.low).div_(self.scale.span).float().clamp_(0, 1)
+        return (self.scale.to_units(x.contiguous()) - self.scale.low).div_(self.scale.span).float().clamp_(0, 1)
 
     def rounded(self, pictures: Tensor) -> Tensor:
         """To the levels that the seeds have, in place."""
@@ -115,7 +117,7 @@ class PictureSeeds(Seeds):
 
     def as_inputs(self, pictures: Tensor) -> Tensor:
         """Clipped, rounded, and laid out and typed as the seeds are."""
-        x = self.scale.stored((pictures * self.scale.span).add_(self.scale.low))
+        x = self.scale.to_valid_input((pictures * self.scale.span).add_(self.scale.low))
         return from_channels_first(x, self.colour_axis).contiguous()
 
 

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from nncov.config.parameters import Parameterised
-from nncov.data.mutators.rows import Column
-from nncov.data.mutators.text import protected
-from nncov.data.records import Row
+from nncov.data.mutators.rows import ColumnSummary
+from nncov.data.mutators.text import find_protected_words
+from nncov.data.records import RecordValues
 
 
 class Validity(Parameterised):
@@ -95,7 +95,7 @@ class TextValidity(Validity):
             bool(text.strip())
             and readable
             and changed <= max(1, self.words * len(old))
-            and protected(text) == protected(seed)
+            and find_protected_words(text) == find_protected_words(seed)
         )
 
 
@@ -109,12 +109,12 @@ class RowValidity(Validity):
         self._check("sd", 0)
         self._check("steps", 1, 16)
 
-    def holds(self, row: Row, seed: Row, columns: Iterable[Column]) -> bool:
+    def holds(self, row: RecordValues, seed: RecordValues, columns: Iterable[ColumnSummary]) -> bool:
         return all(
             new == old or self._may(new, old, column) for new, old, column in zip(row, seed, columns, strict=True)
         )
 
-    def _may(self, new: Any, old: Any, column: Column) -> bool:
+    def _may(self, new: Any, old: Any, column: ColumnSummary) -> bool:
         if not (column.movable and column.numeric):
             return column.movable and new in column.values
         if old is None or type(new) not in (int, float) or not column.low <= new <= column.high:

@@ -113,7 +113,7 @@ def write_text(path: PathLike, text: str) -> None:
 def write_bytes(path: PathLike, data: bytes) -> None:
     """Write bytes atomically, or directly if `path` is a pipe or a device."""
     if _is_stream(Path(path)):
-        with writing(path):
+        with report_write_errors(path):
             Path(path).write_bytes(data)
         return
     with atomic_file(path) as scratch:
@@ -124,7 +124,7 @@ def write_bytes(path: PathLike, data: bytes) -> None:
 def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yield a scratch file that replaces `path` if the block ends without an error."""
     target = Path(os.path.realpath(path))
-    with writing(path), scratch_beside(target) as scratch:
+    with report_write_errors(path), scratch_beside(target) as scratch:
         scratch.touch()
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
@@ -142,7 +142,7 @@ def atomic_folder(path: Path, of: Path | None = None) -> Iterator[Path]:
     `path` must be absent or empty. If it is only a step on the way to the folder `of`, messages name that instead.
     """
     target = Path(os.path.realpath(path))
-    with writing(of or path), scratch_beside(target) as scratch:
+    with report_write_errors(of or path), scratch_beside(target) as scratch:
         scratch.mkdir()
         try:
             yield scratch
@@ -156,7 +156,7 @@ def atomic_folder(path: Path, of: Path | None = None) -> Iterator[Path]:
 
 
 @contextmanager
-def writing(target: object) -> Iterator[None]:
+def report_write_errors(target: object) -> Iterator[None]:
     """Report an operating system error inside the block as a failure to write `target`."""
     try:
         yield

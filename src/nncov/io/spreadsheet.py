@@ -12,7 +12,7 @@ from nncov.errors import escape_control_characters
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
-def as_csv(rows: Sequence[Mapping[str, Any]], separator: str = ",", exact: bool = False) -> str:
+def format_csv(rows: Sequence[Mapping[str, Any]], separator: str = ",", exact: bool = False) -> str:
     """Return rows that have the same keys as CSV text with a header.
 
     With `exact`, line breaks and other control characters stay as they are, so that the text reads back the same.

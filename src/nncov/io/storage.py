@@ -14,9 +14,7 @@ from safetensors.numpy import save_file
 
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import PathLike, atomic_file, check_writable, first_bytes
-from nncov.io.formats import FORMATS as FORMATS
-from nncov.io.formats import Tree, migrate
-from nncov.io.formats import check_format as check_format
+from nncov.io.formats import FORMATS, Tree, check_format, migrate
 from nncov.version import __version__
 
 # In the JSON, {"$array": key} stands for the file's array of that key.

@@ -4,5 +4,5 @@
 preprocessing. Each source of models has its own file or package: hubs.py, huggingface.py, onnx/ and zoo/.
 
 `ModelRunner` (runner.py) runs a `Model`. It finds the layout in which the module takes its inputs
-(input_layout.py), has a `Preprocessor` make the tensors, and undoes every change to the module (eval_mode.py).
+(input_layout.py), has a `Preprocessor` make the tensors, and undoes every change to the module (module_state.py).
 """

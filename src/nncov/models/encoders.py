@@ -19,7 +19,7 @@ class Encoder(ABC):
 
     takes_text = False
     """Whether a table should be read as texts rather than as rows of features."""
-    takes_gaps = False
+    takes_missing_values = False
     """Whether the empty cells of a table may reach the encoder."""
     max_length: int | None = None
     """Longer texts are cut to this many tokens."""
@@ -68,14 +68,14 @@ class NumericEncoder(Encoder):
 class UserEncoder(Encoder):
     """Calls the user's function on a list of texts or a DataFrame."""
 
-    takes_gaps = True
+    takes_missing_values = True
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
     def __call__(self, records: Records) -> Any:
         try:
-            return map_leaves(_to_tensor, self.function(records.for_user()))
+            return map_leaves(_to_tensor, self.function(records.to_user_input()))
         except Exception as error:
             raise NncovError(
                 f"The encoder failed: {type(error).__name__}: {describe_error(error)}. It is given "

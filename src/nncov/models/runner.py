@@ -13,7 +13,6 @@ from nncov.data.batch import Batch
 from nncov.data.image_ops import ChannelAxis
 from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, format_count, option
-from nncov.models.eval_mode import WeightFormat, eval_mode, frozen_parameters, module_device, suits_channels_last
 from nncov.models.input_layout import (
     MAX_CHANNELS,
     AxisChange,
@@ -24,6 +23,7 @@ from nncov.models.input_layout import (
     list_call_styles,
 )
 from nncov.models.model import Model
+from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters, module_device, suits_channels_last
 from nncov.models.outputs import outputs_agree
 from nncov.models.preprocessor import Preprocessor
 from nncov.models.wrappers import fingerprint, unwrap
@@ -205,7 +205,7 @@ class ModelRunner:
         self._formats[_format_key(batch)] = replace(input_format, channels_last=False)
         return input_format.channels_last
 
-    def at_model_size(self, batch: Batch) -> Batch:
+    def resize_to_model(self, batch: Batch) -> Batch:
         """Resize a batch of images as the model's preprocessing would, and keep the order of their axes."""
         batch = self.encode(batch)
         if not isinstance(batch.inputs, Tensor):

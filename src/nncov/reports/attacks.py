@@ -12,7 +12,7 @@ from nncov.reports.charts import Line, LineChart, Point, format_percent_tick, re
 from nncov.reports.galleries import to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary
-from nncov.reports.text import NORM_NAMES, format_change, format_number, format_settings, format_share, percent
+from nncov.reports.text import NORM_NAMES, format_change, format_number, format_percent, format_settings, format_share
 
 MAX_EXAMPLES = 60
 UPPER_BOUND_NOTE = "Robust accuracy is an upper bound: a stronger attack may break more."
@@ -30,13 +30,13 @@ METRIC_MEANINGS = {
 }
 
 
-def assessment_summary(report: AttackReport) -> Summary:
+def attack_summary(report: AttackReport) -> Summary:
     """Summarise the robust accuracy and the metrics of each attack."""
     settings = report.settings
     rounding = "rounded as the data is" if settings["rounded"] else "not rounded"
     return Summary(
         f"Attacking {settings['model']} on {format_list(settings['sources'], 2)}",
-        f"{format_count(report.inputs, 'input')}, clean accuracy {percent(report.correct / report.inputs)}; "
+        f"{format_count(report.inputs, 'input')}, clean accuracy {format_percent(report.correct / report.inputs)}; "
         f"examples {rounding}",
         [_accuracy_section(report), _metric_section(report), Section("", [UPPER_BOUND_NOTE])],
         report.warnings,
@@ -68,13 +68,13 @@ def defence_summary(result: DefenceResult) -> Summary:
     """Summarise what a defence does to a model's predictions, and to its robust accuracy if both were attacked."""
     rows = [
         ["cav", format_change(result.cav, "share"), "change in accuracy"],
-        ["crr", percent(result.crr, 2), "inputs that the defence put right"],
-        ["csr", percent(result.csr, 2), "inputs that it made wrong"],
+        ["crr", format_percent(result.crr, 2), "inputs that the defence put right"],
+        ["csr", format_percent(result.csr, 2), "inputs that it made wrong"],
         ["ccv", format_number(result.ccv), "change in confidence, where both are right"],
         ["cos", format_number(result.cos), "Jensen-Shannon divergence, where both are right"],
     ]
-    before = percent(result.correct / result.inputs, 2)
-    after = percent(result.defended_correct / result.inputs, 2)
+    before = format_percent(result.correct / result.inputs, 2)
+    after = format_percent(result.defended_correct / result.inputs, 2)
     return Summary(
         f"{result.models[1]} as a defence of {result.models[0]}",
         f"{format_count(result.inputs, 'input')}; accuracy from {before} to {after}",
@@ -96,9 +96,9 @@ def _defended_accuracy_section(result: DefenceResult) -> Section:
     return Section("Robust accuracy", [UPPER_BOUND_NOTE], ["attack", "original", "defended"], rows, [1, 2])
 
 
-def assessment_page(report: AttackReport) -> str:
+def attack_page(report: AttackReport) -> str:
     """Render the report of a set of attacks, with a random sample of their adversarial examples."""
-    summary = assessment_summary(report)
+    summary = attack_summary(report)
     rows = np.random.default_rng(0).permutation(len(report.findings))[:MAX_EXAMPLES].tolist()
     rows.sort(key=lambda row: report.findings[row]["attack"])
     return render_page(
@@ -149,5 +149,5 @@ def _make_card(report: AttackReport, row: int) -> dict[str, Any]:
     if finding["predicted"] >= 0:
         expected = report.class_names.get(finding["expected"], finding["expected"])
         predicted = report.class_names.get(finding["predicted"], finding["predicted"])
-        outcome = f"{expected} → {predicted} ({percent(finding['confidence'], 0)})"
+        outcome = f"{expected} → {predicted} ({format_percent(finding['confidence'], 0)})"
     return {**finding, "outcome": outcome, "images": images, "label": report.attacks[finding["attack"]].label}

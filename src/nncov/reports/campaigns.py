@@ -13,7 +13,7 @@ from nncov.reports.charts import Line, LineChart, format_percent_tick, format_ti
 from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary
-from nncov.reports.text import format_measurement, format_settings, percent
+from nncov.reports.text import format_measurement, format_percent, format_settings
 
 if TYPE_CHECKING:
     from nncov.findings.replay import Replay
@@ -66,7 +66,7 @@ def _describe_campaign(campaign: Campaign) -> list[str]:
         rate = f"{campaign.evaluations / campaign.seconds:,.0f} evaluations a second"
     lines = [
         f"{_STOP_REASONS.get(campaign.stop_reason, 'Stopped early')}: {rate}, "
-        f"{percent(campaign.failure_rate or 0)} of them failing; {format_count(campaign.rejected, 'mutant')} rejected."
+        f"{format_percent(campaign.failure_rate or 0)} of them failing; {format_count(campaign.rejected, 'mutant')} rejected."
     ]
     if campaign.class_entropy is not None:
         reached = f"{len(campaign.wrong_classes):,} of {campaign.classes:,}"
@@ -86,7 +86,7 @@ def _describe_naturalness(naturalness: Mapping[str, Any]) -> str:
     if naturalness["frechet"] is not None:
         scores.append(f"Fréchet distance {naturalness['frechet']:.3g}")
     if naturalness["agreement"] is not None:
-        scores.append(f"the seed's label for {percent(naturalness['agreement'])}")
+        scores.append(f"the seed's label for {format_percent(naturalness['agreement'])}")
     sentences = []
     if naturalness["ssim"] is not None:
         sentences.append(f"SSIM to the seed {naturalness['ssim']:.2f}.")
@@ -162,7 +162,7 @@ def _make_card(campaign: Campaign, row: int) -> FindingCard:
     if settings["colour_axis"]:
         return FindingCard(row, finding, outcome, images=[to_data_uri(to_unit_image(x, settings)) for x in pair])
     if settings.get("records"):
-        records = Records.from_form(settings["records"]).unpacked(x.item() for x in pair)
+        records = Records.from_schema(settings["records"]).with_json_rows(x.item() for x in pair)
     else:
         columns = tuple(f"column {column}:" for column in range(len(pair[0])))
         records = Records(columns, [tuple(x.tolist()) for x in pair], False)

@@ -12,8 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from nncov.data.records import Records, Row
-from nncov.reports.text import percent
+from nncov.data.records import Records, RecordValues
+from nncov.reports.text import format_percent
 from nncov.runs.run import Run
 from nncov.runs.samples import Sample, top_indices
 
@@ -93,7 +93,7 @@ def _suite_cards(run: Run, rows: Iterable[int], score: str) -> list[InputCard]:
             if predicted not in (label, -1):
                 lines.append(f"model: {run.class_name(predicted)}")
             value = table.scores[score][row]
-            lines.append(f"{percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")
+            lines.append(f"{format_percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")
         else:
             lines.append("gives NaN")
         name = table.names[row] if table.names else None
@@ -106,7 +106,7 @@ def _make_card(
 ) -> InputCard:
     if sample is None:
         return InputCard(index, name, None, lines, failed)
-    image = base64.b64encode(sample.picture).decode() if sample.picture else None
+    image = base64.b64encode(sample.thumbnail).decode() if sample.thumbnail else None
     return InputCard(index, name or sample.name, image, lines, failed)
 
 
@@ -147,7 +147,7 @@ def to_data_uri(unit_image: np.ndarray) -> str:
     return f"data:image/{file_format};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def mark_changes(records: Records, before: Row, after: Row) -> list[TextSpan]:
+def mark_changes(records: Records, before: RecordValues, after: RecordValues) -> list[TextSpan]:
     """Mark the words that changed in a text, or list the cells that changed in the row of a table."""
     spans: list[TextSpan] = []
     for column, old, new in zip(records.columns, before, after, strict=True):

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement
 from nncov.errors import escape_control_characters
 from nncov.reports.summary import Summary
 from nncov.reports.terminal import as_text
-from nncov.reports.text import gate_text
+from nncov.reports.text import describe_gate
 from nncov.runs.gates import Gate
 
 # Each attribute of the test suite, and the tag that it counts.
@@ -38,7 +38,7 @@ def as_junit(summary: Summary, values: Mapping[str, float | None], gates: Sequen
 
 def _add_gate_case(suite: Element, gate: Gate) -> None:
     case = SubElement(suite, "testcase", classname=f"nncov.{gate.rule}", name=escape_control_characters(gate.name))
-    message = escape_control_characters(gate_text(gate))
+    message = escape_control_characters(describe_gate(gate))
     if gate.passed:
         SubElement(case, "system-out").text = message
     else:

@@ -16,7 +16,7 @@ from nncov.runs.run import Run
 from nncov.selection.results import Ranking, Subset
 
 
-def framed(page: str) -> str:
+def wrap_in_frame(page: str) -> str:
     """Wrap a whole HTML page in a frame, which keeps it apart from the notebook's styles and scripts."""
     style = "width:100%;height:720px;border:0"
     return (
@@ -60,21 +60,21 @@ def subset_html(subset: Subset) -> str:
 def campaign_html(campaign: Campaign) -> str:
     from nncov.reports.campaigns import campaign_page
 
-    return framed(campaign_page(campaign))
+    return wrap_in_frame(campaign_page(campaign))
 
 
 @notebook_html.register
-def assessment_html(result: AttackReport) -> str:
-    from nncov.reports.attacks import assessment_page
+def attack_html(result: AttackReport) -> str:
+    from nncov.reports.attacks import attack_page
 
-    return framed(assessment_page(result))
+    return wrap_in_frame(attack_page(result))
 
 
 @notebook_html.register
 def robustness_html(result: RobustnessResult) -> str:
     from nncov.reports.robustness import robustness_page
 
-    return framed(robustness_page(result))
+    return wrap_in_frame(robustness_page(result))
 
 
 @notebook_html.register

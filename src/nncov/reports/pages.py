@@ -126,7 +126,7 @@ def diff_page(diff: Diff) -> str:
     )
 
 
-def outline_page(
+def summary_page(
     command: str, summary: Summary, figures: Sequence[RenderedFigure] = (), details: Sequence[Section] = ()
 ) -> str:
     """Render a page that shows a command's summary, then its figures, and then further sections."""
@@ -184,7 +184,7 @@ def _template_environment() -> Environment:
     environment.globals |= {
         "wording": text,
         "galleries": galleries,
-        "describe_gate": text.gate_text,
+        "describe_gate": text.describe_gate,
         "shade_cell": shade_cell,
         "format_count": format_count,
         "version": __version__,

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from nncov.io.storage import report_damage
 from nncov.reports.junit import as_junit
 from nncov.reports.markdown import as_markdown
-from nncov.reports.notebook import framed
+from nncov.reports.notebook import wrap_in_frame
 from nncov.reports.pages import diff_page, run_page
 from nncov.reports.summaries import diff_summary, run_summary
 from nncov.reports.summary import Summary
-from nncov.reports.text import json_text
+from nncov.reports.text import format_json
 from nncov.results import BaseResult, notebook_html
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import ACCURACY, Gate
@@ -55,7 +55,7 @@ class Report(BaseResult):
 
 @notebook_html.register
 def report_html(report: Report) -> str:
-    return framed(run_page(report.run, report.gates))
+    return wrap_in_frame(run_page(report.run, report.gates))
 
 
 def summarize(result: Report | Diff) -> Summary:
@@ -74,7 +74,7 @@ def render_documents(result: Report | Diff, formats: Iterable[str]) -> dict[str,
         "html": lambda: diff_page(result) if isinstance(result, Diff) else run_page(run, result.gates),
         "markdown": lambda: as_markdown(summarize(result)),
         "junit": lambda: as_junit(summarize(result), values, result.gates),
-        "json": lambda: json_text(result.to_dict()),
+        "json": lambda: format_json(result.to_dict()),
     }
     wanted = {name: renderers[name] for name in formats}
     with _blame_damaged_files(result):

@@ -8,7 +8,7 @@ import numpy as np
 from nncov.adversarial.results import RobustnessResult
 from nncov.errors import format_count, format_list
 from nncov.reports.charts import Figure, Line, LineChart
-from nncov.reports.pages import outline_page
+from nncov.reports.pages import summary_page
 from nncov.reports.summary import Section, Summary
 from nncov.reports.text import NORM_NAMES, format_number
 
@@ -60,12 +60,12 @@ def robustness_page(result: RobustnessResult) -> str:
     summary = robustness_summary(result)
     inputs = sorted((row for row in result.clever.inputs if row["score"] is not None), key=lambda row: row["score"])
     if not inputs:
-        return outline_page("robustness", summary)
+        return summary_page("robustness", summary)
     figure = Figure("charts", "", "", [_score_histogram(inputs, result.clever.norm)])
     titles = ["input", "class", "rival", "score", "margin", "local Lipschitz", "Weibull shape", "KS p", "remarks"]
     rows = [_format_input(row) for row in inputs[:MAX_INPUTS]]
     table = Section("Inputs, the lowest score first", (), titles, rows, range(8))
-    return outline_page("robustness", summary, [figure.render()], [table])
+    return summary_page("robustness", summary, [figure.render()], [table])
 
 
 def _format_input(row: Mapping[str, Any]) -> list[str]:

@@ -11,16 +11,16 @@ from nncov.reports.text import (
     collect_notes,
     describe_gap,
     describe_gaps,
+    describe_gate,
     describe_run,
     describe_value,
     find_region_result,
     format_change,
     format_class,
     format_measurement,
-    gate_text,
+    format_percent,
     name_gap,
     order_criteria,
-    percent,
 )
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
@@ -61,7 +61,7 @@ def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Summary:
 
 
 def _gate_section(gates: Sequence[Gate]) -> Section:
-    lines = [f"{'passed' if gate.passed else 'FAILED'}: {gate_text(gate)}" for gate in gates]
+    lines = [f"{'passed' if gate.passed else 'FAILED'}: {describe_gate(gate)}" for gate in gates]
     return Section("Gates", lines, failed_lines=[position for position, gate in enumerate(gates) if not gate.passed])
 
 
@@ -122,7 +122,7 @@ def _class_accuracy_section(diff: Diff, max_rows: int) -> Section:
     rows = []
     for row in changed[:max_rows]:
         change = format_change(row["b"] - row["a"], "share")
-        rows.append((format_class(diff.b, row["index"]), percent(row["a"]), percent(row["b"]), change))
+        rows.append((format_class(diff.b, row["index"]), format_percent(row["a"]), format_percent(row["b"]), change))
     lines = [f"The {max_rows} worst changes of {len(changed):,}."] if len(changed) > max_rows else []
     return Section("Accuracy by class", lines, ["class", "A", "B", "change"], rows, [1, 2, 3])
 
@@ -195,7 +195,9 @@ def _format_cell(value: object) -> str:
 
 def subset_summary(subset: Subset) -> Summary:
     """Compare a minimised subset with the whole suite."""
-    rows = [(row["label"], percent(row["value_before"]), percent(row["value"])) for row in subset.criteria]
+    rows = [
+        (row["label"], format_percent(row["value_before"]), format_percent(row["value"])) for row in subset.criteria
+    ]
     lines = []
     if subset.failures:
         line = f"It holds {subset.failures_kept:,} of the {format_count(subset.failures, 'failure')}"
@@ -205,7 +207,7 @@ def subset_summary(subset: Subset) -> Summary:
     lines.append("The subset keeps these criteria only. Its accuracy is not an estimate of the model's.")
     return Summary(
         f"Kept {len(subset.kept):,} of {format_count(subset.inputs, 'input')}",
-        f"{percent(len(subset.kept) / subset.inputs)} of the suite",
+        f"{format_percent(len(subset.kept) / subset.inputs)} of the suite",
         [Section("", (), ["criterion", "suite", "subset"], rows, [1, 2]), Section("", lines)],
         subset.warnings,
     )

@@ -12,20 +12,20 @@ from nncov.reports.summary import Section, Summary
 LOG_WIDTH = 120
 
 
-def plain(text: str, style: str = "") -> Text:
+def literal_text(text: str, style: str = "") -> Text:
     """Wrap text so that neither rich nor the terminal interprets any of it."""
     return Text(escape_control_characters(text), style=style)
 
 
-def renderable(summary: Summary) -> RenderableType:
+def render_summary(summary: Summary) -> RenderableType:
     """Lay out a summary for a rich console. Its warnings are left out, because they go to standard error."""
-    parts: list[RenderableType] = [plain(summary.title, "bold"), plain(summary.subtitle)]
+    parts: list[RenderableType] = [literal_text(summary.title, "bold"), literal_text(summary.subtitle)]
     for section in summary.nonempty_sections:
         parts.append("")
         if section.heading:
-            parts.append(plain(section.heading, "bold"))
+            parts.append(literal_text(section.heading, "bold"))
         for position, line in enumerate(section.lines):
-            parts.append(plain(line, "red" if position in section.failed_lines else ""))
+            parts.append(literal_text(line, "red" if position in section.failed_lines else ""))
         if section.rows:
             parts.append(_build_table(section))
     return Group(*parts)
@@ -34,14 +34,14 @@ def renderable(summary: Summary) -> RenderableType:
 def as_text(summary: Summary) -> str:
     """Return what a terminal would show of a summary, without colours, for a log."""
     file = io.StringIO()
-    Console(file=file, width=LOG_WIDTH, color_system=None).print(renderable(summary))
+    Console(file=file, width=LOG_WIDTH, color_system=None).print(render_summary(summary))
     return "".join(f"{line.rstrip()}\n" for line in file.getvalue().splitlines())
 
 
 def _build_table(section: Section) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for column, title in enumerate(section.titles):
-        table.add_column(plain(title), justify="right" if column in section.numeric else "left", overflow="fold")
+        table.add_column(literal_text(title), justify="right" if column in section.numeric else "left", overflow="fold")
     for row in section.rows:
-        table.add_row(*map(plain, row))
+        table.add_row(*map(literal_text, row))
     return table

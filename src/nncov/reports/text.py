@@ -16,7 +16,7 @@ DOMINANT_LAYER_FRACTION = 0.5
 NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
 
 
-def percent(share: float, digits: int = 1) -> str:
+def format_percent(share: float, digits: int = 1) -> str:
     """Write a share as a percentage, which is 0% or 100% only if the share is exactly that."""
     step = 10.0**-digits
     if 0 < share < 1 and not step <= 100 * share <= 100 - step:
@@ -43,7 +43,7 @@ def format_measurement(value: float | None, kind: ValueKind) -> str:
     if value is None:
         return "undefined"
     if kind == "share":
-        return percent(value)
+        return format_percent(value)
     if kind == "count" or abs(value) >= 1e5:
         return f"{value:,.0f}"
     return f"{value:.5g}"
@@ -90,7 +90,7 @@ def format_class(run: Run, index: int) -> str:
     return f"{run.class_names[index]} ({index})" if index in run.class_names else f"class {index}"
 
 
-def json_text(values: Mapping[str, Any]) -> str:
+def format_json(values: Mapping[str, Any]) -> str:
     """Write values as the text of a strict JSON file."""
     return json.dumps(values, indent=2, allow_nan=False) + "\n"
 
@@ -111,7 +111,7 @@ def describe_value(result: Result) -> str:
     if result.total is not None:
         parts.append(f"{result.covered:,} of {result.total:,}")
     if "expected" in details:
-        parts.append(f"as many training inputs would reach {percent(details['expected'])}")
+        parts.append(f"as many training inputs would reach {format_percent(details['expected'])}")
     out_of_bounds = details.get("below", 0) + details.get("above", 0)
     if out_of_bounds:
         parts.append(f"{format_count(out_of_bounds, 'input')} out of bounds")
@@ -120,7 +120,7 @@ def describe_value(result: Result) -> str:
     for name, layer in result.layers.items():
         fraction = layer.fraction or 0
         if fraction > DOMINANT_LAYER_FRACTION and len(result.layers) > 1:
-            parts.append(f"{percent(fraction, 0)} of it from {name}")
+            parts.append(f"{format_percent(fraction, 0)} of it from {name}")
     return "; ".join(parts)
 
 
@@ -131,7 +131,7 @@ def describe_run(run: Run) -> str:
         f"{format_count(run.neurons, 'neuron')} in {format_count(len(run.layers), 'layer')}",
     ]
     if run.accuracy is not None:
-        parts.append(f"accuracy {percent(run.accuracy, 2)}")
+        parts.append(f"accuracy {format_percent(run.accuracy, 2)}")
     if run.origin.reference:
         parts.append(f"reference of {run.origin.reference['inputs']:,}")
     return ", ".join(parts)
@@ -146,7 +146,7 @@ def collect_notes(run: Run) -> list[str]:
     return [*run.notes, *(f"{', '.join(labels)}: {note}" for note, labels in labels_by_note.items())]
 
 
-def gate_text(gate: Gate) -> str:
+def describe_gate(gate: Gate) -> str:
     """Say how a gate's value compares with its limit."""
     if gate.value is None:
         return f"{gate.name} is undefined, so it cannot meet its limit"
@@ -212,6 +212,6 @@ def describe_gaps(region: Result) -> str:
         return f"{format_count(count, 'large gap')}: training data that the suite covers far less than chance explains."
     smallest = region.details["smallest_detectable"]
     if smallest:
-        size = percent(smallest / (region.total or 1))
+        size = format_percent(smallest / (region.total or 1))
         return f"No large gaps. At this suite size, one under {size} of the training data would not show."
     return "The suite is too small to tell a gap from chance."

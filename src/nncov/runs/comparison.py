@@ -236,7 +236,9 @@ def _anchors_only_in(run: Run, other: Run, label: str) -> tuple[int, ...]:
     return tuple(sorted(state["anchors"]["indices"][(counts > 0) & (other_counts == 0)].tolist()))
 
 
-def drop_gates(diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failures: int | None) -> tuple[Gate, ...]:
+def comparison_gates(
+    diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failures: int | None
+) -> tuple[Gate, ...]:
     """Return all the gates of a comparison. `fail_under` applies to its second run."""
     gates = [*fail_under_gates(diff.b, fail_under), *_max_drop_gates(diff, max_drop)]
     if max_new_failures is not None:

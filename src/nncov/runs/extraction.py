@@ -62,7 +62,9 @@ def list_layers(options: LayersOptions) -> LayerList:
     suite = extractor.reader.open(options.test)
     with extractor.running():
         require_inputs(sum(len(block) for block in iter_blocks(extractor, suite, "Trying")))
-        measured = [MeasuredLayer(name, extractor.plan.kinds[name], width) for name, width in extractor.widths.items()]
+        measured = [
+            MeasuredLayer(name, extractor.plan.type_names[name], width) for name, width in extractor.widths.items()
+        ]
         trace = str(extractor.trace) if extractor.trace else None
         notes = [ResultWarning("model-run-differently", note) for note in extractor.notes()]
         return LayerList(tuple(measured), tuple(skipped_layers(extractor)), trace, (*extractor.warnings(), *notes))

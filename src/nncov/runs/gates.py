@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from nncov.config.specs import parse_number
-from nncov.criteria.lookup import Described, find_criterion
+from nncov.criteria.lookup import CriterionIdentity, find_criterion
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import UsageError, option
 
@@ -92,7 +92,9 @@ def _parse_limit(text: str, option_name: str) -> tuple[str, float]:
     return name, value
 
 
-def resolve_limit(name: str, limit: float, criteria: Sequence[Described], option_name: str) -> tuple[str, ValueKind]:
+def resolve_limit(
+    name: str, limit: float, criteria: Sequence[CriterionIdentity], option_name: str
+) -> tuple[str, ValueKind]:
     """Return the label and the kind of the value that a limit applies to, and check that the limit suits it."""
     if not name:
         raise UsageError(f"{option(option_name)} needs a name, as in kmnc={limit:g} or accuracy={limit:g}.")
@@ -112,7 +114,7 @@ def resolve_limit(name: str, limit: float, criteria: Sequence[Described], option
     return label, kind
 
 
-def check_fail_under(fail_under: Limits, criteria: Sequence[Described]) -> None:
+def check_fail_under(fail_under: Limits, criteria: Sequence[CriterionIdentity]) -> None:
     """Check the limits before measuring, so that a mistake in them does not waste the work."""
     for name, limit in parse_limits(fail_under, "fail_under"):
         resolve_limit(name, limit, criteria, "fail_under")

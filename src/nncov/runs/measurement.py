@@ -7,7 +7,7 @@ from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import MeasureOptions
 from nncov.criteria.base import Criterion
-from nncov.data.findings_folder import findings_folder, originals_of
+from nncov.data.formats.findings_folder import findings_folder, originals_of
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import PathLike
@@ -49,7 +49,7 @@ def run_suite(
     guard_limits(extractor, criteria, strict, known_length(suite))
     with reference_for(extractor, train, profile, criteria, checkpoint) as fit_reference, extractor.running():
         stored_profile = fit_reference() if train is None else None
-        checkpoint.adopt(
+        checkpoint.identify(
             extractor,
             _checkpoint_settings(criteria, suite, has_train=train is not None),
             stored_profile.origin.reference if stored_profile else None,

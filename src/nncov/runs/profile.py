@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from nncov.capture.layer_output import LayerKey
-from nncov.capture.plan import TraceSite
+from nncov.capture.plan import TraceLayer
+from nncov.criteria.numerics.statistics import NeuronStatistics
 from nncov.criteria.reference import Reference
-from nncov.criteria.statistics import NeuronStatistics
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.files import PathLike
 from nncov.io.formats import Tree
@@ -39,7 +39,7 @@ class Profile(BaseResult):
     """By label, the state of each criterion that starts from the reference data, such as `nlc:prior=true`."""
     _types: Mapping[str, str]
     """The type of each layer, by its name."""
-    _trace: TraceSite | None
+    _trace: TraceLayer | None
     _samples: Samples
     _class_names: Mapping[int, str]
 
@@ -77,7 +77,7 @@ class Profile(BaseResult):
             "reference": to_arrays(_reference_to_tree(self._reference)),
             "priors": to_arrays(self._priors),
             "types": self._types,
-            "trace": None if self._trace is None else {"key": self._trace.key, "source": self._trace.source},
+            "trace": None if self._trace is None else {"key": self._trace.key, "source": self._trace.is_input},
             "samples": samples_to_tree(self._samples),
             "class_names": list(self._class_names.items()),
             **warnings_to_json(self.warnings),
@@ -98,7 +98,7 @@ class Profile(BaseResult):
                 _types=stored.types,
                 _trace=None
                 if stored.trace is None
-                else TraceSite(cast(LayerKey, stored.trace.key), stored.trace.source),
+                else TraceLayer(cast(LayerKey, stored.trace.key), stored.trace.source),
                 _samples=samples_from_stored(stored.samples),
                 _class_names=dict(stored.class_names),
             )

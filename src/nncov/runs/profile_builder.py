@@ -11,9 +11,9 @@ import xxhash
 from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.base import Criterion
+from nncov.criteria.numerics.sampling import Reservoir, sampling_priorities
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.criteria.registry import create_criterion
-from nncov.criteria.sampling import Reservoir, sampling_priorities
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError, ResultWarning, format_count, format_list
 from nncov.runs.origin import Origin
@@ -106,7 +106,7 @@ class ProfileBuilder:
             warnings=tuple(warnings),
             _reference=replace(reference, layer_tolerances=self._layer_tolerances),
             _priors={label: prior.state() for label, prior in self._priors.items()},
-            _types=dict(extractor.plan.kinds),
+            _types=dict(extractor.plan.type_names),
             _trace=extractor.trace,
             _samples=self._thumbnails.samples(),
             _class_names=extractor.reader.class_names,

@@ -16,11 +16,11 @@ from nncov.capture.activations import Activations
 from nncov.capture.blocks import BlockBuffer, make_block
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import RecordOptions
-from nncov.data.batch import Arguments, Batch, count_inputs, index_range, time_first_leaves, transposed
+from nncov.data.batch import Arguments, Batch, count_inputs, index_range, time_first_leaves, transpose_leaves
 from nncov.data.labels import labels_from_array
 from nncov.data.tensors import copy_tree, full_precision, map_leaves
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count
-from nncov.models.eval_mode import module_device
+from nncov.models.module_state import module_device
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import adopt_profile, build_profile, choose_criteria
@@ -214,7 +214,7 @@ class Recorder:
             inputs = map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, inputs)
         flags = time_first_leaves(inputs) if self._extractor.options.batch_axis == 1 else ()
         if flags:
-            inputs = transposed(inputs, flags)
+            inputs = transpose_leaves(inputs, flags)
         count = count_inputs(inputs, "A call")
         if not count:
             raise NncovError("A call had no inputs.")

@@ -76,7 +76,7 @@ class MeasureCheckpoint:
             self._stored_origin = Origin.from_stored(stored.origin)
             self._stored_stages = stored.stages
 
-    def adopt(
+    def identify(
         self, extractor: ActivationExtractor, settings: Mapping[str, Any], reference: Mapping[str, Any] | None
     ) -> None:
         """Say what is being measured, and raise an error if the checkpoint is of something else.

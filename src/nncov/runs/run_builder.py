@@ -11,7 +11,12 @@ from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.criteria.base import Criterion
-from nncov.criteria.statistics import NeuronStatistics, add_statistics, statistics_from, statistics_to_state
+from nncov.criteria.numerics.statistics import (
+    NeuronStatistics,
+    add_statistics,
+    statistics_from_state,
+    statistics_to_state,
+)
 from nncov.data.suite import Shard
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.schemas import StoredTable
@@ -98,7 +103,7 @@ class RunBuilder:
         """Restore what `state` returned."""
         for criterion, criterion_state in zip(self.defined, state["criteria"], strict=True):
             criterion.load_state(to_tensors(criterion_state))
-        statistics = statistics_from(to_tensors(state["statistics"]))
+        statistics = statistics_from_state(to_tensors(state["statistics"]))
         self._statistics = {name: layer.to(self._extractor.runner.device) for name, layer in statistics.items()}
         self._tables = [InputTable.from_stored(StoredTable.parse(state["table"]))]
         self._thumbnail_rows = InputTable.from_stored(StoredTable.parse(state["thumbnail_rows"]))
@@ -144,7 +149,7 @@ class RunBuilder:
         """Describe each layer, including those that only the reference data reached."""
         types = dict(self._profile._types) if self._profile else {}
         if self._extractor.has_plan:
-            types |= self._extractor.plan.kinds
+            types |= self._extractor.plan.type_names
         reference = self._profile._reference.layers if self._profile else {}
         activities = []
         for name, width in self._extractor.widths.items():

@@ -27,7 +27,7 @@ class Sample:
 
     label: int
     name: str | None
-    picture: bytes | None
+    thumbnail: bytes | None
     """A JPEG file of at most 64 pixels a side."""
 
 
@@ -55,7 +55,7 @@ def top_indices(values: np.ndarray, count: int) -> np.ndarray:
 
 def samples_to_tree(samples: Samples) -> Tree:
     """Return the values of a `StoredSamples`."""
-    files = [sample.picture or b"" for sample in samples.values()]
+    files = [sample.thumbnail or b"" for sample in samples.values()]
     return {
         "indices": list(samples),
         "labels": [sample.label for sample in samples.values()],
@@ -104,10 +104,10 @@ class ThumbnailStore:
 
     def samples(self) -> Samples:
         """Return the inputs that are held, with their thumbnails as JPEG files."""
-        from nncov.data.thumbnails import jpegs  # It imports torch, which reading a stored run must not.
+        from nncov.data.thumbnails import encode_jpegs  # It imports torch, which reading a stored run must not.
 
         candidates = sorted(self._candidates.items())
-        files = jpegs([candidate.pixels for _, candidate in candidates])
+        files = encode_jpegs([candidate.pixels for _, candidate in candidates])
         return {
             index: Sample(candidate.label, candidate.name, file)
             for (index, candidate), file in zip(candidates, files, strict=True)

@@ -5,7 +5,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import RankOptions
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import create_criteria, create_criterion
-from nncov.data.tabular import SheetSource
+from nncov.data.table_source import TableSource
 from nncov.errors import NncovError, UsageError, option
 from nncov.runs.extraction import require_inputs
 from nncov.runs.measurement import run_suite
@@ -43,7 +43,7 @@ def rank_suite(options: RankOptions) -> Ranking:
         on_block=on_block,
     )
     require_inputs(run.inputs)
-    from_table = any(isinstance(source, SheetSource) for source in suite.sources)
+    from_table = any(isinstance(source, TableSource) for source in suite.sources)
     return build_ranking(run, method, options.seed, from_table, cover.greedy(), diversity.value())
 
 

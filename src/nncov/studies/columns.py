@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from nncov.data.cells import MISSING, typed_column
-from nncov.data.table import Sheet
+from nncov.data.table import DataTable
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, suggest_choice
 
 _GAPS = (*MISSING, "", "undefined")
 _NUMERAL = re.compile(r"'?[-+\u2212(]?([\d.,\s'\u2019]*\d[.,]?([eE][-+]?\d+)?|inf(inity)?)[-)]?\s?%?", re.IGNORECASE)
 
 
-def titled(table: Sheet, wanted: Iterable[str]) -> list[str]:
+def find_columns(table: DataTable, wanted: Iterable[str]) -> list[str]:
     """Find the columns that the user named, and return their names as the table spells them, each once."""
     names = []
     for name in wanted:
@@ -31,7 +31,7 @@ def titled(table: Sheet, wanted: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def numbers_in(table: Sheet, name: str) -> np.ndarray | None:
+def read_numbers(table: DataTable, name: str) -> np.ndarray | None:
     """Return a column as floats with NaN for its gaps, or None if it is mostly text.
 
     A few words among the numbers count as gaps, with a warning.
@@ -65,7 +65,7 @@ def _is_number(cell: Any) -> bool:
     return isinstance(cell, int | float)
 
 
-def _parse_floats(table: Sheet, name: str, cells: list[Any]) -> np.ndarray:
+def _parse_floats(table: DataTable, name: str, cells: list[Any]) -> np.ndarray:
     """Parse numerals with `float`, which takes any size. Those that may have separators go to `typed_column`."""
     texts = [cell for cell in cells if isinstance(cell, str)]
     # 1,234 may be a thousand, and so may 1.234 among semicolons.
@@ -76,7 +76,7 @@ def _parse_floats(table: Sheet, name: str, cells: list[Any]) -> np.ndarray:
         with suppress(ValueError, OverflowError):
             return np.array([float(cell.replace(",", ".")) if isinstance(cell, str) else cell for cell in cells], float)
     as_text = [None if cell is None else str(cell) for cell in cells]
-    values = typed_column(Sheet(table.name, {name: as_text}, table.lines, table.separator or ","), name)
+    values = typed_column(DataTable(table.name, {name: as_text}, table.lines, table.separator or ","), name)
     row = next((row for row, value in enumerate(values) if isinstance(value, str)), None)
     if row is not None:
         raise NncovError(f"{table.where(row)}: cannot read '{values[row]}' in {name} as a number. Correct it.")

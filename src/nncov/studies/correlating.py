@@ -12,15 +12,16 @@ import numpy as np
 
 from nncov.config.options import Progress
 from nncov.config.specs import split_column_names
-from nncov.data.sheets import Sheet, frame_sheet, read_sheet
+from nncov.data.formats.registry import read_table_file
+from nncov.data.table import DataTable, table_from_frame
 from nncov.errors import NncovError, UsageError, format_count, format_list
 from nncov.io.files import PathLike, check_document
 from nncov.reports.charts import Figure
-from nncov.reports.notebook import framed
+from nncov.reports.notebook import wrap_in_frame
 from nncov.reports.pages import write_page
 from nncov.reports.summary import Section, Summary
 from nncov.results import JSON_FORMAT, BaseResult, data_frame, notebook_html, to_json_dict, warnings_to_json
-from nncov.studies.columns import numbers_in, titled
+from nncov.studies.columns import find_columns, read_numbers
 from nncov.studies.matrices import CorrelationTest, correlation_heat_map, heat_map_caption
 from nncov.studies.presentation import Presentation, check_folder, format_interval, group_rows
 from nncov.studies.statistics import RESAMPLES, check_choices
@@ -117,7 +118,7 @@ class Correlations(BaseResult):
 
 @notebook_html.register
 def _correlations_html(result: Correlations) -> str:
-    return framed(result._page())
+    return wrap_in_frame(result._page())
 
 
 def correlate(
@@ -151,10 +152,10 @@ def correlate(
     if out is not None:
         check_folder(Path(out), "correlate")
     sheet = _sheet(table, [*filter(None, (by, cluster)), *split_column_names(rows), *split_column_names(columns)])
-    keys = {role: titled(sheet, [name])[0] for role, name in (("by", by), ("cluster", cluster)) if name}
-    first, second = titled(sheet, split_column_names(rows)), titled(sheet, split_column_names(columns))
+    keys = {role: find_columns(sheet, [name])[0] for role, name in (("by", by), ("cluster", cluster)) if name}
+    first, second = find_columns(sheet, split_column_names(rows)), find_columns(sheet, split_column_names(columns))
     candidates = [*first, *(second or (title for title in sheet.columns if title not in keys.values()))]
-    read = {title: numbers_in(sheet, title) for title in dict.fromkeys(candidates)}
+    read = {title: read_numbers(sheet, title) for title in dict.fromkeys(candidates)}
     if wordy := [title for title in (*first, *second) if read[title] is None]:
         raise NncovError(f"The column {wordy[0]} of {sheet.name} holds text, not numbers. Choose another.")
     numbers = {title: values for title, values in read.items() if values is not None}
@@ -185,9 +186,9 @@ def correlate(
     return result
 
 
-def _sheet(table: Any, wanted: list[str]) -> Sheet:
+def _sheet(table: Any, wanted: list[str]) -> DataTable:
     if isinstance(table, str | Path):
-        sheet = read_sheet(Path(table), wanted)
+        sheet = read_table_file(Path(table), wanted)
         if sheet.is_plain:
             raise NncovError(f"{table} has no columns. Save it as CSV or TSV, with a row of titles.")
         return sheet
@@ -195,10 +196,10 @@ def _sheet(table: Any, wanted: list[str]) -> Sheet:
 
     if not isinstance(table, pandas.DataFrame | Mapping | list | tuple):
         raise UsageError(f"Cannot correlate a {type(table).__name__}. Give a path, a DataFrame or a list of dicts.")
-    return frame_sheet(pandas.DataFrame(table), "the table")
+    return table_from_frame(pandas.DataFrame(table), "the table")
 
 
-def _names(sheet: Sheet, title: str) -> list[str]:
+def _names(sheet: DataTable, title: str) -> list[str]:
     cells = sheet.columns[title]
     if empty := [row for row, cell in enumerate(cells) if cell is None]:
         raise NncovError(f"{sheet.where(empty[0])} has no {title}. Fill it in, or remove the row.")
@@ -209,7 +210,7 @@ def _names(sheet: Sheet, title: str) -> list[str]:
     return names
 
 
-def _groups(sheet: Sheet, title: str | None) -> dict[str | None, list[int]]:
+def _groups(sheet: DataTable, title: str | None) -> dict[str | None, list[int]]:
     if not sheet.lines:
         raise NncovError(f"{sheet.name} has titles, but no rows. Check the file.")
     groups: dict[str | None, list[int]] = {}
@@ -224,7 +225,7 @@ def _wanted(first: Sequence[str], others: Sequence[str]) -> list[tuple[str, str]
     return list({frozenset(pair): pair for pair in reversed(list(pairs)) if pair[0] != pair[1]}.values())[::-1]
 
 
-def _check_size(sheet: Sheet, pairs: int, groups: int, resamples: int) -> None:
+def _check_size(sheet: DataTable, pairs: int, groups: int, resamples: int) -> None:
     if pairs * groups > MAX_PAIRS:
         raise NncovError(
             f"That is {pairs * groups:,} correlations, and the limit is {MAX_PAIRS:,}. Choose some with --columns."

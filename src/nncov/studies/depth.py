@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nncov.criteria.mcdc.criteria import ConditionDecision
-from nncov.criteria.mcdc.solving import obligations_met
+from nncov.criteria.mcdc.criteria import MCDCCriterion
+from nncov.criteria.mcdc.solver import find_met_obligations
 from nncov.criteria.registry import create_criteria
 from nncov.runs.combination import restore_criterion
 from nncov.runs.measurement import measure
@@ -97,12 +97,12 @@ def _by_size(run: Run, parameters: Mapping[str, Any]) -> Iterator[dict[str, Any]
     ]
     for name in STRUCTURAL:
         criterion, met = restore_criterion(run, name), np.zeros(len(draws))
-        assert isinstance(criterion, ConditionDecision)
+        assert isinstance(criterion, MCDCCriterion)
         for pair in criterion.store.shapes:
             indices, conditions, decisions = criterion.store.arrays(pair)
             for at, (_, _, chosen) in enumerate(draws):
                 rows = np.isin(indices, chosen)
-                met[at] += obligations_met(criterion.rule, conditions[rows], decisions[rows]).sum()
+                met[at] += find_met_obligations(criterion.rule, conditions[rows], decisions[rows]).sum()
         for (size, repeat, _), count in zip(draws, met / (run[name].total or 1), strict=True):
             yield {"sweep": "size", "criterion": name, "inputs": size, "repeat": repeat, "value": float(count)}
         yield {"sweep": "size", "criterion": name, "repeat": 0, "value": run[name].value}

@@ -13,10 +13,10 @@ from nncov.errors import NncovError, UsageError, format_count, format_list, sugg
 from nncov.io.cluster import ClusterConfig
 from nncov.io.files import PathLike, check_document, write_text
 from nncov.io.storage import report_damage
-from nncov.reports.notebook import framed
+from nncov.reports.notebook import wrap_in_frame
 from nncov.reports.pages import write_page
 from nncov.reports.summary import Section, Summary
-from nncov.reports.text import json_text
+from nncov.reports.text import format_json
 from nncov.results import BaseResult, data_frame, notebook_html, to_json_dict
 from nncov.studies import depth, depth_figures
 from nncov.studies.dong import analyses, grid
@@ -96,7 +96,7 @@ class Study(BaseResult):
 
 @notebook_html.register
 def _study_html(result: Study) -> str:
-    return framed(result._page())
+    return wrap_in_frame(result._page())
 
 
 def study(
@@ -144,7 +144,7 @@ def study(
             failures = sitting.run(device, progress, where)
         rows = squared(row for _, own in sitting.rows() for row in own)
         result = Study(name, tuple(rows), failures, chosen.scale, tuple(sitting.warnings()), method)
-        write_text(Path(out) / "results.json", json_text(result.to_dict()))
+        write_text(Path(out) / "results.json", format_json(result.to_dict()))
     result._presentation.write(Path(out))
     write_page(result._page, html, out)
     return result

@@ -8,8 +8,9 @@ from typing import Any
 from nncov.errors import NncovError, format_list
 from nncov.findings.folder import check_folder_unused
 from nncov.io.files import read_text, write_text
+from nncov.io.formats import FORMATS, check_format
 from nncov.io.scratch import remove_abandoned
-from nncov.io.storage import FORMATS, check_format, damaged_file_error
+from nncov.io.storage import damaged_file_error
 from nncov.results import to_json_value
 from nncov.studies.table import KEY_LENGTH, read_table
 from nncov.version import __version__

@@ -7,9 +7,9 @@ from typing import Any
 
 from nncov.findings.folder import check_folder_unused
 from nncov.io.files import write_bytes, write_text
-from nncov.io.spreadsheet import as_csv
+from nncov.io.spreadsheet import format_csv
 from nncov.reports.charts import Figure, RenderedFigure
-from nncov.reports.pages import outline_page
+from nncov.reports.pages import summary_page
 from nncov.reports.summary import Section, Summary
 from nncov.studies.table import Row
 
@@ -36,7 +36,7 @@ class Presentation:
         if command:
             write_text(_marker_path(folder, command), f"nncov {command} replaces its own files here.\n")
         for name, rows in self.tables.items():
-            write_text(folder / f"{name}.csv", as_csv(rows) if rows else "")
+            write_text(folder / f"{name}.csv", format_csv(rows) if rows else "")
         for figure in self.figures:
             rendered = figure.render(pdf=True)
             self._rendered[figure.name] = rendered
@@ -46,7 +46,7 @@ class Presentation:
     def render_page(self, command: str, summary: Summary) -> str:
         """Render the HTML page: the summary, the figures and the details."""
         figures = [self._rendered.get(figure.name) or figure.render() for figure in self.figures]
-        return outline_page(command, summary, figures, self.details)
+        return summary_page(command, summary, figures, self.details)
 
 
 def _marker_path(folder: Path, command: str) -> Path:

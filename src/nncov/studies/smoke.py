@@ -6,7 +6,7 @@ import numpy as np
 
 from nncov.data.digits import write_digits
 from nncov.io.files import write_text
-from nncov.io.spreadsheet import as_csv
+from nncov.io.spreadsheet import format_csv
 
 _THINGS = ("film", "plot", "cast", "score", "ending", "script", "pace", "camera work")
 _VERDICTS = (("dull", "clumsy", "flat", "tiresome", "shallow"), ("moving", "clever", "warm", "gripping", "fresh"))
@@ -22,5 +22,5 @@ def write_smoke_data(folder: Path) -> Path:
 
     for name, count in (("train", 200), ("test", 100)):
         rows = [{"text": f"{clause(at % 2)} and {clause(at % 2)}", "label": at % 2} for at in range(count)]
-        write_text(folder / f"{name}.csv", as_csv(rows))
+        write_text(folder / f"{name}.csv", format_csv(rows))
     return write_digits(folder, enlarge=4)

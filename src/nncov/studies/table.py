@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from nncov.data.cells import typed_column
-from nncov.data.sheets import read_sheet
+from nncov.data.formats.registry import read_table_file
 from nncov.errors import NncovError
 from nncov.io.files import write_text
-from nncov.io.spreadsheet import as_csv
-from nncov.io.storage import FORMATS, check_format
+from nncov.io.formats import FORMATS, check_format
+from nncov.io.spreadsheet import format_csv
 
 Row = Mapping[str, Any]
 KEY_LENGTH = 12
@@ -31,14 +31,14 @@ def write_table(path: Path, by_task: Sequence[tuple[str, Sequence[Row]]]) -> Non
     stamps = [f"v{FORMATS['study']}-{key[:KEY_LENGTH]}-{len(rows)}" for key, rows in by_task for _ in rows]
     rows = squared(row for _, own in by_task for row in own)
     stamped = [{**row, "task": stamp} for row, stamp in zip(rows, stamps, strict=True)]
-    write_text(path, as_csv(stamped) if stamped else "")
+    write_text(path, format_csv(stamped) if stamped else "")
 
 
 def read_table(path: Path) -> dict[str, list[Row]]:
     """The rows of each task that has all of them, by the start of its key. Empty for a table without stamps."""
     if not path.is_file() or not path.stat().st_size:
         return {}
-    sheet = read_sheet(path, ["task"])
+    sheet = read_table_file(path, ["task"])
     sheet = replace(sheet, columns={title.lower(): cells for title, cells in sheet.columns.items()})
     if "task" not in sheet.columns:
         return {}

@@ -63,7 +63,7 @@ def variation_for(extractor: ActivationExtractor, sample: Batch) -> Variation | 
 def at_size(extractor: ActivationExtractor, batch: Batch) -> Batch:
     """Pictures as large as the model takes them, since only 8-bit ones are resized on the way in."""
     is_pixels = isinstance(batch.inputs, Tensor) and batch.inputs.dtype == torch.uint8
-    return extractor.runner.at_model_size(batch) if is_pixels else batch
+    return extractor.runner.resize_to_model(batch) if is_pixels else batch
 
 
 def made_up(count: int | None = None) -> Suite:
@@ -86,7 +86,7 @@ class Pictures(Variation):
     def __init__(self, extractor: ActivationExtractor, sample: Batch) -> None:
         self._axis = extractor.runner.channel_axis(sample)
         self._std = torch.tensor(extractor.runner.model.std or (1.0,)).view(-1, 1, 1)
-        x, declared = InputRange.units(sample.inputs), extractor.options.bounds
+        x, declared = InputRange.to_units(sample.inputs), extractor.options.bounds
         # Floats that were normalised already have a range of their own.
         self._low, self._high = declared or (min(0.0, float(x.min())), max(1.0, float(x.max())))
 
@@ -114,7 +114,7 @@ class Pictures(Variation):
         return self._like(batch, self._low + levels * (self._high - self._low))
 
     def _floats(self, batch: Batch) -> Tensor:
-        return to_channels_first(InputRange.units(batch.inputs.cpu()).float(), self._axis)
+        return to_channels_first(InputRange.to_units(batch.inputs.cpu()).float(), self._axis)
 
     def _like(self, batch: Batch, x: Tensor, clip: bool = True) -> Batch:
         x = from_channels_first(x.clamp(self._low, self._high) if clip else x, self._axis)
@@ -127,7 +127,7 @@ class Vectors(Variation):
     kind = "vectors"
 
     def __init__(self, sample: Batch) -> None:
-        self._sample = InputRange.units(sample.inputs.cpu()).float().flatten(0, -2 if sample.inputs.ndim > 1 else 0)
+        self._sample = InputRange.to_units(sample.inputs.cpu()).float().flatten(0, -2 if sample.inputs.ndim > 1 else 0)
         self._std = self._sample.std(0, correction=0)
 
     def as_in_paper(self, batch: Batch, rng: Rng) -> Batch:
@@ -144,7 +144,7 @@ class Vectors(Variation):
         return replace(batch, inputs=low + torch.from_numpy(rng.random(batch.inputs.shape, np.float32)) * (high - low))
 
     def _moved(self, batch: Batch, steps: Tensor) -> Batch:
-        return replace(batch, inputs=InputRange.units(batch.inputs.cpu()).float() + steps * self._std)
+        return replace(batch, inputs=InputRange.to_units(batch.inputs.cpu()).float() + steps * self._std)
 
 
 class Texts(Variation):

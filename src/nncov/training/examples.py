@@ -42,14 +42,14 @@ def read_examples(
     if sum(map(len, parts)) < 2:
         raise NncovError(f"There are under two labelled inputs in {format_list(suites[0].names)}. Give labelled data.")
     if len({getattr(part.inputs, "dtype", None) for part in parts}) > 1:
-        parts = [replace(part, inputs=InputRange.units(part.inputs).float()) for part in parts]
+        parts = [replace(part, inputs=InputRange.to_units(part.inputs).float()) for part in parts]
     return replace(Batch.join(parts), names=None)
 
 
 def _as_held(extractor: ActivationExtractor, read: Batch) -> Batch:
     if read.records is not None and read.records.is_text:
         return read
-    batch = extractor.runner.at_model_size(read)
+    batch = extractor.runner.resize_to_model(read)
     if not isinstance(batch.inputs, Tensor):
         return read
     x = to_channels_first(batch.inputs.detach().cpu(), extractor.runner.channel_axis(batch))

@@ -50,10 +50,10 @@ def lesson_for(
             raise UsageError("A generator has no accuracy and cannot be attacked. Drop --test and --adversarial.")
         return _generating(extractor, module, suites, kinds)
     with extractor.running():
-        suite, first = suites[0].peeked()
+        suite, first = suites[0].peek()
         if first is None or not (isinstance(first.inputs, Tensor) or first.records is not None):
             raise NncovError("Training needs inputs that are one array, texts or a table. Check the data.")
-        classifier = Classifier(extractor, extractor.runner.at_model_size(first.take(slice(32))))
+        classifier = Classifier(extractor, extractor.runner.resize_to_model(first.take(slice(32))))
         if classifier.classes is None or (kinds and classifier.colour_axis is None):
             raise NncovError("Training is for classifiers, and --augment for pictures. Check the data and the model.")
         examples = read_examples(extractor, [suite, *suites[1:]], classifier.classes)
@@ -113,7 +113,7 @@ def _generating(extractor: ActivationExtractor, generator: Generator, suites: li
         learner = Autoencoder(generator)
 
     def loss_of(rows: Tensor, seed: int, done: float) -> Any:
-        x = InputRange.units(examples.inputs[rows]).float().to(extractor.runner.device)
+        x = InputRange.to_units(examples.inputs[rows]).float().to(extractor.runner.device)
         return learner(augmented(x, kinds), _labels(examples, rows).to(x.device))
 
     return Lesson(learner, examples, loss_of, lambda: None)

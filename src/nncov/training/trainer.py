@@ -16,12 +16,12 @@ from nncov.data.suite import open_suite
 from nncov.errors import NncovError, UsageError, suggest_choice
 from nncov.io.files import PathLike
 from nncov.io.storage import check_replaceable
-from nncov.models.eval_mode import eval_mode
 from nncov.models.loader import ModelLike
 from nncov.models.model import Model
+from nncov.models.module_state import eval_mode
 from nncov.models.weights import write_weights
 from nncov.models.wrappers import fingerprint
-from nncov.models.zoo import open_parameters
+from nncov.models.zoo import unset_parameters
 from nncov.results import to_json_dict, to_json_value
 from nncov.runs.origin import Origin
 from nncov.training.examples import AUGMENTATIONS
@@ -142,12 +142,12 @@ def _sized_for_data(model: ModelLike, data: Any, options: Mapping[str, Any]) -> 
     """A zoo network without weights takes the colours and classes of data that can be read twice."""
     if not (isinstance(model, str) and model.startswith("zoo:")) or options.get("weights") or hasattr(data, "__next__"):
         return model
-    if not (wanted := open_parameters(model.removeprefix("zoo:")) & {"channels", "classes"}):
+    if not (wanted := unset_parameters(model.removeprefix("zoo:")) & {"channels", "classes"}):
         return model
     bare = ActivationExtractor(model, ModelOptions.parse(options))
     # Only colours and labels are wanted, so pictures of any size will do.
     reading = replace(
-        bare.reader.read_options("train"), arity=Arity(), colours=None, resize=lambda image: image.resize((8, 8))
+        bare.reader.read_options("train"), arity=Arity(), channels=None, resize=lambda image: image.resize((8, 8))
     )
     found = {"classes": 2, "channels": 0}
     for batch in open_suite(data, reading, options.get("train_labels")).batches(None):

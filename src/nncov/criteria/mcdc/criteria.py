@@ -12,7 +12,7 @@ from torch import Tensor
 from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.mcdc.rule import ObligationRule, co_occur, hamming_distances
-from nncov.criteria.mcdc.solving import find_witness, obligations_met
+from nncov.criteria.mcdc.solver import find_met_obligations, find_witness
 from nncov.criteria.mcdc.store import Chunk, LayerPair, NeuronValueStore, join_chunks, make_chunk, select_chunks
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result, ValueKind
@@ -22,7 +22,7 @@ MAX_OBLIGATIONS = 2**28
 MAX_STORED_VALUES = 2**29
 
 
-class ConditionDecision(Criterion):
+class MCDCCriterion(Criterion):
     """MC/DC is the share of pairs of neurons in adjacent layers that some pair of inputs changed together.
 
     It is from Sun et al., "Structural Test Coverage Criteria for Deep Neural Networks", ACM TECS 2019. For a neuron
@@ -132,7 +132,7 @@ class ConditionDecision(Criterion):
     def _update(self, batch: Activations) -> None:
         self._add_chunks(self.store, [make_chunk(batch, self.store.num_inputs)])
 
-    def _merge(self, other: "ConditionDecision") -> None:
+    def _merge(self, other: "MCDCCriterion") -> None:
         self._add_chunks(self.store, other.store.chunks)
         self._add_chunks(self._originals, other._originals.chunks)
 
@@ -174,7 +174,7 @@ class ConditionDecision(Criterion):
             _, conditions, decisions, originals, derived = self._match_originals(pair)
             return self.rule.met_by_pairs(conditions, decisions, originals, derived)
         _, conditions, decisions = self.store.arrays(pair)
-        return obligations_met(self.rule, conditions, decisions)
+        return find_met_obligations(self.rule, conditions, decisions)
 
     def _match_originals(self, pair: LayerPair) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Join the originals and the suite, and match each input with the original that has the same index.
@@ -265,7 +265,7 @@ class _CandidatePool:
 
 
 @register
-class SignSign(ConditionDecision):
+class SignSign(MCDCCriterion):
     """Sign-sign coverage (`ss`) asks for a sign change of the condition with a sign change of the decision.
 
     At most `flips` neurons of the condition layer may change their sign.
@@ -287,7 +287,7 @@ class SignSign(ConditionDecision):
 
 
 @register
-class SignValue(ConditionDecision):
+class SignValue(MCDCCriterion):
     """Sign-value coverage (`sv`) asks for a sign change of the condition with a value change of the decision.
 
     At most `flips` neurons of the condition layer may change their sign.
@@ -309,7 +309,7 @@ class SignValue(ConditionDecision):
 
 
 @register
-class ValueSign(ConditionDecision):
+class ValueSign(MCDCCriterion):
     """Value-sign coverage (`vs`) asks for a value change of the condition with a sign change of the decision.
 
     No neuron of the condition layer may change its sign.
@@ -331,7 +331,7 @@ class ValueSign(ConditionDecision):
 
 
 @register
-class ValueValue(ConditionDecision):
+class ValueValue(MCDCCriterion):
     """Value-value coverage (`vv`) asks for a value change of the condition with a value change of the decision.
 
     No neuron of the condition layer may change its sign.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nncov.data.grid import read_grid
-from nncov.data.table import TEXT_COLUMN_NAMES, Sheet, check_unique_names, normalise_column_name
+from nncov.data.table import TEXT_COLUMN_NAMES, DataTable, check_unique_names, normalise_column_name
 from nncov.errors import NncovError, ResultWarning
 from nncov.io.files import read_text
 
@@ -20,16 +20,16 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?")
 _TOTAL_WORDS = ("total", "totals", "sum", "grandtotal", "subtotal")
 
 
-def read_delimited(path: Path, wanted: list[str]) -> Sheet:
+def read_delimited(path: Path, wanted: list[str]) -> DataTable:
     """Read a file with a header and rows. `wanted` has column names that help to find the header."""
     return parse_delimited(read_text(path), path, wanted)
 
 
-def parse_delimited(text: str, path: Path, wanted: list[str]) -> Sheet:
+def parse_delimited(text: str, path: Path, wanted: list[str]) -> DataTable:
     """Make a table of the text of `path`. All its cells are strings, or None if they are empty."""
     known_names = {*TEXT_COLUMN_NAMES, *map(normalise_column_name, wanted)}
     grid = read_grid(text, path, known_names)
-    table = Sheet(str(path), {}, [], grid.separator)
+    table = DataTable(str(path), {}, [], grid.separator)
     counts = (grid.cells.to_numpy()[:_SAMPLE_ROWS] != "").sum(axis=1).tolist()
     usual_count = max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
 

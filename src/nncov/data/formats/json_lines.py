@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import MAX_CELLS, Sheet, frame_sheet
+from nncov.data.table import MAX_CELLS, DataTable, table_from_frame
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import read_text
 
 _VALUE_START = re.compile(r"[^\s\ufeff]")
 
 
-def read_json_lines(path: Path, wanted: list[str]) -> Sheet:
+def read_json_lines(path: Path, wanted: list[str]) -> DataTable:
     """Read each object as a row, and each string as a row with the one column "text"."""
     rows = []
     for number, value in enumerate(_decode_values(path), 1):
@@ -26,7 +26,7 @@ def read_json_lines(path: Path, wanted: list[str]) -> Sheet:
     import pandas
 
     # As objects, integers stay integers in a column with gaps.
-    return frame_sheet(pandas.DataFrame(rows, dtype=object), str(path))
+    return table_from_frame(pandas.DataFrame(rows, dtype=object), str(path))
 
 
 def _decode_values(path: Path) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nncov.data.table import MAX_CELLS, Sheet, frame_sheet
+from nncov.data.table import MAX_CELLS, DataTable, table_from_frame
 from nncov.errors import NncovError, describe_error
 from nncov.io.user_code import import_extra
 
@@ -10,7 +10,7 @@ MAX_PARQUET_BYTES = 2**30
 _ROWS_PER_BATCH = 256
 
 
-def read_parquet(path: Path, wanted: list[str]) -> Sheet:
+def read_parquet(path: Path, wanted: list[str]) -> DataTable:
     """Read a Parquet file in batches, and stop as soon as it grows past the limits."""
     import pandas
 
@@ -37,7 +37,7 @@ def read_parquet(path: Path, wanted: list[str]) -> Sheet:
     # pandas stores an index that has no name as such a column.
     columns = {name: values for name, values in columns.items() if not name.startswith("__index_level_")}
     # As objects, integers stay integers in a column with gaps.
-    return frame_sheet(pandas.DataFrame(columns, dtype=object), str(path))
+    return table_from_frame(pandas.DataFrame(columns, dtype=object), str(path))
 
 
 def _check_size(path: Path, cells: int, size: int) -> None:

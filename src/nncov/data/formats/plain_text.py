@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from nncov.data.formats.delimited import parse_delimited
-from nncov.data.table import TEXT_COLUMN_NAMES, Sheet, normalise_column_name, table_from_texts
+from nncov.data.table import TEXT_COLUMN_NAMES, DataTable, normalise_column_name, table_from_texts
 from nncov.io.files import read_text
 
 
-def read_plain_text(path: Path, wanted: list[str]) -> Sheet:
+def read_plain_text(path: Path, wanted: list[str]) -> DataTable:
     """Read each line that is not empty as one text, unless the first line is a header with tabs."""
     text = read_text(path)
     first_line = text.lstrip().partition("\n")[0]

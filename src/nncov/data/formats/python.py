@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transposed
+from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transpose_leaves
 from nncov.data.images import is_greyscale, to_pixels
 from nncov.data.items import as_tensor, split_item
 from nncov.data.labels import Labels, labels_from_array
 from nncov.data.records import Records
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
-from nncov.data.table import Sheet, frame_sheet, table_from_texts
-from nncov.data.tabular import SheetSource
+from nncov.data.table import DataTable, table_from_frame, table_from_texts
+from nncov.data.table_source import TableSource
 from nncov.data.tensors import leaves, map_leaves, tensors_in
 from nncov.errors import NncovError, describe_error, option
 
@@ -35,7 +35,7 @@ def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
     x, y = data if is_pair else (data, None)
     table = _to_table(x, name)
     if table is not None:
-        return SheetSource(table, options, None if y is None else np.array(list(y)))
+        return TableSource(table, options, None if y is None else np.array(list(y)))
     if isinstance(data, Tensor | np.ndarray | Mapping | PackedSequence) or _is_one_item(data):
         return InMemorySource(data, name, options)
     if isinstance(data, IterableDataset):
@@ -74,7 +74,7 @@ class PythonSource(Source):
             self._batch_axis = _find_batch_axis(first, targets)
         time_first = time_first_leaves(inputs) if self._batch_axis == 1 else ()
         if time_first:
-            inputs = transposed(inputs, time_first)
+            inputs = transpose_leaves(inputs, time_first)
         count = count_inputs(inputs, self.name)
         indices = index_range(range(first_index, first_index + count))
         batch = Batch(inputs, indices, made_for_model=made_for_model, time_first=time_first)
@@ -122,7 +122,7 @@ class PythonSource(Source):
     def _convert_leaf(self, leaf: Any) -> Any:
         """Turn a PIL image or a numeric array into a tensor."""
         if isinstance(leaf, Image.Image):
-            channels = self._options.colours or (1 if is_greyscale(leaf) else 3)
+            channels = self._options.channels or (1 if is_greyscale(leaf) else 3)
             leaf = to_pixels(leaf, channels, self._options.resize)
         return _convert_array(leaf)
 
@@ -206,11 +206,11 @@ class IterableSource(PythonSource):
         self.length = seen
 
 
-def _to_table(x: Any, name: str) -> Sheet | None:
+def _to_table(x: Any, name: str) -> DataTable | None:
     """Make a table of a DataFrame, or of a Series or list of texts. Return None for anything else."""
     if hasattr(x, "iloc"):
         if x.ndim == 2:
-            return frame_sheet(x, name)
+            return table_from_frame(x, name)
         x = list(x)
     return table_from_texts(x, name, range(1, len(x) + 1)) if _is_texts(x) else None
 

@@ -15,7 +15,7 @@ Size = tuple[int, int]
 """An image's height and width."""
 
 
-class Change(Parameterised, ABC):
+class BaseMutator(Parameterised, ABC):
     """This is the base of all mutators. Each is a pure function of an input, a strength and four random draws.
 
     That lets a mutant be stored as its steps, made again at any time, and shrunk by lowering the strength.
@@ -31,7 +31,7 @@ class Change(Parameterised, ABC):
         return f"{self.name} at {strength:.0%}"
 
 
-class Mutator(Change):
+class Mutator(BaseMutator):
     """Subclass this to add a mutator of images. Give it a `name`, and implement `apply`.
 
     Example:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nncov.data.mutators.base import Change
+from nncov.data.mutators.base import BaseMutator
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnSummary:
     """This summarises the values that the seeds have in one column, and says whether it may change."""
 
     numeric: bool
@@ -26,7 +26,7 @@ class Column:
     """Whether all values are integers."""
 
     @classmethod
-    def of(cls, name: str, cells: list[Any], free: Collection[str], frozen: Collection[str]) -> "Column":
+    def of(cls, name: str, cells: list[Any], free: Collection[str], frozen: Collection[str]) -> "ColumnSummary":
         """Summarise a column's cells. A column in `free` is categorical, even if its values are numbers."""
         present = [cell for cell in cells if cell is not None]
         if name in free or not present or not all(type(cell) in (int, float) for cell in present):
@@ -43,7 +43,7 @@ class Column:
         )
 
 
-class RowMutator(Change):
+class RowMutator(BaseMutator):
     """Subclass this to add a mutator of table rows. Give it a `name`, and implement `apply`.
 
     Example:
@@ -54,7 +54,7 @@ class RowMutator(Change):
         ...         return {**row, "age": row["age"] + round(2 * strength)}
     """
 
-    columns: Mapping[str, Column]
+    columns: Mapping[str, ColumnSummary]
     """A summary of each column, by name. It is set before the first call of `apply`."""
 
     @abstractmethod

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from nncov.data.mutators.base import Change
+from nncov.data.mutators.base import BaseMutator
 
 _NEGATIONS = "no not never none nobody nothing neither nor nowhere cannot without hardly barely scarcely"
 _NUMBERS = (
@@ -30,7 +30,7 @@ _CONTRACTIONS |= {f"{subject} have": f"{subject}'ve" for subject in ("i", "you",
 LONG_WORD = 6
 
 
-class TextMutator(Change):
+class TextMutator(BaseMutator):
     """Subclass this to add a mutator of texts. Give it a `name`, and implement `apply`.
 
     Example:
@@ -79,7 +79,7 @@ class TextEdit(TextMutator):
         """Return what takes the place of the matched text."""
 
 
-def protected(text: str) -> list[str]:
+def find_protected_words(text: str) -> list[str]:
     """List the negations and numbers of a text, in order."""
     return [word.lower() for word in _PROTECTED.findall(text)]
 

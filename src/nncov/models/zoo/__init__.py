@@ -73,7 +73,7 @@ def load_zoo_model(spec: str, weights: StateDict | None) -> Model:
     return model
 
 
-def open_parameters(spec: str) -> set[str]:
+def unset_parameters(spec: str) -> set[str]:
     """Return the parameters that a zoo network has and that its specification does not set."""
     name, stated_sizes = split_spec(spec)
     if name not in ZOO:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class BasicBlock(nn.Module):
+class Block(nn.Module):
     """Adds two 3x3 convolutions to a shortcut. A block that adds channels also halves the height and width."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
@@ -34,7 +34,7 @@ class CifarResNet(nn.Module):
         def build_stage(in_channels: int, out_channels: int) -> nn.Sequential:
             blocks = nn.Sequential()
             for _ in range((depth - 2) // 6):
-                blocks.append(BasicBlock(in_channels, out_channels))
+                blocks.append(Block(in_channels, out_channels))
                 in_channels = out_channels
             return blocks
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LATENT = 32
+LATENT_SIZE = 32
 """The length of the generator's noise vectors."""
 
 _IMAGE_SIDE = 32
@@ -21,7 +21,7 @@ class Generator(nn.Module):
         self.classes = classes
         self.width = width
         self.channels = channels
-        self.linear = nn.Linear(LATENT + classes, 4 * width * 16)
+        self.linear = nn.Linear(LATENT_SIZE + classes, 4 * width * 16)
         self.up1 = nn.ConvTranspose2d(4 * width, 2 * width, 4, 2, 1)
         self.up2 = nn.ConvTranspose2d(2 * width, width, 4, 2, 1)
         self.up3 = nn.ConvTranspose2d(width, channels, 4, 2, 1)
@@ -31,7 +31,7 @@ class Generator(nn.Module):
         """Return the constructor arguments that the shapes of saved weights imply."""
         sizes = dict(zip(("width", "channels"), shapes.get("up3.weight", ()), strict=False))
         if "linear.weight" in shapes:
-            sizes["classes"] = shapes["linear.weight"][-1] - LATENT
+            sizes["classes"] = shapes["linear.weight"][-1] - LATENT_SIZE
         return sizes
 
     def forward(self, z: Tensor, y: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ class Autoencoder(nn.Module):
         self.encoder = nn.Sequential()
         for in_channels, out_channels in itertools.pairwise(sizes):
             self.encoder.extend([nn.Conv2d(in_channels, out_channels, 4, 2, 1), nn.ReLU()])
-        self.encoder.extend([nn.Flatten(), nn.Linear(sizes[-1] * 4 * 4, 2 * LATENT)])
+        self.encoder.extend([nn.Flatten(), nn.Linear(sizes[-1] * 4 * 4, 2 * LATENT_SIZE)])
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         x = F.interpolate(x, _IMAGE_SIDE, mode="bilinear", antialias=True)

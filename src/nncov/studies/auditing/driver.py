@@ -18,7 +18,7 @@ from nncov.findings.models import low_accuracy_advice
 from nncov.io.files import PathLike, check_document, write_text
 from nncov.models.loader import ModelLike
 from nncov.reports.pages import write_page
-from nncov.reports.text import json_text
+from nncov.reports.text import format_json
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import CriteriaLike, choose_criteria, fit_criteria, reference_for
 from nncov.selection.priority import apfd, random_range
@@ -90,7 +90,7 @@ def audit(
     result = _judged(extractor, bank, stock, suites, size, orders, undefined, warnings, rng)
     if out is not None:
         result._presentation.write(Path(out), "audit")
-        write_text(Path(out, "audit.json"), json_text(result.to_dict()))
+        write_text(Path(out, "audit.json"), format_json(result.to_dict()))
     write_page(result._page, html, out)
     return result
 

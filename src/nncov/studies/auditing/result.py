@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nncov.errors import format_count
 from nncov.reports.charts import Figure, HeatMap, HeatMapCell, IntervalPlot
-from nncov.reports.notebook import framed
+from nncov.reports.notebook import wrap_in_frame
 from nncov.reports.summary import Section, Summary
 from nncov.results import JSON_FORMAT, BaseResult, data_frame, notebook_html, to_json_dict, warnings_to_json
 from nncov.studies.auditing.judging import INFLATED, TARGETS, Entry
@@ -131,7 +131,7 @@ class Audit(BaseResult):
 
 @notebook_html.register
 def _audit_html(audit: Audit) -> str:
-    return framed(audit._page())
+    return wrap_in_frame(audit._page())
 
 
 def _format_entry(entry: Entry, apfd: float | None) -> list[str]:

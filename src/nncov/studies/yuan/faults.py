@@ -57,7 +57,7 @@ def attacked(
         # The paper's examples are floats. An input that the attack cannot break, or that fails anyway, stays.
         result = evaluate_attacks(extractor, replace(suite, _started=pool.split(CHUNK)), [attack], rounding=False)
         assert result.examples is not None
-        x = InputRange.units(pool.inputs).float().clone()
+        x = InputRange.to_units(pool.inputs).float().clone()
         x[result.examples.source] = torch.from_numpy(result.examples.x).float()
         versions[attack.name] = replace(pool, inputs=x)
         remarks += [text for text in result.warnings if "exact=true" not in text]

@@ -11,7 +11,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, index_range
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
-from nncov.models.zoo.generator import LATENT, Generator
+from nncov.models.zoo.generator import LATENT_SIZE, Generator
 from nncov.studies.plan import Plan
 from nncov.studies.steps import about, opened, pool_of, subject_of
 from nncov.studies.tasks import Task, Workplace
@@ -111,7 +111,7 @@ def _latent(extractor: ActivationExtractor, classes: int, sizes: Mapping[str, in
     rng = np.random.default_rng(extractor.options.seed)
 
     def drawn(count: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.from_numpy(rng.standard_normal((count, LATENT), np.float32)), torch.arange(count) % classes
+        return torch.from_numpy(rng.standard_normal((count, LATENT_SIZE), np.float32)), torch.arange(count) % classes
 
     reference, (z, y) = extractor.reader.open_other(drawn(sizes["reference"])), drawn(2 * sizes["size"])
     return reference, Batch(z, index_range(range(len(z))), y, made_for_model=True)

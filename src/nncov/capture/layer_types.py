@@ -30,7 +30,7 @@ _FEATURES_SECOND = re.compile(r"BatchNorm|InstanceNorm|GroupNorm|Pool\dd|Norm2d|
 _FEATURES_LAST = re.compile(r"LayerNorm$|RMSNorm$|Embedding")
 
 
-def is_plain(module: nn.Module) -> bool:
+def is_linear_or_convolution(module: nn.Module) -> bool:
     """Return whether this is a linear map or a convolution.
 
     Such a module is measured at its function call, which is also right for a subclass that does more afterwards.
@@ -38,7 +38,7 @@ def is_plain(module: nn.Module) -> bool:
     return isinstance(module, _LINEAR_OR_CONVOLUTION)
 
 
-def is_opaque(module: nn.Module) -> bool:
+def is_measured_as_module(module: nn.Module) -> bool:
     """Return whether this is a recurrent, attention or quantised layer, which is measured only at its output."""
     if isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
         return True

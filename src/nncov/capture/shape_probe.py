@@ -49,7 +49,7 @@ class BatchAxis:
         return tensor.shape[self.axis] == batch_size
 
 
-class Unplaced(Enum):
+class NoBatchAxis(Enum):
     """Gives the reason why a layer has no batch axis."""
 
     CONSTANT = "The layer does not depend on the input."
@@ -62,7 +62,7 @@ class ShapeProbe:
 
     sizes: dict[LayerKey, tuple[int, int]]
     """For each layer in running order, its channels or units, and the number of all its values for one input."""
-    layouts: dict[LayerKey, BatchAxis | Unplaced] = field(default_factory=dict)
+    layouts: dict[LayerKey, BatchAxis | NoBatchAxis] = field(default_factory=dict)
     """For each layer that ran in both passes, its batch axis or the reason why it has none."""
     compared: bool = True
     """False for a model that refuses other batch sizes, which has no `layouts`."""
@@ -105,13 +105,13 @@ def probe_shapes(forward: TracedForward, batch: Batch, may_compare: bool = True)
         for key, output in first.outputs.items()
         if key in second.outputs
     }
-    constant_layers = [key for key, layout in layouts.items() if layout is Unplaced.CONSTANT]
+    constant_layers = [key for key, layout in layouts.items() if layout is NoBatchAxis.CONSTANT]
     if constant_layers:
         # A layer that only b or c is routed to looks constant too, until they are absent.
         only_a = record([0, 0]).outputs
         for key in constant_layers:
             if key not in only_a or not _are_close(first.outputs[key].tensor, only_a[key].tensor):
-                layouts[key] = Unplaced.MIXED
+                layouts[key] = NoBatchAxis.MIXED
     for key, layout in layouts.items():
         _check_declared_axis(key[1], first.outputs[key], layout)
     return ShapeProbe(first.sizes, layouts)
@@ -176,32 +176,32 @@ def _probe_sizes_only(forward: TracedForward, batch: Batch) -> ShapeProbe:
     return ShapeProbe(trial.sizes, compared=False)
 
 
-def _compare_passes(of_three: LayerTensor, of_four: LayerTensor) -> BatchAxis | Unplaced:
+def _compare_passes(of_three: LayerTensor, of_four: LayerTensor) -> BatchAxis | NoBatchAxis:
     """Find a layer's batch axis from its outputs for the inputs (a, b, c) and (c, a, b, a)."""
     first = of_three.tensor
     second = of_four.tensor
     if first.ndim != second.ndim or not first.numel():
-        return Unplaced.MIXED
+        return NoBatchAxis.MIXED
     changed_axes = [axis for axis in range(first.ndim) if first.shape[axis] != second.shape[axis]]
     if not changed_axes:
-        return Unplaced.CONSTANT if _are_close(first, second) else Unplaced.MIXED
+        return NoBatchAxis.CONSTANT if _are_close(first, second) else NoBatchAxis.MIXED
     axis = changed_axes[0]
     grew_with_batch = first.shape[axis] * 4 == second.shape[axis] * 3
     if len(changed_axes) > 1 or axis not in of_three.non_feature_axes() or not grew_with_batch:
-        return Unplaced.MIXED
+        return NoBatchAxis.MIXED
 
     if first.shape[axis] > 3:
         for folding in (BatchAxis(axis, folded=True), BatchAxis(axis, folded=True, steps_first=True)):
             if _are_close(to_batch_first(of_three, folding, 3)[_SECOND_ORDER], to_batch_first(of_four, folding, 4)):
                 return folding
-        return Unplaced.MIXED
+        return NoBatchAxis.MIXED
 
     first_rows = to_batch_first(of_three, BatchAxis(axis), 3)
     second_rows = to_batch_first(of_four, BatchAxis(axis), 4)
     if _are_close(first_rows[_SECOND_ORDER], second_rows):
         return BatchAxis(axis)
     only_reordered = all(any(_are_close(row, other) for other in first_rows) for row in second_rows)
-    return Unplaced.MIXED if only_reordered else BatchAxis(axis, unstable=True)
+    return NoBatchAxis.MIXED if only_reordered else BatchAxis(axis, unstable=True)
 
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
@@ -220,7 +220,7 @@ def _largest_magnitude(x: Tensor) -> Tensor:
     return torch.maximum(x.amax(), -x.amin())  # abs() would make a copy.
 
 
-def _check_declared_axis(name: str, output: LayerTensor, layout: BatchAxis | Unplaced) -> None:
+def _check_declared_axis(name: str, output: LayerTensor, layout: BatchAxis | NoBatchAxis) -> None:
     """Raise an error if a module's `batch_first` contradicts the axis on which it really got the batch."""
     if isinstance(layout, BatchAxis) and layout.unstable and output.batch_axis not in (None, layout.axis):
         raise NncovError(

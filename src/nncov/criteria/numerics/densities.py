@@ -110,7 +110,7 @@ class ClassDensity:
         return torch.cat(parts) + normaliser
 
 
-class Densities:
+class ClassDensities:
     """Holds a `ClassDensity` for each class of the reference traces."""
 
     def __init__(self, traces: Tensor, classes: Tensor) -> None:

@@ -19,7 +19,7 @@ DIRECT_PARTNERS = 4
 SCAN_CHUNK_VALUES = 2**21
 
 
-def obligations_met(rule: ObligationRule, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+def find_met_obligations(rule: ObligationRule, conditions: np.ndarray, decisions: np.ndarray) -> np.ndarray:
     """Return (conditions, decisions) booleans: the obligations that some pair of the inputs meets."""
     if len(conditions) < 2:
         return np.zeros((conditions.shape[1], decisions.shape[1]), bool)
@@ -35,7 +35,7 @@ def find_witness(
     """Return the earliest two rows that meet the obligation of `neuron` and the one column of `decision`, or None."""
 
     def is_met_up_to(row: int) -> bool:
-        return bool(obligations_met(rule, conditions[: row + 1], decision[: row + 1])[neuron, 0])
+        return bool(find_met_obligations(rule, conditions[: row + 1], decision[: row + 1])[neuron, 0])
 
     # The shortest run of inputs that meets the obligation ends with the second input of a witness.
     second = bisect.bisect_left(range(len(conditions)), True, key=is_met_up_to)

@@ -94,7 +94,7 @@ def statistics_to_state(layers: Mapping[str, NeuronStatistics]) -> dict[str, dic
     }
 
 
-def statistics_from(state: Mapping[str, Mapping[str, Any]]) -> dict[str, NeuronStatistics]:
+def statistics_from_state(state: Mapping[str, Mapping[str, Any]]) -> dict[str, NeuronStatistics]:
     """Read what `statistics_to_state` returned."""
     return {
         name: NeuronStatistics(layer["count"], layer["lo"], layer["hi"], layer["mean"], layer["squares"])

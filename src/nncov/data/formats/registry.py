@@ -15,14 +15,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nncov.data import idx
-from nncov.data.formats import delimited, json_lines, npy, parquet, plain_text
+from nncov.data.formats import delimited, idx, json_lines, npy, parquet, plain_text
 from nncov.data.stored_array import ArrayFile
-from nncov.data.table import Sheet, frame_sheet
+from nncov.data.table import DataTable
 
-__all__ = ["ARRAY_FORMATS", "TABLE_FORMATS", "Sheet", "find_array_format", "frame_sheet", "list_formats", "read_sheet"]
-
-TableReader = Callable[[Path, list[str]], Sheet]
+TableReader = Callable[[Path, list[str]], DataTable]
 """Reads a file. The second argument has the column names that the user gave, which may help to find the header."""
 
 TABLE_FORMATS: dict[str, TableReader] = {
@@ -56,7 +53,7 @@ ARRAY_FORMATS = (
 )
 
 
-def read_sheet(path: Path, wanted: list[str]) -> Sheet:
+def read_table_file(path: Path, wanted: list[str]) -> DataTable:
     """Read a table in the format that its suffix names, or as delimited text if the suffix is unknown.
 
     `wanted` has the column names that the user gave, which help to find the header.

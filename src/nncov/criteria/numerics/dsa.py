@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nncov.criteria.densities import rows_by_class
+from nncov.criteria.numerics.densities import rows_by_class
 from nncov.criteria.numerics.neighbours import NearestNeighbours
 from nncov.data.tensors import to_float64
 

@@ -14,7 +14,7 @@ from nncov.data.classes import Classes
 from nncov.data.labels import Labels, labels_from_array, labels_from_names
 from nncov.data.records import RESERVED_PREFIX, Records
 from nncov.data.source import ReadOptions, Source, chunks
-from nncov.data.table import LABEL_COLUMN_NAMES, TEXT_COLUMN_NAMES, Sheet, normalise_column_name
+from nncov.data.table import LABEL_COLUMN_NAMES, TEXT_COLUMN_NAMES, DataTable, normalise_column_name
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
 
 # Texts are sorted by length within a chunk, so a large chunk saves padding.
@@ -22,10 +22,10 @@ CHUNK_RECORDS = 512
 _SAMPLE_ROWS = 200
 
 
-class SheetSource(Source):
+class TableSource(Source):
     """This source gives the texts or rows of a table. `labels`, if given, replace those in the table."""
 
-    def __init__(self, table: Sheet, options: ReadOptions, labels: np.ndarray | None = None) -> None:
+    def __init__(self, table: DataTable, options: ReadOptions, labels: np.ndarray | None = None) -> None:
         super().__init__(table.name, len(table.lines))
         if not table.lines:
             raise NncovError(f"{table.name} has no rows of data. Give at least one input.")
@@ -52,10 +52,10 @@ class SheetSource(Source):
                 batch = Batch.of_records(self._records.take(kept_rows), torch.tensor(kept_rows))
                 yield self._labels.attach(batch, kept_rows)
 
-    def _find_incomplete_rows(self, table: Sheet, options: ReadOptions) -> set[int]:
+    def _find_incomplete_rows(self, table: DataTable, options: ReadOptions) -> set[int]:
         """Return the rows to skip because an input cell is empty, or raise an error if none may be skipped."""
         records = self._records
-        if options.takes_gaps and not records.is_text:
+        if options.takes_missing_values and not records.is_text:
             return set()
         incomplete = [row for row, values in enumerate(records.rows) if None in values]
         if not incomplete:
@@ -73,7 +73,7 @@ class SheetSource(Source):
         return set(incomplete)
 
 
-def _read_records(table: Sheet, label_column: str | None, options: ReadOptions) -> Records:
+def _read_records(table: DataTable, label_column: str | None, options: ReadOptions) -> Records:
     """Choose the input columns, and read them as texts or as typed values."""
     candidates = [name for name in table.columns if name != label_column and not name.startswith(RESERVED_PREFIX)]
     is_text = bool(options.text) or table.is_plain or (options.takes_text and not options.columns)
@@ -90,15 +90,15 @@ def _read_records(table: Sheet, label_column: str | None, options: ReadOptions) 
     if is_text:
         columns = [_read_texts(table, name) for name in names]
     else:
-        columns = [typed_column(table, name, may_mix=options.takes_gaps) for name in names]
+        columns = [typed_column(table, name, may_mix=options.takes_missing_values) for name in names]
     return Records(tuple(names), list(zip(*columns, strict=True)), is_text, label_column or "label")
 
 
-def _list_columns(table: Sheet) -> str:
+def _list_columns(table: DataTable) -> str:
     return format_list((name[:40] for name in table.columns), 30)
 
 
-def _find_column(table: Sheet, name: str, option_name: str) -> str:
+def _find_column(table: DataTable, name: str, option_name: str) -> str:
     """Return the one column that the user meant by `name` in the option `option_name`."""
     matches = table.match_columns(name)
     if len(matches) != 1:
@@ -107,7 +107,7 @@ def _find_column(table: Sheet, name: str, option_name: str) -> str:
     return matches[0]
 
 
-def _choose_label_column(table: Sheet, options: ReadOptions) -> str | None:
+def _choose_label_column(table: DataTable, options: ReadOptions) -> str | None:
     """Return the column that the user named, or else the one with a usual name for labels, if there is one."""
     if options.label is not None:
         if table.is_plain or options.label.lower() == "none":
@@ -124,7 +124,7 @@ def _choose_label_column(table: Sheet, options: ReadOptions) -> str | None:
     return matches[0] if matches else None
 
 
-def _choose_text_columns(table: Sheet, candidates: list[str], options: ReadOptions) -> list[str]:
+def _choose_text_columns(table: DataTable, candidates: list[str], options: ReadOptions) -> list[str]:
     """Return the columns that the user named, or the one with a usual name for text, or the only one with words."""
     if len(options.text) > 2:
         raise UsageError(f"{option('text')} takes one column, or two for pairs of texts.")
@@ -145,7 +145,7 @@ def _has_letters(cell: Any) -> bool:
     return isinstance(cell, str) and any(map(str.isalpha, cell))
 
 
-def _read_texts(table: Sheet, name: str) -> list[str | None]:
+def _read_texts(table: DataTable, name: str) -> list[str | None]:
     """Return a column as strings, with None for a blank cell."""
     cells = table.columns[name]
     row = next((row for row, cell in enumerate(cells) if isinstance(cell, list | dict)), None)
@@ -156,7 +156,7 @@ def _read_texts(table: Sheet, name: str) -> list[str | None]:
     return [None if cell is None or not str(cell).strip() else str(cell) for cell in cells]
 
 
-def _read_labels(table: Sheet, name: str, options: ReadOptions) -> Labels:
+def _read_labels(table: DataTable, name: str, options: ReadOptions) -> Labels:
     """Read a column of class names, class indices, truth values or regression targets."""
     cells = typed_column(table, name)
     if all(cell is None for cell in cells):
@@ -187,7 +187,7 @@ def _spell_label(cell: Any) -> str:
     return str(int(cell) if isinstance(cell, bool) else cell)
 
 
-def _check_model_knows_labels(table: Sheet, label_names: list[str], model_classes: Classes) -> None:
+def _check_model_knows_labels(table: DataTable, label_names: list[str], model_classes: Classes) -> None:
     """Raise an error at the first label that is neither a name nor an index of the model's classes."""
     for row, label in enumerate(label_names):
         if not label or model_classes.index(label) is not None:

@@ -21,7 +21,7 @@ from nncov.errors import NncovError, ResultWarning, format_count, format_list, o
 CHUNK_IMAGES = 64
 MAX_DEPTH = 32
 # A file with one of these names holds the labels of its folder.
-SHEETS = ("labels.csv", "labels.tsv", "metadata.csv")
+LABEL_FILE_NAMES = ("labels.csv", "labels.tsv", "metadata.csv")
 _SYSTEM_FOLDERS = ("__macosx", "__pycache__", "$recycle.bin", "#recycle", "system volume information")
 
 
@@ -39,7 +39,7 @@ class ImageFolderSource(Source):
             raise NncovError(f"{path} holds no images. For arrays, name the .npz, .npy or IDX file itself.")
         super().__init__(str(path), len(self.files))
         self._options = options
-        self._channels = options.colours
+        self._channels = options.channels
         self._first_image: tuple[str, tuple[int, ...]] | None = None
         """The file name and shape of the first image that was read. All others must have that shape."""
         self._labels = self._read_labels(path)
@@ -86,7 +86,7 @@ class ImageFolderSource(Source):
         """Take the labels from a label file if there is one, and else from the names of the sub-folders."""
         label_file = self._options.labels
         if label_file is None and path.is_dir():
-            label_file = next((file for file in sorted(path.iterdir()) if file.name.lower() in SHEETS), None)
+            label_file = next((file for file in sorted(path.iterdir()) if file.name.lower() in LABEL_FILE_NAMES), None)
         if label_file is not None:
             names_by_file = read_image_labels(label_file, self.files)
             names = [names_by_file.get(file, "") for file in self.files]
