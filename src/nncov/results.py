@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import singledispatch
 from typing import TYPE_CHECKING, Any
 
@@ -77,3 +78,23 @@ def to_json_value(value: Any) -> Any:
 def to_json_dict(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Convert a mapping to strict JSON, with text for its keys."""
     return {str(key): to_json_value(item) for key, item in values.items()}
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """This is one thing that nncov had to guess about a model or its data.
+
+    Attributes:
+        about: What was guessed, as a stable word such as "task", "output", "axis", "scaling", "class-order",
+            "header" or "weights".
+        message: One short sentence that says what was assumed.
+        option: The Python name of the option that overrides the guess.
+    """
+
+    about: str
+    message: str
+    option: str
+
+    def to_dict(self) -> dict[str, str]:
+        """Return the assumption as it appears under the JSON key `assumptions`."""
+        return {"about": self.about, "message": self.message, "option": self.option}

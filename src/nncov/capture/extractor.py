@@ -26,7 +26,7 @@ from nncov.models.loader import ModelLike, load_model
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import check_repeatable, depends_on_batch
 from nncov.models.runner import ModelRunner, OutOfMemory
-from nncov.results import warnings_from_json, warnings_to_json
+from nncov.results import Assumption, warnings_from_json, warnings_to_json
 from nncov.tasks.base import ModelOutput
 from nncov.tasks.registry import Undecided, create_task, infer_task
 
@@ -279,6 +279,10 @@ class ActivationExtractor:
             message = f"The outputs of {model.name} depend on the rest of the batch, so it ran one input at a time."
             warnings.append(ResultWarning("one-input-at-a-time", message))
         return list(dict.fromkeys(warnings))
+
+    def assumptions(self) -> list[Assumption]:
+        """Return everything that had to be guessed so far about the model and the data."""
+        return list(dict.fromkeys([*self.reader.assumptions, *self.runner.assumptions]))
 
     def notes(self) -> list[str]:
         """Return remarks on how the model had to be run, which do not affect the results."""

@@ -31,6 +31,7 @@ class SuiteReader:
         self.class_names: dict[int, str] = dict(known_classes.names) if known_classes else {}
         """The name of each class, from the user's list, the model, or else the data."""
         self.warnings = [ResultWarning.of(warning) for warning in self.model.warnings]
+        self.assumptions = list(self.model.assumptions)
 
     def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
         """Open the test or the reference ("train") data, with the labels and the limit that the user gave for it."""
@@ -83,8 +84,9 @@ class SuiteReader:
         )
 
     def collect_warnings(self, suite: Suite) -> None:
-        """Keep the warnings that came up while the suite was read."""
+        """Keep the warnings and assumptions that came up while the suite was read."""
         self.warnings += [ResultWarning.of(warning) for source in suite.sources for warning in source.warnings]
+        self.assumptions += [assumption for source in suite.sources for assumption in source.assumptions]
 
     def labels_are_usable(self, suite: Suite, classes: int | None) -> bool:
         """Return whether the suite's labels can be matched with a model's classes, and warn if not.

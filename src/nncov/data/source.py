@@ -11,6 +11,7 @@ from nncov.data.batch import Batch
 from nncov.data.classes import Classes
 from nncov.data.items import Arity
 from nncov.errors import ResultWarning
+from nncov.results import Assumption
 
 MIN_CHUNK_INPUTS = 4
 MAX_CHUNK_INPUTS = 256
@@ -60,6 +61,7 @@ class Source(ABC):
         self.estimate = length
         """The likely number of inputs, for progress bars."""
         self.warnings: list[ResultWarning] = []
+        self.assumptions: list[Assumption] = []
         self.columns: list[str] | None = None
         """The names of the input columns, for a table."""
         self.shuffled = False

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nncov.errors import NncovError, ResultWarning
+from nncov.results import Assumption
 
 MAX_CELLS = 2**26
 TEXT_COLUMN_NAMES = ("text", "sentence", "prompt", "review", "comment", "content", "input", "question", "message")
@@ -28,6 +29,7 @@ class DataTable:
     is_plain: bool = False
     """Whether this is a list of texts without a header. Its one column is called "text"."""
     warnings: list[str] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list, kw_only=True)
 
     def where(self, row: int) -> str:
         """Name the place of a row for a message, as in "test.csv, line 12"."""

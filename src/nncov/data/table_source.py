@@ -40,6 +40,7 @@ class TableSource(Source):
         self.guessed_classes = self._labels.guessed_classes
         self.columns = None if self._records.is_text else list(self._records.columns)
         self.warnings += map(ResultWarning.of, table.warnings)
+        self.assumptions += table.assumptions
         unlabelled = 0 if self._labels.values is None else int((self._labels.values < 0).sum())
         if unlabelled:
             message = f"{table.name} has {format_count(unlabelled, 'row')} without a label."

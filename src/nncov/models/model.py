@@ -8,6 +8,7 @@ from torch import nn
 
 from nncov.data.classes import Classes
 from nncov.models.encoders import Encoder, NumericEncoder
+from nncov.results import Assumption
 
 Resize = Callable[[Image.Image], Image.Image]
 
@@ -30,6 +31,7 @@ class Model:
     classes: Classes | None = None
     """The class names that came with the model."""
     warnings: tuple[str, ...] = ()
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What every result of this model has to say, such as that it is untrained."""
     movable: bool = False
     """Whether nncov built the module, so that it may move to the best device. The user's own stays where it is."""

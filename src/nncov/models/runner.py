@@ -27,6 +27,7 @@ from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters
 from nncov.models.outputs import outputs_agree
 from nncov.models.preprocessor import Preprocessor
 from nncov.models.wrappers import fingerprint, unwrap
+from nncov.results import Assumption
 
 T = TypeVar("T")
 
@@ -86,6 +87,7 @@ class ModelRunner:
         """The module that runs, without any DataParallel or torch.compile around it."""
         self.preprocessor = Preprocessor(model, _choose_device(model, options.device))
         self.warnings: list[ResultWarning] = []
+        self.assumptions: list[Assumption] = []
         """Warnings on the inputs seen so far."""
         self.max_batch_size: int | None = None
         """The size that batches were cut to when memory ran out, or None if it never did."""
