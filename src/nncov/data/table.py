@@ -30,6 +30,11 @@ class DataTable:
     """Whether this is a list of texts without a header. Its one column is called "text"."""
     warnings: list[str] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list, kw_only=True)
+    categories: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
+    """By column, the class names in the order that the file or the dtype gives them.
+
+    The cells of such a column are the names (a pandas category) or indices into them (a Hugging Face ClassLabel).
+    """
 
     def where(self, row: int) -> str:
         """Name the place of a row for a message, as in "test.csv, line 12"."""
@@ -53,7 +58,12 @@ def table_from_frame(frame: Any, name: str) -> DataTable:
     check_unique_names(names, name)
     cells = frame.astype(object).where(frame.notna(), None).to_numpy()
     columns = {column: list(map(_to_plain_value, values)) for column, values in zip(names, cells.T, strict=True)}
-    return DataTable(name, columns, list(range(1, len(frame) + 1)))
+    categories = {
+        column: [str(category) for category in dtype.categories]
+        for column, dtype in zip(names, frame.dtypes, strict=True)
+        if dtype.name == "category"
+    }
+    return DataTable(name, columns, list(range(1, len(frame) + 1)), categories=categories)
 
 
 def table_from_texts(texts: Iterable[str], name: str, lines: Iterable[int]) -> DataTable:
