@@ -5,9 +5,10 @@ from typing import Any
 from nncov.config.options import ModelOptions
 from nncov.config.specs import split_column_names
 from nncov.data.classes import read_classes
+from nncov.data.grid import list_lookup_assumptions
 from nncov.data.source import ReadOptions
 from nncov.data.suite import Shard, Suite, open_suite
-from nncov.data.table import normalise_column_name
+from nncov.data.table import TableOptions, normalise_column_name
 from nncov.errors import NncovError, ResultWarning, format_count, format_list, option
 from nncov.models.encoders import NumericEncoder
 from nncov.models.input_layout import forward_arity
@@ -25,13 +26,14 @@ class SuiteReader:
         """How many items of a tuple in the data can be inputs of the model. A further item is the label."""
         self.columns: list[str] | None = None
         """The input columns of the first table that was opened."""
-        self.classes = None if options.classes is None else read_classes(options.classes)
+        class_file_options = TableOptions.of(options, "classes")
+        self.classes = None if options.classes is None else read_classes(options.classes, class_file_options)
         """The user's list of classes."""
         known_classes = self.classes or self.model.classes
         self.class_names: dict[int, str] = dict(known_classes.names) if known_classes else {}
         """The name of each class, from the user's list, the model, or else the data."""
         self.warnings = [ResultWarning.of(warning) for warning in self.model.warnings]
-        self.assumptions = list(self.model.assumptions)
+        self.assumptions = [*self.model.assumptions, *list_lookup_assumptions(options.classes, class_file_options)]
 
     def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
         """Open the test or the reference ("train") data, with the labels and the limit that the user gave for it."""
@@ -79,6 +81,8 @@ class SuiteReader:
             label=self.options.label,
             text=split_column_names(self.options.text),
             columns=split_column_names(self.options.columns),
+            table=TableOptions.of(self.options, role),
+            pixel_range=self.options.pixel_range,
             takes_text=self.model.encoder.takes_text,
             takes_missing_values=self.model.encoder.takes_missing_values,
         )

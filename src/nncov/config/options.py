@@ -15,6 +15,7 @@ from nncov.config.value_types import (
     ModelSpec,
     Modules,
     Names,
+    NumberOrText,
     Numbers,
     Range,
     Specs,
@@ -72,7 +73,17 @@ class PreprocessingOptions(Options):
     encode: ModelSpec = declare(None, "Turn texts or a DataFrame into the model's inputs: file.py:function or hf:NAME.")
 
 
-class DataOptions(Options):
+class FileLayoutOptions(Options):
+    """Says how a file of the user's is laid out, where that is not to be worked out from the file."""
+
+    heading = "Data"
+    encoding: Text | None = declare(None, "The encoding of text files that are not in UTF-8, such as cp1251.")
+    separator: Text | None = declare(None, "The character between a table's cells, or 'tab'.", metavar="CHARACTER")
+    header: NumberOrText = declare(None, "The line of a table's header, from 1, or 'none'.", metavar="LINE")
+    sheet: Text | None = declare(None, "The sheet to read from a workbook that has several.")
+
+
+class DataOptions(FileLayoutOptions):
     """Says how data is read."""
 
     heading = "Data"
@@ -88,6 +99,7 @@ class DataOptions(Options):
     limit: Integer | None = declare(None, "Use only this many inputs from the start of the suite.", needs=["test"])
     train_limit: Integer | None = declare(None, "Use only this many training inputs.", needs=["train"])
     channels: Text | None = declare(None, "Where arrays have their channels, if that is unclear.", metavar="first|last")
+    pixel_range: Range | None = declare(None, "The values of black and white in 16-bit, 32-bit and float images.")
     skip_unreadable: Switch = declare(False, "Name unreadable images and rows with empty cells, and go on.")
 
 

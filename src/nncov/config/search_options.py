@@ -82,6 +82,6 @@ class ReplayOptions(ModelArgument, OracleOptions, ModelOptions, JsonOptions):
         | TEST_DATA_OPTIONS
         | TRAIN_DATA_OPTIONS
         | TABLE_OPTIONS
-        | {"classes", "skip_unreadable", "samples"}
+        | {"classes", "skip_unreadable", "samples", "encoding", "separator", "header", "sheet", "pixel_range"}
     )
     folder: Folder = declare(REQUIRED, "The folder that fuzz or attack wrote.", argument=True)

@@ -8,6 +8,7 @@ from nncov.config.options import (
     CriteriaOptions,
     DataOptions,
     DeviceOptions,
+    FileLayoutOptions,
     HtmlOptions,
     JsonOptions,
     ModelArgument,
@@ -105,12 +106,12 @@ class AuditOptions(ModelArgument, ModelOptions, ReferenceOptions, CriteriaOption
     out: Folder | None = declare(None, "A folder for the report and the tables.")
 
 
-class CorrelateOptions(SeedOptions, HtmlOptions):
+class CorrelateOptions(FileLayoutOptions, SeedOptions, HtmlOptions):
     """Holds the options of `correlate`."""
 
     table: FileOrObject = declare(
         REQUIRED,
-        "A CSV, TSV, JSON Lines or Parquet file, or in Python a DataFrame or a list of dicts.",
+        "A CSV, TSV, Excel, JSON Lines or Parquet file, or in Python a DataFrame or a list of dicts.",
         argument=True,
         metavar="TABLE",
     )

@@ -47,7 +47,9 @@ def open_array_file(path: Path, array_format: ArrayFormat, options: ReadOptions)
     if label_file is None and array_format.find_label_file is not None:
         label_file = array_format.find_label_file(path)
     if label_file is not None:
-        return ArraySource(str(path), file.inputs, read_label_array(label_file), options, str(label_file))
+        return ArraySource(
+            str(path), file.inputs, read_label_array(label_file, options.table), options, str(label_file)
+        )
     if file.labels is not None:
         return ArraySource(str(path), file.inputs, file.labels.load_labels(), options, file.labels.name)
     source = ArraySource(str(path), file.inputs, None, options)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nncov.data.cells import parse_integer
+from nncov.data.formats.excel import is_workbook
 from nncov.data.grid import SEPARATORS, read_lookup_rows
-from nncov.data.table import normalise_column_name
+from nncov.data.table import TableOptions, normalise_column_name
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import PathLike, read_text
 
@@ -52,21 +53,24 @@ class Classes:
         return None if index == _AMBIGUOUS else index
 
 
-def read_classes(source: ClassesLike) -> Classes:
+def read_classes(source: ClassesLike, options: TableOptions | None = None) -> Classes:
     """Read classes from a list, a dict, or a file with JSON, a table, or one name on each line."""
     if not isinstance(source, str | Path):
         return _classes_from_values(source, "classes")
     path = Path(source)
-    text = read_text(path)
+    options = options or TableOptions()
+    if is_workbook(path):
+        return _classes_from_table(read_lookup_rows(path, options), path)
+    text = read_text(path, options.encoding)
     if path.suffix.lower() == ".json":
         try:
             return _classes_from_values(json.loads(text), str(path))
         except (ValueError, RecursionError) as error:
             raise NncovError(f"{path} is not valid JSON: {describe_error(error)}. Fix it.") from error
     if path.suffix.lower() in (".csv", ".tsv"):
-        return _classes_from_table(read_lookup_rows(text, path), path)
+        return _classes_from_table(read_lookup_rows(path, options), path)
     if _may_have_index_column(text):
-        rows = read_lookup_rows(text, path)
+        rows = read_lookup_rows(path, options)
         if _find_integer_columns(rows.values()):
             return _classes_from_table(rows, path)
     return _classes_from_lines(text, path)

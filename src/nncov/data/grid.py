@@ -1,4 +1,4 @@
-"""Split delimited text into a grid of cells. Data, label files, class files and `correlate` all use this.
+"""Read delimited text or a workbook as a grid of cells. Data, label files, class files and `correlate` use this.
 
 pandas splits the text, and is told to convert nothing. It would otherwise read the text "NA" as a gap, round long
 numbers, rename repeated columns, and turn the first cells of a row that is too long into an index.
@@ -8,19 +8,27 @@ import csv
 import io
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nncov.data.table import MAX_CELLS, normalise_column_name
+from nncov.data.formats.excel import is_workbook, read_sheet
+from nncov.data.table import MAX_CELLS, TableOptions, normalise_column_name
 from nncov.errors import NncovError
+from nncov.io.files import read_text_and_guess
+from nncov.results import Assumption
 
 MAX_COLUMNS = 100_000
 # Of two separators that fit equally well, the earlier is taken.
 SEPARATORS = "\t;,|"
 
+# The rows of a file with one column are split at this control character, which is to say not at all.
+_NO_SEPARATOR = "\x1f"
+_SEPARATOR_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _SAMPLE_CHARACTERS = 100_000
 _QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 
@@ -34,6 +42,9 @@ class Grid:
     separator: str
     widths: dict[int, int]
     """The number of cells that were written in the row on each line. Shorter rows are filled up with ""."""
+    lines_after_gaps: frozenset[int]
+    """The lines whose row follows an empty one."""
+    assumptions: tuple[Assumption, ...] = ()
 
 
 class _RowExtent(NamedTuple):
@@ -47,16 +58,57 @@ class _RowExtent(NamedTuple):
     has_valid_quotes: bool
 
 
-def read_grid(text: str, path: Path, known_names: set[str] | None = None) -> Grid:
-    """Split the text of `path` into cells.
+def read_text_with_assumptions(path: Path, encoding: str | None) -> tuple[str, list[Assumption]]:
+    """Return the text of a file, and an assumption if its encoding had to be guessed."""
+    text, guess = read_text_and_guess(path, encoding)
+    return text, [] if guess is None else [Assumption("encoding", guess, "encoding")]
+
+
+def read_grid(path: Path, options: TableOptions, known_names: Collection[str] = ()) -> Grid:
+    """Split a file into cells.
 
     If the first line is one of the normalised `known_names`, there is one column, and commas belong to its texts.
     """
-    separator, text = _find_separator(text)
-    first_line = text.lstrip().partition("\n")[0]
-    if known_names and normalise_column_name(first_line) in known_names and separator not in first_line:
-        separator = "\t"
-    quoted = separator != "\t" or _is_quoted_tsv(text)
+    if is_workbook(path):
+        return _read_workbook(path, options)
+    text, assumptions = read_text_with_assumptions(path, options.encoding)
+    stated = re.match(r'"?sep=([\t -!#-~])"?\n', text)
+    if stated:
+        # Excel's "sep=;" line stays as an empty one, so that the others keep their numbers.
+        text = text[stated.end() - 1 :]
+    separator = options.separator
+    if separator is None and stated:
+        separator = stated[1]
+    if separator is None:
+        separator = _guess_separator(text, known_names)
+        usual_separator = _SEPARATOR_BY_SUFFIX.get(path.suffix.lower(), ",")
+        if separator not in (usual_separator, _NO_SEPARATOR):
+            assumptions.append(Assumption("separator", f"The cells of {path} end at {separator!r}.", "separator"))
+    return replace(_split_text(text, path, separator), assumptions=tuple(assumptions))
+
+
+def _read_workbook(path: Path, options: TableOptions) -> Grid:
+    """Make a grid of a sheet. Its table may start in any row and column."""
+    frame, assumptions = read_sheet(path, options)
+    cells = frame.map(_clean_cell).astype(object)
+    is_filled = cells.to_numpy() != ""
+    if not is_filled.any():
+        raise NncovError(f"{path} has no rows. Check the path.")
+    filled_columns = np.flatnonzero(is_filled.any(axis=0))
+    cells = cells.iloc[is_filled.any(axis=1), filled_columns[0] : filled_columns[-1] + 1]
+    cells.columns = range(cells.shape[1])
+    lines = cells.index.tolist()
+    lines_after_gaps = frozenset(line for previous, line in pairwise(lines) if line > previous + 1)
+    return Grid(cells, "\t", dict.fromkeys(lines, cells.shape[1]), lines_after_gaps, tuple(assumptions))
+
+
+def _split_text(text: str, path: Path, separator: str) -> Grid:
+    """Make a grid of delimited text."""
+    if separator == _NO_SEPARATOR:
+        # A CSV writer closes every quote. In a list that was typed, a quote mark is part of the text.
+        quoted = all(row.has_valid_quotes for row in _locate_rows(text, separator, quoted=True))
+    else:
+        quoted = separator != "\t" or _is_quoted_tsv(text)
     extents = [row for row in _locate_rows(text, separator, quoted) if row.filled_width]
     misquoted = next((row for row in extents if not row.has_valid_quotes), None)
     if misquoted is not None:
@@ -71,12 +123,15 @@ def read_grid(text: str, path: Path, known_names: set[str] | None = None) -> Gri
     cells = _split_cells(text, extents, width, separator, quoted) if extents else None
     if cells is None or cells.empty:
         raise NncovError(f"{path} has no rows. Check the path.")
-    return Grid(cells, separator, {row.first_line: min(row.width, width) for row in extents})
+    widths = {row.first_line: min(row.width, width) for row in extents}
+    after_gaps = (row.first_line for previous, row in pairwise(extents) if row.first_line > previous.last_line + 1)
+    return Grid(cells, separator, widths, frozenset(after_gaps))
 
 
-def read_lookup_rows(text: str, path: Path) -> dict[int, list[str]]:
+def read_lookup_rows(path: Path, options: TableOptions) -> dict[int, list[str]]:
     """Return the rows of a label file or a class file by line number, without comments and empty columns."""
-    cells = read_grid(text, path).cells
+    # The user's separator is that of the data, which a file of labels need not share.
+    cells = read_grid(path, replace(options, separator=None)).cells
     cells = cells[[not cell.startswith("# ") for cell in cells[0]]]
     if cells.empty:
         raise NncovError(f"{path} has no rows. Check the path.")
@@ -88,6 +143,13 @@ def read_lookup_rows(text: str, path: Path) -> dict[int, list[str]]:
             raise NncovError(f"{path}, line {line} has a cell that runs over several lines. Check its quote marks.")
         row[:] = [cell.replace("\n", " ") for cell in row]
     return rows
+
+
+def list_lookup_assumptions(path: Any, options: TableOptions) -> list[Assumption]:
+    """Return what is assumed about the encoding of labels or classes, if they are given as a text file."""
+    if not isinstance(path, str | Path) or Path(path).suffix.lower() not in (*_SEPARATOR_BY_SUFFIX, ".json"):
+        return []
+    return read_text_with_assumptions(Path(path), options.encoding)[1]
 
 
 def _split_cells(text: str, extents: list[_RowExtent], width: int, separator: str, quoted: bool) -> Any:
@@ -145,18 +207,22 @@ def _locate_rows(text: str, separator: str, quoted: bool) -> list[_RowExtent]:
     return extents
 
 
-def _find_separator(text: str) -> tuple[str, str]:
-    """Return the separator that gives most rows one width, and the text without Excel's "sep=;" line."""
-    stated = re.match(r'"?sep=([\t -!#-~])"?\n', text)
-    if stated:
-        # The line stays as an empty one, so that the others keep their numbers.
-        return stated[1], text[stated.end() - 1 :]
-
-    def count_equal_rows(separator: str) -> int:
-        rows = _locate_rows(text[:_SAMPLE_CHARACTERS], separator, quoted=separator != "\t")
-        return max(Counter(row.width for row in rows if row.width > 1).values(), default=0)
-
-    return max(SEPARATORS, key=count_equal_rows), text
+def _guess_separator(text: str, known_names: Collection[str]) -> str:
+    """Return the separator that gives most rows one width, or `_NO_SEPARATOR` if the text is one column."""
+    sample = text[:_SAMPLE_CHARACTERS]
+    if len(sample) < len(text) and sample.count('"') % 2:
+        sample = sample[: sample.rindex('"')]  # The last quoted cell was cut off.
+    first_line = sample.lstrip().partition("\n")[0]
+    is_lone_title = normalise_column_name(first_line) in known_names
+    equal_rows = {}
+    for separator in SEPARATORS:
+        quoted = separator != "\t" or _is_quoted_tsv(sample)
+        rows = [row for row in _locate_rows(sample, separator, quoted) if row.filled_width]
+        count = max(Counter(row.width for row in rows if row.width > 1).values(), default=0)
+        # Where the first row is whole, the separator has to split most others, or it is just punctuation.
+        if count and (rows[0].width > 1 or (2 * count >= len(rows) and not is_lone_title)):
+            equal_rows[separator] = count
+    return max(equal_rows, key=equal_rows.__getitem__, default=_NO_SEPARATOR)
 
 
 def _is_quoted_tsv(text: str) -> bool:
@@ -165,14 +231,15 @@ def _is_quoted_tsv(text: str) -> bool:
         return False
     if all(re.fullmatch(_QUOTED_CELL, cell.strip()) for cell in re.split(r"[\t\n]", text) if '"' in cell):
         return True
-    # Lines of unequal width may be cells with line breaks, if reading them so makes the rows equal.
+    # Lines of unequal width may be cells with line breaks or tabs, if reading them so makes the rows equal.
     line_widths = {line.count("\t") for line in text.split("\n") if line.strip()}
-    all_rows = _locate_rows(text, "\t", quoted=True)
-    rows = [row for row in all_rows if row.filled_width]
-    quotes_hide_tabs = sum(row.width - 1 for row in all_rows) < text.count("\t")
+    rows = [row for row in _locate_rows(text, "\t", quoted=True) if row.filled_width]
+    # A cell with both a tab and a line break is more likely several rows between two stray quote marks.
+    quoted_cells = re.findall(rf"(?<![^\t\n]) *{_QUOTED_CELL}", text)
+    quotes_hide_rows = any("\t" in cell and "\n" in cell for cell in quoted_cells)
     return (
         len(line_widths) > 1
         and len({row.width for row in rows}) == 1
         and all(row.has_valid_quotes for row in rows)
-        and not quotes_hide_tabs
+        and not quotes_hide_rows
     )

@@ -9,9 +9,9 @@ import numpy as np
 from nncov.data.formats.registry import find_array_format
 from nncov.data.grid import read_lookup_rows
 from nncov.data.images import is_image_name
-from nncov.data.table import LABEL_COLUMN_NAMES, normalise_column_name
+from nncov.data.table import LABEL_COLUMN_NAMES, TableOptions, normalise_column_name
 from nncov.errors import NncovError, format_list
-from nncov.io.files import first_bytes, read_text
+from nncov.io.files import first_bytes
 
 _IMAGE_LABEL_NAMES = (*LABEL_COLUMN_NAMES, "category", "classname", "classid", "labelid")
 _FILE_COLUMN_NAMES = ("file", "filename", "path", "filepath", "image", "imagename", "imageid", "img", "id", "name")
@@ -19,12 +19,12 @@ _HEADER_CANDIDATES = 20
 _SAMPLE_ROWS = 1000
 
 
-def read_label_array(path: Path) -> np.ndarray:
+def read_label_array(path: Path, options: TableOptions) -> np.ndarray:
     """Read one label for each input, in order, from an array file or from a column of delimited text."""
     array_format = find_array_format(first_bytes(path))
     if array_format is not None and array_format.find_label_file is not None:
         return array_format.read(path, "test").inputs.load_labels()
-    rows = list(read_lookup_rows(read_text(path), path).values())
+    rows = list(read_lookup_rows(path, options).values())
     for header_row, header in enumerate(rows[:_HEADER_CANDIDATES]):
         for column, name in enumerate(header):
             if normalise_column_name(name) in LABEL_COLUMN_NAMES:
@@ -34,9 +34,9 @@ def read_label_array(path: Path) -> np.ndarray:
     return np.array([row[0] for row in rows], dtype=str)
 
 
-def read_image_labels(path: Path, image_files: Sequence[str]) -> dict[str, str]:
+def read_image_labels(path: Path, image_files: Sequence[str], options: TableOptions) -> dict[str, str]:
     """Read a table of file names and labels, and return the label of each of `image_files` that it lists."""
-    rows = read_lookup_rows(read_text(path), path)
+    rows = read_lookup_rows(path, options)
     first_row = next(iter(rows.values()))
     header_line = next((line for line in list(rows)[:_HEADER_CANDIDATES] if _is_header(rows[line])), None)
     names = [""] * len(first_row)

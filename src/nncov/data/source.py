@@ -10,6 +10,7 @@ from PIL import Image
 from nncov.data.batch import Batch
 from nncov.data.classes import Classes
 from nncov.data.items import Arity
+from nncov.data.table import TableOptions
 from nncov.errors import ResultWarning
 from nncov.results import Assumption
 
@@ -45,6 +46,10 @@ class ReadOptions:
     """The names of a table's text columns."""
     columns: Sequence[str] = ()
     """The names of a table's input columns."""
+    table: TableOptions = field(default_factory=TableOptions)
+    """How the user's text files and workbooks are laid out."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and white in images with more than 8 bits."""
     takes_text: bool = False
     """Whether the model has a tokenizer."""
     takes_missing_values: bool = False

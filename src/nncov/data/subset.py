@@ -14,6 +14,7 @@ from nncov.data.batch import content_hashes
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
+from nncov.data.table import NUL_SYMBOL, SUBSET_COLUMN
 from nncov.errors import NncovError, UsageError
 from nncov.io.files import atomic_file, atomic_folder, check_writable, write_text
 from nncov.io.spreadsheet import format_csv
@@ -63,7 +64,7 @@ def write_subset(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
 def _is_subset(path: Path) -> bool:
     """Tell whether nncov wrote this file as a subset, so that it may be replaced."""
     if path.suffix.lower() in _TABLE_SUFFIXES:
-        return b"nncov_source" in path.read_bytes().partition(b"\n")[0]
+        return SUBSET_COLUMN.encode() in path.read_bytes().partition(b"\n")[0]
     try:
         with zipfile.ZipFile(path) as archive:
             return "source.npy" in archive.namelist()
@@ -121,7 +122,13 @@ def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
         write_text(path, json_lines(rows))
     else:
         separator = "," if path.suffix.lower() == ".csv" else "\t"
+        rows = [{column: _replace_nul(cell) for column, cell in row.items()} for row in rows]
         write_text(path, format_csv(rows, separator, exact=True))
+
+
+def _replace_nul(cell: Any) -> Any:
+    """Write each NUL of a text as its symbol. The reader of delimited text undoes this for a subset."""
+    return cell.replace("\0", NUL_SYMBOL) if isinstance(cell, str) else cell
 
 
 def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:

@@ -15,6 +15,7 @@ from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, finding
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.formats.python import open_python_data
 from nncov.data.formats.registry import TABLE_FORMATS, find_array_format, list_formats, read_table_file
+from nncov.data.grid import list_lookup_assumptions
 from nncov.data.images import is_image_name
 from nncov.data.label_files import read_label_array
 from nncov.data.source import ReadOptions, Source
@@ -105,6 +106,8 @@ def open_suite(
         open_source(data_set, replace(options, labels=label_file))
         for data_set, label_file in zip(data_sets, label_files, strict=True)
     ]
+    for source, label_file in zip(sources, label_files, strict=True):
+        source.assumptions += list_lookup_assumptions(label_file, options.table)
     return Suite(sources, limit, parsed_shard)
 
 
@@ -149,8 +152,9 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
     start = first_bytes(path)
     if path.suffix.lower() in TABLE_FORMATS:
         named_columns = [name for name in (options.label, *options.text, *options.columns) if name]
-        table = read_table_file(path, named_columns)
-        return TableSource(table, options, None if options.labels is None else read_label_array(options.labels))
+        table = read_table_file(path, named_columns, options.table)
+        labels = None if options.labels is None else read_label_array(options.labels, options.table)
+        return TableSource(table, options, labels)
     array_format = find_array_format(start)
     if array_format is not None:
         return open_array_file(path, array_format, options)

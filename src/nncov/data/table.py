@@ -7,12 +7,37 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nncov.errors import NncovError, ResultWarning
+from nncov.errors import NncovError, ResultWarning, UsageError, option
 from nncov.results import Assumption
 
 MAX_CELLS = 2**26
 TEXT_COLUMN_NAMES = ("text", "sentence", "prompt", "review", "comment", "content", "input", "question", "message")
 LABEL_COLUMN_NAMES = ("label", "labels", "class", "target", "y")
+# A subset that nncov wrote has this column. In CSV it has the symbol for each NUL, which no CSV reader takes.
+SUBSET_COLUMN = "nncov_source"
+NUL_SYMBOL = "\N{SYMBOL FOR NULL}"
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """These are the user's choices about how a file is laid out. Whatever is None is worked out from the file."""
+
+    encoding: str | None = None
+    """The encoding of a text file that is not in UTF-8."""
+    separator: str | None = None
+    header: int | None = None
+    """The line of the header, counted from 1, or 0 if there is none."""
+    sheet: str | None = None
+    default_sheet: str = "data"
+    """The sheet to read if a workbook has several and the user named none."""
+
+    @classmethod
+    def of(cls, options: Any, default_sheet: str = "data") -> "TableOptions":
+        """Take the choices from the options of a command, and check them."""
+        separator = {"tab": "\t", "\\t": "\t"}.get(options.separator, options.separator)
+        if separator is not None and not re.fullmatch(r"[\t!#-/:-@\[-`{-~]", separator):
+            raise UsageError(f"{option('separator')} takes one punctuation mark or 'tab', not '{separator}'.")
+        return cls(options.encoding, separator, _parse_header(options.header), options.sheet, default_sheet)
 
 
 @dataclass
@@ -81,6 +106,21 @@ def check_unique_names(names: Sequence[str], table_name: str) -> None:
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise NncovError(f"{table_name} has two columns called '{repeated[0]}'. Rename one.")
+
+
+def _parse_header(header: Any) -> int | None:
+    """Convert the value of the option `header` to a line number, with 0 for no header."""
+    if header is None:
+        return None
+    text = str(header).lower()
+    if text in ("none", "false"):
+        return 0
+    if text == "true":
+        return 1
+    # The number 0 is refused, because it means the first line to pandas.
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise UsageError(f"{option('header')} takes the header's line, counted from 1, or 'none', not '{header}'.")
+    return int(text)
 
 
 def _to_plain_value(value: Any) -> Any:

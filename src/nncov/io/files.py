@@ -1,5 +1,6 @@
 """Reads the files that users name, and writes files so that half of one is never left behind."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -8,14 +9,35 @@ from pathlib import Path
 
 import xxhash
 
-from nncov.errors import NncovError, UsageError, describe_error
+from nncov.errors import NncovError, UsageError, describe_error, option
 from nncov.io.scratch import scratch_beside
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 2**28
-# With more candidates than these, short Windows-1252 files are misread.
-_TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# The mark of UTF-32 starts with that of UTF-16, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_WORD_WITH_HIGH_BYTE = re.compile(rb"(?<![A-Za-z\x80-\xff])[A-Za-z]*[\x80-\xff][A-Za-z\x80-\xff]*")
+# This is a byte that Windows-1252 has for neither ASCII nor common punctuation, such as quote marks and the euro.
+_HIGH_BYTE = rb"[^\x00-\x80\x84\x85\x91-\x97\xa0\xab\xb0\xbb]"
+# Western languages put an accent here and there among plain letters. Other alphabets do not.
+_FOREIGN_PATTERNS = (
+    # Cyrillic, Greek, Arabic and Chinese give words without a plain letter, or long runs of accents.
+    rb"^(?=[\x80-\xff]+$).*?" + _HIGH_BYTE + rb"{2}",
+    _HIGH_BYTE + rb"{6}",
+    # Japanese, Polish and the encodings of DOS and old Macs give symbols and rare capitals inside words.
+    rb"[\x82\x83\x86-\x8b\x98\xa4-\xa8\xac\xaf\xb3\xb8\xb9\xbc\xbe].",
+    rb"[a-z]([\x8a\x8c\x8e\x9f\xb9]|\xbf[a-z])",
+    # This is UTF-8, in a file with a stray byte elsewhere.
+    rb"\xc3[\x80-\xbf]|\xe2\x80",
+)
+_FOREIGN_BYTES = re.compile(b"|".join(_FOREIGN_PATTERNS))
+_MAX_FOREIGN_SHARE = 0.2
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -41,40 +63,77 @@ def first_bytes(path: Path, count: int = 16) -> bytes:
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Return the text of a file, with a newline for every kind of line end.
 
-    Without an `encoding`, the file may be in UTF-8, UTF-16 or Windows-1252.
+    The file may be in UTF-8 or UTF-16. Any other is in `encoding` or, without one, in Windows-1252.
     """
+    return read_text_and_guess(path, encoding)[0]
+
+
+def read_text_and_guess(path: Path, encoding: str | None = None) -> tuple[str, str | None]:
+    """Return what `read_text` does and, if the encoding had to be guessed, a sentence that states the guess."""
     start = first_bytes(path)
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise NncovError(f"{path} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a text file. Split it.")
     if start.startswith(_WORKBOOK_SIGNATURES):
-        raise NncovError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
-    text = _decode(path.read_bytes(), encoding)
-    if text is None:
-        raise NncovError(f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save it as UTF-8.")
+        raise NncovError(f"{path} is a workbook or an archive. Save the sheet as CSV, or under a name ending in .xlsx.")
+    data = path.read_bytes()
+    guess = None
+    known_encoding = _recognise_encoding(data, encoding)
+    if known_encoding is None:
+        text, guess = _decode_as_western(data, path)
+    else:
+        try:
+            text = data.decode(known_encoding)
+        except UnicodeError:
+            raise NncovError(
+                f"{path} is not text in {known_encoding}. Name its encoding with {option('encoding')}, "
+                "or save it as UTF-8."
+            ) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NncovError(f"{path} is not text: line {line} holds a NUL byte. Remove it, or check the path.")
     # Some Windows programs end a file with Ctrl-Z.
-    return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a")
+    return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a"), guess
 
 
-def _decode(data: bytes, encoding: str | None) -> str | None:
-    """Convert bytes to text, or return None if they are not in `encoding` or in any of the usual encodings."""
-    if encoding is None and b"\0" in data[:2]:  # This is UTF-16 without a byte order mark.
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # Valid UTF-8 is never guessed at, because the guess can prefer "aÂ°" in Windows-1252 to "a°".
+def _recognise_encoding(data: bytes, user_encoding: str | None) -> str | None:
+    """Return the encoding that the bytes show, or else the user's.
+
+    The bytes come first, because one option serves all the files of a call, and some of those may be in UTF-8.
+    """
+    if user_encoding is not None:
+        try:
+            "a".encode(user_encoding)
+        except (LookupError, ValueError):
+            raise UsageError(f"Unknown encoding '{user_encoding}'. Give a name such as utf-8 or cp1252.") from None
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    if b"\0" in data[:2]:
+        return user_encoding or ("utf-16-be" if data[0] == 0 else "utf-16-le")
+    if data.isascii():  # Some encodings, such as ISO-2022-JP, have only such bytes.
+        return user_encoding or "utf-8"
     try:
-        return data.decode(encoding or "utf-8")
-    except LookupError:
-        raise UsageError(f"Unknown encoding '{encoding}'. Give a name such as utf-8 or cp1252.") from None
+        data.decode("utf-8")
     except UnicodeError:
-        if encoding is not None:
-            return None
+        return user_encoding
+    return "utf-8"
+
+
+def _decode_as_western(data: bytes, path: Path) -> tuple[str, str]:
+    """Decode bytes as Windows-1252, or raise an error if that gives words that no Western language has."""
     from charset_normalizer import from_bytes
 
     # The default threshold rejects short files that are full of symbols, such as "€5;ü", as implausible text.
-    match = from_bytes(data, cp_isolation=_TEXT_ENCODINGS, threshold=float("inf")).best()
-    return None if match is None else str(match)
+    match = from_bytes(data, cp_isolation=["cp1252"], threshold=float("inf")).best()
+    words = _WORD_WITH_HIGH_BYTE.findall(data)
+    foreign_words = [word for word in words if _FOREIGN_BYTES.search(word)]
+    example = b"".join((foreign_words or words)[:1]).decode("cp1252", "replace")[:30]
+    if match is None or len(foreign_words) > _MAX_FOREIGN_SHARE * len(words):
+        raise NncovError(
+            f"{path} is not text in UTF-8 or UTF-16, and Windows-1252 would give words such as '{example}'. "
+            f"Save it as UTF-8, or name its encoding, as in {option('encoding', 'cp1251')}."
+        )
+    return str(match), f"{path} is in Windows-1252, which gives '{example}'."
 
 
 def file_hash(path: Path) -> str:

@@ -45,6 +45,8 @@ class Origin:
         }
         if extractor.reader.columns:
             settings["columns"] = extractor.reader.columns
+        if extractor.options.pixel_range:
+            settings["pixel_range"] = list(extractor.options.pixel_range)
         return cls(model.name, extractor.runner.fingerprint(), settings)
 
     @property

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from nncov.data.batch import Batch
-from nncov.data.images import UnreadableImage, is_greyscale, is_image_name, open_image, to_pixels
+from nncov.data.grid import list_lookup_assumptions
+from nncov.data.images import PixelScaleLog, UnreadableImage, is_greyscale, is_image_name, open_image, to_pixels
 from nncov.data.label_files import read_image_labels
 from nncov.data.labels import Labels, labels_from_names
 from nncov.data.prefetch import map_ahead
@@ -42,6 +43,7 @@ class ImageFolderSource(Source):
         self._channels = options.channels
         self._first_image: tuple[str, tuple[int, ...]] | None = None
         """The file name and shape of the first image that was read. All others must have that shape."""
+        self._scale_log = PixelScaleLog()
         self._labels = self._read_labels(path)
         self.guessed_classes = self._labels.guessed_classes
 
@@ -55,6 +57,8 @@ class ImageFolderSource(Source):
                 yield from self._read_batches(rows[position:], first_image, size, skipped_files)
                 break
             skipped_files.append(self.files[row])
+        self.assumptions += [new for new in self._scale_log.assumptions(self.name) if new not in self.assumptions]
+        self.warnings += [new for new in self._scale_log.warnings(self.name) if new not in self.warnings]
         if skipped_files:
             count = format_count(len(skipped_files), "unreadable image")
             message = f"Skipped {count} in {self.name}: {format_list(skipped_files, 20)}."
@@ -87,8 +91,9 @@ class ImageFolderSource(Source):
         label_file = self._options.labels
         if label_file is None and path.is_dir():
             label_file = next((file for file in sorted(path.iterdir()) if file.name.lower() in LABEL_FILE_NAMES), None)
+            self.assumptions += list_lookup_assumptions(label_file, self._options.table)
         if label_file is not None:
-            names_by_file = read_image_labels(label_file, self.files)
+            names_by_file = read_image_labels(label_file, self.files, self._options.table)
             names = [names_by_file.get(file, "") for file in self.files]
         else:
             names = [file.partition("/")[0] if "/" in file else "" for file in self.files]
@@ -116,7 +121,9 @@ class ImageFolderSource(Source):
                 f"{self.root / file} is {image.height}x{image.width}, over the limit of {MAX_INPUT_BYTES // 2**20} MiB "
                 f"for one input. Give the model's size with {option('image_size')}."
             )
-        pixels = to_pixels(image, self._channels, self._options.resize)
+        pixels = to_pixels(image, self._channels, self._options.resize, self._options.pixel_range)
+        if self._options.pixel_range is None:
+            self._scale_log.add(image, pixels)
         first_file, shape = self._first_image or (file, pixels.shape)
         if pixels.shape != shape:
             raise NncovError(

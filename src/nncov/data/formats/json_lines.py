@@ -5,17 +5,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import MAX_CELLS, DataTable, table_from_frame
+from nncov.data.grid import read_text_with_assumptions
+from nncov.data.table import MAX_CELLS, DataTable, TableOptions, table_from_frame
 from nncov.errors import NncovError, describe_error
-from nncov.io.files import read_text
 
 _VALUE_START = re.compile(r"[^\s\ufeff]")
 
 
-def read_json_lines(path: Path, wanted: list[str]) -> DataTable:
+def read_json_lines(path: Path, wanted: list[str], options: TableOptions) -> DataTable:
     """Read each object as a row, and each string as a row with the one column "text"."""
+    text, assumptions = read_text_with_assumptions(path, options.encoding)
     rows = []
-    for number, value in enumerate(_decode_values(path), 1):
+    for number, value in enumerate(_decode_values(text, path), 1):
         if not isinstance(value, dict | str):
             raise NncovError(f"{path}, row {number} is neither an object nor a text. Fix or remove it.")
         rows.append({"text": value} if isinstance(value, str) else value)
@@ -26,15 +27,16 @@ def read_json_lines(path: Path, wanted: list[str]) -> DataTable:
     import pandas
 
     # As objects, integers stay integers in a column with gaps.
-    return table_from_frame(pandas.DataFrame(rows, dtype=object), str(path))
+    table = table_from_frame(pandas.DataFrame(rows, dtype=object), str(path))
+    table.assumptions += assumptions
+    return table
 
 
-def _decode_values(path: Path) -> list[Any]:
+def _decode_values(text: str, path: Path) -> list[Any]:
     """Decode all JSON values in a file, however they are spread over lines. A list counts as its items.
 
     `pandas.read_json` is not used, because it rounds floats and needs each value on one line.
     """
-    text = read_text(path)
     decoder = json.JSONDecoder()
     values: list[Any] = []
     position = 0

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nncov.data.table import MAX_CELLS, DataTable, table_from_frame
+from nncov.data.table import MAX_CELLS, DataTable, TableOptions, table_from_frame
 from nncov.errors import NncovError, describe_error
 from nncov.io.user_code import import_extra
 
@@ -12,7 +12,7 @@ MAX_PARQUET_BYTES = 2**30
 _ROWS_PER_BATCH = 256
 
 
-def read_parquet(path: Path, wanted: list[str]) -> DataTable:
+def read_parquet(path: Path, wanted: list[str], options: TableOptions) -> DataTable:
     """Read a Parquet file in batches, and stop as soon as it grows past the limits."""
     import pandas
 

@@ -123,7 +123,7 @@ class PythonSource(Source):
         """Turn a PIL image or a numeric array into a tensor."""
         if isinstance(leaf, Image.Image):
             channels = self._options.channels or (1 if is_greyscale(leaf) else 3)
-            leaf = to_pixels(leaf, channels, self._options.resize)
+            leaf = to_pixels(leaf, channels, self._options.resize, self._options.pixel_range)
         return _convert_array(leaf)
 
 

@@ -17,15 +17,17 @@ from pathlib import Path
 
 from nncov.data.formats import delimited, idx, json_lines, npy, parquet, plain_text
 from nncov.data.stored_array import ArrayFile
-from nncov.data.table import DataTable
+from nncov.data.table import DataTable, TableOptions
 
-TableReader = Callable[[Path, list[str]], DataTable]
+TableReader = Callable[[Path, list[str], TableOptions], DataTable]
 """Reads a file. The second argument has the column names that the user gave, which may help to find the header."""
 
 TABLE_FORMATS: dict[str, TableReader] = {
     ".csv": delimited.read_delimited,
     ".tsv": delimited.read_delimited,
     ".tab": delimited.read_delimited,
+    ".xlsx": delimited.read_delimited,
+    ".xlsm": delimited.read_delimited,
     ".jsonl": json_lines.read_json_lines,
     ".ndjson": json_lines.read_json_lines,
     ".json": json_lines.read_json_lines,
@@ -53,13 +55,13 @@ ARRAY_FORMATS = (
 )
 
 
-def read_table_file(path: Path, wanted: list[str]) -> DataTable:
+def read_table_file(path: Path, wanted: list[str], options: TableOptions | None = None) -> DataTable:
     """Read a table in the format that its suffix names, or as delimited text if the suffix is unknown.
 
     `wanted` has the column names that the user gave, which help to find the header.
     """
     reader = TABLE_FORMATS.get(path.suffix.lower(), delimited.read_delimited)
-    return reader(path, wanted)
+    return reader(path, wanted, options or TableOptions())
 
 
 def find_array_format(first_bytes: bytes) -> ArrayFormat | None:
