@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nncov.errors import ResultWarning
+from nncov.errors import ResultWarning, option
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -98,3 +98,23 @@ class Assumption:
     def to_dict(self) -> dict[str, str]:
         """Return the assumption as it appears under the JSON key `assumptions`."""
         return {"about": self.about, "message": self.message, "option": self.option}
+
+    def describe(self) -> str:
+        """Return the message, followed by the option that overrides it as the caller would type it."""
+        return f"{self.message} Override with {option(self.option)}."
+
+
+def assumptions_to_json(assumptions: Iterable[Assumption]) -> dict[str, list[dict[str, str]]]:
+    """Return the JSON key `assumptions`."""
+    return {"assumptions": [assumption.to_dict() for assumption in assumptions]}
+
+
+def assumptions_from_json(values: Mapping[str, Any]) -> tuple[Assumption, ...]:
+    """Read what `assumptions_to_json` wrote. Files of format 1 have no assumptions."""
+    items = [dict(item) for item in values.get("assumptions", ())]
+    return tuple(Assumption(item["about"], item["message"], item["option"]) for item in items)
+
+
+def merge_assumptions(*groups: Iterable[Assumption]) -> tuple[Assumption, ...]:
+    """Return the assumptions of all groups in order, each of them once."""
+    return tuple(dict.fromkeys(assumption for group in groups for assumption in group))

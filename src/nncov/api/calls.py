@@ -13,6 +13,7 @@ from nncov.data.formats.findings_folder import MANIFEST
 from nncov.errors import NncovError, ResultWarning, option
 from nncov.findings.folder import CHECKPOINT
 from nncov.io.files import PathLike, check_document, check_writable, write_text
+from nncov.io.locks import lock_outputs
 from nncov.io.user_code import load_module
 from nncov.reports.text import format_json
 from nncov.results import BaseResult
@@ -29,13 +30,16 @@ _MAX_PATHS = 1000
 
 
 def start_call(options: Options) -> None:
-    """Check that the outputs can be written, so that a slip fails before the work, and load the plug-ins."""
+    """Check that the outputs can be written, so that a slip fails before the work, lock them, and load the plug-ins."""
     documents = _values_of_kind(options, "document")
     check_named_once(options, documents)
     for path in _paths_in(documents.values()):
         check_document(path)
-    for path in _paths_in(_values_of_kind(options, "output").values()):
+    files = _values_of_kind(options, "output")
+    for path in _paths_in(files.values()):
         check_writable(path)
+    # The profile of `measure` is not locked, because shards that are given the same training data all write it alike.
+    lock_outputs(_paths_in([options.keywords().get("out"), *files.values(), *documents.values()]))
     if isinstance(options, PluginOptions):
         for plugin in options.plugins or ():
             load_module(os.fspath(plugin))

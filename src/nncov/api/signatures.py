@@ -1,11 +1,13 @@
 """Gives public functions the signature and the documentation of their options."""
 
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from nncov.config.declarations import REQUIRED, Options, declarations
+from nncov.io.locks import lock_scope
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -15,7 +17,8 @@ _WIDTH = 100
 def takes_options(options: type[Options], shown_as_required: Collection[str] = ()) -> Callable[[FunctionT], FunctionT]:
     """Decorate a function that passes its `**keywords` to `options`, so that `help` lists and explains each of them.
 
-    The Args section is put before the docstring's Returns section.
+    The Args section is put before the docstring's Returns section. The outputs that the function locks in
+    `start_call` are released when it returns.
     """
 
     def decorate(function: FunctionT) -> FunctionT:
@@ -33,7 +36,13 @@ def takes_options(options: type[Options], shown_as_required: Collection[str] = (
         vars(function)["__signature__"] = written.replace(parameters=list(parameters.values()))
         description, returns, rest = (inspect.getdoc(function) or "").partition("Returns:")
         function.__doc__ = f"{description}{_args_section(options, parameters)}\n\n{returns}{rest}"
-        return function
+
+        @functools.wraps(function)
+        def call(*args: Any, **keywords: Any) -> Any:
+            with lock_scope():
+                return function(*args, **keywords)
+
+        return cast(FunctionT, call)
 
     return decorate
 

@@ -53,7 +53,8 @@ def diff(a: Run | PathLike, b: Run | PathLike, **keywords: Any) -> Diff:
     with report_damage("run", baseline._file, candidate._file):
         changes = compare(baseline, candidate, f"{baseline_name} and {candidate_name}")
     max_drop = str(options.max_drop) if isinstance(options.max_drop, int | float) else options.max_drop
-    result = replace(changes, gates=comparison_gates(changes, options.fail_under, max_drop, options.max_new_failures))
+    gates = comparison_gates(changes, options.fail_under, max_drop, options.max_new_failures, options.min_agreement)
+    result = replace(changes, gates=gates)
     write_reports(result, options)
     return result
 

@@ -26,7 +26,14 @@ from nncov.models.loader import ModelLike, load_model
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import check_repeatable, depends_on_batch
 from nncov.models.runner import ModelRunner, OutOfMemory
-from nncov.results import Assumption, warnings_from_json, warnings_to_json
+from nncov.results import (
+    Assumption,
+    assumptions_from_json,
+    assumptions_to_json,
+    merge_assumptions,
+    warnings_from_json,
+    warnings_to_json,
+)
 from nncov.tasks.base import ModelOutput
 from nncov.tasks.registry import Undecided, create_task, infer_task
 
@@ -94,6 +101,7 @@ class ActivationExtractor:
         self._checked_repeatable = False
         self._trace_width: int | None = None
         self._truncated_texts: set[int] = set()
+        self._restored_assumptions: tuple[Assumption, ...] = ()
 
     @property
     def has_plan(self) -> bool:
@@ -282,7 +290,7 @@ class ActivationExtractor:
 
     def assumptions(self) -> list[Assumption]:
         """Return everything that had to be guessed so far about the model and the data."""
-        return list(dict.fromkeys([*self.reader.assumptions, *self.runner.assumptions]))
+        return list(merge_assumptions(self._restored_assumptions, self.reader.assumptions, self.runner.assumptions))
 
     def notes(self) -> list[str]:
         """Return remarks on how the model had to be run, which do not affect the results."""
@@ -307,6 +315,7 @@ class ActivationExtractor:
             "truncated": sorted(self._truncated_texts),
             "data_warnings": warnings_to_json(self.reader.warnings),
             "input_warnings": warnings_to_json(self.runner.warnings),
+            **assumptions_to_json(self.assumptions()),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -320,6 +329,7 @@ class ActivationExtractor:
         for key, names in self._name_sets().items():
             names.update(capture.get(key, ()))
         self._truncated_texts.update(state["truncated"])
+        self._restored_assumptions = assumptions_from_json(state)
         self.reader.warnings = list(warnings_from_json(state["data_warnings"]))
         self.runner.warnings = list(warnings_from_json(state["input_warnings"]))
 

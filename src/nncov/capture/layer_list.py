@@ -1,9 +1,9 @@
 """The result of `nncov.layers`. It needs no torch, because stored runs hold skipped layers too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, warnings_to_json
+from nncov.results import JSON_FORMAT, Assumption, BaseResult, assumptions_to_json, data_frame, warnings_to_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,6 +52,8 @@ class LayerList(BaseResult):
     trace: str | None
     """The layer at which the surprise and region criteria compare inputs."""
     warnings: tuple[str, ...] = ()
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     @property
     def neurons(self) -> int:
@@ -67,6 +69,7 @@ class LayerList(BaseResult):
             "measured": [layer.to_dict() for layer in self.measured],
             "skipped": [layer.to_dict() for layer in self.skipped],
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
 
     def to_frame(self) -> "pd.DataFrame":

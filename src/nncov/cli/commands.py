@@ -1,7 +1,7 @@
 """Runs a command: calls the public function of the same name, and prints its result."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from nncov.reports.campaigns import campaign_summary, replay_summary, status_lin
 from nncov.reports.report import Report, summarize
 from nncov.reports.robustness import robustness_summary
 from nncov.reports.summaries import layer_summary, ranking_summary, run_summary, subset_summary
-from nncov.reports.summary import Summary
+from nncov.reports.summary import Summary, assumption_section
 from nncov.reports.text import describe_gate, format_percent
+from nncov.results import Assumption
 from nncov.runs.run import Run
 
 STANDARD_OUTPUT = "-"
@@ -116,6 +117,13 @@ def _print_demo(terminal: Terminal, run: Run, options: Any) -> None:
 
 def _print_profile(terminal: Terminal, profile: Any, options: Any) -> None:
     terminal.show(f"Wrote {options.profile}, fitted on {profile.inputs:,} inputs.", profile.warnings)
+    _print_assumptions(terminal, profile.assumptions)
+
+
+def _print_assumptions(terminal: Terminal, assumptions: Sequence[Assumption]) -> None:
+    """Print the assumptions of a result whose summary is a single line."""
+    for line in assumption_section(assumptions).lines:
+        terminal.show(f"Assumption: {line}")
 
 
 def _print_witness(terminal: Terminal, pair: tuple[int, int] | None, options: Any) -> None:

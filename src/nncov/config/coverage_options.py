@@ -31,6 +31,7 @@ from nncov.config.value_types import (
     GateLimits,
     Integer,
     ModelSpec,
+    Number,
     OutputFile,
     Switch,
     Text,
@@ -135,6 +136,9 @@ class DiffOptions(SampleOptions, GateOptions):
         metavar="[NAME=]VALUE",
     )
     max_new_failures: Integer | None = declare(None, "Fail a gate if more inputs than this newly fail.")
+    min_agreement: Number | None = declare(
+        None, "Fail a gate if two models predict alike on a smaller share of the inputs.", metavar="SHARE"
+    )
 
 
 class WitnessOptions(JsonOptions):

@@ -77,6 +77,22 @@ class StoredWarnings(Schema):
     warning_codes: list[str]
 
 
+class StoredAssumption(Schema):
+    """This is the stored form of `Assumption`."""
+
+    about: str
+    message: str
+    option: str
+
+
+class StoredEncoder(Schema):
+    """This is the stored form of `EncoderIdentity`."""
+
+    name: str
+    fingerprint: str
+    python: str | None
+
+
 class StoredReferenceData(Schema):
     """This identifies the reference data."""
 
@@ -93,6 +109,7 @@ class StoredOrigin(Schema):
     weights: str
     settings: dict[str, JsonValue]
     reference: StoredReferenceData | None
+    encoder: StoredEncoder | None = None
 
 
 class StoredSamples(Schema):
@@ -212,6 +229,7 @@ class StoredRun(StoredWarnings):
     samples: StoredSamples
     reference_samples: StoredSamples
     notes: list[str]
+    assumptions: list[StoredAssumption] = []
 
     @model_validator(mode="after")
     def _check_parts(self) -> "StoredRun":
@@ -283,6 +301,7 @@ class StoredProfile(StoredWarnings):
     priors: dict[str, dict[str, Any]]
     types: dict[str, str]
     trace: StoredTraceSite | None
+    assumptions: list[StoredAssumption] = []
     samples: StoredSamples
     class_names: list[ClassName]
 

@@ -20,7 +20,7 @@ from nncov.reports import galleries, text
 from nncov.reports.charts import Line, LineChart, RenderedFigure, format_percent_tick, format_tick, render_panels
 from nncov.reports.layer_table import build_layer_table, shade_cell
 from nncov.reports.summaries import diff_summary, run_title
-from nncov.reports.summary import Section, Summary
+from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.origin import format_setting
@@ -186,6 +186,7 @@ def _template_environment() -> Environment:
         "galleries": galleries,
         "describe_gate": text.describe_gate,
         "shade_cell": shade_cell,
+        "assumption_section": assumption_section,
         "format_count": format_count,
         "version": __version__,
     }

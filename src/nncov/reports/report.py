@@ -13,7 +13,7 @@ from nncov.reports.pages import diff_page, run_page
 from nncov.reports.summaries import diff_summary, run_summary
 from nncov.reports.summary import Summary
 from nncov.reports.text import format_json
-from nncov.results import BaseResult, notebook_html
+from nncov.results import Assumption, BaseResult, notebook_html
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import ACCURACY, Gate
 from nncov.runs.per_class import by_class
@@ -37,6 +37,10 @@ class Report(BaseResult):
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.run.warnings
+
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        return self.run.assumptions
 
     def to_dict(self) -> dict[str, Any]:
         """Return the run with its classes and gates, as `--json` writes it."""

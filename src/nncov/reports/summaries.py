@@ -6,7 +6,7 @@ import numpy as np
 
 from nncov.capture.layer_list import LayerList
 from nncov.errors import format_count, format_list, option
-from nncov.reports.summary import Section, Summary
+from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import (
     collect_notes,
     describe_gap,
@@ -56,7 +56,7 @@ def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Summary:
     if run.origin.reference and (never_active or missed):
         note = f"Neurons never above 0: {never_active:,} on the reference either, {missed:,} on this suite only."
         notes.insert(0, note)
-    sections += [Section("Notes", notes), _gate_section(gates)]
+    sections += [Section("Notes", notes), assumption_section(run.assumptions), _gate_section(gates)]
     return Summary(run_title(run), describe_run(run), sections, run.warnings)
 
 
@@ -74,8 +74,11 @@ def diff_summary(diff: Diff, max_rows: int = MAX_ROWS) -> Summary:
     else:
         title = "Two models on one suite"
         subtitle = format_count(diff.b.inputs, "input")
+        if diff.agreement is not None:
+            subtitle += f", with the same prediction for {format_percent(diff.agreement, 2)}"
         details = [_class_accuracy_section(diff, max_rows), _new_failure_section(diff, max_rows)]
-    return Summary(title, subtitle, [_change_section(diff), *details, _gate_section(diff.gates)], diff.warnings)
+    sections = [_change_section(diff), *details, assumption_section(diff.assumptions), _gate_section(diff.gates)]
+    return Summary(title, subtitle, sections, diff.warnings)
 
 
 def _change_section(diff: Diff) -> Section:
@@ -134,8 +137,8 @@ def _new_failure_section(diff: Diff, max_rows: int) -> Section:
     if run.accuracy is None:
         if not run.classes:
             return Section()
-        changed = int((diff.a.table.predicted != table.predicted).sum())
-        return Section("Predictions", [f"No labels. The prediction changes for {format_count(changed, 'input')}."])
+        changed = format_count(len(diff.changed), "input")
+        return Section("Predictions", [f"No labels. The prediction changes for {changed}."])
     rows = []
     for row in np.searchsorted(table.index, diff.newly_failing[:max_rows]).tolist():
         predicted = run.class_name(int(table.predicted[row])) if table.finite[row] else "NaN"
@@ -159,6 +162,7 @@ def layer_summary(layers: LayerList) -> Summary:
         [
             Section("", (), ["layer", "type", "neurons"], measured, [2]),
             Section("Skipped", (), ["why", "modules"], skipped),
+            assumption_section(layers.assumptions),
         ],
         layers.warnings,
     )
@@ -182,7 +186,7 @@ def ranking_summary(ranking: Ranking, max_rows: int = MAX_ROWS) -> Summary:
     return Summary(
         f"{format_count(len(ranking.order), 'input')} ranked by {ranking.by}",
         f"The first {len(rows)} to label:",
-        [Section("", (), titles, rows, numeric), Section("", lines)],
+        [Section("", (), titles, rows, numeric), Section("", lines), assumption_section(ranking.assumptions)],
         ranking.warnings,
     )
 
@@ -208,6 +212,10 @@ def subset_summary(subset: Subset) -> Summary:
     return Summary(
         f"Kept {len(subset.kept):,} of {format_count(subset.inputs, 'input')}",
         f"{format_percent(len(subset.kept) / subset.inputs)} of the suite",
-        [Section("", (), ["criterion", "suite", "subset"], rows, [1, 2]), Section("", lines)],
+        [
+            Section("", (), ["criterion", "suite", "subset"], rows, [1, 2]),
+            Section("", lines),
+            assumption_section(subset.assumptions),
+        ],
         subset.warnings,
     )

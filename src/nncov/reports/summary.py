@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nncov.results import Assumption
+
+MAX_ASSUMPTIONS = 12
+
 
 @dataclass(frozen=True)
 class Section:
@@ -31,3 +35,11 @@ class Summary:
     @property
     def nonempty_sections(self) -> list[Section]:
         return [section for section in self.sections if section.lines or section.rows]
+
+
+def assumption_section(assumptions: Sequence[Assumption]) -> Section:
+    """List what nncov had to guess, each with the option that overrides it."""
+    lines = [assumption.describe() for assumption in assumptions[:MAX_ASSUMPTIONS]]
+    if len(assumptions) > MAX_ASSUMPTIONS:
+        lines.append(f"The JSON result lists {len(assumptions) - MAX_ASSUMPTIONS:,} more.")
+    return Section("Assumptions", lines)

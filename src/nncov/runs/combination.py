@@ -15,6 +15,7 @@ from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError, UsageError, format_list, option
 from nncov.io.files import PathLike
 from nncov.io.storage import check_replaceable, report_damage
+from nncov.results import merge_assumptions
 from nncov.runs.activity import LayerActivity
 from nncov.runs.run import Run, as_run
 from nncov.runs.samples import Sample, choose_sample_rows
@@ -161,6 +162,7 @@ def _merge_runs(parts: Sequence[Run]) -> Run:
         class_names={index: name for part in reversed(parts) for index, name in part.class_names.items()},
         notes=_distinct_items(part.notes for part in parts),
         gates=(),
+        assumptions=merge_assumptions(*(part.assumptions for part in parts)),
         _warnings=_distinct_items(part._warnings for part in parts),
         _samples={index: samples[index] for index in sample_indices if index in samples},
         _states=tuple(state for _, state in criteria),

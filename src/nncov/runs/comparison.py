@@ -2,14 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_to_json
-from nncov.runs.gates import ACCURACY, Gate, Limits, fail_under_gates, parse_limits, resolve_limit
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_to_json,
+)
+from nncov.runs.gates import ACCURACY, AGREEMENT, Gate, Limits, fail_under_gates, parse_limits, resolve_limit
 from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
 
@@ -17,7 +26,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Two versions of a model may differ in these. The other settings decide what a neuron is.
-_MODEL_VERSION_KEYS = ("weights", "mean", "std", "image_size")
+_MODEL_VERSION_KEYS = ("weights", "mean", "std", "image_size", "preprocessing", "encode", "output", "scores")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,29 @@ class Diff(BaseResult):
         return Change(ACCURACY, "share", self.a.accuracy, self.b.accuracy)
 
     @property
+    def changed(self) -> tuple[int, ...]:
+        """The indices of the inputs that two models predict differently. It is empty when suites are compared."""
+        if self.compares == "suites":
+            return ()
+        return tuple(self.b.table.index[self.a.table.predicted != self.b.table.predicted].tolist())
+
+    @property
+    def agreement(self) -> float | None:
+        """The share of inputs that two models predict alike, or None for two suites or without predictions."""
+        if self.compares == "suites" or not (self.b.classes and self.b.inputs):
+            return None
+        return 1 - len(self.changed) / self.b.inputs
+
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        """The assumptions of both runs. One that only a single run made starts with that run's letter."""
+        assumptions = [assumption for assumption in self.a.assumptions if assumption in self.b.assumptions]
+        for letter, run, other in (("A", self.a, self.b), ("B", self.b, self.a)):
+            unshared = [assumption for assumption in run.assumptions if assumption not in other.assumptions]
+            assumptions += [replace(assumption, message=f"{letter}: {assumption.message}") for assumption in unshared]
+        return tuple(assumptions)
+
+    @property
     def classes(self) -> list[dict[str, Any]]:
         """The number of inputs and the accuracy of each class in both runs."""
         return [
@@ -112,10 +145,13 @@ class Diff(BaseResult):
                 "criteria": [change.to_dict() for change in self.criteria],
                 "newly_failing": self.newly_failing,
                 "newly_passing": self.newly_passing,
+                "agreement": self.agreement,
+                "changed": self.changed,
                 "lost_anchors": self.lost_anchors,
                 "gained_anchors": self.gained_anchors,
                 "classes": self.classes,
                 **warnings_to_json(self.warnings),
+                **assumptions_to_json(self.assumptions),
                 "gates": [gate.to_dict() for gate in self.gates],
                 "passed": self.passed,
             }
@@ -144,7 +180,7 @@ def compare(a: Run, b: Run, names: str) -> Diff:
             tuple(changes),
             newly_failing=tuple(b.table.index[a.table.correct & b.table.failed].tolist()),
             newly_passing=tuple(b.table.index[b.table.correct & a.table.failed].tolist()),
-            warnings=warnings,
+            warnings=(*warnings, *_model_warnings(a, b)),
         )
     for position, (first, second) in enumerate(pairs):
         if first.params == second.params:
@@ -165,8 +201,11 @@ def _decide_comparison(a: Run, b: Run, names: str, share_criteria: bool) -> Lite
     """Return whether the runs are of two suites or of two models. Raise an error if they are neither."""
     differences = a.origin.differences(b.origin)
     of_model = [difference for difference in differences if difference.key in _MODEL_VERSION_KEYS]
-    obstacles: list[str] = [difference for difference in differences if difference.key not in _MODEL_VERSION_KEYS]
-    if of_model and a.table.fingerprint != b.table.fingerprint:
+    allowed_keys = list(_MODEL_VERSION_KEYS)
+    if of_model and _read_same_image_files(a, b) and _read_same_reference_files(a, b):
+        allowed_keys.append("reference")
+    obstacles: list[str] = [difference for difference in differences if difference.key not in allowed_keys]
+    if of_model and a.table.fingerprint != b.table.fingerprint and not _read_same_image_files(a, b):
         obstacles += [*of_model, f"the suite ({a.inputs:,} and {b.inputs:,} inputs, not the same ones)"]
     elif of_model and not np.array_equal(a.table.label, b.table.label):
         obstacles += [*of_model, "the labels"]
@@ -178,6 +217,62 @@ def _decide_comparison(a: Run, b: Run, names: str, share_criteria: bool) -> Lite
             "Compare two suites on one model, or two models on one suite, measured alike."
         )
     return "models" if of_model else "suites"
+
+
+def _read_same_image_files(a: Run, b: Run) -> bool:
+    """Return whether two runs read the same image files, and got other pixels because each model resized them."""
+    names = a.table.names
+    if not names or a.table.fingerprint == b.table.fingerprint or list(names) != list(b.table.names or ()):
+        return False
+    are_images = all(name and name.lower().endswith(_IMAGE_SUFFIXES) for name in names)
+    return are_images and _same_paths(a.sources, b.sources)
+
+
+def _read_same_reference_files(a: Run, b: Run) -> bool:
+    first = a.origin.reference
+    second = b.origin.reference
+    if first is None or second is None:
+        return False
+    are_alike = first["inputs"] == second["inputs"] and first["seed"] == second["seed"]
+    return are_alike and _same_paths(first["sources"], second["sources"])
+
+
+def _same_paths(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Return whether two lists name the same paths, of which one may be relative and the other absolute."""
+    if len(first) != len(second):
+        return False
+    for path, other in zip(first, second, strict=True):
+        # A Windows path understands both kinds of slash.
+        ends = zip(reversed(PureWindowsPath(path).parts), reversed(PureWindowsPath(other).parts), strict=False)
+        if any(part != other_part for part, other_part in ends):
+            return False
+    return True
+
+
+def _have_same_neurons(a: Run, b: Run) -> bool:
+    """Return whether two runs measured the same layers. Folding a batch norm into a layer makes it another one."""
+
+    def describe(run: Run) -> tuple[set[tuple[str, str, int]], set[str]]:
+        layers = {(layer.name, layer.type, layer.neurons) for layer in run.layers}
+        return layers, {layer.name for layer in run.skipped if layer.code == "normalisation"}
+
+    return describe(a) == describe(b)
+
+
+def _model_warnings(a: Run, b: Run) -> Iterator[ResultWarning]:
+    """Warn if two models have different neurons, or were given different pixels."""
+    if not _have_same_neurons(a, b):
+        yield ResultWarning(
+            "neurons-differ",
+            "The models have different neurons, as after an export that folds batch norms, so their coverage cannot "
+            f"be compared. {option('max_drop')} without a name applies to the predictions only.",
+        )
+    if a.table.fingerprint != b.table.fingerprint:
+        yield ResultWarning(
+            "inputs-matched-by-file",
+            "Inputs are matched by file name, because the models were given different pixels. Unless the files "
+            f"changed, the models resize them differently: give one the other's way with {option('preprocessing')}.",
+        )
 
 
 def _comparison_warnings(a: Run, b: Run, pairs: Sequence[tuple[Result, Result]]) -> Iterator[ResultWarning]:
@@ -237,21 +332,39 @@ def _anchors_only_in(run: Run, other: Run, label: str) -> tuple[int, ...]:
 
 
 def comparison_gates(
-    diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failures: int | None
+    diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failures: int | None, min_agreement: float | None = None
 ) -> tuple[Gate, ...]:
     """Return all the gates of a comparison. `fail_under` applies to its second run."""
     gates = [*fail_under_gates(diff.b, fail_under), *_max_drop_gates(diff, max_drop)]
     if max_new_failures is not None:
-        if diff.a.table.fingerprint != diff.b.table.fingerprint or diff.b.accuracy is None:
+        if not _have_same_inputs(diff) or diff.b.accuracy is None:
             raise UsageError(f"{option('max_new_failures')} needs two runs on the same labelled suite.")
         gates.append(Gate("new failures", "max-new-failures", "count", max_new_failures, len(diff.newly_failing)))
+    if min_agreement is not None:
+        gates.append(_agreement_gate(diff, min_agreement))
     return tuple(gates)
+
+
+def _agreement_gate(diff: Diff, limit: float) -> Gate:
+    """Return the gate on the share of inputs that both runs predict alike."""
+    if not 0 <= limit <= 1:
+        raise UsageError(f"{option('min_agreement')} is a share from 0 to 1, not {limit:g}.")
+    # A model that has not changed counts as two suites, and must be able to pass.
+    agreement = replace(diff, compares="models").agreement if _have_same_inputs(diff) else None
+    if agreement is None:
+        raise UsageError(f"{option('min_agreement')} needs two runs of classifiers on the same suite.")
+    return Gate(AGREEMENT, "fail-under", "share", limit, agreement)
+
+
+def _have_same_inputs(diff: Diff) -> bool:
+    return diff.compares == "models" or diff.a.table.fingerprint == diff.b.table.fingerprint
 
 
 def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
     """Return a gate for each limit on a drop.
 
     A limit without a name applies to every share that the baseline has on the same scale. A named one overrides it.
+    Between models with different neurons it applies to the accuracy, or without labels to the agreement.
     """
     changes = {change.label: change for change in (*diff.criteria, diff.accuracy)}
     shared_results = [result for result in diff.b if result.label in changes]
@@ -261,6 +374,10 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
         for label, change in changes.items()
         if change.kind == "share" and change.a is not None and label not in with_other_bounds
     ]
+    only_predictions = diff.compares == "models" and not _have_same_neurons(diff.a, diff.b)
+    if only_predictions:
+        shares = [label for label in shares if label == ACCURACY]
+    gates = {}
     general_limits = []
     named_limits = []
     for name, limit in parse_limits(max_drop, "max_drop"):
@@ -268,11 +385,13 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
             named_limits.append((name, limit))
         elif shares:
             general_limits += [(label, limit) for label in shares]
+        elif only_predictions and diff.agreement is not None:
+            gates[AGREEMENT] = Gate(AGREEMENT, "max-drop", "share", limit, 1 - diff.agreement)
         else:
             raise UsageError(
-                f"{option('max_drop')} without a name applies to shares, and these runs have none. Name a criterion."
+                f"{option('max_drop')} without a name applies to shares, and these runs have none to compare. "
+                "Name a criterion."
             )
-    gates = {}
     for name, limit in [*general_limits, *named_limits]:
         label, kind = resolve_limit(name, limit, shared_results, "max_drop")
         change = changes[label].change

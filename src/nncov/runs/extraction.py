@@ -1,7 +1,7 @@
 """Runs a model without any criterion, to list its layers or to hand back their activations."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,15 @@ from nncov.capture.layer_list import LayerList, MeasuredLayer
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.config.coverage_options import ExtractOptions, LayersOptions
 from nncov.errors import NncovError, ResultWarning, option
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_to_json,
+)
 from nncov.runs.measurement import known_length
 
 if TYPE_CHECKING:
@@ -30,6 +38,8 @@ class LayerActivations(BaseResult, Mapping[str, np.ndarray]):
     _arrays: Mapping[str, np.ndarray]
     inputs: int
     warnings: tuple[str, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     def __getitem__(self, layer: str) -> np.ndarray:
         return self._arrays[layer]
@@ -47,7 +57,7 @@ class LayerActivations(BaseResult, Mapping[str, np.ndarray]):
     def to_dict(self) -> dict[str, Any]:
         """Return the activations as nested lists, with None for NaN."""
         values = {"format": JSON_FORMAT, "inputs": self.inputs, "layers": self._arrays}
-        return to_json_dict({**values, **warnings_to_json(self.warnings)})
+        return to_json_dict({**values, **warnings_to_json(self.warnings), **assumptions_to_json(self.assumptions)})
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a row for each input, and a column such as `conv1[3]` for each neuron."""
@@ -67,7 +77,13 @@ def list_layers(options: LayersOptions) -> LayerList:
         ]
         trace = str(extractor.trace) if extractor.trace else None
         notes = [ResultWarning("model-run-differently", note) for note in extractor.notes()]
-        return LayerList(tuple(measured), tuple(skipped_layers(extractor)), trace, (*extractor.warnings(), *notes))
+        return LayerList(
+            tuple(measured),
+            tuple(skipped_layers(extractor)),
+            trace,
+            (*extractor.warnings(), *notes),
+            assumptions=tuple(extractor.assumptions()),
+        )
 
 
 def extract_activations(options: ExtractOptions) -> LayerActivations:
@@ -88,7 +104,7 @@ def extract_activations(options: ExtractOptions) -> LayerActivations:
             inputs += len(block)
     require_inputs(inputs)
     arrays = {name: _join_rows(parts.pop(name), inputs) for name in list(parts)}
-    return LayerActivations(arrays, inputs, tuple(extractor.warnings()))
+    return LayerActivations(arrays, inputs, tuple(extractor.warnings()), assumptions=tuple(extractor.assumptions()))
 
 
 def require_inputs(count: int) -> None:

@@ -13,6 +13,7 @@ Limits = Mapping[str, float | str] | Iterable[str] | str | None
 """Limits are given as a mapping such as {"kmnc": 0.8}, or as text such as "kmnc=80%"."""
 
 ACCURACY = "accuracy"
+AGREEMENT = "agreement"
 # This lets 0.3 - 0.1 pass a limit of 0.2.
 _ROUNDING = 1e-12
 

@@ -12,6 +12,7 @@ from nncov.errors import option
 from nncov.io.checkpoint import Difference
 from nncov.io.formats import Tree
 from nncov.io.schemas import StoredOrigin
+from nncov.runs.encoder_identity import EncoderIdentity, identify_encoder
 
 if TYPE_CHECKING:
     from nncov.capture.extractor import ActivationExtractor
@@ -28,6 +29,8 @@ class Origin:
     """Every setting that changes the values of neurons or their meaning."""
     reference: Mapping[str, Any] | None = None
     """The reference data's `fingerprint`, `inputs`, `sources` and sampling `seed`."""
+    encoder: EncoderIdentity | None = None
+    """What turned texts or rows into the model's inputs. It is None for arrays, and in files of format 1."""
 
     @classmethod
     def of(cls, extractor: "ActivationExtractor") -> "Origin":
@@ -47,7 +50,8 @@ class Origin:
             settings["columns"] = extractor.reader.columns
         if extractor.options.pixel_range:
             settings["pixel_range"] = list(extractor.options.pixel_range)
-        return cls(model.name, extractor.runner.fingerprint(), settings)
+        encoder = identify_encoder(model.encoder, reads_table=bool(extractor.reader.columns))
+        return cls(model.name, extractor.runner.fingerprint(), settings, encoder=encoder)
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
@@ -61,7 +65,7 @@ class Origin:
     def differences(self, other: "Origin", *, reference: bool = True) -> list[Difference]:
         """Return the ways in which two origins differ, with or without those of their `reference` data.
 
-        The key of a difference is "weights", "reference", "seed" or the name of a setting.
+        The key of a difference is "weights", "reference", "seed", "encode" or the name of a setting.
         """
         differences = []
         if self.weights != other.weights:
@@ -72,19 +76,30 @@ class Origin:
             if _settings_conflict(key, first, second):
                 phrase = f"{option(key)} ({format_setting(first)} and {format_setting(second)})"
                 differences.append(Difference(key, phrase))
+        if self.encoder and other.encoder and self.encoder.differs_from(other.encoder):
+            differences.append(Difference("encode", f"{option('encode')} ({self.encoder} and {other.encoder})"))
         if reference:
             differences += _compare_reference_data(self.reference or {}, other.reference or {})
         return differences
 
     def to_tree(self) -> Tree:
         """Return the values of a `StoredOrigin`."""
-        return {"model": self.model, "weights": self.weights, "settings": self.settings, "reference": self.reference}
+        return {
+            "model": self.model,
+            "weights": self.weights,
+            "settings": self.settings,
+            "reference": self.reference,
+            "encoder": None if self.encoder is None else self.encoder.to_tree(),
+        }
 
     @classmethod
     def from_stored(cls, stored: StoredOrigin) -> "Origin":
         """Rebuild an origin from a file."""
         reference = None if stored.reference is None else dict(stored.reference)
-        return cls(stored.model, stored.weights, stored.settings, reference)
+        encoder = None
+        if stored.encoder is not None:
+            encoder = EncoderIdentity(stored.encoder.name, stored.encoder.fingerprint, stored.encoder.python)
+        return cls(stored.model, stored.weights, stored.settings, reference, encoder)
 
 
 def format_setting(value: Any) -> str:

@@ -1,7 +1,7 @@
 """A profile is a summary of the reference data, which spares later runs from reading that data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -15,7 +15,16 @@ from nncov.io.files import PathLike
 from nncov.io.formats import Tree
 from nncov.io.schemas import StoredProfile, StoredReference
 from nncov.io.storage import read_tree, report_damage, write_tree
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, warnings_from_json, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_from_json,
+    assumptions_to_json,
+    data_frame,
+    warnings_from_json,
+    warnings_to_json,
+)
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_stored, samples_to_tree
 
@@ -42,6 +51,8 @@ class Profile(BaseResult):
     _trace: TraceLayer | None
     _samples: Samples
     _class_names: Mapping[int, str]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     @property
     def inputs(self) -> int:
@@ -60,6 +71,7 @@ class Profile(BaseResult):
             "neurons": sum(self._reference.widths.values()),
             "fingerprints": self.origin.fingerprints,
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
 
     def to_frame(self) -> "pd.DataFrame":
@@ -81,6 +93,7 @@ class Profile(BaseResult):
             "samples": samples_to_tree(self._samples),
             "class_names": list(self._class_names.items()),
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         write_tree(path, "profile", tree)
 
@@ -93,6 +106,7 @@ class Profile(BaseResult):
             return cls(
                 origin=Origin.from_stored(stored.origin),
                 warnings=warnings_from_json(dict(stored)),
+                assumptions=assumptions_from_json(dict(stored)),
                 _reference=_reference_from_stored(stored.reference),
                 _priors=to_tensors(stored.priors),
                 _types=stored.types,

@@ -104,6 +104,7 @@ class ProfileBuilder:
         return Profile(
             origin=replace(Origin.of(extractor), reference=reference_data),
             warnings=tuple(warnings),
+            assumptions=tuple(extractor.assumptions()),
             _reference=replace(reference, layer_tolerances=self._layer_tolerances),
             _priors={label: prior.state() for label, prior in self._priors.items()},
             _types=dict(extractor.plan.type_names),

@@ -1,7 +1,7 @@
 """A run is the result of a measurement. Reading and reporting one needs neither the model nor torch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from nncov.capture.layer_list import SkippedLayer
@@ -12,7 +12,17 @@ from nncov.io.files import PathLike
 from nncov.io.formats import Tree
 from nncov.io.schemas import StoredResult, StoredRun
 from nncov.io.storage import read_tree, report_damage, write_tree
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_from_json, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_from_json,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_from_json,
+    warnings_to_json,
+)
 from nncov.runs import run_warnings
 from nncov.runs.activity import LayerActivity
 from nncov.runs.gates import Gate
@@ -64,6 +74,8 @@ class Run(BaseResult):
     """The file that the run was loaded from, for error messages."""
     gates: tuple[Gate, ...] = ()
     """The limits that the run was checked against. They are not stored in its file."""
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     @property
     def inputs(self) -> int:
@@ -182,6 +194,7 @@ class Run(BaseResult):
                 "fingerprints": {**self.origin.fingerprints, "suite": self.table.fingerprint},
                 "reference_inputs": self.origin.reference["inputs"] if self.origin.reference else None,
                 **warnings_to_json(self.warnings),
+                **assumptions_to_json(self.assumptions),
                 "notes": self.notes,
             }
         )
@@ -206,6 +219,7 @@ class Run(BaseResult):
             "reference_samples": samples_to_tree(self._reference_samples),
             "notes": self.notes,
             **warnings_to_json(self._warnings),
+            **assumptions_to_json(self.assumptions),
         }
         write_tree(path, "run", tree)
 
@@ -236,6 +250,7 @@ class Run(BaseResult):
                 _reference_samples=samples_from_stored(stored.reference_samples),
                 _states=tuple(None if state is None else dict(state) for state in stored.states),
                 _file=str(path),
+                assumptions=assumptions_from_json(dict(stored)),
             )
 
 

@@ -20,6 +20,7 @@ from nncov.criteria.numerics.statistics import (
 from nncov.data.suite import Shard
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.schemas import StoredTable
+from nncov.results import merge_assumptions
 from nncov.runs.activity import LayerActivity
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
@@ -139,6 +140,7 @@ class RunBuilder:
             class_names=extractor.reader.class_names,
             trace=str(extractor.trace) if extractor.trace else None,
             notes=tuple(extractor.notes()),
+            assumptions=merge_assumptions(extractor.assumptions(), profile.assumptions if profile else ()),
             _warnings=tuple(dict.fromkeys([*profile_warnings, *extractor.warnings()])),
             _samples=self._thumbnails.samples(),
             _reference_samples=profile._samples if profile and extractor.options.samples else {},

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_to_json,
+)
 from nncov.runs.run import Run
 
 if TYPE_CHECKING:
@@ -35,6 +43,11 @@ class Ranking(BaseResult):
     _name_column: str = field(repr=False)
     """The title of the column that names each input: "file" or "text"."""
 
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        """What nncov had to guess about the model and the data."""
+        return self._run.assumptions
+
     def to_dict(self) -> dict[str, Any]:
         """Return the ranking as plain values, as `--json` writes it."""
         return to_json_dict(
@@ -48,6 +61,7 @@ class Ranking(BaseResult):
                 "failures": self.failures,
                 "diversity": self.diversity,
                 **warnings_to_json(self.warnings),
+                **assumptions_to_json(self.assumptions),
                 "apfd_random": 0.5 if self.apfd_random else None,
                 "apfd_random_range": self.apfd_random,
             }
@@ -93,6 +107,8 @@ class Subset(BaseResult):
     failures: int
     failures_kept: int
     warnings: tuple[str, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the subset as plain values, as `--json` writes it."""
@@ -104,6 +120,7 @@ class Subset(BaseResult):
             "failures": self.failures,
             "failures_kept": self.failures_kept,
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
 
     def to_frame(self) -> "pd.DataFrame":

@@ -67,6 +67,7 @@ def minimize_suite(options: MinimizeOptions) -> Subset:
         failures=len(failures),
         failures_kept=int(table.failed[rows].sum()),
         warnings=(*run.warnings, *left_out),
+        assumptions=run.assumptions,
     )
 
 
