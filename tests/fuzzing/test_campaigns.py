@@ -45,6 +45,9 @@ def test_exactly_the_failures_within_reach_are_found_and_shrunk():
     assert (abs(moved - np.array([8, 18, -5, 6, -23, -13])) <= 3).all()
     assert found.class_entropy == pytest.approx(1) and found.by_mutator[0]["alone"] == 6
     assert [(row["from"], row["to"]) for row in found.by_class] == [(2, 2)] * 3
+    frame = found.to_frame()
+    assert frame[["source", "expected", "wrong"]].values.tolist()[:3] == [[0, 0, 1], [0, 0, 2], [2, 1, 0]]
+    assert len(frame) == 6 and frame["steps"].str.fullmatch(r"brightness [+-]\d+/255").all()
 
 
 def test_findings_fail_in_plain_torch_and_keep_within_bounds(campaign, digits):
@@ -129,7 +132,7 @@ def test_a_second_model_that_disagrees(tmp_path):
     assert pairs(found) == [(0, 1), (3, 0)] and found.seeds_set_aside == 1
     assert all(127.5 < mean < 131.5 for mean in found.inputs.x.mean((1, 2)))
     model = brightness_classifier(EDGE)
-    with pytest.raises(nncov.UsageError, match="--against"):
+    with pytest.raises(nncov.UsageError, match="against="):
         nncov.replay(tmp_path / "out", model)
     assert nncov.replay(tmp_path / "out", model, against=second).still_failing == 2
     assert nncov.replay(tmp_path / "out", model, against=copy.deepcopy(model)).passed
@@ -211,7 +214,7 @@ def test_bad_input_is_named(tmp_path):
 
     for arguments, message in [
         ({"test": (x, [1, 0])}, "no seed to fuzz: 2 of 2 are misclassified"),
-        ({"test": below}, r"range from -0.1 to 0.7451.*--bounds"),
+        ({"test": below}, r"range from -0.1 to 0.7451.*bounds="),
         ({"test": below * math.nan}, "NaN"),
         ({"test": x.reshape(2, -1)}, "for images, texts and tables"),
         ({"model": noisy}, "different answers to the same input"),
@@ -224,7 +227,7 @@ def test_bad_input_is_named(tmp_path):
         ({"guide": "auot"}, "Did you mean 'auto'"),
         ({"validity": "rms=2"}, "rms must be from 0 to 1"),
         ({"budget": 0}, "more than 0"),
-        ({"against": model}, "the one object"),
+        ({"against": model}, "the same object"),
         ({"against": brightness_classifier(0.2, 0.4)}, "gives 3 outputs"),
         ({"guide": "region"}, "on the seeds"),
     ]:
@@ -236,6 +239,21 @@ def test_bad_input_is_named(tmp_path):
 def test_a_mutator_that_is_nearly_always_rejected_is_named():
     found = lit([100], mutators=["gamma", "noise:sd=1"], validity="steps=1")
     assert len(found.warnings) == 1 and "after noise (" in found.warnings[0] and "gamma" not in found.warnings[0]
+    assert found.to_dict()["warning_codes"] == ["mutator-mostly-rejected"]
+
+
+def test_warning_codes_are_stored_and_an_empty_campaign_has_an_empty_frame(tmp_path):
+    nncov.fuzz(brightness_classifier(EDGE), (textured(50, 60, 70), [0, 1, 1]), budget=20, out=tmp_path / "out")
+    stored = nncov.Campaign.load(tmp_path / "out")
+    assert [warning.code for warning in stored.warnings] == ["few-seeds-pass"]
+    assert stored.to_frame().empty and "source" in stored.to_frame()
+
+
+def test_the_judges_agreement_is_undefined_for_a_model_without_classes():
+    layer = nn.Linear(144, 1)
+    layer.weight.data.fill_(255 / 144)
+    found = lit([100], nn.Sequential(nn.Flatten(), layer), tolerance=5, judge=brightness_classifier(EDGE), budget=50)
+    assert found.distinct_failures == 1 and found.naturalness["agreement"] is None
 
 
 def test_other_reasons_to_stop(monkeypatch):
@@ -244,6 +262,7 @@ def test_other_reasons_to_stop(monkeypatch):
     monkeypatch.setattr(search, "MAX_FINDINGS", 2)
     full = lit([120, 121, 122, 123])
     assert (full.stop_reason, full.distinct_failures) == ("full", 2)
+    assert [warning.code for warning in full.warnings] == ["findings-limit-reached"]
 
 
 def test_resnet20_with_resnet32_as_judge(resnet20):

@@ -20,8 +20,8 @@ FIXTURE = Path(stored.__file__).with_name("campaign-1")
 # Saves after every round, and is killed at the fourth.
 DYING = """
 import os, sys, nncov
-from nncov.fuzzing import checkpoints
-checkpoints.SECONDS = checkpoints.REST = 0
+from nncov.fuzzing import fuzzer
+fuzzer.CHECKPOINT_SECONDS = fuzzer.WORK_PER_SAVE = 0
 nncov.fuzz("zoo:digits-cnn", sys.argv[2], weights=sys.argv[1], limit=100, budget=900, out="killed",
            watch=lambda status: status["evaluations"] > 300 and os.kill(os.getpid(), 9))
 """
@@ -61,8 +61,11 @@ def test_a_folder_in_use_is_kept(fuzz, tmp_path):
     before = contents("a")
     for flags, message in [
         ([], "--resume"),
-        (["--resume", "--seed", 1, "--guide", "nlc"], "differs in guide, criterion, seed"),
-        (["--resume", "--limit", 99], "differs in the seeds"),
+        (
+            ["--resume", "--seed", 1, "--guide", "nlc"],
+            "differ in --guide (auto and nlc); the criterion; --seed (0 and 1)",
+        ),
+        (["--resume", "--limit", 99], "differ in the seeds"),
         (["--resume", "--json", "a/findings.json"], "named twice"),
     ]:
         code, _, err = fuzz("--out", "a", *flags)
@@ -106,7 +109,9 @@ def test_format_1_opens_replays_and_resumes(tmp_path):
     old = nncov.Campaign.load(FIXTURE)
     assert [(f.source, f.wrong) for f in old.findings] == [(0, 1), (2, 0)] and old.evaluations == 200
     assert nncov.replay(FIXTURE, brightness_classifier(0.5)).still_failing == 2
-    assert nncov.replay(FIXTURE / "findings.npz", brightness_classifier(0.9)).failing == (1,)
+    replay = nncov.replay(FIXTURE / "findings.npz", brightness_classifier(0.9))
+    assert replay.failing == (1,) and replay.to_frame().to_dict("records") == [{"row": 1, "source": 2}]
+    assert "1 of 2 findings still failing" in replay._repr_html_()
     longer = stored.campaign(shutil.copytree(FIXTURE, tmp_path / "a"), budget=300, resume=True)
     assert longer.evaluations == 300 and longer.curve["evaluations"][:2] == old.curve["evaluations"][:2]
     assert np.array_equal(longer.inputs.x, old.inputs.x)
@@ -118,6 +123,7 @@ def test_format_1_opens_replays_and_resumes(tmp_path):
         ("findings.json", lambda data: data[:-20], "damaged"),
         ("findings.json", lambda data: b"[]", "damaged"),
         ("findings.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "newer nncov"),
+        ("findings.json", lambda data: data.replace(b'"oracle": "label"', b'"oracle": 5'), "findings.0.oracle"),
         ("findings.npz", lambda data: data[:200], "damaged"),
         ("findings.npz", lambda data: (FIXTURE / "originals.npz").read_bytes(), "not the file"),
         ("originals.npz", lambda data: b"", "empty"),

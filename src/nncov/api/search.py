@@ -1,17 +1,21 @@
 """The functions that search for failures by mutating inputs, and that replay what was found."""
 
+from pathlib import Path
 from typing import Any
 
-from nncov.api.calls import engine_keywords, finish_call, start_call
+from nncov.api.calls import finish_call, start_call
 from nncov.api.signatures import takes_options
 from nncov.config.search_options import FuzzOptions, ReplayOptions
-from nncov.findings.replay import Replay
-from nncov.findings.replay import replay as replay_findings
-from nncov.fuzzing import fuzzer
+from nncov.findings.folder import REPORT
+from nncov.findings.replay import replay_findings
+from nncov.findings.results import Replay
+from nncov.fuzzing.fuzzer import run_campaign
 from nncov.fuzzing.results import Campaign
-from nncov.io.files import PathLike
+from nncov.io.files import PathLike, write_text
 from nncov.models.loader import ModelLike
-from nncov.reports.campaigns import campaign_page
+from nncov.reports.campaigns import campaign_page, replay_summary
+from nncov.reports.notebook import summary_html
+from nncov.results import notebook_html
 
 
 @takes_options(FuzzOptions)
@@ -29,7 +33,10 @@ def fuzz(model: ModelLike, test: Any, **keywords: Any) -> Campaign:
     """
     options = FuzzOptions(model=model, test=test, **keywords)
     start_call(options)
-    return finish_call(fuzzer.fuzz(**engine_keywords(options)), options, campaign_page)
+    campaign = run_campaign(options)
+    if options.out is not None:
+        write_text(Path(options.out, REPORT), campaign_page(campaign))
+    return finish_call(campaign, options, campaign_page)
 
 
 @takes_options(ReplayOptions)
@@ -47,4 +54,9 @@ def replay(folder: PathLike, model: ModelLike, **keywords: Any) -> Replay:
     """
     options = ReplayOptions(folder=folder, model=model, **keywords)
     start_call(options)
-    return finish_call(replay_findings(**engine_keywords(options)), options)
+    return finish_call(replay_findings(options), options)
+
+
+@notebook_html.register
+def _replay_html(result: Replay) -> str:
+    return summary_html(replay_summary(result))

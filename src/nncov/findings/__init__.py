@@ -1,1 +1,1 @@
-"""What every searcher shares: valid inputs, verdicts, the findings folder, and replay."""
+"""Holds what fuzzing and attacks share: oracles, the findings folder, and the replay of stored findings."""

@@ -1,4 +1,4 @@
-"""The folder that `fuzz` and `attack` leave: the findings, their originals, and a manifest."""
+"""Writes and reads the folder in which `fuzz` and `attack` store their findings."""
 
 import json
 from collections.abc import Mapping
@@ -20,90 +20,126 @@ from nncov.data.findings_folder import (
     read_arrays,
 )
 from nncov.data.records import Records, json_lines
-from nncov.errors import NncovError, format_list
+from nncov.errors import NncovError, command, format_list, option
 from nncov.io.files import PathLike, check_writable, read_text, write_text
-from nncov.io.storage import FORMATS, check_format, checksum, damaged_file_error
+from nncov.io.formats import FORMATS, check_format
+from nncov.io.storage import checksum, report_damage
 from nncov.results import to_json_value
 from nncov.version import __version__
 
 REPORT = "report.html"
 CHECKPOINT = "checkpoint"
+# The inputs of all findings together may take this much memory.
 MAX_BYTES = 2**31
 
 
 @dataclass(frozen=True, eq=False)
 class FindingInputs:
-    """A row for each finding, and one for each original that has a finding."""
+    """Holds the failing inputs, with a row for each finding, and the original inputs that they were made from."""
 
     x: np.ndarray
+    """The failing inputs, laid out and typed like the data."""
     y: np.ndarray
     """The expected class, or for a model without classes the original's output."""
     predicted: np.ndarray
+    """The predicted class, or for a model without classes the finding's output."""
     source: np.ndarray
+    """The index of each finding's original in the data."""
     original_x: np.ndarray
+    """Each original that has a finding, once."""
     original_source: np.ndarray
-    """Ascending."""
+    """The index of each of `original_x` in the data, in ascending order."""
 
     def originals(self, rows: Any) -> np.ndarray:
+        """Return the original of each of the findings that the NumPy index `rows` selects."""
         return np.asarray(self.original_x[np.searchsorted(self.original_source, self.source[rows])])
 
     def files(self) -> dict[str, dict[str, np.ndarray]]:
-        first = np.unique(self.source, return_index=True)[1]
+        """Return the named arrays of each .npz file in the folder."""
+        _, first_rows = np.unique(self.source, return_index=True)
         return {
             FINDINGS: {"x": self.x, "y": self.y, "predicted": self.predicted, "source": self.source},
-            ORIGINALS: {"x": self.original_x, "y": self.y[first], "source": self.original_source},
+            ORIGINALS: {"x": self.original_x, "y": self.y[first_rows], "source": self.original_source},
         }
 
 
-def check_folder_unused(folder: Path, remedy: str = "Choose another --out.") -> None:
+def check_folder_unused(folder: Path, remedy: str | None = None) -> None:
+    """Raise an error unless `folder` is absent or empty, and can be written. `remedy` is the error's last sentence."""
     if folder.exists() and not folder.is_dir():
-        raise NncovError(f"{folder} is a file, and is kept. Give --out a folder.")
+        raise NncovError(f"{folder} is a file, and is kept. Give {option('out')} a folder.")
     check_writable(folder / MANIFEST)
     finish_interrupted_write(folder)
-    if held := sorted(path.name for path in folder.glob("[!.]*")):
-        raise NncovError(f"{folder} already holds {format_list(held, 3)}, and is kept as it is. {remedy}")
+    names = sorted(path.name for path in folder.glob("[!.]*"))
+    if names:
+        remedy = remedy or f"Choose another {option('out')}."
+        raise NncovError(f"{folder} already holds {format_list(names, 3)}, and is kept as it is. {remedy}")
 
 
 def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: FindingInputs | None) -> None:
-    """The manifest names the arrays that go with it."""
+    """Write the manifest and the inputs together, so that an interruption cannot leave a mix of old and new files.
+
+    Args:
+        folder: The findings folder.
+        made_by: The name of the command that made the findings.
+        manifest: The content of findings.json, which includes the keys of `StoredManifest`.
+        inputs: The failing inputs, or None if they are private.
+    """
+    files = {} if inputs is None else inputs.files()
+    content = {
+        "format": FORMATS["findings"],
+        "version": __version__,
+        "made_by": made_by,
+        **manifest,
+        "checksums": {name: checksum(arrays) for name, arrays in files.items()},
+    }
     with atomic_files(folder) as scratch:
-        _write_files(scratch, made_by, manifest, inputs)
+        for name, arrays in files.items():
+            with (scratch / name).open("wb") as file:
+                np.savez(file, **arrays)  # type: ignore[arg-type]
+        if inputs is not None and manifest["settings"].get("records"):
+            _write_tables(scratch, inputs, Records.from_form(manifest["settings"]["records"]))
+        write_text(scratch / MANIFEST, json.dumps(to_json_value(content), allow_nan=False) + "\n")
 
 
-def _write_files(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs: FindingInputs | None) -> None:
-    files = inputs.files() if inputs else {}
-    for name, arrays in files.items():
-        with (folder / name).open("wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
-    if inputs and (form := manifest["settings"].get("records")):
-        y = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y
-        more = {"source": inputs.source.tolist(), "predicted": to_json_value(inputs.predicted)}
-        for name, x in {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}.items():
-            write_text(folder / name, json_lines(Records.from_form(form).unpacked(x).as_dicts(y.tolist(), **more)))
-    head = {"format": FORMATS["findings"], "version": __version__, "made_by": made_by}
-    sums = {name: checksum(arrays) for name, arrays in files.items()}
-    write_text(
-        folder / MANIFEST, json.dumps(to_json_value({**head, **manifest, "checksums": sums}), allow_nan=False) + "\n"
-    )
+def _write_tables(folder: Path, inputs: FindingInputs, template: Records) -> None:
+    """Write findings that are texts or rows, and their originals, as JSON Lines with the columns of `template`."""
+    labels = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y
+    extra_columns = {"source": inputs.source.tolist(), "predicted": to_json_value(inputs.predicted)}
+    tables = {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}
+    for name, json_rows in tables.items():
+        rows = template.unpacked(json_rows).as_dicts(labels.tolist(), **extra_columns)
+        write_text(folder / name, json_lines(rows))
 
 
 def read_folder(path: PathLike) -> tuple[dict[str, Any], FindingInputs | None]:
-    """The manifest, and the inputs unless they were withheld with --no-samples."""
+    """Return the content of findings.json, and the inputs unless they were kept private."""
     folder = findings_folder(path) or Path(path)
     if not (folder / MANIFEST).is_file():
         problem = "is not a folder that fuzz or attack wrote" if folder.exists() else "does not exist"
-        remedy = "Finish its campaign with fuzz --resume" if (folder / CHECKPOINT).exists() else "Check the path"
+        remedy = "Check the path"
+        if (folder / CHECKPOINT).exists():
+            remedy = f"Finish its campaign by giving {option('resume')} to {command('fuzz')}"
         raise NncovError(f"{folder} {problem}: there is no {MANIFEST}. {remedy}.")
-    try:
+    with report_damage("findings folder", folder):
         manifest = json.loads(read_text(folder / MANIFEST))
         check_format(manifest, folder, "findings")
-        files = {name: read_arrays(folder / name) for name in (FINDINGS, ORIGINALS) if manifest["checksums"]}
-        for name, arrays in files.items():
-            if checksum(arrays) != manifest["checksums"][name]:
-                raise ValueError(f"{name} is not the file that {MANIFEST} describes")
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged_file_error(folder, "findings folder", error) from error
-    if not files:
-        return manifest, None
-    originals = files[ORIGINALS]
-    return manifest, FindingInputs(**files[FINDINGS], original_x=originals["x"], original_source=originals["source"])
+        if not manifest["checksums"]:
+            return manifest, None
+        findings = _read_verified_arrays(folder / FINDINGS, manifest["checksums"])
+        originals = _read_verified_arrays(folder / ORIGINALS, manifest["checksums"])
+        inputs = FindingInputs(
+            x=findings["x"],
+            y=findings["y"],
+            predicted=findings["predicted"],
+            source=findings["source"],
+            original_x=originals["x"],
+            original_source=originals["source"],
+        )
+    return manifest, inputs
+
+
+def _read_verified_arrays(path: Path, checksums: Mapping[str, str]) -> dict[str, np.ndarray]:
+    arrays = read_arrays(path)
+    if checksum(arrays) != checksums[path.name]:
+        raise ValueError(f"{path.name} is not the file that {MANIFEST} describes")
+    return arrays

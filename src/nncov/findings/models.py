@@ -1,5 +1,7 @@
 """Sets up a second model beside the one under test, and records how the one under test was fed."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +22,7 @@ def second_model(extractor: ActivationExtractor, model: ModelLike, weights: Path
     first = extractor.runner.model
     second = load_model(model, weights=weights)
     if second.module is first.module:
-        raise UsageError(f"Both models are the one object, {first.name}. Name a function that builds a new one.")
+        raise UsageError(f"Both models are the same object, {first.name}. Name a function that builds a new one.")
     if second.mean is None and second.std is None:
         second = replace(second, mean=first.mean, std=first.std)
     if isinstance(second.encoder, NumericEncoder):
@@ -29,8 +31,21 @@ def second_model(extractor: ActivationExtractor, model: ModelLike, weights: Path
     return ActivationExtractor(second, ModelOptions(**shared))
 
 
+@contextmanager
+def running_together(*extractors: ActivationExtractor | None) -> Iterator[None]:
+    """Enter `running` on each of the extractors that is not None."""
+    with ExitStack() as stack:
+        for extractor in extractors:
+            if extractor is not None:
+                stack.enter_context(extractor.running())
+        yield
+
+
 def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, Any]:
-    """Return what a findings folder stores so that `replay` can feed its inputs to a model in the same way."""
+    """Return what a findings folder stores so that `replay` can feed its inputs to a model in the same way.
+
+    `StoredReplaySettings` is the schema of the keys that `replay` reads.
+    """
     origin = Origin.of(extractor)
     return {
         "model": origin.model,

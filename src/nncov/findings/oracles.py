@@ -1,8 +1,12 @@
-"""What counts as a failure."""
+"""Defines the oracles, which decide whether a changed input has made the model fail.
+
+An oracle may tell several failure modes apart, and numbers them from 0. For a classifier, each wrong class is a mode.
+What a prediction is, and when it is wrong, is decided by the task.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,189 +14,236 @@ from torch import Tensor
 
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
-from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
+from nncov.errors import NncovError, UsageError, describe_error, option, suggest_choice
 from nncov.io.user_code import load_object
+from nncov.tasks.base import Task
+from nncov.tasks.classification import Classification
 
 OracleFunction = Callable[[Any, Tensor, Tensor], Any]
 OracleLike = str | OracleFunction
 
+# This stands in place of a failure mode for an input that does not fail.
 PASSED = -1
-# Of the largest output: well above what batch sizes and devices change in float32.
+# This share of the largest output is well above what batch sizes and devices change in float32.
 ROUNDING_MARGIN = 1e-4
 BUILT_IN = ("label", "tolerance", "against", "finite")
 
 
 @dataclass(frozen=True, eq=False)
 class OracleInput:
-    """Some inputs to be judged, each derived from an original."""
+    """Holds a batch of changed inputs, the model's outputs for them, and what is known of their originals."""
 
+    task: Task
     batch: Batch
     outputs: Tensor
     expected: Tensor
-    """The right class; -1 for a model without classes."""
+    """What the task expects as the prediction for each input."""
     original_outputs: Tensor
-    slack: float = 0.0
-    """A failure by less than this share of the largest output does not count: rounding could undo it."""
+    rounding: float = 0.0
+    """A failure by less than this share of the largest output does not count, because rounding could undo it."""
+
+    @property
+    def classification(self) -> Classification:
+        """The task, for the oracles that `check_oracles` allows only on classifiers."""
+        assert isinstance(self.task, Classification)
+        return self.task
 
 
 @dataclass(frozen=True, eq=False)
 class Verdict:
-    way: Tensor
-    """For each input, in which of the oracle's ways it fails (for a classifier, the wrong class), or PASSED."""
-    gaps: Tensor | None = None
-    """(inputs, ways): how far each input is from failing in each way. Infinite where it cannot."""
+    """This is one oracle's decision on a batch."""
+
+    modes: Tensor
+    """The failure mode of each input, or PASSED."""
+    margins: Tensor | None = None
+    """How far each input is from each failure mode, as (inputs, modes). It is infinite for an impossible mode."""
+
+    @classmethod
+    def from_mask(cls, failed: Tensor, margins: Tensor | None = None) -> "Verdict":
+        """Make the verdict of an oracle that has a single failure mode."""
+        return cls(torch.where(failed, 0, PASSED), margins)
+
+    @property
+    def failed(self) -> Tensor:
+        return self.modes != PASSED
 
 
 class Oracle(ABC):
+    """This is the base class of all oracles."""
+
     name: str
     by_class = False
-    """Its ways of failing are the model's classes. Otherwise it has one way."""
-    needs_classes = False
+    """Whether the failure modes are the model's classes. Otherwise there is a single mode."""
 
     @abstractmethod
-    def judge(self, trial: OracleInput) -> Verdict: ...
+    def judge(self, case: OracleInput) -> Verdict:
+        """Decide which inputs fail."""
 
 
-class LabelChange(Oracle):
-    name, by_class, needs_classes = "label", True, True
+class LabelOracle(Oracle):
+    """An input fails if the task calls its prediction a failure."""
 
-    def judge(self, trial: OracleInput) -> Verdict:
-        predicted, firm, gaps = _decision(trial.outputs, trial.slack)
-        way = torch.where((predicted != trial.expected) & firm, predicted, PASSED)
-        return Verdict(way, _without(gaps, trial.expected))
+    name = "label"
+    by_class = True
+
+    def judge(self, case: OracleInput) -> Verdict:
+        task = case.classification
+        predictions = task.predict(case.outputs)
+        failed = task.failed(predictions, case.expected) & task.is_decisive(case.outputs, case.rounding)
+        margins = _exclude_expected_class(task.margins(case.outputs), case.expected)
+        return Verdict(torch.where(failed, predictions, PASSED), margins)
 
 
-class Tolerance(Oracle):
+class ToleranceOracle(Oracle):
+    """An input fails if any output differs from the original's by more than the tolerance."""
+
     name = "tolerance"
 
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
 
-    def judge(self, trial: OracleInput) -> Verdict:
-        gaps = self.limit - (trial.outputs - trial.original_outputs).abs().amax(1, keepdim=True)
-        return Verdict(_failing(gaps[:, 0] < -trial.slack * trial.outputs.abs().amax(1)), gaps)
+    def judge(self, case: OracleInput) -> Verdict:
+        margins = self.tolerance - (case.outputs - case.original_outputs).abs().amax(1, keepdim=True)
+        failed = margins[:, 0] < -case.rounding * case.outputs.abs().amax(1)
+        return Verdict.from_mask(failed, margins)
 
 
-class Disagreement(Oracle):
-    """Classifiers disagree on the class; other models by more than the tolerance."""
+class DisagreementOracle(Oracle):
+    """An input fails if a second model predicts another class or, with a tolerance, gives an output too far away."""
 
     name = "against"
 
-    def __init__(self, second: ActivationExtractor, limit: float | None) -> None:
-        self.second, self.limit, self.by_class = second, limit, limit is None
-        self.needs_classes = limit is None
+    def __init__(self, second: ActivationExtractor, tolerance: float | None) -> None:
+        self.second = second
+        self.tolerance = tolerance
+        self.by_class = tolerance is None
 
-    def judge(self, trial: OracleInput) -> Verdict:
-        theirs = self.second.predict(trial.batch).outputs
-        if theirs.shape != trial.outputs.shape:
+    def judge(self, case: OracleInput) -> Verdict:
+        second_outputs = self._run_second_model(case)
+        if self.tolerance is not None:
+            return ToleranceOracle(self.tolerance).judge(replace(case, original_outputs=second_outputs))
+        task = case.classification
+        predictions = task.predict(case.outputs)
+        second_predictions = task.predict(second_outputs)
+        decisive = task.is_decisive(case.outputs, case.rounding) & task.is_decisive(second_outputs, case.rounding)
+        failed = (predictions != second_predictions) & decisive
+        wrong_classes = torch.where(task.failed(second_predictions, case.expected), second_predictions, predictions)
+        # Two versions of a model disagree near a decision boundary, so the distance counts on both sides of it.
+        margins = torch.minimum(task.margins(case.outputs).abs(), task.margins(second_outputs).abs())
+        return Verdict(torch.where(failed, wrong_classes, PASSED), _exclude_expected_class(margins, case.expected))
+
+    def _run_second_model(self, case: OracleInput) -> Tensor:
+        outputs = self.second.predict(case.batch).outputs
+        if outputs.shape != case.outputs.shape:
             raise NncovError(
-                f"{self.second.runner.model.name} gives {theirs.shape[1]:,} outputs, and the model under test "
-                f"{trial.outputs.shape[1]:,}. Compare two versions of one model."
+                f"{self.second.runner.model.name} gives {outputs.shape[1]:,} outputs, and the model under test "
+                f"{case.outputs.shape[1]:,}. Compare two versions of one model."
             )
-        theirs = theirs.nan_to_num(torch.finfo(theirs.dtype).max)
-        if self.limit is not None:
-            return Tolerance(self.limit).judge(
-                OracleInput(trial.batch, trial.outputs, trial.expected, theirs, trial.slack)
-            )
-        (mine, firm, gaps), (other, also_firm, other_gaps) = (
-            _decision(x, trial.slack) for x in (trial.outputs, theirs)
-        )
-        strayed = torch.where(other == trial.expected, mine, other)
-        # Two versions of a model part at its boundaries, so being far past one is as bad as far before it.
-        nearness = torch.minimum(gaps.abs(), other_gaps.abs())
-        return Verdict(
-            torch.where((mine != other) & firm & also_firm, strayed, PASSED), _without(nearness, trial.expected)
-        )
+        # Every comparison with NaN is false, which would hide the disagreement.
+        return outputs.nan_to_num(torch.finfo(outputs.dtype).max)
 
 
-class NotFinite(Oracle):
+class FiniteOracle(Oracle):
+    """An input fails if any output is NaN or infinite."""
+
     name = "finite"
 
-    def judge(self, trial: OracleInput) -> Verdict:
-        return Verdict(_failing(~trial.outputs.isfinite().all(1)))
+    def judge(self, case: OracleInput) -> Verdict:
+        return Verdict.from_mask(~case.outputs.isfinite().all(1))
 
 
 class UserOracle(Oracle):
-    def __init__(self, function: OracleFunction) -> None:
-        self.function, self.name = function, getattr(function, "__name__", type(function).__name__)
+    """An input fails if the user's function says so."""
 
-    def judge(self, trial: OracleInput) -> Verdict:
-        batch = trial.batch
+    def __init__(self, function: OracleFunction) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+
+    def judge(self, case: OracleInput) -> Verdict:
+        batch = case.batch
+        # The function gets copies, so that it cannot change the findings.
         inputs = batch.inputs.clone() if batch.records is None else batch.records.for_user()
         try:
-            failed = torch.as_tensor(self.function(inputs, trial.outputs.clone(), trial.original_outputs.clone())).cpu()
+            failed = torch.as_tensor(self.function(inputs, case.outputs.clone(), case.original_outputs.clone())).cpu()
         except Exception as error:
             raise NncovError(
                 f"The oracle {self.name} failed: {type(error).__name__}: {describe_error(error)}. "
                 "It is called as oracle(inputs, outputs, seed_outputs)."
             ) from error
-        if failed.dtype != torch.bool or failed.shape != (len(trial.batch),):
+        if failed.dtype != torch.bool or failed.shape != (len(batch),):
             raise NncovError(
-                f"The oracle {self.name} gave {failed.dtype} of shape {tuple(failed.shape)} for {len(trial.batch)} "
+                f"The oracle {self.name} gave {failed.dtype} of shape {tuple(failed.shape)} for {len(batch)} "
                 "inputs. Return one boolean for each, true where it fails."
             )
-        return Verdict(_failing(failed))
+        return Verdict.from_mask(failed)
+
+
+def list_oracle_specs(specs: OracleLike | Iterable[OracleLike] | None) -> list[OracleLike]:
+    """Return the user's choice of none, one or several oracles as a list."""
+    if isinstance(specs, str) or callable(specs):
+        return [specs]
+    return list(specs or ())
 
 
 def choose_oracles(
-    asked: OracleLike | Iterable[OracleLike] | None, second: ActivationExtractor | None, tolerance: float | None
+    specs: OracleLike | Iterable[OracleLike] | None, second: ActivationExtractor | None, tolerance: float | None
 ) -> list[Oracle]:
-    """`finite` always comes first. `label` is the default only where nothing else says what fails."""
-    wanted = [asked] if isinstance(asked, str) or callable(asked) else list(asked or ())
+    """Create the oracles. `finite` always comes first, and `label` is added only if nothing else defines a failure."""
     if tolerance is not None and not 0 <= tolerance < float("inf"):
-        raise UsageError(f"--tolerance must be 0 or more, not {tolerance}.")
-    wanted += ["against"] if second else ["tolerance"] if tolerance is not None else [] if wanted else ["label"]
-    built = [_oracle(item, second, tolerance) for item in dict.fromkeys(["finite", *wanted])]
-    if len({oracle.name for oracle in built}) < len(built):
+        raise UsageError(f"{option('tolerance')} must be 0 or more, not {tolerance}.")
+    chosen = list_oracle_specs(specs)
+    if second is not None:
+        chosen.append("against")
+    elif tolerance is not None:
+        chosen.append("tolerance")
+    elif not chosen:
+        chosen.append("label")
+    oracles = [_create_oracle(spec, second, tolerance) for spec in dict.fromkeys(["finite", *chosen])]
+    if len({oracle.name for oracle in oracles}) < len(oracles):
         raise UsageError("Two oracles have the same name. Rename your function.")
-    return built
+    return oracles
 
 
 def check_oracles(oracles: Iterable[Oracle], extractor: ActivationExtractor) -> None:
-    """Once the model has run, and so has shown whether it has classes."""
-    if extractor.task.classes is None and any(oracle.needs_classes for oracle in oracles):
+    """Raise an error if an oracle needs classes and the model has none. Call this once the model has run."""
+    if extractor.task.classes is None and any(oracle.by_class for oracle in oracles):
         raise NncovError(
-            f"{extractor.runner.model.name} has no classes, so say what a failure is: --tolerance X for an output that moves by "
-            "more than X, or --oracle file.py:function."
+            f"{extractor.runner.model.name} has no classes, so say what a failure is. Give {option('tolerance')} "
+            f"to limit how far an output may move, or {option('oracles', 'file.py:function')}."
         )
 
 
-def apply_oracles(oracles: Iterable[Oracle], trial: OracleInput) -> list[Verdict]:
-    """An output that is not finite fails for that reason alone."""
-    finite, found = trial.outputs.isfinite().all(1), []
+def apply_oracles(oracles: Iterable[Oracle], case: OracleInput) -> list[Verdict]:
+    """Return each oracle's verdict. An input whose output is not finite fails for that reason alone."""
+    not_finite = ~case.outputs.isfinite().all(1)
+    verdicts = []
     for oracle in oracles:
-        verdict = oracle.judge(trial)
-        if not (isinstance(oracle, NotFinite) or finite.all()):
-            gaps = None if verdict.gaps is None else verdict.gaps.masked_fill(~finite[:, None], torch.inf)
-            verdict = Verdict(verdict.way.masked_fill(~finite, PASSED), gaps)
-        found.append(verdict)
-    return found
+        verdict = oracle.judge(case)
+        if not isinstance(oracle, FiniteOracle) and not_finite.any():
+            margins = None if verdict.margins is None else verdict.margins.masked_fill(not_finite[:, None], torch.inf)
+            verdict = Verdict(verdict.modes.masked_fill(not_finite, PASSED), margins)
+        verdicts.append(verdict)
+    return verdicts
 
 
-def _oracle(item: OracleLike, second: ActivationExtractor | None, tolerance: float | None) -> Oracle:
-    if not isinstance(item, str) or ":" in item:
-        return UserOracle(load_object(item) if isinstance(item, str) else item)
-    if item not in BUILT_IN:
-        raise UsageError(f"Unknown oracle '{item}'. {suggest_choice(item, [*BUILT_IN, 'file.py:function'])}")
-    if item == "against" and second is not None:
-        return Disagreement(second, tolerance)
-    if item == "tolerance" and tolerance is not None:
-        return Tolerance(tolerance)
-    if item in ("against", "tolerance"):
-        raise UsageError(f"The oracle '{item}' needs --{item}.")
-    return LabelChange() if item == "label" else NotFinite()
+def _create_oracle(spec: OracleLike, second: ActivationExtractor | None, tolerance: float | None) -> Oracle:
+    if not isinstance(spec, str):
+        return UserOracle(spec)
+    if ":" in spec:
+        return UserOracle(load_object(spec))
+    if spec == "label":
+        return LabelOracle()
+    if spec == "finite":
+        return FiniteOracle()
+    if spec == "against" and second is not None:
+        return DisagreementOracle(second, tolerance)
+    if spec == "tolerance" and tolerance is not None:
+        return ToleranceOracle(tolerance)
+    if spec in BUILT_IN:
+        raise UsageError(f"The oracle '{spec}' needs {option(spec)}.")
+    raise UsageError(f"Unknown oracle '{spec}'. {suggest_choice(spec, [*BUILT_IN, 'file.py:function'])}")
 
 
-def _decision(logits: Tensor, slack: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The class, whether it leads by more than rounding, and how far each class is behind the best other one."""
-    top, predicted = logits.topk(2).values, logits.argmax(1)
-    rival = torch.where(torch.arange(logits.shape[1]) == predicted[:, None], top[:, 1:], top[:, :1])
-    return predicted, top[:, 0] - top[:, 1] >= slack * logits.abs().amax(1), rival - logits
-
-
-def _without(gaps: Tensor, expected: Tensor) -> Tensor:
-    return gaps.masked_fill(torch.arange(gaps.shape[1]) == expected[:, None], torch.inf)
-
-
-def _failing(failed: Tensor) -> Tensor:
-    return torch.where(failed, 0, PASSED)
+def _exclude_expected_class(margins: Tensor, expected: Tensor) -> Tensor:
+    """Make the margin of each input's expected class infinite, because reaching that class is no failure."""
+    return margins.masked_fill(torch.arange(margins.shape[1]) == expected[:, None], torch.inf)

@@ -1,190 +1,277 @@
-"""`fuzz`."""
+"""Runs a whole fuzzing campaign: the dry run of the seeds, the search, shrinking, the control, and the summary."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
+from nncov.config.search_options import FuzzOptions
 from nncov.config.specs import split_column_names
-from nncov.criteria.registry import CriterionLike
-from nncov.errors import NncovError, UsageError, format_list
-from nncov.findings.models import replay_settings, second_model
-from nncov.findings.oracles import OracleLike, choose_oracles
-from nncov.fuzzing.checkpoints import Checkpoints
-from nncov.fuzzing.harvest import harvest
-from nncov.fuzzing.outfitting import MutatorLike, Outfit
-from nncov.fuzzing.results import Campaign
-from nncov.fuzzing.search import CURVE, Search
-from nncov.fuzzing.seeds import read_seeds
-from nncov.fuzzing.shrinking import shrink_all
-from nncov.fuzzing.staging import Stage, set_stage, with_start
-from nncov.fuzzing.strategy import choose_strategy
-from nncov.io.files import PathLike, check_document
-from nncov.models.loader import ModelLike
-from nncov.reports.campaigns import campaign_page
-from nncov.reports.pages import write_page
+from nncov.errors import NncovError, UsageError, format_list, option
+from nncov.findings.folder import CHECKPOINT, check_folder_unused
+from nncov.findings.models import replay_settings, running_together, second_model
+from nncov.findings.oracles import Oracle, choose_oracles
+from nncov.fuzzing.campaign_builder import build_campaign
+from nncov.fuzzing.chains import MutationEngine
+from nncov.fuzzing.dry_run import DryRun
+from nncov.fuzzing.guide import Guide, choose_guide
+from nncov.fuzzing.outfitting import Outfit
+from nncov.fuzzing.results import Campaign, write_campaign
+from nncov.fuzzing.search import Search
+from nncov.fuzzing.seeds import PictureSeeds, Seeds, read_seeds
+from nncov.fuzzing.shrinker import shrink_failures
+from nncov.io.checkpoint import Checkpoint
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import reference_for
 
-BUDGET = 20_000
-Watcher = Callable[[dict[str, Any]], None]
+DEFAULT_BUDGET = 20_000
+CHECKPOINT_SECONDS = 10.0
+# Saving checkpoints may take at most a twentieth of the time.
+WORK_PER_SAVE = 20
+
+# These settings may change when a campaign is resumed.
+_CHANGEABLE_SETTINGS = ("budget", "time", "control", "model", "sources", "against")
+# Errors use these phrases for the settings that are not options, or whose values are too long to show.
+_SETTING_NOUNS = {
+    "weights": "the weights",
+    "against_weights": "the second model's weights",
+    "seeds": "the seeds",
+    "records": "the seeds' columns",
+    "colour_axis": "the seeds' layout",
+    "made_for_model": "the seeds' layout",
+    "reference": "the reference data",
+    "criterion": "the criterion",
+    "mutators": "the mutators",
+    "validity": "the validity bounds",
+}
 
 
-def fuzz(
-    model: ModelLike,
-    test: Any,
-    *,
-    guide: CriterionLike | None = None,
-    budget: int | None = None,
-    time: float | None = None,
-    control: bool = False,
-    preset: str = "default",
-    mutators: MutatorLike | Iterable[MutatorLike] | None = None,
-    validity: str | None = None,
-    free: str | Sequence[str] | None = None,
-    freeze: str | Sequence[str] | None = None,
-    oracles: OracleLike | Iterable[OracleLike] | None = None,
-    tolerance: float | None = None,
-    against: ModelLike | None = None,
-    against_weights: PathLike | None = None,
-    judge: ModelLike | None = None,
-    judge_weights: PathLike | None = None,
-    train: Any = None,
-    profile: Profile | PathLike | None = None,
-    shrink: bool = True,
-    out: PathLike | None = None,
-    html: PathLike | None = None,
-    resume: bool = False,
-    watch: Watcher | None = None,
-    **options: Any,
-) -> Campaign:
-    """Mutate the images, texts or rows in `test` in search of inputs that the model fails on.
+def run_campaign(options: FuzzOptions) -> Campaign:
+    """Fuzz a model, and store the findings if `options.out` names a folder."""
+    _check_limits(options)
+    guide = choose_guide(options.guide, options.preset, options.has_reference)
+    mutation = Outfit(
+        preset=options.preset,
+        mutators=options.mutators,
+        validity=options.validity,
+        free=split_column_names(options.free),
+        freeze=split_column_names(options.freeze),
+    )
+    checkpoint = _open_checkpoint(options)
+    saved_searches = checkpoint.load()
 
-    The search ends after `budget` mutants have been judged (20,000 unless `time` is given) or `time` seconds.
-    Ctrl-C ends it early and returns what was found. With `out`, the findings and a report are stored there,
-    for `replay`, and `resume` goes on from there.
-
-        campaign = nncov.fuzz(model, (images, labels), budget=5000, out="findings")
-        campaign.distinct_failures
-    """
-    budget = BUDGET if budget is None and time is None else budget
-    for name, amount in (("budget", budget), ("time", time)):
-        if amount is not None and not 0 < amount < float("inf"):
-            raise UsageError(f"--{name} must be more than 0, not {amount}.")
-    for name, spec, weights in (("against", against, against_weights), ("judge", judge, judge_weights)):
-        if spec is None and weights is not None:
-            raise UsageError(f"--{name}-weights needs --{name}, the model that they are for.")
-    strategy = with_start(choose_strategy(guide, preset), train is not None or profile is not None)
-    outfit = Outfit(preset, mutators, validity, split_column_names(free), split_column_names(freeze))
-    checkpoints = Checkpoints(out, resume)
-    if html is not None:
-        check_document(html)
-    extractor = ActivationExtractor(model, ModelOptions.parse(options))
-    suite = extractor.reader.open(test)
+    extractor = ActivationExtractor(options.model, options)
+    suite = extractor.reader.open(options.test)
     suite.check_order()
-    second = None if against is None else second_model(extractor, against, against_weights)
-    witness = None if judge is None else second_model(extractor, judge, judge_weights)
-    judges = choose_oracles(oracles, second, tolerance)
-    with ExitStack() as stack:
-        fit = stack.enter_context(reference_for(extractor, train, profile, [strategy.criterion]))
-        for each in filter(None, (extractor, second, witness)):
-            stack.enter_context(each.running())
+    second = None if options.against is None else second_model(extractor, options.against, options.against_weights)
+    judge = None if options.judge is None else second_model(extractor, options.judge, options.judge_weights)
+    oracles = choose_oracles(options.oracles, second, options.tolerance)
+
+    with (
+        reference_for(extractor, options.train, options.profile, [guide.criterion]) as get_profile,
+        running_together(extractor, second, judge),
+    ):
         seeds = read_seeds(extractor, suite)
-        if witness:
-            witness.predict(seeds.batch.take(slice(2)))  # So that a wrong model fails before the search.
-        stage = set_stage(extractor, judges, strategy, outfit, suite, seeds, fitted := fit())
+        if judge is not None:
+            judge.predict(seeds.batch.take(slice(2)))  # This makes a wrong judge fail before the search.
+        profile = get_profile()
+        dry_run = DryRun(extractor, oracles, guide, mutation, suite, seeds, profile)
         settings = {
             **replay_settings(extractor, seeds.batch),
-            **strategy.settings(),
-            **stage.arena.workshop.settings(),
-            "free": outfit.free,
-            "freeze": outfit.freeze,
-            "sources": suite.names,
-            "seeds": seeds.fingerprint,
-            "colour_axis": getattr(seeds, "colour_axis", None),
-            "reference": fitted and fitted.origin.fingerprints["reference"],
-            "oracles": [oracle.name for oracle in judges],
-            "tolerance": tolerance,
-            "samples": options.get("samples", True),
-            "against": second and second.runner.model.name,
-            "against_weights": second and Origin.of(second).weights,
-            **{"seed": extractor.options.seed, "budget": budget, "time": time, "control": control},
+            **_strategy_settings(guide, dry_run.executor.engine, mutation),
+            **_data_settings(suite.names, seeds, profile),
+            **_option_settings(options, oracles, second),
         }
-        checkpoints.adopt(settings)
-        with _stopping() as stopped:
-            searches, reason = _campaign(stage, checkpoints, budget, time, control, shrink, stopped, watch)
-        campaign = harvest(stage, searches["search"], searches.get("control"), reason, witness or extractor, settings)
-    if out is not None:
-        campaign._save(Path(out))
-    write_page(lambda: campaign_page(campaign), html, out)
+        checkpoint.identify(settings, ignore=_CHANGEABLE_SETTINGS, nouns=_SETTING_NOUNS)
+        with _defer_interrupts() as interrupted:
+            runner = SearchRunner(options, dry_run, checkpoint, saved_searches, interrupted)
+            search, control, stop_reason = runner.run()
+        campaign = build_campaign(dry_run, search, control, stop_reason, judge, settings)
+    if options.out is not None:
+        write_campaign(campaign, Path(options.out))
     return campaign
 
 
-def _campaign(
-    stage: Stage,
-    checkpoints: Checkpoints,
-    budget: int | None,
-    seconds: float | None,
-    control: bool,
-    shrink: bool,
-    stopped: threading.Event,
-    watch: Watcher | None,
-) -> tuple[dict[str, Search], str]:
-    report, searches = stage.arena.extractor.report_progress, {}
+class SearchRunner:
+    """Runs the search, shrinks its failures and runs the control, with checkpoints and progress reports."""
 
-    def run(name: str, budget: int | None, seconds: float | None) -> str:
-        search = searches[name] = checkpoints.restore(name, stage.search(control=name == "control"))
-        while not (reason := search.stop_reason(budget, seconds) or ("interrupted" if stopped.is_set() else None)):
+    def __init__(
+        self,
+        options: FuzzOptions,
+        dry_run: DryRun,
+        checkpoint: Checkpoint,
+        saved_searches: dict[str, Any],
+        interrupted: threading.Event,
+    ) -> None:
+        self._options = options
+        self._dry_run = dry_run
+        self._checkpoint = checkpoint
+        self._saved_searches = saved_searches
+        self._interrupted = interrupted
+        self._report_progress = dry_run.executor.extractor.report_progress
+        self._searches: dict[str, Search] = {}
+        self._has_saved = False
+
+    def run(self) -> tuple[Search, Search | None, str]:
+        """Return the search, its control if one was asked for, and the reason why the search stopped."""
+        search = self._start_search("search")
+        stop_reason = self._run_rounds(search, "Fuzzing", _choose_budget(self._options), self._options.time)
+        if stop_reason == "rejected" and not search.stats.evaluations:
+            names = format_list((mutator.name for mutator in search.executor.engine.mutators), 12)
+            raise NncovError(
+                f"All {search.stats.proposals:,} mutants were rejected, as out of bounds or unchanged. "
+                f"Change the strength of {names}, or the bounds with {option('validity')}."
+            )
+        if self._options.shrink and not self._interrupted.is_set():
+            self._shrink(search)
+        control = None
+        if self._options.control:
+            control = self._start_search("control")
+            self._run_rounds(control, "Control", search.stats.evaluations, None)
+        self._checkpoint.save(self._state)
+        if self._interrupted.is_set():
+            stop_reason = "interrupted"
+        return search, control, stop_reason
+
+    def _start_search(self, key: str) -> Search:
+        """Create the search that has this key in the checkpoint, and restore it if it was saved."""
+        search = self._dry_run.create_search(control=key == "control")
+        if key in self._saved_searches:
+            with self._checkpoint.report_damage():
+                search.load_state(self._saved_searches.pop(key))
+        self._searches[key] = search
+        return search
+
+    def _run_rounds(self, search: Search, stage: str, budget: int | None, seconds: float | None) -> str:
+        """Run rounds until the search has to stop, and return the reason."""
+        while True:
+            stop_reason = search.stop_reason(budget, seconds)
+            if stop_reason is not None:
+                return stop_reason
+            if self._interrupted.is_set():
+                return "interrupted"
             search.play(budget)
-            if search.tally.evaluations:
-                checkpoints.save(searches)
-            report("Fuzzing" if name == "search" else "Control", search.tally.evaluations, budget)
-            if watch:
-                now = [search.tally.evaluations, len(search.found), search.seeds_broken, search.tally.curve[-1][-1]]
-                more = {"seconds": search.tally.seconds, "criterion": search.criterion.label}
-                watch({**dict(zip(CURVE, now, strict=True)), **more, "kind": search.criterion.kind})
-        return reason
+            # A search that has only rejected mutants may end in an error, which should leave no folder behind.
+            if search.stats.evaluations:
+                self._save_progress()
+            self._report_progress(stage, search.stats.evaluations, budget)
+            if self._options.watch is not None:
+                self._options.watch(search.status())
 
-    reason, search = run("search", budget, seconds), searches["search"]
-    if reason == "rejected" and not search.tally.evaluations:
-        names = format_list((mutator.name for mutator in stage.arena.workshop.mutators), 12)
-        raise NncovError(
-            f"All {search.tally.proposals:,} mutants were rejected, as out of bounds or unchanged. "
-            f"Change the strength of {names}, or the bounds with --validity."
-        )
-    if shrink and not stopped.is_set():
-        for done in shrink_all(search):
-            report("Shrinking", done, len(search.found))
-            checkpoints.save(searches)
-            if stopped.is_set():
-                break
-    if control:
-        run("control", search.tally.evaluations, None)
-    checkpoints.save(searches, now=True)
-    return searches, "interrupted" if stopped.is_set() else reason
+    def _shrink(self, search: Search) -> None:
+        for finished in shrink_failures(search):
+            self._report_progress("Shrinking", finished, len(search.failures))
+            self._save_progress()
+            if self._interrupted.is_set():
+                return
+
+    def _save_progress(self) -> None:
+        """Save a checkpoint if one is due. The first is saved at once, so that a full disk shows early."""
+        if self._has_saved:
+            self._checkpoint.save_if_due(self._state)
+        else:
+            self._checkpoint.save(self._state)
+            self._has_saved = True
+
+    def _state(self) -> dict[str, Any]:
+        """Return the content of the checkpoint. A saved control that has not been restored yet stays in it."""
+        return {**self._saved_searches, **{key: search.state() for key, search in self._searches.items()}}
+
+
+def _check_limits(options: FuzzOptions) -> None:
+    for name, limit in (("budget", options.budget), ("time", options.time)):
+        if limit is not None and not 0 < limit < float("inf"):
+            raise UsageError(f"{option(name)} must be more than 0, not {limit}.")
+
+
+def _choose_budget(options: FuzzOptions) -> int | None:
+    if options.budget is None and options.time is None:
+        return DEFAULT_BUDGET
+    return options.budget
+
+
+def _open_checkpoint(options: FuzzOptions) -> Checkpoint:
+    """Return the campaign's checkpoint. A folder that holds other work is refused before any work is done."""
+    path = None
+    if options.out is not None:
+        path = Path(options.out, CHECKPOINT)
+        if not path.exists():
+            check_folder_unused(path.parent)
+        elif not options.resume:
+            check_folder_unused(path.parent, f"Go on with {option('resume')}, or choose another {option('out')}.")
+    return Checkpoint(
+        path,
+        "checkpoint",
+        resume=options.resume,
+        seconds=CHECKPOINT_SECONDS,
+        work_per_save=WORK_PER_SAVE,
+        remedy=f"choose another {option('out')}",
+    )
+
+
+# The keys that the next three functions return are stored in findings.json and in the checkpoint.
+
+
+def _strategy_settings(guide: Guide, engine: MutationEngine, mutation: Outfit) -> dict[str, Any]:
+    return {
+        "guide": guide.name,
+        "criterion": {"name": guide.criterion.name, **guide.criterion.params},
+        "preset": guide.preset,
+        "mutators": {mutator.name: mutator.params for mutator in engine.mutators},
+        "validity": engine.validity.params,
+        "free": mutation.free,
+        "freeze": mutation.freeze,
+    }
+
+
+def _data_settings(sources: Sequence[str], seeds: Seeds, profile: Profile | None) -> dict[str, Any]:
+    return {
+        "sources": sources,
+        "seeds": seeds.fingerprint,
+        "colour_axis": seeds.channel_axis if isinstance(seeds, PictureSeeds) else None,
+        "reference": None if profile is None else profile.origin.fingerprints["reference"],
+    }
+
+
+def _option_settings(
+    options: FuzzOptions, oracles: Sequence[Oracle], second: ActivationExtractor | None
+) -> dict[str, Any]:
+    return {
+        "oracles": [oracle.name for oracle in oracles],
+        "tolerance": options.tolerance,
+        "samples": options.samples,
+        "against": None if second is None else second.runner.model.name,
+        "against_weights": None if second is None else Origin.of(second).weights,
+        "seed": options.seed,
+        "budget": _choose_budget(options),
+        "time": options.time,
+        "control": options.control,
+    }
 
 
 @contextmanager
-def _stopping() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM lets the round end, so that the state stays whole. The second acts as usual."""
-    stopped = threading.Event()
-    usual: dict[int, Any] = {}
+def _defer_interrupts() -> Iterator[threading.Event]:
+    """Make the first Ctrl-C or SIGTERM only set an event, so that the round can end with a consistent state.
 
-    def stop(number: int, _: object) -> None:
-        stopped.set()
-        signal.signal(number, usual[number])
+    A second signal acts as usual. Handlers that the calling program has installed are left alone.
+    """
+    interrupted = threading.Event()
+    previous_handlers: dict[int, Any] = {}
+
+    def handle(number: int, frame: object) -> None:
+        interrupted.set()
+        signal.signal(number, previous_handlers[number])
 
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                usual[int(number)] = signal.signal(number, stop)
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(signal_number) in (signal.SIG_DFL, signal.default_int_handler):
+                previous_handlers[signal_number] = signal.signal(signal_number, handle)
     try:
-        yield stopped
+        yield interrupted
     finally:
-        for known, handler in usual.items():
-            signal.signal(known, handler)
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)

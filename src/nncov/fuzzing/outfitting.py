@@ -1,4 +1,4 @@
-"""From what the user asked for to the mutators and validity rules for their kind of seeds."""
+"""Chooses mutators and validity rules for image, text or table seeds."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from nncov.config.specs import split_spec
 from nncov.data.mutators import BUILT_IN
 from nncov.data.mutators.base import Change, Mutator
 from nncov.data.mutators.paper import paper_mutators
-from nncov.data.mutators.rows import CategorySwap, NumericStep, RowMutator
+from nncov.data.mutators.rows import CategorySwap, Column, NumericStep, RowMutator
 from nncov.data.mutators.text import TEXT_MUTATORS, TextMutator
-from nncov.errors import NncovError, UsageError, format_list, suggest_choice
-from nncov.fuzzing.chains import Workshop
-from nncov.fuzzing.picturing import PictureWorkshop
-from nncov.fuzzing.rewriting import RowWorkshop, TextWorkshop, observed_columns
+from nncov.errors import NncovError, UsageError, format_list, option, suggest_choice
+from nncov.fuzzing.chains import MutationEngine
+from nncov.fuzzing.engines import ImageMutationEngine, RowMutationEngine, TextMutationEngine
+from nncov.fuzzing.guide import PAPER_PRESET
 from nncov.fuzzing.seeds import PictureSeeds, RecordSeeds, Seeds
 from nncov.fuzzing.validity import Conservative, Paper, RowValidity, TextValidity
 from nncov.io.user_code import load_object, names_user_code
@@ -24,64 +24,101 @@ MutatorLike = str | Change | type[Change]
 
 @dataclass(frozen=True)
 class Outfit:
+    """Holds the options of `fuzz` that say how seeds may be changed."""
+
     preset: str
     mutators: MutatorLike | Iterable[MutatorLike] | None
     validity: str | None
     free: Sequence[str]
     freeze: Sequence[str]
 
-    def workshop(self, given: Seeds, seeds: Seeds) -> Workshop:
-        """For the `seeds` that are left of those `given`. Ranges and categories are those of all."""
-        bounds, paper = split_spec(f"validity:{self.validity or ''}")[1], self.preset == "nlc-paper"
+    def workshop(self, all_seeds: Seeds, seeds: Seeds) -> MutationEngine:
+        """Create the engine that mutates `seeds`.
+
+        A table's ranges and categories are taken from `all_seeds`, which also has the seeds that were set aside.
+        """
+        _, bounds = split_spec(f"validity:{self.validity or ''}")
         is_table = isinstance(seeds, RecordSeeds) and not seeds.records.is_text
         if (self.free or self.freeze) and not is_table:
-            raise UsageError("--free and --freeze name columns of a table, and these seeds are none. Drop them.")
-        if isinstance(seeds, PictureSeeds):
-            kinds = list(BUILT_IN.values())
-            mutators = self._chosen(Mutator, kinds, paper_mutators() if paper else [kind() for kind in kinds])
-            return PictureWorkshop(seeds, mutators, from_text(Paper if paper else Conservative, bounds))
-        assert isinstance(seeds, RecordSeeds) and isinstance(given, RecordSeeds)
-        if paper:
-            raise UsageError("The preset nlc-paper is for images. Drop it.")
-        if not is_table:
-            mutators = self._chosen(TextMutator, TEXT_MUTATORS, [kind() for kind in TEXT_MUTATORS])
-            return TextWorkshop(seeds, mutators, from_text(TextValidity, bounds))
-        columns = observed_columns(given, self.free, self.freeze)
-        for title in {*self.free, *self.freeze} - columns.keys():
-            raise UsageError(f"There is no input column '{title}'. The inputs are: {format_list(columns, 30)}.")
-        movable = {column.numeric for column in columns.values() if column.movable}
-        if not movable:
-            raise NncovError(
-                "No column may change: none is a number that varies and is not frozen. Name some with --free."
+            raise UsageError(
+                f"{option('free')} and {option('freeze')} name columns of a table, and these seeds are not a table. "
+                "Leave them out."
             )
-        usual: list[Change] = [NumericStep()] * (True in movable)
-        usual += [CategorySwap()] * (False in movable)
-        return RowWorkshop(
-            seeds, self._chosen(RowMutator, [NumericStep, CategorySwap], usual), from_text(RowValidity, bounds), columns
-        )
+        if isinstance(seeds, PictureSeeds):
+            return self._create_image_engine(seeds, bounds)
+        assert isinstance(seeds, RecordSeeds) and isinstance(all_seeds, RecordSeeds)
+        if self.preset == PAPER_PRESET:
+            raise UsageError(f"{option('preset', PAPER_PRESET)} is for images, and these seeds are not. Leave it out.")
+        if is_table:
+            return self._create_row_engine(all_seeds, seeds, bounds)
+        defaults = [mutator_class() for mutator_class in TEXT_MUTATORS]
+        mutators = self._choose_mutators(TextMutator, TEXT_MUTATORS, defaults)
+        return TextMutationEngine(seeds, mutators, from_text(TextValidity, bounds))
 
-    def _chosen(self, base: type[Change], kinds: Sequence[type[Change]], usual: Sequence[Change]) -> list[Any]:
-        """A later one replaces an earlier one of its name, so `all` and `rotate:degrees=5` go together."""
-        chosen, known, asked = dict[str, Change](), {kind.name: kind for kind in kinds}, self.mutators
-        for item in [asked] if isinstance(asked, str | Change | type) else asked or ["all"]:
-            named = [mutator for mutator in usual if item in ("all", mutator.name)]
-            chosen |= {mutator.name: mutator for mutator in named or [_mutator(item, base, known)]}
-        order = [*known, *chosen]
+    def _create_image_engine(self, seeds: PictureSeeds, bounds: dict[str, str]) -> MutationEngine:
+        classes = list(BUILT_IN.values())
+        if self.preset == PAPER_PRESET:
+            mutators = self._choose_mutators(Mutator, classes, paper_mutators())
+            return ImageMutationEngine(seeds, mutators, from_text(Paper, bounds))
+        mutators = self._choose_mutators(Mutator, classes, [mutator_class() for mutator_class in classes])
+        return ImageMutationEngine(seeds, mutators, from_text(Conservative, bounds))
+
+    def _create_row_engine(self, all_seeds: RecordSeeds, seeds: RecordSeeds, bounds: dict[str, str]) -> MutationEngine:
+        records = all_seeds.records
+        columns = {
+            name: Column.of(name, records.column(position), self.free, self.freeze)
+            for position, name in enumerate(records.columns)
+        }
+        unknown = [name for name in (*self.free, *self.freeze) if name not in columns]
+        if unknown:
+            raise UsageError(f"There is no input column '{unknown[0]}'. The inputs are: {format_list(columns, 30)}.")
+        defaults: list[Change] = []
+        if any(column.movable and column.numeric for column in columns.values()):
+            defaults.append(NumericStep())
+        if any(column.movable and not column.numeric for column in columns.values()):
+            defaults.append(CategorySwap())
+        if not defaults:
+            raise NncovError(
+                "No column may change, because none is a number that varies and is not frozen. "
+                f"Name some with {option('free')}."
+            )
+        mutators = self._choose_mutators(RowMutator, [NumericStep, CategorySwap], defaults)
+        return RowMutationEngine(seeds, mutators, from_text(RowValidity, bounds), columns)
+
+    def _choose_mutators(
+        self, base_class: type[Change], built_in_classes: Sequence[type[Change]], defaults: Sequence[Change]
+    ) -> list[Any]:
+        """Return the mutators that the user asked for, with the geometric ones first and then in the built-in order.
+
+        A later mutator replaces an earlier one of the same name, so `all` and `rotate:degrees=5` go together.
+        """
+        built_in = {mutator_class.name: mutator_class for mutator_class in built_in_classes}
+        specs = self.mutators
+        if isinstance(specs, str | Change | type):
+            specs = [specs]
+        chosen: dict[str, Change] = {}
+        for spec in specs or ["all"]:
+            mutators = [mutator for mutator in defaults if spec in ("all", mutator.name)]
+            if not mutators:
+                mutators = [_create_mutator(spec, base_class, built_in)]
+            for mutator in mutators:
+                chosen[mutator.name] = mutator
+        order = [*built_in, *chosen]
         return sorted(chosen.values(), key=lambda mutator: (not mutator.geometric, order.index(mutator.name)))
 
 
-def _mutator(item: Any, base: type[Change], known: dict[str, type[Change]]) -> Change:
-    if isinstance(item, str):
-        if not names_user_code(item, known):
-            name, params = split_spec(item)
-            if name not in known:
-                raise UsageError(f"Unknown mutator '{name}' for these seeds. {suggest_choice(name, ['all', *known])}")
-            return from_text(known[name], params)
-        item = load_object(item)
-    if isinstance(item, type) and issubclass(item, base):
-        item = from_text(item, {})
-    if not isinstance(item, base) or not isinstance(getattr(item, "name", None), str):
+def _create_mutator(spec: Any, base_class: type[Change], built_in: dict[str, type[Change]]) -> Change:
+    """Create a mutator from a name with parameters, from file.py:Class, from a class or from an instance."""
+    if isinstance(spec, str) and not names_user_code(spec, built_in):
+        name, params = split_spec(spec)
+        if name not in built_in:
+            raise UsageError(f"Unknown mutator '{name}' for these seeds. {suggest_choice(name, ['all', *built_in])}")
+        return from_text(built_in[name], params)
+    mutator = load_object(spec) if isinstance(spec, str) else spec
+    if isinstance(mutator, type) and issubclass(mutator, base_class):
+        mutator = from_text(mutator, {})
+    if not isinstance(mutator, base_class) or not isinstance(getattr(mutator, "name", None), str):
         raise UsageError(
-            f"{item!r} is no mutator for these seeds. Give a name, or a {base.__name__} that has a `name`."
+            f"{mutator!r} is not a mutator for these seeds. Give a name, or a {base_class.__name__} that has a `name`."
         )
-    return item
+    return mutator

@@ -1,70 +1,91 @@
-"""The result of fuzzing. Free of torch, so that it opens quickly."""
+"""Defines the result of `fuzz`, and its stored form. This module does not import torch, so reports can use it."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nncov.errors import NncovError
+from nncov.errors import NncovError, ResultWarning
 from nncov.findings.folder import FindingInputs, read_folder, write_folder
+from nncov.findings.schemas import StoredCampaign, StoredFuzzFinding
 from nncov.io.files import PathLike
-from nncov.io.storage import damaged_file_error
-from nncov.results import to_json_dict
+from nncov.io.storage import report_damage
+from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_from_json, warnings_to_json
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Describes one distinct failure: a seed, the steps that change it, and what the model makes of the result."""
+
     source: int
-    """The index of its seed."""
+    """The index of the seed in the data."""
     name: str | None
-    """The seed's file name."""
+    """The seed's file name, if it has one."""
     oracle: str
+    """The name of the oracle that the input fails."""
     expected: int | None
     predicted: int | None
     wrong: int | None
-    """The class that makes it distinct. Under `against` that may be the second model's."""
+    """The wrong class that makes this failure distinct. Under the oracle `against` it may be the second model's."""
     confidence: float | None
+    """The probability that the model gives to the predicted class."""
     steps: tuple[Mapping[str, Any], ...]
-    """`mutator`, `strength`, `draws` and `text` of each, in order."""
+    """The `mutator`, `strength`, `draws` and `text` of each mutation step, in order."""
     steps_found: int
-    """How many steps it had before it was shrunk."""
+    """The number of steps before shrinking."""
     evaluation: int
-    """How many mutants had been judged when it turned up."""
+    """How many mutants had been run when it was found."""
     ssim: float | None
+    """An image's structural similarity to its seed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Campaign:
-    """What `fuzz` returns. `inputs.x[i]` is the input of `findings[i]`."""
+class Campaign(BaseResult):
+    """Holds the findings of `fuzz`, and a summary of the search.
+
+    Example:
+        campaign = nncov.Campaign.load("findings")
+        campaign.to_frame().groupby("expected").size()
+    """
 
     findings: tuple[Finding, ...]
     evaluations: int
+    """The number of mutants that the search ran through the model."""
     stop_reason: str
+    """One of "budget", "time", "interrupted", "full" and "rejected"."""
     seeds: int
-    """Those that were fuzzed; `seeds_set_aside` failed unchanged."""
+    """The number of seeds that were fuzzed."""
     seeds_set_aside: int
+    """The number of seeds that were not fuzzed, because they failed unchanged."""
     failures: int
-    """Failing mutants, repeats included."""
+    """The number of failing mutants, including those that repeat a finding."""
     rejected: int
+    """The number of mutants that were invalid or unchanged, and so were never run."""
     seed_evaluations: int
     shrink_evaluations: int
     seconds: float
-    """Of the search alone."""
+    """The time that the search took, without checking seeds, shrinking or the control."""
     mutators: Mapping[str, Mapping[str, int]]
-    """For each: how often it was `proposed` and `rejected`."""
+    """For each mutator, how often it was `proposed` and `rejected`."""
     coverage: Mapping[str, Any]
-    """The criterion's `label` and `kind`, and its value `before` and `after`."""
+    """The criterion's `label` and `kind`, and its value `before` and `after` the search."""
     curve: Mapping[str, list[Any]]
-    """`evaluations`, `distinct_failures`, `seeds_broken` and `coverage`, at up to 200 moments."""
+    """The `evaluations`, `distinct_failures`, `seeds_broken` and `coverage` at up to 200 moments."""
     control: Mapping[str, Any] | None
+    """The unguided fuzzer's final counts and its `curve`, if it was run."""
     naturalness: Mapping[str, Any]
+    """The mean `ssim`, and the scores by the named `model` of how natural the findings are."""
     classes: int | None
     class_names: Mapping[int, str]
     settings: Mapping[str, Any]
-    warnings: tuple[str, ...]
-    inputs: FindingInputs | None = field(default=None)
+    warnings: tuple[ResultWarning, ...]
+    inputs: FindingInputs | None = None
+    """The failing inputs, unless they were kept private. `inputs.x[i]` is the input of `findings[i]`."""
 
     @property
     def distinct_failures(self) -> int:
@@ -72,70 +93,183 @@ class Campaign:
 
     @property
     def seeds_broken(self) -> int:
+        """The number of seeds that have a finding."""
         return len({finding.source for finding in self.findings})
 
     @property
     def failure_rate(self) -> float | None:
+        """The share of the evaluated mutants that failed."""
         return self.failures / self.evaluations if self.evaluations else None
 
     @property
     def wrong_classes(self) -> Counter[int]:
+        """The number of findings for each wrong class."""
         return Counter(finding.wrong for finding in self.findings if finding.wrong is not None)
 
     @property
     def class_entropy(self) -> float | None:
-        """Of the wrong classes, over ln(classes): 1 if all are reached equally often."""
+        """The entropy of the wrong classes over ln(classes). It is 1 if all classes are reached equally often."""
         counts = self.wrong_classes
         if not counts or not self.classes:
             return None
-        return sum(n * math.log(counts.total() / n) for n in counts.values()) / counts.total() / math.log(self.classes)
+        total = counts.total()
+        entropy = sum(count * math.log(total / count) for count in counts.values()) / total
+        return entropy / math.log(self.classes)
 
     @property
     def by_mutator(self) -> list[dict[str, Any]]:
-        used = [{step["mutator"] for step in finding.steps} for finding in self.findings]
+        """For each mutator, its counts, the number of `findings` that use it, and the number that use it `alone`."""
+        mutators_of_findings = [{step["mutator"] for step in finding.steps} for finding in self.findings]
         return [
-            {"name": name, **counts, "findings": sum(name in u for u in used), "alone": used.count({name})}
+            {
+                "name": name,
+                **counts,
+                "findings": sum(name in mutators for mutators in mutators_of_findings),
+                "alone": mutators_of_findings.count({name}),
+            }
             for name, counts in self.mutators.items()
         ]
 
     @property
     def by_class(self) -> list[dict[str, Any]]:
-        """How many findings each class lost (`from`), and how many were taken for it (`to`)."""
-        lost, won = Counter(f.expected for f in self.findings if f.expected is not None), self.wrong_classes
-        return [{"index": c, "name": self.class_name(c), "from": lost[c], "to": won[c]} for c in sorted({*lost, *won})]
+        """For each class, the number of findings that belong to it (`from`) and that were mistaken for it (`to`)."""
+        expected = Counter(finding.expected for finding in self.findings if finding.expected is not None)
+        wrong = self.wrong_classes
+        return [
+            {"index": index, "name": self.class_name(index), "from": expected[index], "to": wrong[index]}
+            for index in sorted({*expected, *wrong})
+        ]
 
     def class_name(self, index: int) -> str:
+        """Return the name of a class, or its index as text if it has no name."""
         return self.class_names.get(index, str(index))
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary as plain values, as `--json` writes it."""
-        derived = ("distinct_failures", "seeds_broken", "failure_rate", "class_entropy", "by_mutator", "by_class")
-        own = [f.name for f in fields(self) if f.name not in ("findings", "inputs", "mutators", "class_names")]
-        values = {key: getattr(self, key) for key in (*derived, *own)}
-        return to_json_dict({"format": 1, **values, "classes_reached": len(self.wrong_classes)})
+        """Return the summary as plain values, as `--json` writes it."""
+        return to_json_dict(
+            {
+                "format": JSON_FORMAT,
+                "distinct_failures": self.distinct_failures,
+                "seeds_broken": self.seeds_broken,
+                "failure_rate": self.failure_rate,
+                "class_entropy": self.class_entropy,
+                "by_mutator": self.by_mutator,
+                "by_class": self.by_class,
+                **_summary_to_tree(self),
+                "classes_reached": len(self.wrong_classes),
+            }
+        )
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a row for each finding, with a column for each field of `Finding`. The `steps` are in words."""
+        rows = []
+        for finding in self.findings:
+            steps = ", ".join(step["text"] for step in finding.steps)
+            rows.append({**_finding_to_tree(finding), "steps": steps})
+        return data_frame(rows, StoredFuzzFinding.model_fields)
 
     def __repr__(self) -> str:
         return f"<Campaign of {self.evaluations:,} evaluations: {self.distinct_failures:,} distinct failures>"
 
-    def _repr_html_(self) -> str:
-        from nncov.reports.notebook import campaign_html
-
-        return campaign_html(self)
-
-    def _save(self, folder: Path) -> None:
-        manifest = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("findings", "inputs")}
-        write_folder(folder, "fuzz", {**manifest, "findings": [vars(f) for f in self.findings]}, self.inputs)
-
     @classmethod
     def load(cls, folder: PathLike) -> "Campaign":
-        """Read a folder that `fuzz` wrote. No code is run, and no model is needed."""
+        """Read a folder that `fuzz` wrote. No code is run, and no model is needed.
+
+        Args:
+            folder: The folder that was given to `fuzz` as `out`.
+
+        Returns:
+            The campaign, as `fuzz` returned it.
+        """
         manifest, inputs = read_folder(folder)
-        try:
+        with report_damage("findings folder", folder):
             if manifest["made_by"] != "fuzz":
                 raise NncovError(f"{folder} was written by {manifest['made_by']}, not by fuzz. Check the path.")
-            values = {f.name: manifest[f.name] for f in fields(cls) if f.name != "inputs"}
-            values["findings"] = tuple(Finding(**{**f, "steps": tuple(f["steps"])}) for f in values["findings"])
-            values["class_names"] = {int(index): name for index, name in values["class_names"].items()}
-            return cls(**{**values, "warnings": tuple(values["warnings"])}, inputs=inputs)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise damaged_file_error(folder, "findings folder", error) from error
+            stored = StoredCampaign.parse(manifest)
+            return cls(
+                findings=tuple(_finding_from_stored(finding) for finding in stored.findings),
+                evaluations=stored.evaluations,
+                stop_reason=stored.stop_reason,
+                seeds=stored.seeds,
+                seeds_set_aside=stored.seeds_set_aside,
+                failures=stored.failures,
+                rejected=stored.rejected,
+                seed_evaluations=stored.seed_evaluations,
+                shrink_evaluations=stored.shrink_evaluations,
+                seconds=stored.seconds,
+                mutators=stored.mutators,
+                coverage=stored.coverage,
+                curve=stored.curve,
+                control=stored.control,
+                naturalness=stored.naturalness,
+                classes=stored.classes,
+                class_names={int(index): name for index, name in stored.class_names.items()},
+                settings=stored.settings,
+                warnings=warnings_from_json(manifest),
+                inputs=inputs,
+            )
+
+
+def write_campaign(campaign: Campaign, folder: Path) -> None:
+    """Write a campaign's findings folder. `StoredCampaign` is the schema of its findings.json."""
+    manifest = {
+        **_summary_to_tree(campaign),
+        "mutators": campaign.mutators,
+        "class_names": campaign.class_names,
+        "findings": [_finding_to_tree(finding) for finding in campaign.findings],
+    }
+    write_folder(folder, "fuzz", manifest, campaign.inputs)
+
+
+def _summary_to_tree(campaign: Campaign) -> dict[str, Any]:
+    """Return the keys that are both in findings.json and in `to_dict`."""
+    return {
+        "evaluations": campaign.evaluations,
+        "stop_reason": campaign.stop_reason,
+        "seeds": campaign.seeds,
+        "seeds_set_aside": campaign.seeds_set_aside,
+        "failures": campaign.failures,
+        "rejected": campaign.rejected,
+        "seed_evaluations": campaign.seed_evaluations,
+        "shrink_evaluations": campaign.shrink_evaluations,
+        "seconds": campaign.seconds,
+        "coverage": campaign.coverage,
+        "curve": campaign.curve,
+        "control": campaign.control,
+        "naturalness": campaign.naturalness,
+        "classes": campaign.classes,
+        "settings": campaign.settings,
+        **warnings_to_json(campaign.warnings),
+    }
+
+
+def _finding_to_tree(finding: Finding) -> dict[str, Any]:
+    return {
+        "source": finding.source,
+        "name": finding.name,
+        "oracle": finding.oracle,
+        "expected": finding.expected,
+        "predicted": finding.predicted,
+        "wrong": finding.wrong,
+        "confidence": finding.confidence,
+        "steps": finding.steps,
+        "steps_found": finding.steps_found,
+        "evaluation": finding.evaluation,
+        "ssim": finding.ssim,
+    }
+
+
+def _finding_from_stored(stored: StoredFuzzFinding) -> Finding:
+    return Finding(
+        source=stored.source,
+        name=stored.name,
+        oracle=stored.oracle,
+        expected=stored.expected,
+        predicted=stored.predicted,
+        wrong=stored.wrong,
+        confidence=stored.confidence,
+        steps=tuple(step.model_dump() for step in stored.steps),
+        steps_found=stored.steps_found,
+        evaluation=stored.evaluation,
+        ssim=stored.ssim,
+    )

@@ -1,10 +1,9 @@
-"""The loop: pick parents, mutate, drop the invalid, run once, and learn from verdicts and gains."""
+"""Holds the fuzzing loop, which is `Search.play`, and the state that it builds up."""
 
 import time
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,144 +11,256 @@ import torch
 from nncov.criteria.base import Criterion
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.findings.folder import MAX_BYTES
-from nncov.findings.oracles import PASSED
-from nncov.fuzzing.arena import Arena, Failure, Judgement
-from nncov.fuzzing.chains import Chain, Mutant, chain_from
-from nncov.fuzzing.corpus import Corpus, Round
+from nncov.findings.schemas import StoredSearch
+from nncov.fuzzing.chains import Chain, Mutant, chain_from_stored
+from nncov.fuzzing.corpus import Corpus, Feedback
+from nncov.fuzzing.executor import Execution, Executor, Failure
+from nncov.fuzzing.guide import Guide
 
-CONTROL_KEEPS = 0.1
-CURVE_POINTS = 200
-CURVE = ("evaluations", "distinct_failures", "seeds_broken", "coverage")
 MAX_FINDINGS = 100_000
-HOPELESS_PROPOSALS, HOPELESS_SHARE = 2000, 0.01
+MAX_CURVE_POINTS = 200
+# A search gives up if, after this many proposals, less than this share of them was valid.
+PROPOSALS_BEFORE_GIVING_UP = 2000
+MIN_VALID_SHARE = 0.01
 
 
 @dataclass
-class Found:
+class FailureRecord:
+    """Holds the chain that first showed a distinct failure."""
+
     chain: Chain
     evaluation: int
+    """How many mutants had been run when it was found."""
     steps_found: int
+    """The length of the chain before shrinking."""
     shrunk: bool = False
 
 
+class CurvePoint(NamedTuple):
+    """Holds a search's progress at one moment. Checkpoints store the fields in this order."""
+
+    evaluations: int
+    distinct_failures: int
+    seeds_broken: int
+    coverage: Any
+
+
 @dataclass
-class Tally:
-    proposed: list[int]
-    """For each mutator, the mutants in which a step of it was new."""
-    rejected: list[int]
-    evaluations: int = 0
+class SearchStats:
+    """Counts the work of a search. A mutant is proposed, and then either rejected as invalid or evaluated."""
+
+    proposed_by_mutator: list[int]
+    """For each mutator, the number of proposals that had a new step of it."""
+    rejected_by_mutator: list[int]
     proposals: int = 0
-    failures: int = 0
-    rounds: int = 0
+    evaluations: int = 0
+    failing_mutants: int = 0
     shrink_evaluations: int = 0
+    rounds: int = 0
     seconds: float = 0.0
-    curve: list[list[Any]] = field(default_factory=list)
-    curve_rounds: int = 1
+    curve: list[CurvePoint] = field(default_factory=list)
+    rounds_per_point: int = 1
 
 
 class Search:
-    def __init__(self, arena: Arena, corpus: Corpus, criterion: Criterion, values: str, seed: int) -> None:
-        """`values` says which mutants the guide values: those that add "coverage", "random" ones, or "none"."""
-        self.arena, self.criterion = arena, criterion
-        self.found: dict[Failure, Found] = {}
-        self.tally = Tally([0] * len(arena.workshop.mutators), [0] * len(arena.workshop.mutators))
-        self._corpus, self._values, self._rng = corpus, values, np.random.default_rng(seed)
-        self._reached: dict[int, list[int]] = defaultdict(list)
-        self._room = min(MAX_FINDINGS, MAX_BYTES // arena.seeds.input_bytes)
-        self.tally.curve.append(self.point())
+    """Runs the fuzzing loop under one guide, a round at a time, and records the distinct failures.
 
-    @property
-    def seeds_broken(self) -> int:
-        return len(self._reached)
+    Args:
+        executor: It runs and judges mutants.
+        guide: It says which mutants are interesting.
+        corpus: It keeps mutants, and chooses parents.
+        criterion: The guide's criterion, fitted and holding the coverage of the seeds.
+        random_seed: The seed of all random draws.
+    """
 
-    def point(self) -> list[Any]:
-        return [self.tally.evaluations, len(self.found), self.seeds_broken, self.criterion.value()]
-
-    def curve(self) -> dict[str, list[Any]]:
-        points = [point for point in self.tally.curve if point[0] < self.tally.evaluations] + [self.point()]
-        return {name: [point[column] for point in points] for column, name in enumerate(CURVE)}
-
-    def stop_reason(self, budget: int | None, seconds: float | None) -> str | None:
-        tally = self.tally
-        reasons = {
-            "budget": budget is not None and tally.evaluations >= budget,
-            "time": seconds is not None and tally.seconds >= seconds,
-            "full": len(self.found) >= self._room,
-            "rejected": tally.proposals >= HOPELESS_PROPOSALS and tally.evaluations < HOPELESS_SHARE * tally.proposals,
-        }
-        return next((reason for reason, holds in reasons.items() if holds), None)
+    def __init__(
+        self, executor: Executor, guide: Guide, corpus: Corpus, criterion: Criterion, random_seed: int
+    ) -> None:
+        self.executor = executor
+        self.criterion = criterion
+        self.failures: dict[Failure, FailureRecord] = {}
+        mutator_count = len(executor.engine.mutators)
+        self.stats = SearchStats([0] * mutator_count, [0] * mutator_count)
+        self._guide = guide
+        self._corpus = corpus
+        self._rng = np.random.default_rng(random_seed)
+        self._reached_targets: dict[int, list[int]] = {}
+        """For each seed that has a failure, the targets of its failures."""
+        self._max_failures = min(MAX_FINDINGS, MAX_BYTES // executor.seeds.input_bytes)
+        self.stats.curve.append(self._current_point())
 
     def play(self, budget: int | None) -> None:
-        """One round."""
-        start, tally, workshop, rng = time.perf_counter(), self.tally, self.arena.workshop, self._rng
-        parents = self._corpus.pick(self.arena.round_size, rng)
-        children = [workshop.vary(parent, rng) for parent in parents]
-        rendered = workshop.render(children)
-        rows = np.flatnonzero(rendered.valid)[: None if budget is None else budget - tally.evaluations]
+        """Run one round: pick parents, mutate them, run the valid mutants, and update the coverage and the corpus."""
+        start = time.perf_counter()
+        engine = self.executor.engine
+        parents = self._corpus.pick(self.executor.round_size, self._rng)
+        children = [engine.vary(parent, self._rng) for parent in parents]
+        rendered = engine.render(children)
+
+        rows = np.flatnonzero(rendered.valid)
+        if budget is not None:
+            rows = rows[: budget - self.stats.evaluations]
         self._count_proposals(parents, children, rendered.valid, rows)
+
         if len(rows):
             mutants = [children[row] for row in rows]
-            judged = self.arena.judge(rendered.inputs[rows], [mutant.seed for mutant in mutants])
-            reached = self._record(mutants, judged)
-            gaps, failed = judged.gaps, (judged.ways != PASSED).any(1)
-            for row, mutant in enumerate(mutants):
-                gaps[row, self._reached.get(mutant.seed, [])] = np.inf
-            self._corpus.learn(Round(rows, mutants, self._valued(judged), failed, gaps, reached), rng)
-            tally.evaluations += len(rows)
-            tally.failures += int(failed.sum())
-        tally.rounds += 1
-        if tally.rounds % tally.curve_rounds == 0:
-            tally.curve.append(self.point())
-            if len(tally.curve) >= CURVE_POINTS:
-                tally.curve, tally.curve_rounds = tally.curve[::2], 2 * tally.curve_rounds
-        tally.seconds += time.perf_counter() - start
+            execution = self.executor.run(rendered.inputs[rows], [mutant.seed for mutant in mutants])
+            reached = self._record_failures(mutants, execution)
+            # Every guide adds to the criterion in the same way, so that their curves can be compared.
+            gains = torch.cat([self.criterion.admit(part) for part in execution.predictions.activations])
+            interesting = self._guide.select_interesting(gains.numpy(), self._rng)
+            margins = self._hide_reached_targets(execution)
+            self._corpus.update(Feedback(rows, mutants, interesting, execution.failed, margins, reached), self._rng)
+            self.stats.evaluations += len(mutants)
+            self.stats.failing_mutants += int(execution.failed.sum())
+
+        self.stats.rounds += 1
+        self._extend_curve()
+        self.stats.seconds += time.perf_counter() - start
+
+    def stop_reason(self, budget: int | None, seconds: float | None) -> str | None:
+        """Return why the search has to stop, or None if it can go on."""
+        stats = self.stats
+        if budget is not None and stats.evaluations >= budget:
+            return "budget"
+        if seconds is not None and stats.seconds >= seconds:
+            return "time"
+        if len(self.failures) >= self._max_failures:
+            return "full"
+        if stats.proposals >= PROPOSALS_BEFORE_GIVING_UP and stats.evaluations < MIN_VALID_SHARE * stats.proposals:
+            return "rejected"
+        return None
+
+    def status(self) -> dict[str, Any]:
+        """Return the counts that the user's `watch` function gets after each round."""
+        return {
+            "evaluations": self.stats.evaluations,
+            "distinct_failures": len(self.failures),
+            "seeds_broken": len(self._reached_targets),
+            "coverage": self.stats.curve[-1].coverage,  # Computing the present value can be slow.
+            "seconds": self.stats.seconds,
+            "criterion": self.criterion.label,
+            "kind": self.criterion.kind,
+        }
+
+    def curve(self) -> dict[str, list[Any]]:
+        """Return the progress from the start until now, as `Campaign.curve` holds it."""
+        points = [point for point in self.stats.curve if point.evaluations < self.stats.evaluations]
+        points.append(self._current_point())
+        return {
+            "evaluations": [point.evaluations for point in points],
+            "distinct_failures": [point.distinct_failures for point in points],
+            "seeds_broken": [point.seeds_broken for point in points],
+            "coverage": [point.coverage for point in points],
+        }
+
+    def _count_proposals(
+        self, parents: list[Mutant], children: list[Mutant], valid: np.ndarray, evaluated_rows: np.ndarray
+    ) -> None:
+        count = len(children)
+        if len(evaluated_rows) < valid.sum():
+            count = int(evaluated_rows[-1]) + 1  # The proposals after the budget's last mutant were never needed.
+        for parent, child, is_valid in zip(parents[:count], children, valid.tolist(), strict=False):
+            for mutator in {step.mutator for step in child.chain if step not in parent.chain}:
+                self.stats.proposed_by_mutator[mutator] += 1
+                if not is_valid:
+                    self.stats.rejected_by_mutator[mutator] += 1
+        self.stats.proposals += count
+
+    def _record_failures(self, mutants: list[Mutant], execution: Execution) -> list[tuple[Mutant, int]]:
+        """Record the new distinct failures, and return the mutant and the target of each that has a target."""
+        reached = []
+        for row in np.flatnonzero(execution.failed).tolist():
+            mutant = mutants[row]
+            for failure in execution.failures(row):
+                if failure in self.failures or len(self.failures) >= self._max_failures:
+                    continue
+                self._add_failure(
+                    failure, FailureRecord(mutant.chain, self.stats.evaluations + row + 1, len(mutant.chain))
+                )
+                target = self.executor.target_of(failure)
+                if target is not None:
+                    reached.append((mutant, target))
+        return reached
+
+    def _add_failure(self, failure: Failure, record: FailureRecord) -> None:
+        self.failures[failure] = record
+        seed_targets = self._reached_targets.setdefault(failure.seed, [])
+        target = self.executor.target_of(failure)
+        if target is not None:
+            seed_targets.append(target)
+
+    def _hide_reached_targets(self, execution: Execution) -> np.ndarray:
+        """Return the margins, made infinite in place where the seed has reached the target already."""
+        for row, seed in enumerate(execution.seeds):
+            if seed in self._reached_targets:
+                execution.margins[row, self._reached_targets[seed]] = np.inf
+        return execution.margins
+
+    def _current_point(self) -> CurvePoint:
+        coverage = self.criterion.value()
+        return CurvePoint(self.stats.evaluations, len(self.failures), len(self._reached_targets), coverage)
+
+    def _extend_curve(self) -> None:
+        """Add a point if one is due. A full curve loses every second point, and gets new ones half as often."""
+        stats = self.stats
+        if stats.rounds % stats.rounds_per_point:
+            return
+        stats.curve.append(self._current_point())
+        if len(stats.curve) >= MAX_CURVE_POINTS:
+            stats.curve = stats.curve[::2]
+            stats.rounds_per_point *= 2
 
     def state(self) -> dict[str, Any]:
+        """Return the values of a `StoredSearch`. They hold chains and coverage, and no inputs."""
         return {
-            "found": [[failure, vars(found)] for failure, found in self.found.items()],
-            "tally": vars(self.tally),
+            "found": [(failure, _record_to_tree(record)) for failure, record in self.failures.items()],
+            "tally": {
+                "proposed": self.stats.proposed_by_mutator,
+                "rejected": self.stats.rejected_by_mutator,
+                "evaluations": self.stats.evaluations,
+                "proposals": self.stats.proposals,
+                "failures": self.stats.failing_mutants,
+                "rounds": self.stats.rounds,
+                "shrink_evaluations": self.stats.shrink_evaluations,
+                "seconds": self.stats.seconds,
+                "curve": self.stats.curve,
+                "curve_rounds": self.stats.rounds_per_point,
+            },
             "corpus": self._corpus.state(),
             "criterion": to_arrays(self.criterion.state()),
             "random": self._rng.bit_generator.state,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        for (seed, oracle, way), found in state["found"]:
-            self._add((seed, oracle, way), Found(**{**found, "chain": chain_from(found["chain"])}))
-        self.tally = Tally(**state["tally"])
-        self._corpus.load_state(state["corpus"])
-        self.criterion.load_state(to_tensors(state["criterion"]))
-        self._rng.bit_generator.state = state["random"]
+        """Go on from a state that was read from a checkpoint."""
+        stored = StoredSearch.parse(state)
+        for failure, record in stored.found:
+            chain = chain_from_stored(record.chain)
+            self._add_failure(
+                Failure(*failure), FailureRecord(chain, record.evaluation, record.steps_found, record.shrunk)
+            )
+        self.stats = SearchStats(
+            proposed_by_mutator=stored.tally.proposed,
+            rejected_by_mutator=stored.tally.rejected,
+            proposals=stored.tally.proposals,
+            evaluations=stored.tally.evaluations,
+            failing_mutants=stored.tally.failures,
+            shrink_evaluations=stored.tally.shrink_evaluations,
+            rounds=stored.tally.rounds,
+            seconds=stored.tally.seconds,
+            curve=[CurvePoint._make(point) for point in stored.tally.curve],
+            rounds_per_point=stored.tally.curve_rounds,
+        )
+        self._corpus.load_state(stored.corpus)
+        self.criterion.load_state(to_tensors(stored.criterion))
+        self._rng.bit_generator.state = stored.random
 
-    def _valued(self, judged: Judgement) -> np.ndarray:
-        """Every guide adds to the criterion in the same way, so that their curves can be compared."""
-        credits = torch.cat([self.criterion.admit(part) for part in judged.answers.activations]).numpy()
-        if self._values == "random":
-            return self._rng.random(len(credits)) < CONTROL_KEEPS
-        return (credits > 0) & (self._values == "coverage")
 
-    def _record(self, mutants: list[Mutant], judged: Judgement) -> list[tuple[Mutant, int]]:
-        reached = []
-        for row in np.flatnonzero((judged.ways != PASSED).any(1)).tolist():
-            seed, chain = mutants[row]
-            for failure in judged.failures(row, seed):
-                if failure not in self.found and len(self.found) < self._room:
-                    aim = self._add(failure, Found(chain, self.tally.evaluations + row + 1, len(chain)))
-                    reached += [] if aim is None else [(mutants[row], aim)]
-        return reached
-
-    def _add(self, failure: Failure, found: Found) -> int | None:
-        self.found[failure], aim = found, self.arena.aim(failure)
-        self._reached[failure[0]] += [] if aim is None else [aim]
-        return aim
-
-    def _count_proposals(
-        self, parents: list[Mutant], children: list[Mutant], valid: np.ndarray, used: np.ndarray
-    ) -> None:
-        # Proposals after the budget's last mutant were never needed.
-        count = len(children) if len(used) == valid.sum() else used[-1] + 1
-        for parent, child, accepted in zip(parents[:count], children, valid.tolist(), strict=False):
-            for mutator in {step.mutator for step in child.chain if step not in parent.chain}:
-                self.tally.proposed[mutator] += 1
-                self.tally.rejected[mutator] += not accepted
-        self.tally.proposals += int(count)
+def _record_to_tree(record: FailureRecord) -> dict[str, Any]:
+    return {
+        "chain": record.chain,
+        "evaluation": record.evaluation,
+        "steps_found": record.steps_found,
+        "shrunk": record.shrunk,
+    }

@@ -1,4 +1,4 @@
-"""The seeds, held as the data had them."""
+"""Reads the seeds into memory, and converts between their own form and the form that mutators take."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,22 +13,25 @@ from torch import Tensor
 
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
-from nncov.data.image_ops import from_channels_first, to_channels_first
+from nncov.data.image_ops import ChannelAxis, from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
 from nncov.data.records import Records, Row
 from nncov.data.source import default_chunk_size
 from nncov.data.suite import Suite
 from nncov.data.tensors import tensors_in
-from nncov.errors import NncovError, format_list
-from nncov.models.input_layout import ChannelAxis
+from nncov.errors import NncovError, format_list, option
+from nncov.models.runner import ModelRunner
 
 MAX_BYTES = 2**31
+# The size of an input is estimated from this many seeds.
+_SIZE_SAMPLE = 1000
 
 
 @dataclass(frozen=True, eq=False)
 class Seeds(ABC):
+    """Holds all seeds as one batch, laid out and typed as the data had them."""
+
     batch: Batch
-    """All of them."""
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -36,51 +39,55 @@ class Seeds(ABC):
     @property
     @abstractmethod
     def values(self) -> Any:
-        """A tensor or an array with a row for each."""
+        """A tensor, or an array of JSON texts, with a row for each seed."""
 
     @property
     def input_bytes(self) -> int:
-        return int(self.stored(self.values[:1000]).nbytes // min(1000, len(self)))
+        """The mean size of a seed in findings.npz."""
+        sample = to_stored_array(self.values[:_SIZE_SAMPLE])
+        return int(sample.nbytes // len(sample))
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the seeds and their labels, by which a checkpoint recognises them."""
         labels = b"" if self.batch.labels is None else self.batch.labels.numpy().tobytes()
         return xxhash.xxh3_128_hexdigest(content_hashes(self.batch).astype("<u8").tobytes() + labels)
 
     def chunks(self) -> Iterator[Batch]:
+        """Return the seeds in parts that are small enough to run."""
         return self.batch.split(default_chunk_size(self.input_bytes))
 
     def take(self, rows: list[int]) -> "Seeds":
+        """Return the seeds at the positions `rows`."""
         return replace(self, batch=self.batch.take(rows))
 
-    def like(self, x: Any) -> Batch:
-        """Other values, as a batch that takes the seeds' route to the model."""
-        bare = replace(self.batch, indices=torch.arange(len(x)), labels=None, names=None)
-        return replace(bare, inputs=x) if bare.records is None else replace(bare, records=bare.records.unpacked(x))
-
-    @staticmethod
-    def stored(x: Any) -> np.ndarray:
-        if isinstance(x, Tensor):
-            return (x.float() if x.dtype == torch.bfloat16 else x).numpy()
-        return np.asarray(x, dtype=bytes)  # JSON, which is ASCII.
+    def make_batch(self, values: Any) -> Batch:
+        """Wrap other inputs, in the form of `values`, in a batch that is preprocessed as the seeds are."""
+        batch = replace(self.batch, indices=torch.arange(len(values)), labels=None, names=None)
+        if batch.records is None:
+            return replace(batch, inputs=values)
+        return replace(batch, records=batch.records.unpacked(values))
 
 
 @dataclass(frozen=True, eq=False)
 class RecordSeeds(Seeds):
-    """Texts, rows of a table, or the rows of a matrix."""
+    """These seeds are texts, rows of a table, or rows of a matrix."""
 
     @cached_property
     def records(self) -> Records:
+        """The seeds as mutators take them. The columns of a matrix are named by their numbers."""
         if self.batch.records is not None:
             return self.batch.records
         rows = [tuple(row) for row in self.batch.inputs.tolist()]
-        return Records(tuple(map(str, range(len(rows[0])))), rows, False)
+        columns = tuple(str(position) for position in range(len(rows[0])))
+        return Records(columns, rows, is_text=False)
 
     @cached_property
     def values(self) -> Any:
-        return self.as_inputs(self.records.rows)
+        return self.to_inputs(self.records.rows)
 
-    def as_inputs(self, rows: Sequence[Row]) -> Any:
+    def to_inputs(self, rows: Sequence[Row]) -> Any:
+        """Convert records to the form of `values`."""
         if self.batch.records is None:
             return torch.tensor(rows, dtype=self.batch.inputs.dtype)
         return replace(self.records, rows=rows).packed()
@@ -88,70 +95,96 @@ class RecordSeeds(Seeds):
 
 @dataclass(frozen=True, eq=False)
 class PictureSeeds(Seeds):
-    scale: InputRange
-    colour_axis: ChannelAxis
+    """These seeds are images."""
+
+    input_range: InputRange
+    channel_axis: ChannelAxis
 
     @property
     def values(self) -> Any:
         return self.batch.inputs
 
     @property
-    def size(self) -> tuple[int, int]:
-        height, width = self.pictures(torch.tensor([0])).shape[2:]
+    def image_size(self) -> tuple[int, int]:
+        height, width = self.images(torch.tensor([0])).shape[2:]
         return height, width
 
-    def pictures(self, rows: Tensor) -> Tensor:
-        return self.as_pictures(self.batch.inputs[rows])
+    def images(self, rows: Tensor) -> Tensor:
+        """Return a copy of some seeds as mutators take them: (inputs, channels, height, width) floats in [0, 1]."""
+        images = to_channels_first(self.batch.inputs[rows], self.channel_axis).contiguous()
+        above_low = self.input_range.units(images) - self.input_range.low
+        return above_low.div_(self.input_range.span).float().clamp_(0, 1)
 
-    def as_pictures(self, x: Tensor) -> Tensor:
-        """A float copy, (inputs, colours, height, width) in [0, 1]."""
-        x = to_channels_first(x, self.colour_axis)
-        return (self.scale.units(x.contiguous()) - self.scale.low).div_(self.scale.span).float().clamp_(0, 1)
+    def round_in_place(self, images: Tensor) -> Tensor:
+        """Round images in [0, 1] to the levels that the seeds can take, such as the 256 of 8-bit images."""
+        if not self.input_range.step:
+            return images
+        levels = self.input_range.span / self.input_range.step
+        return images.mul_(levels).round_().div_(levels)
 
-    def rounded(self, pictures: Tensor) -> Tensor:
-        """To the levels that the seeds have, in place."""
-        levels = self.scale.step and self.scale.span / self.scale.step
-        return pictures.mul_(levels).round_().div_(levels) if levels else pictures
+    def to_inputs(self, images: Tensor) -> Tensor:
+        """Convert images in [0, 1] to the form of `values`: clipped, rounded, and laid out and typed as the seeds."""
+        inputs = self.input_range.stored((images * self.input_range.span).add_(self.input_range.low))
+        return from_channels_first(inputs, self.channel_axis).contiguous()
 
-    def as_inputs(self, pictures: Tensor) -> Tensor:
-        """Clipped, rounded, and laid out and typed as the seeds are."""
-        x = self.scale.stored((pictures * self.scale.span).add_(self.scale.low))
-        return from_channels_first(x, self.colour_axis).contiguous()
+
+def to_stored_array(values: Any) -> np.ndarray:
+    """Convert inputs in the form of `Seeds.values` to an array that NumPy can store without pickle."""
+    if not isinstance(values, Tensor):
+        return np.asarray(values, dtype=bytes)  # The records are JSON, which is ASCII.
+    if values.dtype == torch.bfloat16:
+        values = values.float()
+    return np.asarray(values.numpy())
 
 
 def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
-    name, runner, parts, held = format_list(suite.names), extractor.runner, list[Batch](), 0
+    """Read a whole suite into memory, and check that it holds one kind of input that can be mutated."""
+    suite_name = format_list(suite.names)
+    batches: list[Batch] = []
+    total_bytes = 0
     for batch in extractor.batches(suite):
-        x = batch.inputs
         if batch.records is None:
-            is_matrix = (
-                isinstance(x, Tensor)
-                and x.ndim == 2
-                and x.dtype != torch.uint8
-                and not runner.preprocessor.takes_tokens(x)
+            _require_matrix_or_images(batch, extractor.runner, suite_name)
+            batch = replace(batch, inputs=batch.inputs.detach().cpu())
+        batches.append(batch)
+        if _describe_form(batch) != _describe_form(batches[0]):
+            raise NncovError(f"The seeds in {suite_name} differ in size, type or columns. Fuzz each kind on its own.")
+        total_bytes += getattr(batch.inputs, "nbytes", 0)
+        if total_bytes > MAX_BYTES:
+            raise NncovError(
+                f"The seeds in {suite_name} take more than {MAX_BYTES // 2**30} GiB. Use fewer, with {option('limit')}."
             )
-            if not (is_matrix or runner.channel_axis(batch)):
-                shapes = " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(x))
-                raise NncovError(
-                    f"The mutators are for images, texts and tables, and the inputs of {name} have shape {shapes}. "
-                    "Give pictures as (inputs, height, width), with or without colours, and texts untokenised."
-                )
-            batch = replace(batch, inputs=x.detach().cpu())
-        parts.append(batch)
-        if _kind(batch) != _kind(parts[0]):
-            raise NncovError(f"The seeds in {name} differ in size, type or columns. Fuzz each kind on its own.")
-        if (held := held + getattr(x, "nbytes", 0)) > MAX_BYTES:
-            raise NncovError(f"The seeds in {name} take more than {MAX_BYTES // 2**30} GiB. Use fewer, with --limit.")
-    if not parts:
-        raise NncovError(f"There are no seeds in {name}. Give at least one input.")
+    if not batches:
+        raise NncovError(f"There are no seeds in {suite_name}. Give at least one input.")
     extractor.reader.collect_warnings(suite)
-    whole = Batch.join(parts)
-    if whole.records is not None or (axis := runner.channel_axis(whole)) is None:
-        return RecordSeeds(whole)
-    scale = InputRange.of(whole.inputs, extractor.options.bounds)
-    scale.check(whole.inputs, name)
-    return PictureSeeds(whole, scale, axis)
+
+    joined = Batch.join(batches)
+    channel_axis = extractor.runner.channel_axis(joined) if joined.records is None else None
+    if channel_axis is None:
+        return RecordSeeds(joined)
+    input_range = InputRange.of(joined.inputs, extractor.options.bounds)
+    input_range.check(joined.inputs, suite_name)
+    return PictureSeeds(joined, input_range, channel_axis)
 
 
-def _kind(batch: Batch) -> object:
-    return batch.records.columns if batch.records is not None else (batch.inputs.shape[1:], batch.inputs.dtype)
+def _require_matrix_or_images(batch: Batch, runner: ModelRunner, suite_name: str) -> None:
+    inputs = batch.inputs
+    is_matrix = (
+        isinstance(inputs, Tensor)
+        and inputs.ndim == 2
+        and inputs.dtype != torch.uint8
+        and not runner.preprocessor.takes_tokens(inputs)
+    )
+    if not is_matrix and runner.channel_axis(batch) is None:
+        shapes = " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(inputs))
+        raise NncovError(
+            f"The mutators are for images, texts and tables, and the inputs of {suite_name} have shape {shapes}. "
+            "Give images as (inputs, height, width), with or without channels, and texts untokenised."
+        )
+
+
+def _describe_form(batch: Batch) -> object:
+    """Return what has to be equal for two batches to be joined."""
+    if batch.records is not None:
+        return batch.records.columns
+    return batch.inputs.shape[1:], batch.inputs.dtype

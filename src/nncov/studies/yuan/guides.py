@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from nncov.config.search_options import FuzzOptions
 from nncov.errors import NncovError
-from nncov.fuzzing.fuzzer import fuzz
+from nncov.fuzzing.fuzzer import run_campaign
 from nncov.reports.charts import Figure, Interval, IntervalPlot
 from nncov.reports.summary import Section
 from nncov.runs.reference_fit import build_profile
@@ -73,9 +74,9 @@ def fuzzed(
     pool = pool.take(rng.permutation(len(pool))[:seeds].tolist())
     labelled = pool.labels is not None and extractor.labels_are_usable(suite)
     options = {key: value for key, value in options_of(subject).items() if key in ("layers", "bounds")}
-    campaign = fuzz(
-        extractor.runner.model,
-        (pool.inputs, pool.labels) if labelled else pool.inputs,
+    fuzz_options = FuzzOptions(
+        model=extractor.runner.model,
+        test=(pool.inputs, pool.labels) if labelled else pool.inputs,
         guide=guide if guide in PLAIN else criteria_of([guide])[0],
         budget=budget,
         preset="nlc-paper",
@@ -88,6 +89,7 @@ def fuzzed(
         progress=place.progress,
         **options,
     )
+    campaign = run_campaign(fuzz_options)
     if campaign.stop_reason == "interrupted":
         raise KeyboardInterrupt  # `fuzz` gives what it has so far, which must not pass for a whole task.
     summary = {**campaign.to_dict(), "ssim": campaign.naturalness["ssim"]}

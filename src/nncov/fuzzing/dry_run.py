@@ -1,0 +1,176 @@
+"""Runs the unchanged seeds before fuzzing, to set aside those that fail and to measure the coverage of the rest."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nncov.capture.extractor import ActivationExtractor, Predictions
+from nncov.criteria.base import Criterion
+from nncov.criteria.reference import ReferenceBuilder
+from nncov.data.batch import Batch
+from nncov.data.suite import Suite
+from nncov.errors import CannotFit, NncovError, ResultWarning, format_count, option
+from nncov.findings.models import low_accuracy_advice
+from nncov.findings.oracles import Oracle, OracleInput, apply_oracles, check_oracles
+from nncov.fuzzing.corpus import nearest_targets
+from nncov.fuzzing.executor import Executor
+from nncov.fuzzing.guide import Guide
+from nncov.fuzzing.outfitting import Outfit
+from nncov.fuzzing.search import Search
+from nncov.fuzzing.seeds import Seeds
+from nncov.runs.profile import Profile
+from nncov.runs.reference_fit import fit_criteria
+
+# The outputs of all seeds are held in memory, and this many take 1 GiB.
+MAX_OUTPUT_VALUES = 2**28
+_FAILURE_PHRASES = {"label": "misclassified", "finite": "given NaN or infinity"}
+
+
+class DryRun:
+    """Runs the seeds when it is created, and holds the starting point that the search and its control share.
+
+    Args:
+        extractor: The model under test, which has to be running.
+        oracles: The oracles that define a failure.
+        guide: The guide of the search.
+        mutation: How seeds may be changed.
+        suite: The data that the seeds were read from.
+        all_seeds: The seeds, including any that fail unchanged.
+        profile: The reference that the guide's criterion is fitted on. Without one, it is fitted on the seeds.
+    """
+
+    def __init__(
+        self,
+        extractor: ActivationExtractor,
+        oracles: Sequence[Oracle],
+        guide: Guide,
+        mutation: Outfit,
+        suite: Suite,
+        all_seeds: Seeds,
+        profile: Profile | None,
+    ) -> None:
+        self._extractor = extractor
+        self._oracles = oracles
+        self._guide = guide
+        self._profile = profile
+        self._seed_reference = None
+        if profile is None and guide.criterion.needs_reference:
+            self._seed_reference = ReferenceBuilder(extractor.options.seed)
+
+        mutation.workshop(all_seeds, all_seeds)  # This makes a wrong mutator or bound fail before any long work.
+        expected, outputs, passed = self._check_seeds(all_seeds, suite)
+        seeds = all_seeds.take(passed.nonzero()[:, 0].tolist())
+        engine = mutation.workshop(all_seeds, seeds)
+        self.executor = Executor(extractor, oracles, engine, expected[passed], outputs[passed])
+        self._criterion_state, self._seed_targets, self._seed_margins = self._measure_seeds()
+
+        self.seeds_set_aside = len(all_seeds) - len(seeds)
+        self.evaluations = len(all_seeds) + len(seeds)
+        self.warnings = [] if profile is None else list(map(ResultWarning.of, profile.warnings))
+        if len(seeds) < len(all_seeds) / 2:
+            message = f"Only {len(seeds):,} of the {format_count(len(all_seeds), 'seed')} pass unchanged."
+            self.warnings.append(ResultWarning("few-seeds-pass", f"{message} {low_accuracy_advice()}"))
+
+    def create_search(self, control: bool) -> Search:
+        """Create the guided search, or its control, starting from the coverage of the seeds."""
+        guide = self._guide.as_control() if control else self._guide
+        criterion = self._fit_new_criterion()
+        criterion.load_state(copy.deepcopy(self._criterion_state))
+        corpus = guide.create_corpus(self._seed_targets, self._seed_margins)
+        return Search(self.executor, guide, corpus, criterion, self._extractor.options.seed)
+
+    def _check_seeds(self, seeds: Seeds, suite: Suite) -> tuple[Tensor, Tensor, Tensor]:
+        """Return, for each seed, what the task expects, the model's output, and whether the seed passes."""
+        extractor = self._extractor
+        expected_parts = []
+        output_parts = []
+        passed_parts = []
+        failure_counts: dict[str, int] = {}
+        done = 0
+        for chunk in seeds.chunks():
+            predictions = extractor.predict(chunk)
+            outputs = predictions.outputs
+            check_oracles(self._oracles, extractor)
+            if outputs.shape[1] * len(seeds) > MAX_OUTPUT_VALUES:
+                raise NncovError(
+                    f"The outputs for {len(seeds):,} seeds would take over 1 GiB. Use fewer, with {option('limit')}."
+                )
+            expected = extractor.expected(chunk, outputs, suite)
+            passed = torch.ones(len(chunk), dtype=torch.bool)
+            for name, failed in self._judge_seeds(chunk, outputs, expected).items():
+                passed &= ~failed
+                failure_counts[name] = failure_counts.get(name, 0) + int(failed.sum())
+            expected_parts.append(expected)
+            output_parts.append(outputs)
+            passed_parts.append(passed)
+            self._add_to_seed_reference(chunk, predictions)
+            done += len(chunk)
+            extractor.report_progress("Seeds", done, len(seeds))
+        if not any(part.any() for part in passed_parts):
+            raise _no_seed_error(failure_counts, len(seeds))
+        return torch.cat(expected_parts), torch.cat(output_parts), torch.cat(passed_parts)
+
+    def _judge_seeds(self, seeds: Batch, outputs: Tensor, expected: Tensor) -> dict[str, Tensor]:
+        """Return which seeds fail, by the name of the oracle."""
+        task = self._extractor.task
+        # A misclassified seed is set aside even if `label` is not among the oracles.
+        failed = {"label": task.failed(task.predict(outputs), expected)}
+        verdicts = apply_oracles(self._oracles, OracleInput(task, seeds, outputs, expected, outputs))
+        for oracle, verdict in zip(self._oracles, verdicts, strict=True):
+            failed[oracle.name] = verdict.failed
+        return failed
+
+    def _add_to_seed_reference(self, seeds: Batch, predictions: Predictions) -> None:
+        if self._seed_reference is None:
+            return
+        indices = seeds.indices.split([len(part) for part in predictions.activations])
+        for part, part_indices in zip(predictions.activations, indices, strict=True):
+            self._seed_reference.add(part, part_indices)
+
+    def _measure_seeds(self) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
+        """Return the criterion's state after the passing seeds, their nearest targets, and their margins to those."""
+        seeds = self.executor.seeds
+        criterion = self._fit_new_criterion()
+        target_parts = []
+        margin_parts = []
+        start = 0
+        for chunk in seeds.chunks():
+            stop = start + len(chunk)
+            execution = self.executor.run(seeds.values[start:stop], range(start, stop))
+            for part in execution.predictions.activations:
+                criterion.update(part)
+            targets, margins = nearest_targets(execution.margins)
+            target_parts.append(targets)
+            margin_parts.append(margins)
+            self._extractor.report_progress("Coverage", stop, len(seeds))
+            start = stop
+        return criterion.state(), np.concatenate(target_parts), np.concatenate(margin_parts)
+
+    def _fit_new_criterion(self) -> Criterion:
+        """Return an empty copy of the guide's criterion, fitted on the profile or else on the seeds."""
+        extractor = self._extractor
+        criterion = self._guide.criterion.fresh()
+        if self._profile is not None:
+            fit_criteria(extractor, self._profile, [criterion], strict=True)
+        elif self._seed_reference is not None:
+            try:
+                criterion.fit(self._seed_reference.finish(str(extractor.trace), extractor.tolerance))
+            except CannotFit as error:
+                raise CannotFit(
+                    f"Cannot fit {criterion.label} on the seeds: {error}. Give reference data with {option('train')}."
+                ) from None
+        return criterion
+
+
+def _no_seed_error(failure_counts: dict[str, int], seed_count: int) -> NncovError:
+    """Return the error for seeds that all fail. It names the commonest cause, and on a tie one other than `label`."""
+    oracle = max(failure_counts, key=lambda name: (failure_counts[name], name != "label"))
+    phrase = _FAILURE_PHRASES.get(oracle, f"failed by the oracle {oracle}")
+    return NncovError(
+        f"There is no seed to fuzz: {failure_counts[oracle]:,} of {seed_count:,} are {phrase} as they are. "
+        f"{low_accuracy_advice()}"
+    )
