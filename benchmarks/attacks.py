@@ -1,10 +1,12 @@
-"""PGD and C&W beside foolbox; JSMA and CLEVER beside the Adversarial Robustness Toolbox (ART).
+"""Times PGD and C&W beside foolbox, and JSMA and CLEVER beside the Adversarial Robustness Toolbox (ART).
 
 nncov's times are of the whole call, with its checks and metrics. The peers get ready floats, and only attack.
 """
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,132 +17,183 @@ from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
 
 
-class Normalising(nn.Module):
+class NormalisedModule(nn.Module):
+    """This is a network with its input normalisation, as the peers take it."""
+
     def __init__(self, model):
         super().__init__()
         self.module = model.module
-        self.mean, self.std = (torch.tensor(v).view(1, -1, 1, 1) for v in (model.mean or [0.0], model.std or [1.0]))
+        self.mean = torch.tensor(model.mean or [0.0]).view(1, -1, 1, 1)
+        self.std = torch.tensor(model.std or [1.0]).view(1, -1, 1, 1)
 
     def forward(self, x):
         return self.module((x - self.mean) / self.std)
 
 
-def _cases(lenet_inputs: int, resnet_inputs: int):
-    """Each model with some inputs that it gets right, as floats, and the network as the peers take it."""
-    for name, model, (x, y), count in [
+@dataclass(frozen=True)
+class AttackCase:
+    """This is a model, for nncov and for the peers, with float images that it gets right."""
+
+    name: str
+    model: Any
+    peer_module: nn.Module
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+@dataclass(frozen=True)
+class TimedPair:
+    """These are the results of nncov and of a peer on the same job, and their times."""
+
+    result: Any
+    peer_result: Any
+    seconds: float
+    peer_seconds: float
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_seconds / self.seconds
+
+    @property
+    def times(self) -> str:
+        return f"{self.seconds:.1f} s against {self.peer_seconds:.1f} s"
+
+
+def _load_cases(lenet_inputs: int, resnet_inputs: int) -> Iterator[AttackCase]:
+    for name, model, (images, labels), count in [
         ("LeNet-5", material.lenet5(), material.mnist("t10k"), lenet_inputs),
         ("ResNet-20", material.resnet20(), material.cifar("test"), resnet_inputs),
     ]:
-        x = torch.from_numpy(x[: 2 * count + 5]).view(2 * count + 5, *x.shape[1:3], -1).permute(0, 3, 1, 2) / 255
-        peer, y = Normalising(model).eval(), torch.from_numpy(y[: len(x)])
+        pool_size = 2 * count + 5
+        x = torch.from_numpy(images[:pool_size]).view(pool_size, *images.shape[1:3], -1).permute(0, 3, 1, 2) / 255
+        y = torch.from_numpy(labels[:pool_size])
+        peer_module = NormalisedModule(model).eval()
         with torch.no_grad():
-            right = (peer(x).argmax(1) == y).nonzero()[:count, 0]
-        yield name, model, peer, x[right].contiguous(), y[right]
+            correct = (peer_module(x).argmax(1) == y).nonzero()[:count, 0]
+        yield AttackCase(name, model, peer_module, x[correct].contiguous(), y[correct])
 
 
-def _foolbox(attack, peer, x, y, eps):
+def _run_nncov(case: AttackCase, spec: str):
+    return nncov.attack(case.model, (case.x, case.y), attacks=spec, round=False, device="cpu").attacks[0]
+
+
+def _run_foolbox(case: AttackCase, attack, eps: float | None) -> list[torch.Tensor]:
+    """Return the adversarial images, and which of them succeed."""
     import foolbox
 
-    model = foolbox.PyTorchModel(peer, bounds=(0, 1), device="cpu")
-    parts = [attack(model, *pair, epsilons=eps)[1:] for pair in zip(x.split(100), y.split(100), strict=True)]
+    model = foolbox.PyTorchModel(case.peer_module, bounds=(0, 1), device="cpu")
+    parts = [attack(model, x, y, epsilons=eps)[1:] for x, y in zip(case.x.split(100), case.y.split(100), strict=True)]
     return [torch.cat(column) for column in zip(*parts, strict=True)]
 
 
-def _art(peer, x):
+def _art_classifier(case: AttackCase):
     from art.estimators.classification import PyTorchClassifier
 
-    return PyTorchClassifier(peer, nn.CrossEntropyLoss(), x.shape[1:], 10, clip_values=(0, 1), device_type="cpu")
+    loss = nn.CrossEntropyLoss()
+    return PyTorchClassifier(case.peer_module, loss, case.x.shape[1:], 10, clip_values=(0, 1), device_type="cpu")
 
 
-def _race(ours, theirs, rounds):
-    """Both results, and both times."""
+def _time_both(run_nncov, run_peer, rounds: int) -> TimedPair:
     results = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        times = median_seconds(lambda: results.update(a=ours()), lambda: results.update(b=theirs()), rounds=rounds)
-    return results["a"], results["b"], *times
+        seconds, peer_seconds = median_seconds(
+            lambda: results.update(nncov=run_nncov()), lambda: results.update(peer=run_peer()), rounds=rounds
+        )
+    return TimedPair(results["nncov"], results["peer"], seconds, peer_seconds)
 
 
-def _attack(model, x, y, spec):
-    return nncov.attack(model, (x, y), attacks=spec, round=False, device="cpu")
+def _successes_figure(title: str, successes: int, peer_succeeded: torch.Tensor) -> Figure:
+    peer_successes = int(peer_succeeded.sum())
+    detail = f"{successes} and {peer_successes} of {len(peer_succeeded)}"
+    return Figure(title, successes / peer_successes, detail, at_least=1)
 
 
 def pgd() -> Iterator[Figure]:
+    for case, eps in zip(_load_cases(2000, 200), (0.1, 1 / 255), strict=True):
+        yield _compare_pgd(case, eps)
+
+
+def _compare_pgd(case: AttackCase, eps: float) -> Figure:
     from foolbox.attacks import LinfPGD
 
-    def race(name, model, peer, x, y):
-        eps = 0.1 if name == "LeNet-5" else 1 / 255
-        ours, (_, success), own, other = _race(
-            lambda: _attack(model, x, y, f"pgd:eps={eps},steps=20").attacks[0],
-            lambda: _foolbox(LinfPGD(rel_stepsize=0.25, steps=20), peer, x, y, eps),
-            rounds=3,
-        )
-        detail = f"{own:.1f} s against {other:.1f} s; {ours.successes} and {int(success.sum())} successes of {len(x):,}"
-        return Figure(f"{name}, PGD's speed over foolbox", other / own, detail, at_least=1)
-
-    yield from (race(*case) for case in _cases(2000, 200))
+    pair = _time_both(
+        lambda: _run_nncov(case, f"pgd:eps={eps},steps=20"),
+        lambda: _run_foolbox(case, LinfPGD(rel_stepsize=0.25, steps=20), eps),
+        rounds=3,
+    )
+    _, peer_succeeded = pair.peer_result
+    detail = f"{pair.times}; {pair.result.successes} and {int(peer_succeeded.sum())} successes of {len(case.x):,}"
+    return Figure(f"{case.name}, PGD's speed over foolbox", pair.speedup, detail, at_least=1)
 
 
 def cw() -> Iterator[Figure]:
+    for case, steps in zip(_load_cases(100, 32), (1000, 200), strict=True):
+        yield from _compare_cw(case, steps)
+
+
+def _compare_cw(case: AttackCase, steps: int) -> Iterator[Figure]:
     from foolbox.attacks import L2CarliniWagnerAttack
 
-    def race(name, model, peer, x, y, steps):
-        ours, (found, success), own, other = _race(
-            lambda: _attack(model, x, y, f"cw:steps={steps},searches=6,c=0.1").attacks[0],
-            lambda: _foolbox(L2CarliniWagnerAttack(6, steps, initial_const=0.1), peer, x, y, None),
-            rounds=1,
-        )
-        theirs = float(np.median((found - x)[success].flatten(1).norm(dim=1)))
-        yield Figure(
-            f"{name}, C&W's speed over foolbox", other / own, f"{own:.1f} s against {other:.1f} s", at_least=1.5
-        )
-        detail = f"{ours.successes} and {int(success.sum())} of {len(x)}"
-        yield Figure(f"{name}, C&W's successes", ours.successes / int(success.sum()), detail, at_least=1)
-        detail = f"{ours.median_l2:.4f} and {theirs:.4f}"
-        yield Figure(f"{name}, C&W's median distance", ours.median_l2 / theirs, detail, at_most=1.02)
-
-    for case, steps in zip(_cases(100, 32), (1000, 200), strict=True):
-        yield from race(*case, steps)
+    pair = _time_both(
+        lambda: _run_nncov(case, f"cw:steps={steps},searches=6,c=0.1"),
+        lambda: _run_foolbox(case, L2CarliniWagnerAttack(6, steps, initial_const=0.1), None),
+        rounds=1,
+    )
+    peer_images, peer_succeeded = pair.peer_result
+    distance = pair.result.median_l2
+    peer_distance = float(np.median((peer_images - case.x)[peer_succeeded].flatten(1).norm(dim=1)))
+    yield Figure(f"{case.name}, C&W's speed over foolbox", pair.speedup, pair.times, at_least=1.5)
+    yield _successes_figure(f"{case.name}, C&W's successes", pair.result.successes, peer_succeeded)
+    detail = f"{distance:.4f} and {peer_distance:.4f}"
+    yield Figure(f"{case.name}, C&W's median distance", distance / peer_distance, detail, at_most=1.02)
 
 
 def jsma() -> Iterator[Figure]:
+    for case in _load_cases(500, 100):
+        yield from _compare_jsma(case)
+
+
+def _compare_jsma(case: AttackCase) -> Iterator[Figure]:
     from art.attacks.evasion import SaliencyMapMethod
 
-    def race(name, model, peer, x, y):
-        targets = (y + 1) % 10
-        art = SaliencyMapMethod(_art(peer, x), theta=1, gamma=0.1, batch_size=100, verbose=False)
-        ours, found, own, other = _race(
-            lambda: _attack(model, x, y, "jsma:target=next"),
-            lambda: torch.from_numpy(art.generate(x.numpy(), targets.numpy())),
-            rounds=1,
-        )
-        with torch.no_grad():
-            success = peer(found).argmax(1) == targets
-        result, theirs = ours.attacks[0], float((found != x)[success].flatten(1).sum(1).double().mean())
-        yield Figure(f"{name}, JSMA's speed over ART", other / own, f"{own:.1f} s against {other:.1f} s")
-        detail = f"{result.successes} and {int(success.sum())} of {len(x)}"
-        yield Figure(f"{name}, JSMA's successes", result.successes / int(success.sum()), detail, at_least=1)
-        changed = result.metrics["distance"]["0"]
-        yield Figure(f"{name}, JSMA's features changed", changed / theirs, f"{changed:.1f} and {theirs:.1f}", at_most=1)
-
-    for case in _cases(500, 100):
-        yield from race(*case)
+    targets = (case.y + 1) % 10
+    peer_attack = SaliencyMapMethod(_art_classifier(case), theta=1, gamma=0.1, batch_size=100, verbose=False)
+    pair = _time_both(
+        lambda: _run_nncov(case, "jsma:target=next"),
+        lambda: torch.from_numpy(peer_attack.generate(case.x.numpy(), targets.numpy())),
+        rounds=1,
+    )
+    with torch.no_grad():
+        peer_succeeded = case.peer_module(pair.peer_result).argmax(1) == targets
+    changed = pair.result.metrics["distance"]["0"]
+    peer_changed = float((pair.peer_result != case.x)[peer_succeeded].flatten(1).sum(1).double().mean())
+    yield Figure(f"{case.name}, JSMA's speed over ART", pair.speedup, pair.times)
+    yield _successes_figure(f"{case.name}, JSMA's successes", pair.result.successes, peer_succeeded)
+    detail = f"{changed:.1f} and {peer_changed:.1f}"
+    yield Figure(f"{case.name}, JSMA's features changed", changed / peer_changed, detail, at_most=1)
 
 
 def clever() -> Iterator[Figure]:
+    for case in _load_cases(5, 1):
+        yield _compare_clever(case)
+
+
+def _compare_clever(case: AttackCase) -> Figure:
     from art.metrics import clever_u
 
-    def race(name, model, peer, x, _):
-        art, job = _art(peer, x), {"radius": 2, "batches": 20, "samples_per_batch": 100, "device": "cpu"}
-        ours, theirs, own, other = _race(
-            lambda: nncov.robustness(model, x, **job).clever.scores,
-            lambda: [clever_u(art, one, 20, 100, 2, 2, verbose=False) for one in x.numpy()],
-            rounds=1,
-        )
-        # For each of nine classes, nncov takes 2,000 fresh points, and ART a pool of 1,000.
-        rates = f"{18_000 * len(x) / own:,.0f} and {9_000 * len(x) / other:,.0f} margin gradients a second"
-        means = f"mean scores {np.mean(ours):.3f} and {np.mean(theirs):.3f}"
-        detail = f"{own:.1f} s against {other:.1f} s for {len(x)} input(s); {rates}; {means}"
-        return Figure(f"{name}, CLEVER's speed over ART", other / own, detail, at_least=2)
-
-    yield from (race(*case) for case in _cases(5, 1))
+    classifier = _art_classifier(case)
+    options = {"radius": 2, "batches": 20, "samples_per_batch": 100, "device": "cpu"}
+    pair = _time_both(
+        lambda: nncov.robustness(case.model, case.x, **options).clever.scores,
+        lambda: [clever_u(classifier, image, 20, 100, 2, 2, verbose=False) for image in case.x.numpy()],
+        rounds=1,
+    )
+    # For each of nine classes, nncov takes 2,000 fresh points, and ART a pool of 1,000.
+    rate = 18_000 * len(case.x) / pair.seconds
+    peer_rate = 9_000 * len(case.x) / pair.peer_seconds
+    detail = (
+        f"{pair.times} for {len(case.x)} input(s); {rate:,.0f} and {peer_rate:,.0f} margin gradients a second; "
+        f"mean scores {np.mean(pair.result):.3f} and {np.mean(pair.peer_result):.3f}"
+    )
+    return Figure(f"{case.name}, CLEVER's speed over ART", pair.speedup, detail, at_least=2)

@@ -10,9 +10,8 @@ from scipy import stats
 from torch import nn
 
 import nncov
-from nncov.adversarial.attacks.base import project_to_valid
-from nncov.adversarial.attacks.jsma import best_pairs
-from nncov.adversarial.norms import NORMS, Ball
+from nncov.adversarial.attacks.jsma import find_salient_pairs
+from nncov.adversarial.norms import NORM_ORDERS, Ball, project_to_valid
 from nncov.data.input_range import InputRange
 from tests.support import outside
 
@@ -65,11 +64,11 @@ def test_pgd_against_foolbox(floats, norm, eps, target):
     kind = foolbox.attacks.LinfPGD if norm == "inf" else foolbox.attacks.L2PGD
     goal = foolbox.TargetedMisclassification((y + 1) % 10) if target else y
     peer = kind(rel_stepsize=0.25, steps=6, random_start=False)
-    _, theirs, success = peer(foolbox.PyTorchModel(model, (0, 1), "cpu"), x, goal, epsilons=eps)
+    _, reference, success = peer(foolbox.PyTorchModel(model, (0, 1), "cpu"), x, goal, epsilons=eps)
     spec = f"pgd:eps={eps},steps=6,random_start=false,norm={norm}" + f",target={target}" * bool(target)
     result = nncov.attack(model, (x, y), attacks=spec, round=False)
     assert 0 < result.attacks[0].successes == success.sum() < len(x)
-    np.testing.assert_allclose(result.examples.x, theirs[result.examples.source], atol=1e-3)
+    np.testing.assert_allclose(result.examples.x, reference[result.examples.source], atol=1e-3)
 
 
 def test_cw_against_foolbox_and_foolbox_as_an_attack(floats):
@@ -80,9 +79,9 @@ def test_cw_against_foolbox_and_foolbox_as_an_attack(floats):
             foolbox.PyTorchModel(model, (0, 1), "cpu"), x, y
         )
 
-    ours, theirs = nncov.attack(floats[0], floats[1:], attacks=["cw", peer], round=False).attacks
-    assert theirs.name == "peer" and ours.successes == ours.attacked >= theirs.successes > 30
-    assert 0.8 < ours.median_l2 / theirs.median_l2 < 1.02
+    result, reference = nncov.attack(floats[0], floats[1:], attacks=["cw", peer], round=False).attacks
+    assert reference.name == "peer" and result.successes == result.attacked >= reference.successes > 30
+    assert 0.8 < result.median_l2 / reference.median_l2 < 1.02
 
 
 def naive_pair(a, b, free):
@@ -99,7 +98,7 @@ def test_the_pair_search_is_exact(seed, features, correlation, shift):
     a = rng.normal(shift, size=(3, features))
     b, free = correlation * a + 0.3 * rng.normal(size=a.shape), rng.random(a.shape) < 0.8
     free[:, :2] = True
-    found = best_pairs(*map(torch.from_numpy, (a, b, free))).sort().values.tolist()
+    found = find_salient_pairs(*map(torch.from_numpy, (a, b, free))).sort().values.tolist()
     assert found == [list(naive_pair(*row)) for row in zip(a, b, free, strict=True)]
 
 
@@ -127,7 +126,7 @@ def test_refining_jsma_undoes_needless_changes(floats):
     assert refined.successes == plain.successes and refined.metrics["distance"]["0"] < plain.metrics["distance"]["0"]
 
 
-@given(st.integers(0, 1000), st.sampled_from(list(NORMS)), st.floats(0, 0.5))
+@given(st.integers(0, 1000), st.sampled_from(list(NORM_ORDERS)), st.floats(0, 0.5))
 def test_rounding_never_leaves_the_ball_or_the_bounds(seed, norm, eps):
     torch.manual_seed(seed)
     pixels = torch.randint(0, 256, (5, 30), dtype=torch.uint8)
@@ -135,15 +134,15 @@ def test_rounding_never_leaves_the_ball_or_the_bounds(seed, norm, eps):
     proposed = x + torch.randn(5, 30) * 0.05
     proposed[0, :2] = torch.tensor([math.nan, math.inf])
     change = (scale.stored(project_to_valid(proposed, x, scale, Ball(norm, eps))).double() - pixels) / 255
-    sizes, wanted = change.norm(NORMS[norm], dim=1), (proposed.clamp(0, 1) - x)[1:].norm(NORMS[norm], dim=1)
+    sizes, wanted = change.norm(NORM_ORDERS[norm], dim=1), (proposed.clamp(0, 1) - x)[1:].norm(NORM_ORDERS[norm], dim=1)
     assert sizes.max() <= eps * (1 + 1e-5) and (sizes[1:] >= 0.8 * wanted.clamp(max=eps) - 0.03).all()
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", NORM_ORDERS)
 def test_points_are_uniform_in_the_ball(norm):
     ball = Ball(norm, 2.0)
     points = ball.sample(np.random.default_rng(0), 4000, 3)
-    assert stats.kstest((points.norm(NORMS[norm], dim=1) / 2) ** 3, "uniform").pvalue > 0.01
+    assert stats.kstest((points.norm(NORM_ORDERS[norm], dim=1) / 2) ** 3, "uniform").pvalue > 0.01
     assert points.mean(0).abs().max() < 0.06 and torch.equal(ball.sample(np.random.default_rng(0), 7, 3), points[:7])
 
 

@@ -10,9 +10,9 @@ from scipy import stats
 from torch import nn
 
 import nncov
-from nncov.adversarial.clever import Clever
+from nncov.adversarial.clever import CleverEstimator
 from nncov.adversarial.lipschitz import lipschitz_bound
-from nncov.adversarial.weibull import fit_end
+from nncov.adversarial.weibull import fit_end_point
 from nncov.models.zoo.cifar_resnet import CifarResNet
 from tests.support.awkward import Wired, mlp
 
@@ -47,20 +47,27 @@ def test_a_score_that_an_attack_beats_is_flagged():
     result = nncov.robustness(model, torch.full((1, 200), 0.5), radius=1.2)
     assert result.clever.scores == pytest.approx([1.5 / (0.1 * 200**0.5)], rel=1e-4)
     assert result.clever.refuted == 1 and "overestimates" in result.warnings[-1]
+    assert result.to_dict()["warning_codes"][-1] == "clever-refuted"
+    (row,) = result.to_frame().to_dict("records")
+    assert (row["index"], row["predicted"], row["rival"], row["margin"], row["refuted"]) == (0, 0, 1, 1.5, True)
 
 
 @pytest.mark.parametrize(("norm", "dual", "radius"), [(1, math.inf, 0.5), (2, 2, 0.2), ("inf", 1, 0.07)])
 def test_each_score_is_challenged_within_its_own_radius(norm, dual, radius, monkeypatch):
     """On a linear model the distance is known, so exactly the scores that are made too large must fall."""
-    layer, x, estimate = nn.Linear(12, 2).requires_grad_(False), 0.4 + 0.2 * torch.rand(30, 12), Clever.estimate
+    layer, x, estimate = (
+        nn.Linear(12, 2).requires_grad_(False),
+        0.4 + 0.2 * torch.rand(30, 12),
+        CleverEstimator.estimate,
+    )
     layer.bias -= layer(x).mean(0)
     exact = (layer(x)[:, 0] - layer(x)[:, 1]).abs() / (layer.weight[0] - layer.weight[1]).norm(dual)
 
-    def distorted(self, model, one, index, scale):
+    def distorted(self, one, index, input_range):
         score = [0.8 * float(exact[index]), 1.3 * float(exact[index]), None][index % 3]
-        return estimate(self, model, one, index, scale) | {"score": score}
+        return estimate(self, one, index, input_range) | {"score": score}
 
-    monkeypatch.setattr(Clever, "estimate", distorted)
+    monkeypatch.setattr(CleverEstimator, "estimate", distorted)
     clever = nncov.robustness(layer, x, norm=norm, radius=radius, batches=3, batch_size=7).clever
     assert [row["refuted"] for row in clever.inputs] == [False, True, False] * 10
 
@@ -82,20 +89,20 @@ def test_targets_rivals_and_bad_settings():
 def test_the_weibull_fit_against_scipy(shape):
     maxima = stats.weibull_max.rvs(shape, loc=40, scale=6, size=400, random_state=1)
     expected = stats.weibull_max.fit(maxima, shape, loc=40, scale=6)
-    fit = fit_end(maxima)
-    assert (fit.shape, fit.end) == pytest.approx(expected[:2], rel=2e-3) and fit.fallback is None
-    assert fit.p == pytest.approx(stats.kstest(maxima, "weibull_max", expected).pvalue, abs=0.02)
+    fit = fit_end_point(maxima)
+    assert (fit.shape, fit.end_point) == pytest.approx(expected[:2], rel=2e-3) and fit.fallback is None
+    assert fit.p_value == pytest.approx(stats.kstest(maxima, "weibull_max", expected).pvalue, abs=0.02)
 
 
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=40))
 def test_the_end_is_finite_and_never_below_the_largest_sample(maxima):
-    fit = fit_end(np.array(maxima))
-    assert max(maxima) <= fit.end < math.inf and (fit.fallback is None or fit.end == max(maxima))
+    fit = fit_end_point(np.array(maxima))
+    assert max(maxima) <= fit.end_point < math.inf and (fit.fallback is None or fit.end_point == max(maxima))
 
 
 def test_a_sample_of_another_shape_is_rejected():
     rng = np.random.default_rng(0)
-    fit = fit_end(np.concatenate([rng.normal(10, 0.1, 150), rng.normal(11.5, 0.6, 150)]))
+    fit = fit_end_point(np.concatenate([rng.normal(10, 0.1, 150), rng.normal(11.5, 0.6, 150)]))
     assert fit.fallback in ("rejected", "no maximum")
 
 
@@ -144,7 +151,7 @@ def test_the_lipschitz_bound_by_hand(wiring, expected):
 
 def test_a_bound_beyond_any_float():
     model = nn.Sequential(*(layer([1e20, 0], [0, 1]) for _ in range(20)))
-    assert lipschitz_bound(model, torch.zeros(1, 2)) == pytest.approx(400)
+    assert lipschitz_bound(model, torch.zeros(1, 2)).log10 == pytest.approx(400)
 
 
 @given(
@@ -156,7 +163,7 @@ def test_no_gradient_exceeds_the_bound(seed, activation):
     for model in (nn.Sequential(*parts, nn.Flatten()).eval(), CifarResNet(8, width=2, channels=2).eval()):
         x = torch.randn(1, 2, 5, 5)
         steepest = torch.autograd.functional.jacobian(model, x)[0].flatten(1).abs().sum(1).max()
-        assert steepest <= 10 ** lipschitz_bound(model, x)
+        assert steepest <= 10 ** lipschitz_bound(model, x).log10
 
 
 def test_resnet20s_bound_against_a_walk_over_its_blocks(resnet20):

@@ -9,7 +9,7 @@ from torch import nn
 
 import nncov
 from nncov.training import loop
-from nncov.training.examples import augmented
+from nncov.training.training_set import augment_images
 from tests.fixtures import stored
 from tests.support.awkward import mlp
 
@@ -35,7 +35,7 @@ def test_the_command_learns_and_its_seed_decides_the_weights(cli, demo):
     assert results[0]["accuracy"] == measured > 0.85 and torch.equal(state, torch.get_rng_state())
 
 
-def test_a_zoo_network_takes_the_colours_and_classes_of_its_data(tmp_path):
+def test_a_zoo_network_takes_the_channels_and_classes_of_its_data(tmp_path):
     x, y = np.random.default_rng(0).integers(0, 256, (9, 28, 28), dtype=np.uint8), np.arange(9) % 3
     result = nncov.train(
         "zoo:resnet18:width=2", (x, y), epochs=1, batch_size=4, out=tmp_path / "w", augment=["shift", "flip"]
@@ -43,6 +43,7 @@ def test_a_zoo_network_takes_the_colours_and_classes_of_its_data(tmp_path):
     module = nncov.load_model("zoo:resnet18", weights=tmp_path / "w").module
     assert (module.conv1.in_channels, module.linear.out_features, result.warnings) == (1, 3, ())
     assert module.bn1.num_batches_tracked == 3
+    assert result.to_frame().to_dict("list") == {"epoch": [1], "loss": list(result.losses)}
 
 
 @pytest.mark.parametrize("stop", [3, 8])
@@ -62,7 +63,7 @@ def test_resuming_ends_as_a_whole_run_does(stop, tmp_path, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         run("a", interrupt)
-    for more, message in [({}, "--resume"), ({"resume": True, "epochs": 4}, "differs in epochs")]:
+    for more, message in [({}, "resume=True"), ({"resume": True, "epochs": 4}, r"differ in epochs= \(3 and 4\)")]:
         with pytest.raises(nncov.NncovError, match=message):
             run("a", **more)
     steps = []
@@ -92,7 +93,7 @@ def test_adversarial_training_and_findings_make_a_model_harder_to_break(demo, di
 def test_augmenting_only_shifts_and_mirrors():
     x = torch.zeros(400, 2, 16, 16)
     x[:, 1, 8, 4] = 1
-    places = {tuple(place[1:]) for place in augmented(x, ["shift", "flip"]).nonzero().tolist()}
+    places = {tuple(place[1:]) for place in augment_images(x, ["shift", "flip"]).nonzero().tolist()}
     assert places == {(1, row, column) for row in range(6, 11) for column in (*range(2, 7), *range(9, 14))}
 
 
@@ -103,8 +104,8 @@ def test_bad_input(tmp_path):
         ({"train": x}, "needs class labels"),
         ({"train": (x, y + 1)}, "the label 3"),
         ({"train": (x * torch.inf, y)}, "loss became"),
-        ({"epochs": 0}, "--epochs"),
-        ({"augment": "flip"}, "for pictures"),
+        ({"epochs": 0}, "epochs="),
+        ({"augment": "flip"}, "for images"),
         ({"augment": "flop"}, "Did you mean 'flip'"),
         ({"adversarial": "pgd"}, "one budget"),
         ({"model": mlp().requires_grad_(False)}, "nothing to train"),
@@ -114,3 +115,10 @@ def test_bad_input(tmp_path):
         with pytest.raises(nncov.NncovError, match=message):
             nncov.train(**{"model": mlp(), "train": (x, y), "out": tmp_path / "out", **arguments})
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_the_learning_rate_rises_for_15_percent_and_falls_along_a_cosine():
+    schedule = loop.Schedule(inputs=40, epochs=5, batch_size=2, peak_learning_rate=2.0, seed=0)
+    # Each of the 100 steps is taken at its middle, so step 7 is halfway up, and step 57 halfway down.
+    assert [schedule.learning_rate_at(step) for step in (7, 57)] == pytest.approx([1, 1])
+    assert max(range(100), key=schedule.learning_rate_at) == 15

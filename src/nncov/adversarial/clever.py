@@ -1,6 +1,5 @@
-"""CLEVER (Weng et al.): an estimate of the distance from an input to another class."""
+"""Estimates the distance from an input to another class with CLEVER (Weng et al.), and tests it with an attack."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,93 +8,138 @@ import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import AttackGoal
-from nncov.adversarial.classifier import Classifier, Loss
-from nncov.adversarial.norms import Ball, lengths, per_row
-from nncov.adversarial.weibull import fit_end
+from nncov.adversarial.gradients import LogitsFunction, LossFunction, compute_gradients, compute_logits
+from nncov.adversarial.norms import MIN_DIVISOR, Ball, broadcast_rows, row_norms
+from nncov.adversarial.weibull import fit_end_point
 from nncov.data.input_range import InputRange
+from nncov.tasks.classification import Classification
 
-# The attack gets a little less than the score, so that an exact score is not refuted by rounding.
-CHALLENGE = 0.99
-STEPS = 20
+# The attack's budget is this share of the score, so that rounding cannot refute an exact score.
+_ATTACK_BUDGET_SHARE = 0.99
+_ATTACK_STEPS = 20
 
-Estimate = dict[str, Any]
+CleverEstimate = dict[str, Any]
+"""One input's entry in `CleverScores.inputs`. Its keys are part of the JSON of `robustness`."""
 
 
 @dataclass(frozen=True)
-class Clever:
+class CleverEstimator:
+    """CLEVER divides an input's margin over a rival class by an estimate of the margin's local Lipschitz constant.
+
+    That estimate is the end point of a reverse Weibull distribution, fitted to the largest gradient norm in each of
+    `batches` sets of `samples_per_batch` random points of the ball.
+    """
+
+    logits_of: LogitsFunction
+    task: Classification
+    batch_size: int
+    """The number of points that the model runs at a time, which has no effect on the scores."""
     ball: Ball
     batches: int
-    samples: int
+    samples_per_batch: int
     rivals: int
+    """The number of other classes to look at, unless there is a `target`."""
     target: int | None
     seed: int
 
-    def estimate(self, model: Classifier, x: Tensor, index: int, scale: InputRange) -> Estimate:
-        """For one input, with a batch axis."""
-        logits = model.logits(x)[0]
-        own = int(logits.argmax())
-        found: Estimate = {"index": index, "predicted": own, "score": None, "capped": False, "refuted": False}
-        if not logits.isfinite().all() or self.target == own:
-            return found | {"reason": "it is of the target class" if self.target == own else "its output is not finite"}
-        ranked = [rival for rival in logits.argsort(descending=True, stable=True).tolist() if rival != own]
-        rivals = ranked[: self.rivals] if self.target is None else [self.target]
-        maxima = self._maxima(model, x, index, scale, own, rivals)
-        fits = [fit_end(own_maxima) for own_maxima in maxima]
-        if not any(fit.end > 0 for fit in fits):
-            return found | {"reason": "the gradient is zero all around it"}
-        margins = [float(logits[own] - logits[rival]) for rival in rivals]
-        distances = [margin / fit.end if fit.end else np.inf for margin, fit in zip(margins, fits, strict=True)]
-        at = int(np.argmin(distances))
-        score, fit = min(self.ball.radius, distances[at]), fits[at]
-        return found | {
-            "score": score,
-            "capped": distances[at] >= self.ball.radius,
-            "rival": rivals[at],
-            "margin": margins[at],
-            "lipschitz": fit.end,
-            "largest": float(maxima[at].max()),
+    def estimate(self, x: Tensor, index: int, input_range: InputRange) -> CleverEstimate:
+        """Score one input, which is given with a batch axis. Its `index` in the data seeds the random points."""
+        outputs = compute_logits(self.logits_of, x, self.batch_size)
+        predicted = int(self.task.predict(outputs))
+        logits = outputs[0]
+        undefined = {"index": index, "predicted": predicted, "score": None, "capped": False, "refuted": False}
+        if predicted == self.target:
+            return {**undefined, "reason": "it is of the target class"}
+        if not logits.isfinite().all():
+            return {**undefined, "reason": "its output is not finite"}
+
+        rivals = self._choose_rivals(logits, predicted)
+        maxima = self._sample_maxima(x, index, input_range, predicted, rivals)
+        fits = [fit_end_point(rival_maxima) for rival_maxima in maxima]
+        if not any(fit.end_point > 0 for fit in fits):
+            return {**undefined, "reason": "the gradient is zero all around it"}
+
+        margins = [float(logits[predicted] - logits[rival]) for rival in rivals]
+        distances = [
+            margin / fit.end_point if fit.end_point else np.inf for margin, fit in zip(margins, fits, strict=True)
+        ]
+        nearest = int(np.argmin(distances))
+        fit = fits[nearest]
+        return {
+            **undefined,
+            "score": min(self.ball.radius, distances[nearest]),
+            "capped": distances[nearest] >= self.ball.radius,
+            "rival": rivals[nearest],
+            "margin": margins[nearest],
+            "lipschitz": fit.end_point,
+            "largest": float(maxima[nearest].max()),
             "shape": fit.shape,
-            "ks_p": fit.p,
+            "ks_p": fit.p_value,
             "fallback": fit.fallback,
         }
 
-    def _maxima(
-        self, model: Classifier, x: Tensor, index: int, scale: InputRange, own: int, rivals: list[int]
+    def mark_refuted(self, x: Tensor, estimates: list[CleverEstimate], input_range: InputRange) -> None:
+        """Set `refuted` in the estimates of those inputs whose class an attack changes within less than the score."""
+        rows = [row for row, estimate in enumerate(estimates) if estimate["score"]]
+        scored = [estimates[row] for row in rows]
+        labels = x.new_tensor([estimate["predicted"] for estimate in scored], dtype=torch.long)
+        indices = x.new_tensor([estimate["index"] for estimate in scored], dtype=torch.long)
+        targets = None if self.target is None else torch.full_like(labels, self.target)
+        goal = AttackGoal(self.task, labels, targets, input_range, indices, self.seed)
+        radii = x.new_tensor([_ATTACK_BUDGET_SHARE * estimate["score"] for estimate in scored]).clamp(min=MIN_DIVISOR)
+        for row in self._attack_within(x[rows], goal, broadcast_rows(radii, x)):
+            scored[row]["refuted"] = True
+
+    def _choose_rivals(self, logits: Tensor, predicted: int) -> list[int]:
+        if self.target is not None:
+            return [self.target]
+        ranking = logits.argsort(descending=True, stable=True).tolist()
+        return [rival for rival in ranking if rival != predicted][: self.rivals]
+
+    def _sample_maxima(
+        self, x: Tensor, index: int, input_range: InputRange, predicted: int, rivals: list[int]
     ) -> np.ndarray:
-        """(rivals, batches): each set's largest dual norm of the gradient of the margin."""
-        rng, total = np.random.default_rng([self.seed, index]), self.batches * self.samples
+        """Return the largest dual norm of each margin's gradient in each set of points, as (rivals, batches)."""
+        rng = np.random.default_rng([self.seed, index])
+        total = self.batches * self.samples_per_batch
         maxima = np.zeros((self.batches, len(rivals)))
-        losses = [_margin(own, rival) for rival in rivals]
-        for start in range(0, total, model.batch_size):
-            count = min(model.batch_size, total - start)
-            points = self.ball.sample(rng, count, x.numel()).to(x).view(count, *x.shape[1:]).add_(x)
-            gradients = model.gradients(points.clamp_(scale.low, scale.high), *losses)[1]
-            norms = torch.stack([lengths(gradient, self.ball.dual) for gradient in gradients], dim=1)
-            np.maximum.at(maxima, np.arange(start, start + count) // self.samples, norms.cpu().numpy())
+        losses = [_margin_over(predicted, rival) for rival in rivals]
+        for start in range(0, total, self.batch_size):
+            count = min(self.batch_size, total - start)
+            points = self.ball.sample(rng, count, x.numel()).to(x).view(count, *x.shape[1:])
+            points.add_(x).clamp_(input_range.low, input_range.high)
+            _, gradients = compute_gradients(self.logits_of, points, losses, self.batch_size)
+            norms = torch.stack([row_norms(gradient, self.ball.dual_order) for gradient in gradients], dim=1)
+            set_of_point = np.arange(start, start + count) // self.samples_per_batch
+            np.maximum.at(maxima, set_of_point, norms.cpu().numpy())
         return maxima.T
 
-    def challenged(self, model: Classifier, x: Tensor, found: list[Estimate], scale: InputRange) -> list[Estimate]:
-        """The estimates of the inputs `x`, each `refuted` if an attack changes the class within less than its score."""
-        scored = [at for at, each in enumerate(found) if each["score"]]
-        labels = torch.tensor([found[at]["predicted"] for at in scored], dtype=torch.long, device=x.device)
-        goal = AttackGoal(labels, None if self.target is None else labels * 0 + self.target, scale, labels, self.seed)
-        radii = x.new_tensor([CHALLENGE * found[at]["score"] for at in scored]).clamp(min=1e-37)
-        broken = {scored[at] for at in _broken(model, x[scored], goal, Ball(self.ball.norm, 1), per_row(radii, x))}
-        return [each | {"refuted": at in broken} for at, each in enumerate(found)]
+    def _attack_within(self, x: Tensor, goal: AttackGoal, radii: Tensor) -> list[int]:
+        """Return the rows on which BIM succeeds, each within its own radius.
+
+        The `Bim` attack has one radius for all inputs, and running it on one at a time would cost as much as CLEVER.
+        """
+        input_range = goal.input_range
+        unit_ball = Ball(self.ball.norm, 1)
+        broken_rows = []
+        rows = torch.arange(len(x), device=x.device)
+        current = x
+        for _ in range(_ATTACK_STEPS + 1):  # The last pass only judges the last step.
+            if not len(rows):
+                break
+            logits, (gradient,) = compute_gradients(self.logits_of, current, [goal.log_odds_loss], self.batch_size)
+            step = unit_ball.ascent_direction(gradient, current, input_range) / 4
+            perturbation = radii * unit_ball.project((current - x) / radii + step)
+            current = (x + perturbation).clamp_(input_range.low, input_range.high)
+            remaining = ~goal.is_firmly_reached(logits)
+            broken_rows += rows[~remaining].tolist()
+            rows = rows[remaining]
+            x = x[remaining]
+            current = current[remaining]
+            radii = radii[remaining]
+            goal = goal.take(remaining)
+        return broken_rows
 
 
-def _broken(model: Classifier, x: Tensor, goal: AttackGoal, unit: Ball, radii: Tensor) -> Iterator[int]:
-    """The rows on which BIM succeeds, each with a radius of its own. One by one, this would cost as much as CLEVER."""
-    now, scale, rows = x, goal.scale, torch.arange(len(x), device=x.device)
-    for _ in range(STEPS + 1):
-        if not len(rows):
-            return
-        logits, (gradient,) = model.gradients(now, goal.exact_entropy)
-        change = unit.project((now - x) / radii + unit.steepest(gradient, now, scale) / 4)
-        now, going = (x + radii * change).clamp_(scale.low, scale.high), ~goal.firmly_reached(logits)
-        yield from rows[~going].tolist()
-        now, x, radii, rows, goal = now[going], x[going], radii[going], rows[going], goal.take(going)
-
-
-def _margin(own: int, rival: int) -> Loss:
-    return lambda logits, _: logits[:, own] - logits[:, rival]
+def _margin_over(predicted: int, rival: int) -> LossFunction:
+    return lambda logits, rows: logits[:, predicted] - logits[:, rival]

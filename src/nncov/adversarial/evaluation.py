@@ -1,154 +1,254 @@
-"""`attack`."""
+"""Runs attacks over a suite, and judges what they propose on exactly the inputs that would be stored."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from nncov.adversarial.attacks import AttackLike, create_attacks
+from nncov.adversarial.attacks import create_attacks
 from nncov.adversarial.attacks.base import Attack, AttackGoal
-from nncov.adversarial.classifier import Classifier
-from nncov.adversarial.ledger import AttackStats
-from nncov.adversarial.originals import Originals, originals
+from nncov.adversarial.gradients import (
+    GradientSetup,
+    compute_gradients,
+    compute_logits,
+    require_gradients,
+    to_input_units,
+)
+from nncov.adversarial.inputs import CleanChunk, open_clean_inputs
+from nncov.adversarial.norms import NORM_ORDERS, project_to_valid, row_norms
 from nncov.adversarial.results import AttackReport
-from nncov.adversarial.scoring import Scorer, is_blind
+from nncov.adversarial.stats import AdversarialExamples, AttackStats, CorrectInputs, ExampleStore, WorstCaseStats
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
+from nncov.config.attack_options import AttackOptions
+from nncov.data.image_ops import from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, format_count, format_list
-from nncov.findings.folder import check_folder_unused
+from nncov.errors import NncovError, ResultWarning, command, format_count, format_list, option
+from nncov.findings.folder import MAX_BYTES, check_folder_unused, write_folder
 from nncov.findings.models import low_accuracy_advice, replay_settings
-from nncov.io.files import PathLike, check_document
-from nncov.models.loader import ModelLike
-from nncov.reports.attacks import assessment_page
-from nncov.reports.pages import write_page
+from nncov.models.runner import ModelRunner
+from nncov.tasks.classification import Classification
+
+# Below this clean accuracy, the model is probably being fed wrongly.
+_LOW_ACCURACY = 0.25
 
 
-def attack(
-    model: ModelLike,
-    test: Any,
-    *,
-    attacks: AttackLike | Iterable[AttackLike] | None = None,
-    eps: float | Sequence[float] | None = None,
-    round: bool = True,
-    out: PathLike | None = None,
-    html: PathLike | None = None,
-    **options: Any,
-) -> AttackReport:
-    """Attack every input that the model gets right, and give robust accuracy and the attack metrics.
-
-    An attack is text such as 'pgd:eps=8/255', or a function (model, x, y) -> x'. Those that name no budget run at
-    each of `eps`. 8-bit data stays 8-bit unless `round` is false. With `out`, the examples are stored for `replay`.
-
-        result = nncov.attack(model, test_loader, attacks=["fgsm", "pgd"], eps=[2 / 255, 8 / 255])
-        result.robust_accuracy
-    """
-    extractor = ActivationExtractor(model, ModelOptions.parse(options))
-    chosen = create_attacks(attacks, eps, options.get("bounds"))
-    if out is not None:
-        check_folder_unused(Path(out))
-    if html is not None:
-        check_document(html)
-    result = evaluate_attacks(extractor, extractor.reader.open(test), chosen, round)
-    if out is not None:
-        result._save(Path(out))
-    write_page(lambda: assessment_page(result), html, out)
-    return result
+def attack_model(options: AttackOptions) -> AttackReport:
+    """Do the work of `nncov.attack`, and write the findings folder if one is asked for."""
+    extractor = ActivationExtractor(options.model, options)
+    attacks = create_attacks(options.attacks, options.eps, options.bounds)
+    if options.out is not None:
+        check_folder_unused(Path(options.out))
+    report = evaluate_attacks(extractor, extractor.reader.open(options.test), attacks, options.round)
+    if options.out is not None:
+        manifest = {**report.to_dict(), "class_names": report.class_names, "findings": report.findings}
+        del manifest["format"]  # The folder has a format number of its own.
+        write_folder(Path(options.out), "attack", manifest, report.examples)
+    return report
 
 
 def evaluate_attacks(
     extractor: ActivationExtractor, suite: Suite, attacks: Sequence[Attack], rounding: bool = True
 ) -> AttackReport:
-    scorers = [Scorer(each) for each in attacks]
-    ledger, labelled = AttackStats(extractor.options.samples), False
-    with originals(extractor, suite, "Attacking") as (model, chunks):
-        if model.classes is None:
-            raise NncovError(
-                f"Attacks need a classifier, and {extractor.runner.model.name} has no classes. Try 'nncov fuzz'."
-            )
+    """Run every attack on each input that the model gets right. With `rounding`, 8-bit data stays 8-bit."""
+    model_name = extractor.runner.model.name
+    needs_gradients = any(attack.needs_gradients for attack in attacks)
+    attack_stats = [AttackStats(attack) for attack in attacks]
+    worst_case = WorstCaseStats()
+    store = ExampleStore(keep_inputs=extractor.options.samples)
+    has_labels = False
+    with open_clean_inputs(extractor, suite, "Attacking") as (setup, chunks):
+        task = extractor.task
+        if not isinstance(task, Classification) or task.classes is None:
+            raise NncovError(f"Attacks need a classifier, and {model_name} has no classes. Try {command('fuzz')}.")
         for chunk in chunks:
-            if not ledger.inputs and any(each.needs_gradients for each in attacks):
-                model.check_gradients(chunk.x[:2])
-            scale = _scale(chunk.scale, rounding)
-            labelled |= chunk.batch.labels is not None and extractor.labels_are_usable(suite)
-            _attack_chunk(model, chunk, scale, suite, scorers, ledger)
-    results = tuple(scorer.result(ledger.inputs, ledger.correct) for scorer in scorers)
-    useless = 0 < ledger.correct == ledger.undecided
-    findings, inputs = ledger.findings()
-    budgets: dict[str, list[float]] = {}
-    for ball in filter(None, (each.ball for each in attacks)):
-        budgets.setdefault(ball.norm, []).append(ball.radius)
-    budgets |= {"2": []} if any(each.ball is None for each in attacks) else {}
+            if needs_gradients and not worst_case.inputs:
+                require_gradients(setup, chunk.x, model_name)
+            if chunk.batch.labels is not None and extractor.labels_are_usable(suite):
+                has_labels = True
+            input_range = _choose_example_range(chunk.input_range, rounding)
+            logits, has_zero_gradient = _run_clean_inputs(setup, chunk.x, needs_gradients)
+            labels = extractor.expected(chunk.batch, logits.cpu(), suite).to(logits.device)
+            indices = chunk.batch.indices.to(logits.device)
+            goal = AttackGoal(task, labels, None, input_range, indices, extractor.options.seed)
+            correct = _select_correct(chunk, logits, goal, has_zero_gradient)
+            examples_by_attack = {}
+            for attack_index, stats in enumerate(attack_stats):
+                examples = _run_attack(extractor.runner, setup, correct, stats)
+                if examples is not None:
+                    examples_by_attack[attack_index] = examples
+            worst_case.update(correct, examples_by_attack)
+            store.update(correct, examples_by_attack)
+
+    findings, finding_inputs = store.findings()
     return AttackReport(
-        inputs=ledger.inputs,
-        correct=ledger.correct,
-        robust_correct=None if useless else ledger.correct - ledger.broken - ledger.undecided,
-        attacks=results,
-        curves={} if useless else {norm: ledger.curve(norm, radii) for norm, radii in budgets.items()},
-        classes=model.classes,
+        inputs=worst_case.inputs,
+        correct=worst_case.correct,
+        robust_correct=worst_case.robust_correct,
+        attacks=tuple(stats.result(worst_case.inputs, worst_case.correct) for stats in attack_stats),
+        curves=_make_curves(worst_case, attacks),
+        classes=task.classes,
         class_names=extractor.reader.class_names,
         settings={
             **replay_settings(extractor, chunk.batch),
             "sources": suite.names,
-            "colour_axis": model.colour_axis,
-            "rounded": scale.step is not None,
-            "logits": f"the input of the final {model.ending}" if model.ending else "the model's output",
+            "colour_axis": setup.channel_axis,
+            "rounded": input_range.step is not None,
+            "logits": _describe_logits(setup),
             "seed": extractor.options.seed,
         },
-        warnings=(*extractor.warnings(), *_warnings(ledger, attacks, scale, labelled)),
+        warnings=(
+            *extractor.warnings(),
+            *_model_warnings(worst_case, attacks, has_labels),
+            *_budget_warnings(attacks, input_range),
+            *_storage_warnings(store),
+        ),
         findings=findings,
-        examples=inputs,
+        examples=finding_inputs,
     )
 
 
-def _scale(scale: InputRange, rounding: bool) -> InputRange:
-    """Unrounded examples are stored as float32, and so are those of half-precision data."""
-    narrow = scale.dtype in (torch.float16, torch.bfloat16)
-    wide = scale.dtype if scale.dtype == torch.float64 else torch.float32
-    return replace(scale, dtype=wide, step=None) if narrow or not rounding else scale
+def _choose_example_range(data_range: InputRange, rounding: bool) -> InputRange:
+    """Return the values that examples may take. Unrounded ones, and those of half-precision data, are plain floats."""
+    if rounding and data_range.dtype not in (torch.float16, torch.bfloat16):
+        return data_range
+    dtype = torch.float64 if data_range.dtype == torch.float64 else torch.float32
+    return replace(data_range, dtype=dtype, step=None)
 
 
-def _attack_chunk(
-    model: Classifier, chunk: Originals, scale: InputRange, suite: Suite, scorers: list[Scorer], ledger: AttackStats
-) -> None:
-    extractor, x = model.extractor, chunk.x
-    if any(scorer.attack.needs_gradients for scorer in scorers):
-        logits, (gradient,) = model.gradients(x, lambda z, _: z.topk(2).values.diff())
-        blind = is_blind(gradient)
-    else:
-        logits, blind = model.logits(x), torch.zeros(len(x), dtype=torch.bool, device=x.device)
-    labels = extractor.expected(chunk.batch, logits.cpu(), suite).to(x.device)
-    right = ((logits.argmax(1) == labels) & ~logits.isnan().any(1)).nonzero()[:, 0]
-    goal = AttackGoal(labels, None, scale, chunk.batch.indices.to(x.device), extractor.options.seed).take(right)
-    made = [scorer.run(model, x[right], logits[right], goal, blind[right]) for scorer in scorers]
-    ledger.add(chunk, scale, right.cpu(), logits[right].cpu(), blind[right].cpu(), made)
+def _run_clean_inputs(setup: GradientSetup, x: Tensor, needs_gradients: bool) -> tuple[Tensor, Tensor]:
+    """Return the logits, and whether each input's gradient is zero, so that gradient attacks cannot move it."""
+    if not needs_gradients:
+        return compute_logits(setup.logits_of, x, setup.batch_size), x.new_zeros(len(x), dtype=torch.bool)
+
+    def top_two_gap(logits: Tensor, rows: slice) -> Tensor:
+        return logits.topk(2).values.diff()
+
+    logits, (gradient,) = compute_gradients(setup.logits_of, x, [top_two_gap], setup.batch_size)
+    return logits, (gradient.flatten(1) == 0).all(1)
 
 
-def _warnings(ledger: AttackStats, attacks: Sequence[Attack], scale: InputRange, labelled: bool) -> Iterator[str]:
-    if not labelled:
-        yield "There are no labels, so the model's own predictions count as right."
-    if ledger.correct < ledger.inputs / 4:
-        yield f"The model gets only {ledger.correct:,} of {format_count(ledger.inputs, 'input')} right. {low_accuracy_advice()}"
-    if ledger.undecided:
-        yield (
-            f"The gradient is zero at {format_count(ledger.undecided, 'unbroken input')}, so gradient attacks say nothing "
-            "there. They are not counted as robust. Try 'nncov fuzz', or an attack of your own."
+def _select_correct(chunk: CleanChunk, logits: Tensor, goal: AttackGoal, has_zero_gradient: Tensor) -> CorrectInputs:
+    failed = goal.task.failed(goal.task.predict(logits), goal.labels)
+    rows = (~failed).nonzero()[:, 0]
+    return CorrectInputs(chunk.batch, rows.cpu(), chunk.x[rows], logits[rows], goal.take(rows), has_zero_gradient[rows])
+
+
+def _run_attack(
+    runner: ModelRunner, setup: GradientSetup, correct: CorrectInputs, stats: AttackStats
+) -> AdversarialExamples | None:
+    """Run the attack of `stats` and count its outcomes. Return its examples, or None if it had nothing to attack."""
+    attack = stats.attack
+    goal = attack.choose_targets(correct.goal, correct.logits)
+    rows = torch.arange(len(correct.x), device=correct.x.device)
+    if goal.targets is not None:
+        rows = rows[goal.targets != goal.labels]
+    if not len(rows):
+        return None
+    x = correct.x[rows]
+    goal = goal.take(rows)
+
+    start = time.perf_counter()
+    proposed = attack.propose(setup.logits_of, x, goal, setup.batch_size)
+    proposed = project_to_valid(proposed, x, goal.input_range, attack.ball)
+    stored = goal.input_range.stored(from_channels_first(proposed, setup.channel_axis).cpu()).contiguous()
+    seconds = time.perf_counter() - start
+
+    # The verdict is on what would be stored, so that a finding fails again when it is replayed.
+    adversarial = to_input_units(runner, to_channels_first(stored, setup.channel_axis))
+    logits = compute_logits(setup.logits_of, adversarial, setup.batch_size)
+    predictions = goal.task.predict(logits)
+    broken = goal.task.failed(predictions, goal.labels)
+    succeeded = goal.is_reached(logits)
+    stats.update(succeeded, broken, correct.has_zero_gradient[rows], seconds)
+    if succeeded.any():
+        stats.metrics.update(setup, x[succeeded], adversarial[succeeded], logits[succeeded], goal.take(succeeded))
+
+    perturbations = (adversarial - x)[broken].cpu()
+    return AdversarialExamples(
+        rows=rows[broken].cpu(),
+        inputs=stored[broken.cpu()],
+        predictions=predictions[broken].cpu(),
+        confidences=logits[broken].cpu().softmax(1).amax(1),
+        distances={norm: row_norms(perturbations, order).float() for norm, order in NORM_ORDERS.items()},
+    )
+
+
+def _make_curves(worst_case: WorstCaseStats, attacks: Sequence[Attack]) -> dict[str, dict[str, list[float]]]:
+    """Return the worst-case accuracy against the budget, for each norm that an attack used."""
+    if worst_case.robust_correct is None:
+        return {}
+    budgets: dict[str, list[float]] = {}
+    for attack in attacks:
+        if attack.ball is not None:
+            budgets.setdefault(attack.ball.norm, []).append(attack.ball.radius)
+    if any(attack.ball is None for attack in attacks):
+        budgets["2"] = []  # An attack without a budget gives examples at all distances.
+    return {norm: worst_case.accuracy_curve(norm, radii) for norm, radii in budgets.items()}
+
+
+def _describe_logits(setup: GradientSetup) -> str:
+    if setup.final_activation:
+        return f"the input of the final {setup.final_activation}"
+    return "the model's output"
+
+
+def _model_warnings(worst_case: WorstCaseStats, attacks: Sequence[Attack], has_labels: bool) -> Iterator[ResultWarning]:
+    """Warn of what makes the robust accuracy of this model, on this data, mislead."""
+    if not has_labels:
+        yield ResultWarning("no-labels", "There are no labels, so the model's own predictions count as right.")
+    if worst_case.correct < _LOW_ACCURACY * worst_case.inputs:
+        inputs = format_count(worst_case.inputs, "input")
+        message = f"The model gets only {worst_case.correct:,} of {inputs} right. {low_accuracy_advice()}"
+        yield ResultWarning("low-accuracy", message)
+    if worst_case.undecided:
+        yield ResultWarning(
+            "zero-gradient",
+            f"The gradient is zero at {format_count(worst_case.undecided, 'unbroken input')}, so gradient attacks say "
+            f"nothing there. They are not counted as robust. Try {command('fuzz')}, or an attack of your own.",
         )
-    exact = {each.params["exact"] for each in attacks if "exact" in each.params}
-    if ledger.sure and exact == {False}:
-        yield (
-            f"The model is so sure of {format_count(ledger.sure, 'unbroken input')} that rounding bends the cross-entropy's "
-            "gradient, here as in other tools. Add exact=true to the attack for a stronger one."
+    exact_settings = {attack.params["exact"] for attack in attacks if "exact" in attack.params}
+    if worst_case.saturated and exact_settings == {False}:
+        yield ResultWarning(
+            "saturated-loss",
+            f"The model is so sure of {format_count(worst_case.saturated, 'unbroken input')} that rounding distorts "
+            "the cross-entropy's gradient, here as in other tools. Add exact=true to the attack for a stronger one.",
         )
-    step = scale.step or 0
-    if tiny := [each.label for each in attacks if each.ball and 0 < each.ball.radius < step * (1 - 1e-6)]:
-        yield f"The budget of {format_list(tiny)} is below one step of the data, so nothing changed. Use --no-round."
-    if huge := [
-        each.label for each in attacks if each.ball and each.ball.norm == "inf" and each.ball.radius >= scale.span
-    ]:
-        yield f"The budget of {format_list(huge)} spans the whole input range. Budgets are in input units, as in 8/255."
-    if ledger.left_out:
-        yield f"{format_count(ledger.left_out, 'example')} counted but not stored, past the limit of 2 GiB."
+
+
+def _budget_warnings(attacks: Sequence[Attack], input_range: InputRange) -> Iterator[ResultWarning]:
+    """Warn of budgets that are probably in the wrong units."""
+    smallest_change = (input_range.step or 0) * (1 - 1e-6)
+    too_small = []
+    too_large = []
+    for attack in attacks:
+        if attack.ball is None:
+            continue
+        if 0 < attack.ball.radius < smallest_change:
+            too_small.append(attack.label)
+        if attack.ball.norm == "inf" and attack.ball.radius >= input_range.span:
+            too_large.append(attack.label)
+    if too_small:
+        yield ResultWarning(
+            "budget-too-small",
+            f"The budget of {format_list(too_small)} is below one step of the data, so nothing changed. "
+            f"Use {option('round', False)}.",
+        )
+    if too_large:
+        yield ResultWarning(
+            "budget-too-large",
+            f"The budget of {format_list(too_large)} spans the whole input range. "
+            "Budgets are in input units, as in 8/255.",
+        )
+
+
+def _storage_warnings(store: ExampleStore) -> Iterator[ResultWarning]:
+    if store.left_out:
+        yield ResultWarning(
+            "examples-not-stored",
+            f"The limit of {MAX_BYTES // 2**30} GiB left {format_count(store.left_out, 'example')} counted but not "
+            f"stored. Attack fewer inputs at a time, with {option('limit')}.",
+        )

@@ -1,11 +1,10 @@
-"""A global upper bound on the Lipschitz constant in the L-infinity norm, from the weights.
+"""Derives a global upper bound on a model's Lipschitz constant in the L-infinity norm from its weights.
 
-One input is run, and a bound is carried along torch's elementary operations. So the graph is followed however
-the model's code is written. Bounds are kept as log10, because they outgrow any float.
+One batch is run, and a bound is carried along torch's elementary operations, so the graph is followed however the
+model's code is written. Bounds are kept as log10, because they outgrow any float.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nncov.adversarial.gradients import LogitsFunction
+from nncov.adversarial.results import LipschitzBound
 from nncov.data.tensors import tensors_in
 
-Bound = float | str
-"""log10 of a bound, or the name of the operation that makes it undefined."""
+_Bound = float | str
+"""The log10 of a tensor's bound, or the name of the operation that makes it undefined."""
 
-_UNIT = (
+# These operations never make the largest change of a value larger.
+_NON_EXPANSIVE = (
     "relu tanh abs neg clamp clamp_min clamp_max hardtanh threshold softplus log_sigmoid_forward sin cos "
     "mean amax amin max min maximum minimum max_pool2d_with_indices max_pool3d_with_indices max_pool2d "
     "adaptive_max_pool2d adaptive_max_pool3d avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d "
@@ -27,124 +29,192 @@ _UNIT = (
     "clone _to_copy _unsafe_view cat stack repeat roll flip index index_select gather im2col "
     "pixel_shuffle pixel_unshuffle channel_shuffle"
 )
-_SLOPES = dict.fromkeys(_UNIT.split(), 1.0)
-_SLOPES |= {"sigmoid": 1 / 4, "hardsigmoid": 1 / 6, "hardswish": 1.5, "gelu": 1.129, "silu": 1.1, "mish": 1.089}
-_SLOPES |= {"_softmax": 1 / 2, "_log_softmax": 2.0}
-_OF_SHAPE = ("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full")
+_LIPSCHITZ_CONSTANTS = {
+    **dict.fromkeys(_NON_EXPANSIVE.split(), 1.0),
+    "sigmoid": 1 / 4,
+    "hardsigmoid": 1 / 6,
+    "hardswish": 1.5,
+    "gelu": 1.129,
+    "silu": 1.1,
+    "mish": 1.089,
+    "_softmax": 1 / 2,
+    "_log_softmax": 2.0,
+}
+# These operations use only the shape of their argument.
+_SHAPE_ONLY = ("zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full")
 
 
-def lipschitz_bound(function: Callable[[Tensor], Tensor], x: Tensor) -> Bound:
-    with _Tracker(x) as tracker:
-        output = function(x)
-    bound = tracker.bound(output)
-    return tracker.branch or ("a step outside torch" if bound is None else bound)
+def lipschitz_bound(logits_of: LogitsFunction, x: Tensor) -> LipschitzBound:
+    """Run the function on `x`, and return a bound that holds for every input, or the reason why there is none."""
+    with _BoundPropagator(x) as propagator:
+        logits = logits_of(x)
+    bound = propagator.bound_of(logits)
+    if propagator.saw_branch:
+        bound = "a branch on the input's values"
+    elif bound is None:
+        bound = "a step outside torch"
+    if isinstance(bound, str):
+        return LipschitzBound(None, f"there is no rule for {bound}")
+    return LipschitzBound(bound)
 
 
-class _Tracker(TorchDispatchMode):
-    """Bounds belong to memory, so that views share them and changes in place reach every view."""
+class _BoundPropagator(TorchDispatchMode):
+    """This gives a bound to every tensor that is computed from the input inside its block.
+
+    A bound belongs to a tensor's storage, so that views share it and a change in place reaches every view.
+    """
 
     def __init__(self, x: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.branch: str | None = None
-        self._bounds: dict[int, tuple[Bound, Tensor]] = {}  # The tensor keeps its address from being reused.
-        self._set(x, 0.0)
+        self.saw_branch = False
+        """Whether a value that depends on the input was taken out of torch, as an `if` does."""
+        # Each tensor is held, so that its address cannot be used again.
+        self._bounds: dict[int, tuple[_Bound, Tensor]] = {}
+        self._set_bound(x, 0.0)
 
-    def bound(self, value: Any) -> Bound | None:
-        """None for what does not depend on the input."""
-        known = self._bounds.get(_address(value)) if isinstance(value, Tensor) else None
-        return known[0] if known else None
+    def bound_of(self, value: Any) -> _Bound | None:
+        """Return a value's bound, or None if it does not depend on the input."""
+        if not isinstance(value, Tensor):
+            return None
+        entry = self._bounds.get(_storage_address(value))
+        return None if entry is None else entry[0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        output, name = func(*args, **kwargs), func.overloadpacket.__name__.removesuffix("_")
-        bounds = [bound for bound in map(self.bound, tensors_in((args, kwargs))) if bound is not None]
-        if not bounds or func.is_view or name in _OF_SHAPE:
+        output = func(*args, **kwargs)
+        name = func.overloadpacket.__name__.removesuffix("_")
+        input_bounds = [bound for bound in map(self.bound_of, tensors_in((args, kwargs))) if bound is not None]
+        if not input_bounds or func.is_view or name in _SHAPE_ONLY:
             return output
         results = tensors_in(output)
         if not results:
-            self.branch = "a branch on the input's values"
+            self.saw_branch = True
             return output
-        if unknown := [bound for bound in bounds if isinstance(bound, str)]:
-            bound: Bound = unknown[0]
-        else:
-            names = [argument.name for argument in func._schema.arguments]
-            given = {argument.name: argument.default_value for argument in func._schema.arguments}
-            found = self._rule(name, given | dict(zip(names, args, strict=False)) | kwargs, results[0], bounds)
-            bound = name.strip("_") if found is None or not results[0].is_floating_point() else found
-        self._set(results[0], bound)
-        for other in results[1:]:
-            self._set(other, name.strip("_"))
+        arguments = _bind_arguments(func, args, kwargs)
+        self._set_bound(results[0], self._propagate(name, arguments, results[0], input_bounds))
+        for further_result in results[1:]:  # No rule covers these, such as the indices of a maximum.
+            self._set_bound(further_result, name.strip("_"))
         return output
 
-    def _set(self, tensor: Tensor, bound: Bound) -> None:
-        old = self.bound(tensor)
-        if old is not None and tensor.nbytes < tensor.untyped_storage().nbytes():  # The rest is as it was.
-            bound = old if isinstance(old, str) else bound if isinstance(bound, str) else max(old, bound)
+    def _set_bound(self, tensor: Tensor, bound: _Bound) -> None:
+        previous = self.bound_of(tensor)
+        if previous is not None and tensor.nbytes < tensor.untyped_storage().nbytes():
+            # Only a part of the storage was written, and the rest keeps its bound.
+            bound = _weaker_bound(previous, bound)
         if tensor.numel():
-            self._bounds[_address(tensor)] = bound, tensor
+            self._bounds[_storage_address(tensor)] = (bound, tensor)
 
-    def _rule(self, name: str, given: dict[str, Any], output: Tensor, bounds: list[Any]) -> float | None:
-        arguments: list[Any] = [*given.values(), None]
-        first, second = arguments[:2]
-        if name in ("add", "sub", "rsub"):
-            plain, scaled = (second, first) if name == "rsub" else (first, second)
-            return _sum((self.bound(plain), 1), (self.bound(scaled), given["alpha"]))
+    def _propagate(self, name: str, arguments: dict[str, Any], output: Tensor, input_bounds: list[_Bound]) -> _Bound:
+        """Return the bound of an operation's output. Once a bound is undefined, so are all that follow from it."""
+        defined_bounds = []
+        for input_bound in input_bounds:
+            if isinstance(input_bound, str):
+                return input_bound
+            defined_bounds.append(input_bound)
+        bound = self._apply_rule(name, arguments, output, defined_bounds)
+        if bound is None or not output.is_floating_point():
+            return name.strip("_")
+        return bound
+
+    def _apply_rule(self, name: str, arguments: dict[str, Any], output: Tensor, bounds: list[float]) -> float | None:
+        """Return the bound of an operation's output from the `bounds` of its inputs, or None if there is no rule."""
+        values = iter(arguments.values())
+        first = next(values)
+        second: Any = next(values, None)
+        if name in ("add", "sub"):
+            return _bound_of_sum((self.bound_of(first), 1), (self.bound_of(second), arguments["alpha"]))
+        if name == "rsub":
+            return _bound_of_sum((self.bound_of(second), 1), (self.bound_of(first), arguments["alpha"]))
         if name == "copy":
-            return max(bounds) if self.bound(second) is not None else -math.inf
+            return -math.inf if self.bound_of(second) is None else max(bounds)
         if name == "addmm":
-            product = self._product(given["mat1"], given["mat2"])
-            return None if product is None else _sum((product, given["alpha"]), (self.bound(first), given["beta"]))
+            product = self._bound_of_product(arguments["mat1"], arguments["mat2"])
+            if product is None:
+                return None
+            return _bound_of_sum((product, arguments["alpha"]), (self.bound_of(first), arguments["beta"]))
         if name in ("mm", "bmm"):
-            return self._product(first, second)
-        if name in _SLOPES:
-            broken = given.get("divisor_override") or (name == "threshold" and given["threshold"] != given["value"])
-            return None if broken else max(bounds) + math.log10(_SLOPES[name])
-        if name == "mul" and len(bounds) == 1:
-            return _scaled(bounds[0], first if self.bound(first) is None else second)
-        if len(bounds) > 1 or self.bound(first) is None:
+            return self._bound_of_product(first, second)
+        if name in _LIPSCHITZ_CONSTANTS:
+            has_jump = name == "threshold" and arguments["threshold"] != arguments["value"]
+            if has_jump or arguments.get("divisor_override"):
+                return None
+            return max(bounds) + math.log10(_LIPSCHITZ_CONSTANTS[name])
+        if len(bounds) > 1:  # The rules below need every other argument to be a constant.
             return None
-        factor = _factor(name, given, first, second, output)
-        return None if factor is None else _scaled(bounds[0], factor)
-
-    def _product(self, left: Tensor, right: Tensor) -> float | None:
-        a, b = self.bound(left), self.bound(right)
-        if a is not None and b is not None:
+        if name == "mul":
+            constant = first if self.bound_of(first) is None else second
+            return _scale_bound(bounds[0], constant)
+        if self.bound_of(first) is None:
             return None
-        if isinstance(a, float):
-            return _scaled(a, _sizes(right).sum(-2))
-        return _scaled(b, _sizes(left).sum(-1)) if isinstance(b, float) else -math.inf
+        factors = _expansion_factors(name, arguments, first, second, output)
+        return None if factors is None else _scale_bound(bounds[0], factors)
+
+    def _bound_of_product(self, left: Tensor, right: Tensor) -> float | None:
+        """Return the bound of a matrix product, or None if both sides depend on the input."""
+        left_bound = self.bound_of(left)
+        right_bound = self.bound_of(right)
+        if left_bound is not None and right_bound is not None:
+            return None
+        if isinstance(left_bound, float):
+            return _scale_bound(left_bound, _magnitudes(right).sum(-2))
+        if isinstance(right_bound, float):
+            return _scale_bound(right_bound, _magnitudes(left).sum(-1))
+        return -math.inf
 
 
-def _factor(name: str, given: dict[str, Any], x: Tensor, weight: Any, output: Tensor) -> Any:
-    """By how much, at most, an operation on `x` with constants stretches a change."""
-    if name == "convolution" and given["transposed"]:
-        return _sizes(weight).unflatten(0, (given["groups"], -1)).flatten(3).sum((1, 3))
+def _bind_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return all of an operation's arguments by name, in the order of its signature and with their defaults."""
+    arguments = {argument.name: argument.default_value for argument in func._schema.arguments}
+    arguments.update(zip(list(arguments), args, strict=False))
+    return arguments | kwargs
+
+
+def _expansion_factors(name: str, arguments: dict[str, Any], x: Tensor, constant: Any, output: Tensor) -> Any:
+    """Return by how much an operation on `x` can stretch a change, for each channel or for all, or None if unknown.
+
+    `constant` is the operation's second argument, such as a weight, a divisor or a slope.
+    """
     if name == "convolution":
-        return _sizes(weight).flatten(1).sum(1)
-    if "batch_norm" in name and given.get("running_var") is not None and not given.get("training"):
-        gamma = 1 if weight is None else _sizes(weight)
-        return gamma / (_sizes(given["running_var"]) + given["eps" if "eps" in given else "epsilon"]).sqrt()
-    if name == "div" and given.get("rounding_mode") is None:
-        return 1 / _sizes(weight)
+        if arguments["transposed"]:
+            return _magnitudes(constant).unflatten(0, (arguments["groups"], -1)).flatten(3).sum((1, 3))
+        return _magnitudes(constant).flatten(1).sum(1)
+    if "batch_norm" in name and arguments.get("running_var") is not None and not arguments.get("training"):
+        gamma = 1 if constant is None else _magnitudes(constant)
+        eps = arguments["eps"] if "eps" in arguments else arguments["epsilon"]  # cuDNN's kernel has the longer name.
+        return gamma / (_magnitudes(arguments["running_var"]) + eps).sqrt()
+    if name == "div" and arguments.get("rounding_mode") is None:
+        return 1 / _magnitudes(constant)
     if name in ("leaky_relu", "_prelu_kernel"):
-        return _sizes(weight).clamp(min=1)
+        return _magnitudes(constant).clamp(min=1)
     if name == "elu":
-        return given["scale"] * max(1, abs(given["alpha"] * given["input_scale"]))
-    return x.numel() / output.numel() if name == "sum" else None
+        return arguments["scale"] * max(1, abs(arguments["alpha"] * arguments["input_scale"]))
+    if name == "sum":
+        return x.numel() / output.numel()
+    return None
 
 
-def _sizes(constant: Any) -> Tensor:
+def _magnitudes(constant: Any) -> Tensor:
     return torch.as_tensor(constant, dtype=torch.float64, device="cpu").detach().abs()
 
 
-def _scaled(bound: float, factors: Any) -> float:
-    return bound + float(_sizes(factors).max().log10())
+def _scale_bound(bound: float, factors: Any) -> float:
+    """Return the bound after a multiplication by the largest of the factors."""
+    return bound + float(_magnitudes(factors).max().log10())
 
 
-def _sum(*terms: tuple[Any, Any]) -> float:
-    logs = [_scaled(bound, factor) * math.log(10) for bound, factor in terms if bound is not None]
-    return float(np.logaddexp.reduce(logs)) / math.log(10)
+def _bound_of_sum(*terms: tuple[Any, Any]) -> float:
+    """Return the bound of a weighted sum. A term is a bound, which is None for a constant, and its factor."""
+    natural_logs = [_scale_bound(bound, factor) * math.log(10) for bound, factor in terms if bound is not None]
+    return float(np.logaddexp.reduce(natural_logs)) / math.log(10)
 
 
-def _address(tensor: Tensor) -> int:
+def _weaker_bound(first: _Bound, second: _Bound) -> _Bound:
+    if isinstance(first, str):
+        return first
+    if isinstance(second, str):
+        return second
+    return max(first, second)
+
+
+def _storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

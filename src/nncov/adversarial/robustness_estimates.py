@@ -1,104 +1,126 @@
-"""`robustness`."""
+"""Scores the inputs of a suite with CLEVER, and bounds the model's Lipschitz constant."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from nncov.adversarial.clever import Clever
-from nncov.adversarial.lipschitz import Bound, lipschitz_bound
-from nncov.adversarial.norms import Ball, norm_name
-from nncov.adversarial.originals import originals
-from nncov.adversarial.results import CleverScores, LipschitzBound, RobustnessResult
+from nncov.adversarial.clever import CleverEstimate, CleverEstimator
+from nncov.adversarial.gradients import GradientSetup, require_gradients
+from nncov.adversarial.inputs import CleanChunk, open_clean_inputs
+from nncov.adversarial.lipschitz import lipschitz_bound
+from nncov.adversarial.norms import Ball, parse_norm
+from nncov.adversarial.results import CleverScores, RobustnessResult
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
-from nncov.errors import UsageError, format_count
-from nncov.io.files import PathLike, check_document
-from nncov.models.loader import ModelLike
-from nncov.reports.pages import write_page
-from nncov.reports.robustness import robustness_page
+from nncov.config.attack_options import RobustnessOptions
+from nncov.data.suite import Suite
+from nncov.errors import ResultWarning, UsageError, format_count, option
+from nncov.tasks.classification import Classification
 
-INPUTS = 100
-# In shares of the input range.
-RADII = {"1": 40.0, "2": 2.0, "inf": 0.1}
+DEFAULT_LIMIT = 100
+# These are multiplied by the width of the input range.
+DEFAULT_RADII = {"1": 40.0, "2": 2.0, "inf": 0.1}
+
+_MAX_COUNTS = {"batches": 100_000, "samples_per_batch": 1_000_000, "rivals": 10_000}
 
 
-def robustness(
-    model: ModelLike,
-    test: Any,
-    *,
-    norm: str | float = 2,
-    radius: float | None = None,
-    batches: int = 20,
-    samples_per_batch: int = 16,
-    rivals: int = 9,
-    target: int | None = None,
-    html: PathLike | None = None,
-    **options: Any,
-) -> RobustnessResult:
-    """CLEVER for the first 100 inputs, or `limit` of them, and the model's Lipschitz bound.
+def estimate_robustness(options: RobustnessOptions) -> RobustnessResult:
+    """Do the work of `nncov.robustness`."""
+    ball = _choose_ball(options)
+    _check_counts(options)
+    extractor = ActivationExtractor(options.model, options.model_copy(update={"limit": options.limit or DEFAULT_LIMIT}))
+    suite = extractor.reader.open(options.test)
+    with open_clean_inputs(extractor, suite, "CLEVER") as (setup, chunks):
+        classes = extractor.task.classes
+        if options.target is not None and not 0 <= options.target < (classes or 0):
+            raise UsageError(f"{option('target', options.target)} is outside the model's {classes or 0} classes.")
+        first = next(chunks)
+        bound = lipschitz_bound(setup.logits_of, first.x[: min(2, setup.batch_size)].clone())
+        estimates = _score_chunks(extractor, setup, itertools.chain([first], chunks), suite, ball, options)
 
-    CLEVER is an estimate, not a certificate. It looks at the `rivals` classes with the largest logits, or at `target`.
-    """
-    name, (low, high) = norm_name(norm), options.get("bounds") or (0, 1)
-    radius = RADII[name] * (high - low) if radius is None else radius
-    limits = {
-        "radius": (radius, math.inf),
-        "batches": (batches, 1e5),
-        "samples": (samples_per_batch, 1e6),
-        "rivals": (rivals, 1e4),
-    }
-    for flag, (value, most) in limits.items():
-        if not 0 < value <= most or math.isinf(value):
-            raise UsageError(
-                f"--{flag} must be above 0 and {'finite' if math.isinf(most) else f'at most {most:,.0f}'}, not {value}."
-            )
-    if html is not None:
-        check_document(html)
-    extractor = ActivationExtractor(model, ModelOptions.parse({**options, "limit": options.get("limit") or INPUTS}))
-    suite = extractor.reader.open(test)
-    clever = Clever(Ball(name, radius), batches, samples_per_batch, rivals, target, extractor.options.seed)
-    rows: list[dict[str, Any]] = []
-    bound: Bound | None = None
-    with originals(extractor, suite, "CLEVER") as (classifier, chunks):
-        if target is not None and not 0 <= target < (classifier.classes or 0):
-            raise UsageError(f"--target {target} is outside the model's {classifier.classes or 0} classes.")
-        for chunk in chunks:
-            bound = (
-                lipschitz_bound(classifier, chunk.x[: classifier.batch_size][:2].clone()) if bound is None else bound
-            )
-            if classifier.classes is None:
-                break
-            classifier.check_gradients(chunk.x[:2])
-            found = []
-            for x, index in zip(chunk.x.split(1), chunk.batch.indices.tolist(), strict=True):
-                found.append(clever.estimate(classifier, x, index, chunk.scale))
-                extractor.report_progress("CLEVER", len(rows) + len(found), suite.estimate)
-            rows += clever.challenged(classifier, chunk.x, found, chunk.scale)
-    assert bound is not None
-    used = 1 if target is not None else min(rivals, (classifier.classes or 1) - 1)
-    scores = CleverScores(name, radius, batches, samples_per_batch, used, target, tuple(rows))
-    cut = options.get("limit") is None and (replace(suite, limit=None).estimate or math.inf) > len(rows) == INPUTS
-    result = RobustnessResult(
+    rivals = min(options.rivals, (classes or 1) - 1) if options.target is None else 1
+    scores = CleverScores(
+        norm=ball.norm,
+        radius=ball.radius,
+        batches=options.batches,
+        samples=options.samples_per_batch,
+        rivals=rivals,
+        target=options.target,
+        inputs=tuple(estimates),
+    )
+    was_cut_short = False
+    if options.limit is None and len(estimates) == DEFAULT_LIMIT:
+        suite_size = replace(suite, limit=None).estimate or math.inf
+        was_cut_short = suite_size > DEFAULT_LIMIT
+    return RobustnessResult(
         model=extractor.runner.model.name,
         sources=tuple(suite.names),
         clever=scores,
-        lipschitz=LipschitzBound(None, f"there is no rule for {bound}")
-        if isinstance(bound, str)
-        else LipschitzBound(bound),
-        warnings=(*extractor.warnings(), *_warnings(scores, classifier.classes, cut)),
+        lipschitz=bound,
+        warnings=(*extractor.warnings(), *_clever_warnings(scores, classes, was_cut_short)),
     )
-    write_page(lambda: robustness_page(result), html)
-    return result
 
 
-def _warnings(scores: CleverScores, classes: int | None, cut: bool) -> Iterator[str]:
+def _choose_ball(options: RobustnessOptions) -> Ball:
+    norm = parse_norm(options.norm)
+    radius = options.radius
+    if radius is None:
+        low, high = options.bounds or (0, 1)
+        radius = DEFAULT_RADII[norm] * (high - low)
+    if not 0 < radius < math.inf:
+        raise UsageError(f"{option('radius')} must be above 0 and finite, not {radius}.")
+    return Ball(norm, radius)
+
+
+def _check_counts(options: RobustnessOptions) -> None:
+    for name, maximum in _MAX_COUNTS.items():
+        value = getattr(options, name)
+        if not 1 <= value <= maximum:
+            raise UsageError(f"{option(name)} must be from 1 to {maximum:,}, not {value}.")
+
+
+def _score_chunks(
+    extractor: ActivationExtractor,
+    setup: GradientSetup,
+    chunks: Iterable[CleanChunk],
+    suite: Suite,
+    ball: Ball,
+    options: RobustnessOptions,
+) -> list[CleverEstimate]:
+    """Return the CLEVER estimate of every input. A model without classes has none."""
+    if not isinstance(extractor.task, Classification):
+        return []
+    estimator = CleverEstimator(
+        logits_of=setup.logits_of,
+        task=extractor.task,
+        batch_size=setup.batch_size,
+        ball=ball,
+        batches=options.batches,
+        samples_per_batch=options.samples_per_batch,
+        rivals=options.rivals,
+        target=options.target,
+        seed=options.seed,
+    )
+    estimates = []
+    for chunk in chunks:
+        require_gradients(setup, chunk.x, extractor.runner.model.name)
+        for x, index in zip(chunk.x.split(1), chunk.batch.indices.tolist(), strict=True):
+            estimates.append(estimator.estimate(x, index, chunk.input_range))
+            extractor.report_progress("CLEVER", len(estimates), suite.estimate)
+        estimator.mark_refuted(chunk.x, estimates[-len(chunk.x) :], chunk.input_range)
+    return estimates
+
+
+def _clever_warnings(scores: CleverScores, classes: int | None, was_cut_short: bool) -> Iterator[ResultWarning]:
     if classes is None:
-        yield "CLEVER is undefined, because the model has no classes."
-    if cut:
-        yield f"Only the first {INPUTS} inputs were scored. --limit N takes more."
-    reasons = [row["reason"] for row in scores.inputs if "reason" in row]
-    for reason in dict.fromkeys(reasons):
-        yield f"CLEVER is undefined for {format_count(reasons.count(reason), 'input')}: {reason}."
+        yield ResultWarning("clever-needs-classes", "CLEVER is undefined, because the model has no classes.")
+    if was_cut_short:
+        message = f"Only the first {DEFAULT_LIMIT} inputs were scored. Score more with {option('limit')}."
+        yield ResultWarning("clever-first-inputs", message)
+    reasons = Counter(row["reason"] for row in scores.inputs if "reason" in row)
+    for reason, count in reasons.items():
+        yield ResultWarning("clever-undefined", f"CLEVER is undefined for {format_count(count, 'input')}: {reason}.")
     if scores.refuted:
-        yield f"An attack got closer than {format_count(scores.refuted, 'score')}, so CLEVER overestimates there."
+        message = f"An attack got closer than {format_count(scores.refuted, 'score')}, so CLEVER overestimates there."
+        yield ResultWarning("clever-refuted", message)

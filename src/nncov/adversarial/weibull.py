@@ -1,62 +1,93 @@
-"""The end point of a reverse Weibull distribution, by maximum likelihood."""
+"""Fits the end point of a reverse Weibull distribution by maximum likelihood."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
 
-SIGNIFICANCE = 0.05
-# The end points that are tried, beyond the largest sample, in powers of ten of the samples' range.
-# Farther out, the likelihood is so flat that a peak is noise.
-NEAREST, FARTHEST, GRID = -3, 0.6, 37
+_SIGNIFICANCE = 0.05
+# An end point is tried at 10^exponent times the samples' range beyond the largest sample.
+# Farther out than these, the likelihood is so flat that a peak is noise.
+_EXPONENTS = np.linspace(-3, 0.6, 37)
+_REFINEMENTS = 3
+_NEWTON_STEPS = 12
+# A Weibull distribution's shape is about this, divided by the standard deviation of its logarithm.
+_SHAPE_TIMES_LOG_DEVIATION = 1.28
 
 
 @dataclass(frozen=True)
-class Fit:
-    end: float
-    """Never below the largest sample."""
+class WeibullFit:
+    """This is an estimate of the largest value that the sampled quantity can take."""
+
+    end_point: float
+    """It is never below the largest sample."""
     shape: float | None = None
-    p: float | None = None
-    """Of the Kolmogorov-Smirnov test."""
+    p_value: float | None = None
+    """The p-value of the Kolmogorov-Smirnov test."""
     fallback: str | None = None
-    """Why `end` is just the largest sample: "equal", "no maximum" or "rejected"."""
+    """Why the end point is just the largest sample, if it is: "equal", "no maximum" or "rejected"."""
 
 
-def fit_end(maxima: np.ndarray) -> Fit:
-    """For a given end point the best shape and scale follow, so a grid of end points covers every starting shape.
+def fit_end_point(maxima: np.ndarray) -> WeibullFit:
+    """Fit a reverse Weibull distribution to the maxima, or fall back to the largest of them.
 
-    The likelihood may rise without end at either side, so only a peak inside the grid counts.
+    The best shape and scale follow from the end point, so a grid of end points covers every starting shape. The
+    likelihood may rise without limit at either side, so only a peak inside the grid counts.
     """
-    largest, spread = float(maxima.max()), float(np.ptp(maxima))
+    largest = float(maxima.max())
+    spread = float(np.ptp(maxima))
     if spread <= 1e-5 * largest:
-        return Fit(largest, fallback="equal")
-    below, powers = (largest - maxima.astype(np.float64)) / spread, np.linspace(NEAREST, FARTHEST, GRID)
-    likelihood = _profile(below, powers)[0]
-    peaks = 1 + np.flatnonzero((likelihood[1:-1] > likelihood[:-2]) & (likelihood[1:-1] >= likelihood[2:]))
+        return WeibullFit(largest, fallback="equal")
+    gaps = (largest - maxima.astype(np.float64)) / spread
+
+    likelihood, _, _ = _profile_likelihood(gaps, _EXPONENTS)
+    inner = likelihood[1:-1]
+    peaks = 1 + np.flatnonzero((inner > likelihood[:-2]) & (inner >= likelihood[2:]))
     if not len(peaks):
-        return Fit(largest, fallback="no maximum")
-    power, width = powers[peaks[likelihood[peaks].argmax()]], powers[1] - powers[0]
-    for _ in range(3):
-        powers, width = np.linspace(power - width, power + width, 21), width / 10
-        likelihood, shapes, hazards = _profile(below, powers)
-        power = powers[best := int(likelihood.argmax())]
-    cdf, ranks = np.sort(-np.expm1(-hazards[best])), np.arange(len(below))
-    distance = np.maximum((ranks + 1) / len(ranks) - cdf, cdf - ranks / len(ranks)).max()
-    shape, p = float(shapes[best]), float(stats.kstwo.sf(distance, len(ranks)))
-    return Fit(largest, shape, p, "rejected") if p < SIGNIFICANCE else Fit(largest + spread * 10**power, shape, p)
+        return WeibullFit(largest, fallback="no maximum")
+
+    exponent = _EXPONENTS[peaks[likelihood[peaks].argmax()]]
+    spacing = _EXPONENTS[1] - _EXPONENTS[0]
+    for _ in range(_REFINEMENTS):  # Each grid is ten times finer than the one before.
+        exponents = np.linspace(exponent - spacing, exponent + spacing, 21)
+        spacing /= 10
+        likelihood, shapes, hazards = _profile_likelihood(gaps, exponents)
+        best = int(likelihood.argmax())
+        exponent = exponents[best]
+
+    shape = float(shapes[best])
+    p_value = _kolmogorov_smirnov(-np.expm1(-hazards[best]))
+    if p_value < _SIGNIFICANCE:
+        return WeibullFit(largest, shape, p_value, fallback="rejected")
+    return WeibullFit(largest + spread * 10**exponent, shape, p_value)
 
 
-def _profile(below: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each end point: the mean log-likelihood, the shape, and each sample's (distance / scale)^shape."""
-    logs = np.log(below + 10.0 ** powers[:, None])
-    relative = logs - logs.max(1, keepdims=True)
-    centre, shapes = relative.mean(1), 1.28 / relative.std(1)
-    for _ in range(12):  # Newton's method on the shape's likelihood equation, which is monotone.
-        weights = np.exp(shapes[:, None] * relative)
+def _profile_likelihood(gaps: np.ndarray, exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Fit the shape and the scale for each end point. `gaps` are the samples' distances below the largest one.
+
+    Returns:
+        For each end point: the mean log-likelihood, the shape, and each sample's (distance / scale)^shape.
+    """
+    logs = np.log(gaps + 10.0 ** exponents[:, None])
+    shifted_logs = logs - logs.max(1, keepdims=True)  # This keeps the powers below from overflowing.
+    mean_log = shifted_logs.mean(1)
+    shapes = _SHAPE_TIMES_LOG_DEVIATION / shifted_logs.std(1)
+    for _ in range(_NEWTON_STEPS):  # The shape's likelihood equation is monotone, so Newton's method solves it.
+        weights = np.exp(shapes[:, None] * shifted_logs)
         weights /= weights.sum(1, keepdims=True)
-        mean = (weights * relative).sum(1)
-        slope = (weights * relative**2).sum(1) - mean**2 + 1 / shapes**2
-        shapes = np.clip(shapes - (mean - centre - 1 / shapes) / slope, shapes / 2, shapes * 2)
-    powered = np.exp(shapes[:, None] * relative)
-    size = powered.mean(1)
-    return np.log(shapes / size) + shapes * centre - logs.mean(1) - 1, shapes, powered / size[:, None]
+        weighted_mean = (weights * shifted_logs).sum(1)
+        slope = (weights * shifted_logs**2).sum(1) - weighted_mean**2 + 1 / shapes**2
+        shapes = np.clip(shapes - (weighted_mean - mean_log - 1 / shapes) / slope, shapes / 2, shapes * 2)
+    powers = np.exp(shapes[:, None] * shifted_logs)
+    mean_power = powers.mean(1)
+    likelihood = np.log(shapes / mean_power) + shapes * mean_log - logs.mean(1) - 1
+    return likelihood, shapes, powers / mean_power[:, None]
+
+
+def _kolmogorov_smirnov(cdf_values: np.ndarray) -> float:
+    """Return the p-value of a fit, given its cumulative distribution function at each sample."""
+    count = len(cdf_values)
+    ordered = np.sort(cdf_values)
+    ranks = np.arange(count)
+    statistic = np.maximum((ranks + 1) / count - ordered, ordered - ranks / count).max()
+    return float(stats.kstwo.sf(statistic, count))

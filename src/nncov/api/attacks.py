@@ -1,15 +1,18 @@
 """The functions that attack a model, estimate its robustness and judge a defence."""
 
+from functools import cache
 from typing import Any
 
-from nncov.adversarial import defence_metrics, evaluation, robustness_estimates
+from nncov.adversarial.defence_metrics import evaluate_defence
+from nncov.adversarial.evaluation import attack_model
 from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessResult
-from nncov.api.calls import engine_keywords, finish_call, start_call
+from nncov.adversarial.robustness_estimates import estimate_robustness
+from nncov.api.calls import finish_call, start_call
 from nncov.api.signatures import takes_options
 from nncov.config.attack_options import AttackOptions, DefenceOptions, RobustnessOptions
 from nncov.models.loader import ModelLike
 from nncov.reports.attacks import assessment_page, defence_summary
-from nncov.reports.pages import outline_page
+from nncov.reports.pages import outline_page, write_page
 from nncov.reports.robustness import robustness_page
 
 
@@ -28,7 +31,10 @@ def attack(model: ModelLike, test: Any, **keywords: Any) -> AttackReport:
     """
     options = AttackOptions(model=model, test=test, **keywords)
     start_call(options)
-    return finish_call(evaluation.attack(**engine_keywords(options)), options, assessment_page)
+    render_page = cache(assessment_page)  # The same page may go to `html` and into the folder `out`.
+    report = finish_call(attack_model(options), options, render_page)
+    write_page(lambda: render_page(report), None, options.out)
+    return report
 
 
 @takes_options(RobustnessOptions)
@@ -45,7 +51,7 @@ def robustness(model: ModelLike, test: Any, **keywords: Any) -> RobustnessResult
     """
     options = RobustnessOptions(model=model, test=test, **keywords)
     start_call(options)
-    return finish_call(robustness_estimates.robustness(**engine_keywords(options)), options, robustness_page)
+    return finish_call(estimate_robustness(options), options, robustness_page)
 
 
 @takes_options(DefenceOptions)
@@ -62,7 +68,7 @@ def defence(model: ModelLike, test: Any, **keywords: Any) -> DefenceResult:
     """
     options = DefenceOptions(model=model, test=test, **keywords)
     start_call(options)
-    return finish_call(defence_metrics.defence(**engine_keywords(options)), options, _defence_page)
+    return finish_call(evaluate_defence(options), options, _defence_page)
 
 
 def _defence_page(result: DefenceResult) -> str:

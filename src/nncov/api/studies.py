@@ -14,12 +14,12 @@ from nncov.studies.auditing.result import Audit
 from nncov.studies.correlating import Correlations
 from nncov.studies.driver import Study
 from nncov.studies.plan import own_plan
-from nncov.training import trainer
-from nncov.training.trainer import Training
+from nncov.training.results import TrainingResult
+from nncov.training.trainer import train_model
 
 
 @takes_options(TrainOptions)
-def train(model: ModelLike, train: Any, **keywords: Any) -> Training:
+def train(model: ModelLike, train: Any, **keywords: Any) -> TrainingResult:
     """Train a classifier or the zoo's generator. A module is trained in place.
 
     Returns:
@@ -30,7 +30,7 @@ def train(model: ModelLike, train: Any, **keywords: Any) -> Training:
     """
     options = TrainOptions(model=model, train=train, **keywords)
     start_call(options)
-    return finish_call(trainer.train(**engine_keywords(options)), options)
+    return finish_call(train_model(options), options)
 
 
 @takes_options(StudyOptions)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
+from nncov.config.study_options import TrainOptions
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import create_criterion, registered_criteria
 from nncov.data.batch import Batch
@@ -17,7 +18,7 @@ from nncov.io.user_code import load_object, names_user_code
 from nncov.studies.plan import TRAINING_KEYS, Plan
 from nncov.studies.tasks import Task, Workplace
 from nncov.studies.variation import at_size
-from nncov.training.trainer import train
+from nncov.training.trainer import train_model
 
 MAX_BYTES = 2**32
 
@@ -34,7 +35,8 @@ def weights_of(model: Mapping[str, Any], plan: Plan) -> Any:
 
 
 def trained(place: Workplace, **arguments: Any) -> dict[str, Any]:
-    return train(**arguments, out=place.file, resume=True, device=place.device, progress=place.progress).to_dict()
+    options = TrainOptions(**arguments, out=place.file, resume=True, device=place.device, progress=place.progress)
+    return train_model(options).to_dict()
 
 
 def about(model: Mapping[str, Any]) -> dict[str, Any]:

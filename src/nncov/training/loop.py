@@ -1,108 +1,141 @@
-"""AdamW under a one-cycle schedule. Each step is seeded on its own, so a resumed run ends as a whole one does."""
+"""Minimises an objective with AdamW under a one-cycle schedule, and keeps a checkpoint of the work.
+
+Each step is seeded on its own, so a resumed run ends with the same weights as an uninterrupted one.
+"""
 
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nncov.data.tensors import to_arrays, to_tensors
-from nncov.errors import NncovError
-from nncov.io.scratch import remove_abandoned
-from nncov.io.storage import damaged_file_error, read_tree, write_tree
+from nncov.errors import NncovError, option
+from nncov.io.checkpoint import Checkpoint, checkpoint_beside
+from nncov.io.files import PathLike
+from nncov.training.objectives import Objective
 
 CHECKPOINT_SECONDS = 20.0
-WARM_UP, WEIGHT_DECAY = 0.15, 0.05
-
-Loss = Callable[[Tensor, int, float], Tensor]
-"""From the rows of a batch, a seed for it and the share of the training that is done."""
+WARM_UP_SHARE = 0.15
+WEIGHT_DECAY = 0.05
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule gives each step of the training its batch, its learning rate and its seed."""
+
     inputs: int
     epochs: int
     batch_size: int
-    learning_rate: float
+    peak_learning_rate: float
     seed: int
 
     @property
-    def batches(self) -> int:
-        """In an epoch. They are of nearly one size, because batch norm cannot take a single input."""
+    def batches_per_epoch(self) -> int:
+        """The batches are of nearly equal size and hold at least two inputs, because batch norm cannot take one."""
         return max(1, min(math.ceil(self.inputs / self.batch_size), self.inputs // 2))
 
-    def rate(self, step: int) -> float:
-        done = (step + 0.5) / (self.epochs * self.batches)
-        cooled = (1 + math.cos(math.pi * (done - WARM_UP) / (1 - WARM_UP))) / 2
-        return self.learning_rate * (done / WARM_UP if done < WARM_UP else cooled)
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.batches_per_epoch
+
+    def shuffle(self, epoch: int) -> list[np.ndarray]:
+        """Return the rows of each batch of an epoch."""
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.inputs)
+        return np.array_split(order, self.batches_per_epoch)
+
+    def seed_at(self, epoch: int, batch_index: int) -> int:
+        return int(np.random.default_rng([self.seed, epoch, batch_index]).integers(2**31))
+
+    def learning_rate_at(self, step: int) -> float:
+        """Return a rate that rises linearly to the peak, and then falls along a cosine."""
+        progress = (step + 0.5) / self.steps
+        if progress < WARM_UP_SHARE:
+            share_of_peak = progress / WARM_UP_SHARE
+        else:
+            share_of_peak = (1 + math.cos(math.pi * (progress - WARM_UP_SHARE) / (1 - WARM_UP_SHARE))) / 2
+        return self.peak_learning_rate * share_of_peak
+
+
+def open_checkpoint(out: PathLike | None, resume: bool) -> Checkpoint:
+    """Return the checkpoint that goes with the weights file `out`. Unfinished training is never overwritten."""
+    path = checkpoint_beside(out)
+    if path is not None and path.exists() and not resume:
+        raise NncovError(f"{path} holds unfinished training. Go on with {option('resume', True)}, or delete it.")
+    return Checkpoint(path, "training", resume=resume, seconds=CHECKPOINT_SECONDS, remedy="delete it")
 
 
 def optimise(
-    module: nn.Module,
-    loss_of: Loss,
+    objective: Objective,
     schedule: Schedule,
-    checkpoint: Path | None,
-    settings: Mapping[str, Any],
-    report: Callable[[int, int], None],
+    checkpoint: Checkpoint,
+    saved_state: dict[str, Any],
+    on_progress: Callable[[int, int], None],
 ) -> list[float]:
-    """Each epoch's mean loss. A checkpoint that exists is gone on from."""
-    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not learning:
+    """Train the objective's module in place, and return each epoch's mean loss.
+
+    Training goes on from `saved_state`, which is what the checkpoint loaded, unless that is empty.
+    """
+    module = objective.module
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not parameters:
         raise NncovError("The model has no parameter that requires gradients, so there is nothing to train.")
-    optimiser = torch.optim.AdamW(learning, weight_decay=WEIGHT_DECAY, foreach=True)
-    if checkpoint:
-        remove_abandoned(checkpoint)  # What is left of the training may be too short to write another.
-    start, losses = 0, [0.0] * schedule.epochs
-    if checkpoint and checkpoint.exists():
-        start, losses = _restore(checkpoint, settings, module, optimiser)
-    total, due = schedule.epochs * schedule.batches, time.monotonic() + CHECKPOINT_SECONDS
-    for step in range(start, total):
-        epoch, number = divmod(step, schedule.batches)
-        if number == 0 or step == start:
-            order = np.array_split(
-                np.random.default_rng([schedule.seed, epoch]).permutation(schedule.inputs), schedule.batches
-            )
-        seed = int(np.random.default_rng([schedule.seed, epoch, number]).integers(2**31))
-        torch.default_generator.manual_seed(seed)
-        if learning[0].device.type != "cpu":
-            torch.get_device_module(learning[0].device).manual_seed(seed)
-        optimiser.param_groups[0]["lr"] = schedule.rate(step)
+    optimiser = torch.optim.AdamW(parameters, weight_decay=WEIGHT_DECAY, foreach=True)
+    first_step = 0
+    losses = [0.0] * schedule.epochs
+    if saved_state:
+        with checkpoint.report_damage():
+            first_step, losses = _restore_state(saved_state, module, optimiser)
+        saved_state.clear()  # This frees the second copy of the weights.
+
+    for step in range(first_step, schedule.steps):
+        epoch, batch_index = divmod(step, schedule.batches_per_epoch)
+        if batch_index == 0 or step == first_step:
+            batches = schedule.shuffle(epoch)
+        seed = schedule.seed_at(epoch, batch_index)
+        _seed_torch(seed, parameters[0].device)
+        optimiser.param_groups[0]["lr"] = schedule.learning_rate_at(step)
         with torch.enable_grad():
-            loss = loss_of(torch.from_numpy(order[number]), seed, step / total)
+            loss = objective.loss(torch.from_numpy(batches[batch_index]), seed, step / schedule.steps)
             loss.backward()
         if not loss.isfinite():
             raise NncovError(
-                f"The loss became {loss.item()} in epoch {epoch + 1}. Lower --learning-rate, or check the data."
+                f"The loss became {loss.item()} in epoch {epoch + 1}. "
+                f"Lower {option('learning_rate')}, or check the data."
             )
         optimiser.step()
         optimiser.zero_grad()
-        losses[epoch] += loss.item() / schedule.batches
-        if checkpoint and time.monotonic() >= due:
-            state = {"weights": module.state_dict(), "moments": list(optimiser.state_dict()["state"].items())}
-            write_tree(
-                checkpoint, "training", {**to_arrays(state), "step": step + 1, "losses": losses, "settings": settings}
-            )
-            due = time.monotonic() + CHECKPOINT_SECONDS
-        report(step + 1, total)
+        losses[epoch] += loss.item() / schedule.batches_per_epoch
+        checkpoint.save_if_due(partial(_gather_state, module, optimiser, step + 1, losses))
+        on_progress(step + 1, schedule.steps)
     return losses
 
 
-def _restore(
-    path: Path, settings: Mapping[str, Any], module: nn.Module, optimiser: torch.optim.Optimizer
+def _seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the CPU and the model's device only. The caller has forked the random state of just those."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def _gather_state(
+    module: nn.Module, optimiser: torch.optim.Optimizer, steps_done: int, losses: list[float]
+) -> dict[str, Any]:
+    """Return what a checkpoint holds. The keys are a stored format."""
+    # The moments are stored as pairs, because their keys are numbers, which JSON would turn into text.
+    tensors = {"weights": module.state_dict(), "moments": list(optimiser.state_dict()["state"].items())}
+    return {**to_arrays(tensors), "step": steps_done, "losses": losses}
+
+
+def _restore_state(
+    saved_state: dict[str, Any], module: nn.Module, optimiser: torch.optim.Optimizer
 ) -> tuple[int, list[float]]:
-    stored = to_tensors(read_tree(path, "training"))
-    try:
-        if other := [key for key, value in stored["settings"].items() if settings.get(key) != value]:
-            raise NncovError(
-                f"{path} is from other training: it differs in {', '.join(other)}. Use the same, or delete it."
-            )
-        module.load_state_dict(stored["weights"])
-        optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(stored["moments"])})
-        return stored["step"], stored["losses"]
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise damaged_file_error(path, "training checkpoint", error) from error
+    """Load what `_gather_state` returned, and return the number of steps done and the losses so far."""
+    state = to_tensors(saved_state)
+    module.load_state_dict(state["weights"])
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": dict(state["moments"])})
+    return state["step"], state["losses"]

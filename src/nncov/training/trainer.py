@@ -1,158 +1,178 @@
-"""`train`."""
+"""Trains a model as the options of `train` ask, and writes its weights."""
 
+import math
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from nncov.adversarial.attacks import AttackLike, create_attacks
+from nncov.adversarial.attacks import create_attacks
 from nncov.adversarial.attacks.base import Attack
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
+from nncov.config.study_options import TrainOptions
+from nncov.data.batch import Batch
 from nncov.data.items import Arity
 from nncov.data.suite import open_suite
-from nncov.errors import NncovError, UsageError, suggest_choice
-from nncov.io.files import PathLike
+from nncov.errors import NncovError, UsageError, option, suggest_choice
+from nncov.io.checkpoint import Checkpoint
 from nncov.io.storage import check_replaceable
 from nncov.models.eval_mode import eval_mode
 from nncov.models.loader import ModelLike
-from nncov.models.model import Model
 from nncov.models.weights import write_weights
 from nncov.models.wrappers import fingerprint
 from nncov.models.zoo import open_parameters
-from nncov.results import to_json_dict, to_json_value
 from nncov.runs.origin import Origin
-from nncov.training.examples import AUGMENTATIONS
-from nncov.training.lessons import lesson_for
-from nncov.training.loop import Schedule, optimise
+from nncov.training.loop import Schedule, open_checkpoint, optimise
+from nncov.training.objectives import create_objective
+from nncov.training.results import TrainingResult
+from nncov.training.training_set import AUGMENTATIONS, data_fingerprint
 
-FRESH_RATE, TUNING_RATE, BATCH_SIZE = 5e-3, 3e-4, 64
+BATCH_SIZE = 64
+LEARNING_RATE = 5e-3
+FINE_TUNING_LEARNING_RATE = 3e-4
+MAX_EPOCHS = 100_000
 
-
-@dataclass(frozen=True)
-class Training:
-    model: Model = field(repr=False)
-    inputs: int
-    epochs: int
-    accuracy: float | None
-    """On `test`, or without one on the training data. A generator has none."""
-    accuracy_on: str
-    losses: tuple[float, ...]
-    seconds: float
-    warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as plain values, as `--json` writes it."""
-        return to_json_dict({"format": 1, **vars(self), "model": self.model.name})
+_PRETRAINED_PREFIXES = ("timm:", "torchvision:", "hf:")
 
 
-def train(
-    model: ModelLike,
-    train: Any,
-    *,
-    test: Any = None,
-    extra: Any = None,
-    epochs: int = 5,
-    learning_rate: float | None = None,
-    augment: str | Iterable[str] | None = None,
-    adversarial: AttackLike | None = None,
-    out: PathLike | None = None,
-    resume: bool = False,
-    **options: Any,
-) -> Training:
-    """Train a classifier or the zoo's generator, and write safetensors to `out`. A module is trained in place.
+def train_model(options: TrainOptions) -> TrainingResult:
+    """Do the work of `nncov.train`."""
+    _check_options(options)
+    augmentations = options.augment or []
+    attack = _create_attack(options)
+    checkpoint = open_checkpoint(options.out, options.resume)
+    extractor = ActivationExtractor(_fit_zoo_spec_to_data(options), options, init_seed=options.seed)
+    runner = extractor.runner
+    reader = extractor.reader
+    start = time.perf_counter()
 
-    `extra` is more labelled data, such as a findings folder. With `adversarial`, such as 'pgd:eps=8/255,steps=7',
-    each batch is replaced by that attack's examples.
-    """
-    kinds = [augment] if isinstance(augment, str) else list(augment or ())
-    pretrained = options.get("weights") is not None or str(model).startswith(("timm:", "torchvision:", "hf:"))
-    rate = (TUNING_RATE if pretrained else FRESH_RATE) if learning_rate is None else learning_rate
-    attack = _checked(epochs, rate, kinds, adversarial, options)
-    checkpoint = _checkpoint(out, resume, options.get("weights"))
-    extractor = ActivationExtractor(
-        _sized_for_data(model, train, options),
-        ModelOptions.parse(options),
-        init_seed=options.get("seed", 0),
-    )
-    module, began = extractor.runner.module, time.perf_counter()
-    extractor.reader.arity = Arity()  # A generator takes classes too, but learns from (pictures, labels).
-    suites = [extractor.reader.open(train, "train"), *([] if extra is None else [extractor.reader.open_other(extra)])]
-    lesson = lesson_for(extractor, suites, None if test is None else extractor.reader.open(test), kinds, attack)
+    reader.arity = Arity()  # A generator takes a class as its second input, but learns from (images, labels).
+    train_suites = [reader.open(options.train, "train")]
+    if options.extra is not None:
+        train_suites.append(reader.open_other(options.extra))
+    test_suite = None if options.test is None else reader.open(options.test)
+    objective = create_objective(extractor, train_suites, test_suite, augmentations, attack)
     schedule = Schedule(
-        len(lesson.examples), epochs, options.get("batch_size") or BATCH_SIZE, rate, extractor.options.seed
+        inputs=len(objective.training_set),
+        epochs=options.epochs,
+        batch_size=options.batch_size or BATCH_SIZE,
+        peak_learning_rate=_choose_learning_rate(options),
+        seed=options.seed,
     )
-    settings = {**vars(schedule), **Origin.of(extractor).settings, "augment": kinds, "attack": attack and attack.label}
-    settings = to_json_value(settings | {"data": lesson.fingerprint, "weights": fingerprint(module)})
-    with eval_mode(lesson.learner, extractor.runner.device, extractor.options.seed, learning=True):
-        losses = optimise(
-            lesson.learner,
-            lesson.loss_of,
-            schedule,
-            checkpoint,
-            settings,
-            partial(extractor.report_progress, "Training"),
-        )
-    if out is not None and checkpoint is not None:
-        write_weights(module, out)
-        checkpoint.unlink(missing_ok=True)
-    warnings = tuple(text for text in extractor.warnings() if "is untrained" not in text)
-    return Training(
-        model=replace(extractor.runner.model, warnings=()),
+
+    saved_state = checkpoint.load()
+    _identify_training(checkpoint, extractor, objective.training_set, schedule, augmentations, attack)
+    with eval_mode(objective.module, runner.device, options.seed, learning=True):
+        losses = optimise(objective, schedule, checkpoint, saved_state, partial(extractor.report_progress, "Training"))
+    if options.out is not None:
+        write_weights(runner.module, options.out)
+        checkpoint.remove()
+
+    return TrainingResult(
+        model=replace(runner.model, warnings=()),
         inputs=schedule.inputs,
-        epochs=epochs,
-        accuracy=lesson.accuracy(),
-        accuracy_on="train" if test is None else "test",
+        epochs=options.epochs,
+        accuracy=objective.accuracy(),
+        accuracy_on="train" if test_suite is None else "test",
         losses=tuple(losses),
-        seconds=time.perf_counter() - began,
-        warnings=warnings,
+        seconds=time.perf_counter() - start,
+        warnings=tuple(warning for warning in extractor.warnings() if warning.code != "model-untrained"),
     )
 
 
-def _checked(
-    epochs: int, rate: float, kinds: list[str], attack: AttackLike | None, options: Mapping[str, Any]
-) -> Attack | None:
-    if not (1 <= epochs <= 100_000 and 0 < rate < float("inf")):
-        raise UsageError("--epochs must be from 1 to 100,000, and --learning-rate above 0.")
-    for kind in set(kinds) - set(AUGMENTATIONS):
-        raise UsageError(f"Unknown augmentation '{kind}'. {suggest_choice(kind, AUGMENTATIONS)}")
-    attacks = [] if attack is None else create_attacks(attack, None, options.get("bounds"))
-    if len(attacks) > 1:
-        raise UsageError("--adversarial needs one budget, as in pgd:eps=8/255,steps=7.")
-    return attacks[0] if attacks else None
+def _check_options(options: TrainOptions) -> None:
+    """Refuse wrong values, and an output that would replace other work, before any data is read."""
+    if not 1 <= options.epochs <= MAX_EPOCHS:
+        raise UsageError(f"{option('epochs')} must be from 1 to {MAX_EPOCHS:,}, not {options.epochs}.")
+    if options.learning_rate is not None and not 0 < options.learning_rate < math.inf:
+        raise UsageError(f"{option('learning_rate')} must be above 0 and finite, not {options.learning_rate}.")
+    for name in options.augment or ():
+        if name not in AUGMENTATIONS:
+            raise UsageError(f"Unknown augmentation '{name}'. {suggest_choice(name, AUGMENTATIONS)}")
+    if options.out is not None:
+        if options.weights is not None and Path(options.weights).resolve() == Path(options.out).resolve():
+            raise NncovError(
+                f"{options.out} holds the weights to start from, and is kept. Choose another path for {option('out')}."
+            )
+        check_replaceable(options.out, "weights")
 
 
-def _checkpoint(out: PathLike | None, resume: bool, start: PathLike | None) -> Path | None:
-    if out is None:
-        if resume:
-            raise UsageError("resume needs the path of the weights being made. Give out.")
+def _create_attack(options: TrainOptions) -> Attack | None:
+    if options.adversarial is None:
         return None
-    if start is not None and Path(start).resolve() == Path(out).resolve():
-        raise NncovError(f"{out} holds the weights to start from, and is kept. Choose another --out.")
-    check_replaceable(out, "weights")
-    checkpoint = Path(f"{out}.checkpoint")
-    if checkpoint.exists() and not resume:
-        raise NncovError(f"{checkpoint} holds unfinished training. Go on with --resume, or delete it.")
-    return checkpoint
+    attacks = create_attacks(options.adversarial, bounds=options.bounds)
+    if len(attacks) > 1:
+        raise UsageError(f"{option('adversarial')} needs one attack with one budget, such as pgd:eps=8/255,steps=7.")
+    return attacks[0]
 
 
-def _sized_for_data(model: ModelLike, data: Any, options: Mapping[str, Any]) -> ModelLike:
-    """A zoo network without weights takes the colours and classes of data that can be read twice."""
-    if not (isinstance(model, str) and model.startswith("zoo:")) or options.get("weights") or hasattr(data, "__next__"):
-        return model
-    if not (wanted := open_parameters(model.removeprefix("zoo:")) & {"channels", "classes"}):
-        return model
-    bare = ActivationExtractor(model, ModelOptions.parse(options))
-    # Only colours and labels are wanted, so pictures of any size will do.
-    reading = replace(
-        bare.reader.read_options("train"), arity=Arity(), colours=None, resize=lambda image: image.resize((8, 8))
+def _choose_learning_rate(options: TrainOptions) -> float:
+    if options.learning_rate is not None:
+        return options.learning_rate
+    is_hub_model = isinstance(options.model, str) and options.model.startswith(_PRETRAINED_PREFIXES)
+    if is_hub_model or options.weights is not None:
+        return FINE_TUNING_LEARNING_RATE
+    return LEARNING_RATE
+
+
+def _identify_training(
+    checkpoint: Checkpoint,
+    extractor: ActivationExtractor,
+    training_set: Batch,
+    schedule: Schedule,
+    augmentations: Sequence[str],
+    attack: Attack | None,
+) -> None:
+    """Tell the checkpoint all that decides the result, so that it refuses to resume other training."""
+    # The keys are a stored format.
+    settings = {
+        "inputs": schedule.inputs,
+        "epochs": schedule.epochs,
+        "batch_size": schedule.batch_size,
+        "learning_rate": schedule.peak_learning_rate,
+        "seed": schedule.seed,
+        **Origin.of(extractor).settings,
+        "augment": augmentations,
+        "attack": None if attack is None else attack.label,
+        "data": data_fingerprint(training_set),
+        "weights": fingerprint(extractor.runner.module),
+    }
+    nouns = {"inputs": "the training data", "data": "the training data", "weights": "the weights to start from"}
+    checkpoint.identify(settings, nouns=nouns, option_names={"attack": "adversarial"})
+
+
+def _fit_zoo_spec_to_data(options: TrainOptions) -> ModelLike:
+    """Add the data's channels and classes to the name of an untrained zoo network that leaves them open.
+
+    Any other model is returned as it is, and so is one whose data can be read only once.
+    """
+    spec: ModelLike = options.model
+    if not isinstance(spec, str) or not spec.startswith("zoo:"):
+        return spec
+    if options.weights or isinstance(options.train, Iterator):
+        return spec
+    open_names = open_parameters(spec.removeprefix("zoo:")) & {"channels", "classes"}
+    if not open_names:
+        return spec
+    sizes = _count_channels_and_classes(options)
+    params = ",".join(f"{name}={sizes[name]}" for name in sorted(open_names) if sizes[name])
+    has_params = spec.count(":") > 1
+    return f"{spec},{params}" if has_params else f"{spec}:{params}"
+
+
+def _count_channels_and_classes(options: TrainOptions) -> dict[str, int]:
+    """Read through the training data. The number of channels is 0 if there are no inputs."""
+    reader = ActivationExtractor(options.model, options).reader
+    # Only the channels and the labels matter, so the images are shrunk to save time.
+    read_options = replace(
+        reader.read_options("train"), arity=Arity(), colours=None, resize=lambda image: image.resize((8, 8))
     )
-    found = {"classes": 2, "channels": 0}
-    for batch in open_suite(data, reading, options.get("train_labels")).batches(None):
-        shape: tuple[int, ...] = getattr(batch.inputs, "shape", ())
-        found["channels"] = min(shape[1], shape[3]) if len(shape) == 4 else 1
-        found["classes"] = max(found["classes"], 0 if batch.labels is None else int(batch.labels.max()) + 1)
-    params = ",".join(f"{key}={found[key]}" for key in sorted(wanted) if found[key])
-    return f"{model}{',' if model.count(':') > 1 else ':'}{params}"
+    channels = 0
+    classes = 2
+    for chunk in open_suite(options.train, read_options, options.train_labels).batches(None):
+        shape: tuple[int, ...] = getattr(chunk.inputs, "shape", ())
+        channels = min(shape[1], shape[3]) if len(shape) == 4 else 1
+        if chunk.labels is not None:
+            classes = max(classes, int(chunk.labels.max()) + 1)
+    return {"channels": channels, "classes": classes}

@@ -1,46 +1,74 @@
-"""A file for each attack, and the way from a specification to one."""
+"""Builds attacks from specifications such as "pgd:eps=8/255".
+
+To add an attack, write a subclass of `Attack` in a file of its own, and list it in `BUILT_IN_ATTACKS`.
+"""
 
 from collections.abc import Iterable, Sequence
 
 from nncov.adversarial.attacks.base import Attack, AttackFunction, UserAttack
 from nncov.adversarial.attacks.cw import CarliniWagner
-from nncov.adversarial.attacks.gradient import Bim, Fgsm, Pgd
 from nncov.adversarial.attacks.jsma import Jsma
+from nncov.adversarial.attacks.pgd import Bim, Fgsm, Pgd
 from nncov.config.parameters import from_text, parameters
 from nncov.config.specs import split_spec
-from nncov.errors import UsageError, suggest_choice
+from nncov.errors import UsageError, option, suggest_choice
 from nncov.io.user_code import load_object, names_user_code
 
 AttackLike = str | AttackFunction
 
-BUILT_IN: dict[str, type[Attack]] = {kind.name: kind for kind in (Fgsm, Bim, Pgd, Jsma, CarliniWagner)}
-# In shares of the input range.
-BUDGETS = {"inf": (1 / 255, 2 / 255, 4 / 255, 8 / 255), "2": (0.25, 0.5, 1.0, 2.0), "1": (2.5, 5.0, 10.0, 20.0)}
+BUILT_IN_ATTACKS: dict[str, type[Attack]] = {attack.name: attack for attack in (Fgsm, Bim, Pgd, Jsma, CarliniWagner)}
+DEFAULT_ATTACK = "pgd:exact=true"
+# These are multiplied by the width of the input range.
+DEFAULT_BUDGETS = {
+    "inf": (1 / 255, 2 / 255, 4 / 255, 8 / 255),
+    "2": (0.25, 0.5, 1.0, 2.0),
+    "1": (2.5, 5.0, 10.0, 20.0),
+}
 
 
 def create_attacks(
     specs: AttackLike | Iterable[AttackLike] | None,
-    eps: float | Sequence[float] | None = None,
+    eps: Sequence[float] | None = None,
     bounds: tuple[float, float] | None = None,
 ) -> list[Attack]:
-    """An attack with a budget that names none is run at each of `eps`."""
-    budgets = [eps] if isinstance(eps, int | float) else [] if eps is None else list(eps)
-    span = bounds[1] - bounds[0] if bounds else 1
+    """Build the attacks that `specs` name, or the default attack if there are none.
+
+    An attack that needs a budget and names none is built once for each of `eps`, or else for each default budget.
+    """
+    if isinstance(specs, str) or callable(specs):
+        specs = [specs]
     attacks: list[Attack] = []
-    used = False
-    for spec in [specs] if isinstance(specs, str) or callable(specs) else specs or ["pgd:exact=true"]:
-        if not isinstance(spec, str) or names_user_code(spec, BUILT_IN):
-            attacks.append(UserAttack(load_object(spec) if isinstance(spec, str) else spec))
+    eps_applies = False
+    for spec in specs or [DEFAULT_ATTACK]:
+        if not isinstance(spec, str):
+            attacks.append(UserAttack(spec))
+            continue
+        if names_user_code(spec, BUILT_IN_ATTACKS):
+            attacks.append(UserAttack(load_object(spec)))
             continue
         name, params = split_spec(spec)
-        if name not in BUILT_IN:
-            raise UsageError(f"Unknown attack '{name}'. {suggest_choice(name, [*BUILT_IN, 'file.py:function'])}")
-        if "eps" in params or "eps" not in parameters(BUILT_IN[name]):
-            attacks.append(from_text(BUILT_IN[name], params))
+        if name not in BUILT_IN_ATTACKS:
+            choices = [*BUILT_IN_ATTACKS, "file.py:function"]
+            raise UsageError(f"Unknown attack '{name}'. {suggest_choice(name, choices)}")
+        attack_class = BUILT_IN_ATTACKS[name]
+        if "eps" in params or "eps" not in parameters(attack_class):
+            attacks.append(from_text(attack_class, params))
             continue
-        usual, used = BUDGETS[from_text(BUILT_IN[name], {**params, "eps": "1"}).params["norm"]], True
-        for budget in budgets or [share * span for share in usual]:
-            attacks.append(from_text(BUILT_IN[name], {**params, "eps": repr(float(budget))}))
-    if budgets and not used:
-        raise UsageError("--eps is for fgsm, bim and pgd where they name no eps, and there is none such. Drop it.")
+        eps_applies = True
+        for budget in eps or _list_default_budgets(attack_class, params, bounds):
+            attacks.append(from_text(attack_class, {**params, "eps": repr(float(budget))}))
+    if eps and not eps_applies:
+        raise UsageError(
+            f"{option('eps')} is for fgsm, bim and pgd where they name no budget, and no such attack was chosen. "
+            "Leave it out."
+        )
     return attacks
+
+
+def _list_default_budgets(
+    attack_class: type[Attack], params: dict[str, str], bounds: tuple[float, float] | None
+) -> list[float]:
+    # An attack with any budget shows which norm the parameters stand for.
+    norm = from_text(attack_class, {**params, "eps": "1"}).params["norm"]
+    low, high = bounds or (0, 1)
+    return [budget * (high - low) for budget in DEFAULT_BUDGETS[norm]]

@@ -1,4 +1,4 @@
-"""What an attack is given, and what it gives back: only proposals, which are clipped, rounded and judged anew."""
+"""Defines what an attack is given and what it returns, and runs a user's function as an attack."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,135 +11,180 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from nncov.adversarial.classifier import Classifier
+from nncov.adversarial.gradients import LogitsFunction
 from nncov.adversarial.norms import Ball
 from nncov.config.parameters import Parameterised
 from nncov.data.input_range import InputRange
 from nncov.errors import NncovError, UsageError, describe_error
 from nncov.findings.oracles import ROUNDING_MARGIN
+from nncov.tasks.base import NO_LABEL
+from nncov.tasks.classification import Classification
 
 AttackFunction = Callable[[nn.Module, Tensor, Tensor], Any]
+"""A user's attack maps a model, inputs and labels to the changed inputs."""
 
-TARGETS = ("next", "random", "second", "least")
-# Leads of the top logit at which float32 rounds its probability to 1, and at which the rest nearly underflow.
-ROUNDING_LEAD, UNDERFLOW = 16, 70
+TARGET_RULES = ("next", "random", "second", "least")
+# Once a logit leads by this much, the probabilities of the other classes nearly underflow in float32.
+_UNDERFLOW_LEAD = 70
 
 
 @dataclass(frozen=True, eq=False)
 class AttackGoal:
-    """For each input, a class to leave or a class to reach."""
+    """This says, for each input, which class an attack has to leave, or which class it has to reach.
 
+    The methods that take `logits` and `rows` are losses for `compute_gradients`.
+    """
+
+    task: Classification
     labels: Tensor
     targets: Tensor | None
-    scale: InputRange
+    """The classes to reach, or None for an untargeted attack."""
+    input_range: InputRange
     indices: Tensor
+    """The inputs' positions in the data, which seed their random generators."""
     seed: int
 
     @property
     def classes(self) -> Tensor:
+        """The class that each input's loss is about: its target, or else its label."""
         return self.labels if self.targets is None else self.targets
 
-    def take(self, rows: Tensor | slice) -> "AttackGoal":
+    def take(self, rows: Tensor) -> "AttackGoal":
+        """Return the goal of some of the inputs."""
         targets = None if self.targets is None else self.targets[rows]
         return replace(self, labels=self.labels[rows], targets=targets, indices=self.indices[rows])
 
-    def generators(self, purpose: str) -> list[np.random.Generator]:
-        """One for each input, so that no result depends on the batch."""
+    def random_generators(self, purpose: str) -> list[np.random.Generator]:
+        """Return a generator for each input, so that no result depends on the rest of the batch."""
         key = xxhash.xxh3_64_intdigest(purpose.encode())
         return [np.random.default_rng([self.seed, key, index]) for index in self.indices.tolist()]
 
-    def reached(self, logits: Tensor) -> Tensor:
-        hit = logits.argmax(1) == self.classes
-        return (~hit if self.targets is None else hit) & ~logits.isnan().any(1)
+    def is_reached(self, logits: Tensor) -> Tensor:
+        """Return whether the attack succeeds on each input. An output without a prediction is no success."""
+        predictions = self.task.predict(logits)
+        if self.targets is not None:
+            return predictions == self.targets
+        return self.task.failed(predictions, self.labels) & (predictions != NO_LABEL)
 
-    def firmly_reached(self, logits: Tensor, kappa: float = 0.0) -> Tensor:
-        """By more than another batch size or device could undo."""
-        return self.margin(logits) < -kappa - ROUNDING_MARGIN * logits.abs().amax(1)
+    def is_firmly_reached(self, logits: Tensor, kappa: float = 0.0) -> Tensor:
+        """Return whether the attack succeeds by `kappa`, and by more than another batch size or device could undo."""
+        behind = self.task.margins(logits).gather(1, self.classes[:, None])[:, 0]
+        return self._negate_if_targeted(behind) > kappa + ROUNDING_MARGIN * logits.abs().amax(1)
 
-    def margin(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
-        """Negative once the goal is reached."""
-        own, others = self._split(logits, rows)
-        return (own - others.amax(1)) * (1 if self.targets is None else -1)
+    def margin_loss(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Return the gap in logits that is left to close. It is negative once the goal is reached."""
+        class_logits, other_logits = self._split_logits(logits, rows)
+        return self._negate_if_targeted(class_logits - other_logits.amax(1))
 
-    def exact_entropy(self, logits: Tensor, rows: slice) -> Tensor:
-        """Its gradient has the direction of the cross-entropy's, however sure the model is."""
-        own, others = self._split(logits, rows)
-        return (others.logsumexp(1) - own) * (1 if self.targets is None else -1)
+    def log_odds_loss(self, logits: Tensor, rows: slice) -> Tensor:
+        """Return a loss to maximise whose gradient has the cross-entropy's direction, however sure the model is."""
+        class_logits, other_logits = self._split_logits(logits, rows)
+        return self._negate_if_targeted(other_logits.logsumexp(1) - class_logits)
 
-    def usual_entropy(self, logits: Tensor, rows: slice) -> Tensor:
-        """The cross-entropy as other tools compute it, except where its gradient would vanish altogether."""
-        usual = F.cross_entropy(logits, self.classes[rows], reduction="none") * (1 if self.targets is None else -1)
-        exact = self.exact_entropy(logits, rows)
-        return torch.where(exact.abs() < UNDERFLOW, usual, exact)
+    def cross_entropy_loss(self, logits: Tensor, rows: slice) -> Tensor:
+        """Return the cross-entropy to maximise as other tools compute it, except where its gradient would vanish."""
+        cross_entropy = self._negate_if_targeted(F.cross_entropy(logits, self.classes[rows], reduction="none"))
+        log_odds = self.log_odds_loss(logits, rows)
+        return torch.where(log_odds.abs() < _UNDERFLOW_LEAD, cross_entropy, log_odds)
 
-    def _split(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        at = self.classes[rows, None]
-        return logits.gather(1, at)[:, 0], logits.scatter(1, at, -torch.inf)
+    def _split_logits(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """Return the logit of each input's class, and the logits with minus infinity in its place."""
+        classes = self.classes[rows, None]
+        return logits.gather(1, classes)[:, 0], logits.scatter(1, classes, -torch.inf)
+
+    def _negate_if_targeted(self, values: Tensor) -> Tensor:
+        return values if self.targets is None else -values
 
 
 class Attack(Parameterised, ABC):
+    """An attack proposes adversarial inputs. The caller clips and rounds them, and decides which are successes."""
+
     target: str | None = None
+    """A class index or one of `TARGET_RULES`, or None for an untargeted attack."""
     ball: Ball | None = None
-    """The budget, if it has one."""
+    """The budget, if the attack has one."""
     needs_gradients = True
 
     @abstractmethod
-    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor: ...
+    def propose(self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int) -> Tensor:
+        """Return a changed copy of each input. `logits_of` takes at most `batch_size` inputs at a time."""
 
-    def aim(self, goal: AttackGoal, logits: Tensor) -> AttackGoal:
-        classes = logits.shape[1]
+    def choose_targets(self, goal: AttackGoal, logits: Tensor) -> AttackGoal:
+        """Return the goal with the target classes that this attack's `target` stands for, given the clean logits."""
         if self.target is None:
             return goal
-        if self.target.isdecimal():
-            if int(self.target) >= classes:
-                raise UsageError(f"{self.name}: target {self.target} is outside the classes, 0 to {classes - 1}.")
-            return replace(goal, targets=torch.full_like(goal.labels, int(self.target)))
-        if self.target in ("second", "least"):
-            return replace(goal, targets=runner_up(logits if self.target == "second" else -logits, goal.labels))
-        ahead = [int(rng.integers(1, classes)) if self.target == "random" else 1 for rng in goal.generators("target")]
-        return replace(goal, targets=(goal.labels + goal.labels.new_tensor(ahead)) % classes)
+        classes = logits.shape[1]
+        if self.target == "next":
+            targets = (goal.labels + 1) % classes
+        elif self.target == "random":
+            offsets = [int(rng.integers(1, classes)) for rng in goal.random_generators("target")]
+            targets = (goal.labels + goal.labels.new_tensor(offsets)) % classes
+        elif self.target == "second":
+            targets = best_other_class(logits, goal.labels)
+        elif self.target == "least":
+            targets = best_other_class(-logits, goal.labels)
+        elif int(self.target) < classes:
+            targets = torch.full_like(goal.labels, int(self.target))
+        else:
+            raise UsageError(f"{self.name}: target {self.target} is outside the classes, 0 to {classes - 1}.")
+        return replace(goal, targets=targets)
 
     def _check_target(self) -> None:
-        if self.target is not None and not (self.target.isdecimal() or self.target in TARGETS):
-            raise UsageError(f"{self.name}: target is a class index or one of {', '.join(TARGETS)}, not {self.target}.")
+        if self.target is None or self.target.isdecimal() or self.target in TARGET_RULES:
+            return
+        raise UsageError(
+            f"{self.name}: target must be a class index or one of {', '.join(TARGET_RULES)}, not {self.target}."
+        )
+
+
+def best_other_class(scores: Tensor, labels: Tensor) -> Tensor:
+    """Return each input's class with the highest score, apart from its label."""
+    return scores.scatter(1, labels[:, None], -torch.inf).argmax(1)
 
 
 class UserAttack(Attack):
+    """This runs a function of (model, x, y), such as another library's attack."""
+
     needs_gradients = False
 
     def __init__(self, function: AttackFunction) -> None:
         if not callable(function):
             raise UsageError(f"{function!r} is not an attack. Give a name, or a function of (model, x, y).")
         self.function = function
-        vars(self)["name"] = getattr(function, "__name__", type(function).__name__)
+        # Built-in attacks have one name for the class, and this one has a name for each function.
+        self.name = getattr(function, "__name__", type(function).__name__)  # type: ignore[misc]
 
     @property
     def params(self) -> dict[str, Any]:
         return {}
 
-    def propose(self, model: Classifier, x: Tensor, goal: AttackGoal) -> Tensor:
+    def propose(self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int) -> Tensor:
+        model = _FunctionModule(logits_of).eval()
+        # The function gets copies, because it may change its arguments.
+        batches = zip(x.clone().split(batch_size), goal.labels.clone().split(batch_size), strict=True)
         try:
             with torch.enable_grad():
-                pairs = zip(x.clone().split(model.batch_size), goal.labels.clone().split(model.batch_size), strict=True)
-                found = torch.cat([torch.as_tensor(self.function(model, *pair)).to(x) for pair in pairs])
+                parts = [torch.as_tensor(self.function(model, inputs, labels)).to(x) for inputs, labels in batches]
+                proposed = torch.cat(parts)
         except Exception as error:
             raise NncovError(
                 f"The attack {self.name} failed: {type(error).__name__}: {describe_error(error)}. "
-                "It is called as attack(model, x, y), and returns the changed x."
+                "It is called as attack(model, x, y), and must return the changed x."
             ) from error
-        if found.shape != x.shape:
-            raise NncovError(f"The attack {self.name} gave shape {tuple(found.shape)} for {tuple(x.shape)}. Return x'.")
-        return found.detach()
+        if proposed.shape != x.shape:
+            raise NncovError(
+                f"The attack {self.name} gave shape {tuple(proposed.shape)} for inputs of shape {tuple(x.shape)}. "
+                "It must return the changed x."
+            )
+        return proposed.detach()
 
 
-def runner_up(logits: Tensor, labels: Tensor) -> Tensor:
-    return logits.scatter(1, labels[:, None], -torch.inf).argmax(1)
+class _FunctionModule(nn.Module):
+    """Other libraries need a module. This one has no parameters, so nothing done to it reaches the user's model."""
 
+    def __init__(self, logits_of: LogitsFunction) -> None:
+        super().__init__()
+        self._logits_of = logits_of
 
-def project_to_valid(proposed: Tensor, x: Tensor, scale: InputRange, ball: Ball | None = None) -> Tensor:
-    """Within the bounds and the budget, and a whole number of steps from `x` if the data has steps."""
-    change = torch.where(proposed.isnan(), x, proposed).clamp(scale.low, scale.high) - x
-    change = ball.project(change) if ball else change
-    if scale.step is not None:
-        change = ball.whole_steps(change, scale.step) if ball else (change / scale.step).round() * scale.step
-    return (x + change).clamp_(scale.low, scale.high)
+    def forward(self, x: Tensor) -> Tensor:
+        return self._logits_of(x)

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from nncov.adversarial.attacks import create_attacks
-from nncov.adversarial.defence_metrics import defence
+from nncov.adversarial.defence_metrics import evaluate_defence
 from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.results import AttackResult
-from nncov.adversarial.robustness_estimates import robustness
+from nncov.adversarial.robustness_estimates import estimate_robustness
 from nncov.capture.blocks import iter_blocks
+from nncov.config.attack_options import DefenceOptions, RobustnessOptions
+from nncov.config.study_options import TrainOptions
 from nncov.data.suite import Suite
 from nncov.errors import NncovError
 from nncov.io.files import write_bytes
@@ -23,7 +25,7 @@ from nncov.io.user_code import load_object
 from nncov.runs.reference_fit import build_profile, fit_criteria
 from nncov.studies.steps import criteria_of, opened, options_of, pool_of
 from nncov.studies.tasks import Workplace
-from nncov.training.trainer import train
+from nncov.training.trainer import train_model
 
 Outcome = dict[str, Any]
 ATTACKS = ("fgsm", "jsma", "cw")
@@ -66,7 +68,7 @@ def retrained(place: Workplace, examples: Path, share: float, size: int, **subje
     count, inputs = _count(examples), clean.estimate or size
     copies = max(1, round(share / (1 - share) * inputs / count)) if count else 0
     options = {**subject, "train_limit": clean.limit, "model": copy.deepcopy(subject["model"])}
-    result = train(
+    training = TrainOptions(
         **options,
         extra=[examples] * copies or None,
         out=place.file,
@@ -74,7 +76,7 @@ def retrained(place: Workplace, examples: Path, share: float, size: int, **subje
         device=place.device,
         progress=place.progress,
     )
-    return result.to_dict()
+    return train_model(training).to_dict()
 
 
 def covered(place: Workplace, criteria: list[str], floor: float | None, **arguments: Any) -> Outcome:
@@ -127,14 +129,16 @@ def estimated(place: Workplace, sizes: list[int], **subject: Any) -> Outcome:
     inputs, batches, samples, rivals = sizes
     options = {**options_of(subject), "limit": inputs, "device": place.device, "progress": place.progress}
     results = {
-        norm: robustness(
-            copy.deepcopy(subject["model"]),
-            subject["test"],
-            norm=norm,
-            batches=batches,
-            samples_per_batch=samples,
-            rivals=rivals,
-            **options,
+        norm: estimate_robustness(
+            RobustnessOptions(
+                model=copy.deepcopy(subject["model"]),
+                test=subject["test"],
+                norm=norm,
+                batches=batches,
+                samples_per_batch=samples,
+                rivals=rivals,
+                **options,
+            )
         )
         for norm in ("1", "2", "inf")
     }
@@ -153,7 +157,8 @@ def withstood(place: Workplace, attacks: list[str], size: int, **subject: Any) -
 def compared(place: Workplace, defended: Path, size: int, **subject: Any) -> Outcome:
     options = {**options_of(subject), "limit": min(size, subject.get("limit", size)), "device": place.device}
     model, other = (copy.deepcopy(subject["model"]) for _ in range(2))
-    result = defence(model, subject["test"], defended=other, defended_weights=defended, **options)
+    defence = DefenceOptions(model=model, test=subject["test"], defended=other, defended_weights=defended, **options)
+    result = evaluate_defence(defence)
     return _outcome({"defence": {key: getattr(result, key) for key in ("cav", "crr", "csr", "ccv", "cos")}})
 
 

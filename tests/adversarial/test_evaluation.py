@@ -1,4 +1,4 @@
-"""Counting, metrics, awkward models, bad input, and the commands."""
+"""These test what `attack` and `defence` count and measure, on awkward models and bad input too."""
 
 import copy
 import io
@@ -19,6 +19,7 @@ from skimage.metrics import structural_similarity
 from torch import nn
 
 import nncov
+from nncov.adversarial import stats
 from tests.fixtures import stored
 from tests.support.awkward import Wired, mlp
 from tests.support.hostile import HOSTILE
@@ -99,12 +100,12 @@ def test_without_a_success_the_metrics_are_undefined():
     result = nncov.attack(brightness_classifier(EDGE), (textured(60), [0]), attacks="fgsm:eps=0.5/255").to_dict()
     metrics = result["attacks"][0]["metrics"]
     assert metrics["mr"] == 0 and {metrics["acac"], metrics["ald"]["2"], result["attacks"][0]["median_l2"]} == {None}
-    assert "--no-round" in result["warnings"][0]
+    assert "round=False" in result["warnings"][0] and result["warning_codes"] == ["budget-too-small"]
 
 
 @pytest.mark.parametrize("ending", [nn.Softmax(1), nn.LogSoftmax(1), nn.Sigmoid()], ids=str)
 @pytest.mark.parametrize("spec", ["fgsm:eps=0.2", "cw:steps=50", "jsma:gamma=1"])
-def test_a_saturated_ending_changes_nothing(ending, spec):
+def test_a_saturated_final_activation_changes_nothing(ending, spec):
     layer, x = nn.Linear(6, 1 if isinstance(ending, nn.Sigmoid) else 3), torch.rand(20, 6)
     layer.weight.data *= 5000
     layer.bias.data = -0.5 * layer.weight.data.sum(1)
@@ -120,6 +121,7 @@ def test_zero_gradients_are_never_robust_and_missing_ones_are_named():
     result = nncov.attack(rounding, x, attacks="bim:eps=0.3")
     assert (result.robust_correct, result.attacks[0].robust_accuracy, result.attacks[0].metrics["mr"]) == (None,) * 3
     assert "gradient is zero at 10" in result.warnings[-1]
+    assert [warning.code for warning in result.warnings] == ["no-labels", "zero-gradient"]
     assert nncov.robustness(rounding, x, limit=1).clever.scores == [None]
     detached = Wired(lambda m, x: m.inner(x.detach()), inner=inner)
     for command in (nncov.attack, nncov.robustness):
@@ -133,14 +135,14 @@ def test_bad_input_is_named(tmp_path):
     x[0, 0] = -3e-8
     assert nncov.attack(mlp(), x, attacks="fgsm:eps=0.1").inputs == 5
     for arguments, message in [
-        ({"test": torch.tensor([[-0.1, 0, 0, 2.5]])}, "range from -0.1 to 2.5.*--mean.*--bounds"),
+        ({"test": torch.tensor([[-0.1, 0, 0, 2.5]])}, "range from -0.1 to 2.5.*mean=.*bounds="),
         ({"attacks": "fgsm:eps=-1/255"}, "eps must be at least 0"),
         ({"eps": -0.1}, "eps must be at least 0"),
         ({"attacks": "cw:target=3"}, "outside the classes, 0 to 2"),
         ({"attacks": "cw:target=-1"}, "a class index or one of"),
         ({"attacks": "pdg"}, "Did you mean 'pgd'"),
         ({"attacks": "pgd:norm=3"}, "1, 2 or inf"),
-        ({"attacks": "cw", "eps": 0.1}, "--eps is for"),
+        ({"attacks": "cw", "eps": 0.1}, "eps= is for"),
         ({"attacks": "jsma"}, "gamma allows 0 of 4"),
         ({"attacks": lambda model, x, y: x[:, :1]}, "gave shape"),
         ({"task": "other"}, "need a classifier"),
@@ -159,7 +161,7 @@ def test_other_ranges_and_inference_mode():
     assert np.array_equal(result.examples.x, x[:1] + 3)
 
 
-def test_jsma_on_a_large_picture_stays_small():
+def test_jsma_on_a_large_image_stays_small():
     script = """
 import resource, torch, nncov
 from torch import nn
@@ -188,7 +190,7 @@ def test_examples_are_stored_for_replay_and_measure(cli, model_flags, demo, roun
     code, out, _ = cli("replay", "out", *model_flags, "--json", "-")
     assert code == 3 and json.loads(out)["still_failing"] == len(x)
     assert json.loads(cli("measure", *model_flags, "--test", "out", "--json", "-")[1])["accuracy"] == 0
-    assert "is kept" in cli(*job)[2]
+    assert "is kept" in cli(*job)[2] and Path("out/report.html").stat().st_size
 
 
 def test_format_1_replays(tmp_path):
@@ -227,3 +229,49 @@ def test_the_pages(cli, model_flags, demo, visit, tmp_path, width, scheme):
     assert pages["attack"].locator("img").count() == 3 * cards.count() > 0 and HOSTILE in cards.first.inner_text()
     assert pages["attack"].locator("svg .line").count() == 3 and pages["robustness"].locator("tbody tr").count() == 8
     assert "Robust accuracy" in pages["defence"].inner_text("main")
+
+
+def test_results_as_data_frames():
+    """The model's boundary is at 127.5, so 4/255 breaks the images of 125 and leaves that of 60."""
+    model = brightness_classifier(EDGE)
+    data = (textured(125, 125, 60, 200), np.zeros(4, int))
+    frame = nncov.attack(model, data, attacks="fgsm", eps=[1 / 255, 4 / 255]).to_frame()
+    assert frame["successes"].tolist() == [0, 2] and frame["robust_accuracy"].tolist() == [3 / 4, 1 / 4]
+    assert frame["mr"].tolist() == [0, 2 / 3] and frame["distance_inf"][1] == pytest.approx(4 / 255, rel=1e-4)
+
+    defence = nncov.defence(model, data, defended=brightness_classifier(0.9), attacks="fgsm:eps=4/255")
+    (row,) = defence.to_frame().to_dict("records")
+    assert (row["crr"], row["csr"], row["robust_accuracy"], row["defended_robust_accuracy"]) == (1 / 4, 0, 1 / 4, 1)
+
+
+def test_a_users_attack_gets_a_module_without_parameters():
+    models = []
+
+    def remember(model, x, y):
+        models.append(model)
+        assert torch.equal(model(x).argmax(1), y)
+        return x
+
+    nncov.attack(mlp(), torch.rand(3, 4), attacks=remember)
+    (model,) = models
+    assert isinstance(model, nn.Module) and not model.training and not list(model.parameters())
+
+
+def test_an_output_of_nan_is_broken_but_no_success():
+    model = Wired(lambda m, x: m.inner(x) + 0 * (x[:, :1] - 0.1).sqrt(), inner=mlp())
+    result = nncov.attack(model, 0.5 + torch.rand(4, 4) / 2, attacks=lambda model, x, y: 0 * x)
+    assert (result.attacks[0].successes, result.robust_correct) == (0, 0)
+    assert result.examples.predicted.tolist() == [-1] * 4
+
+
+def test_examples_past_the_limit_are_counted_but_not_stored(monkeypatch):
+    x = textured(125, 126)
+    monkeypatch.setattr(stats, "MAX_BYTES", x.nbytes)
+    result = nncov.attack(brightness_classifier(EDGE), (x, [0, 0]), attacks="fgsm", eps=[4 / 255, 8 / 255])
+    assert [attack.successes for attack in result.attacks] == [2, 2] and len(result.examples.x) == 2
+    assert [warning.code for warning in result.warnings] == ["examples-not-stored"]
+
+
+def test_the_results_need_no_torch():
+    script = "import sys, nncov.adversarial.results, nncov.training.results; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
