@@ -1,4 +1,4 @@
-"""The audit against one measurement of the same data."""
+"""Times an audit against one measurement of the same data."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,10 @@ from benchmarks.figures import Figure, median_seconds
 
 
 def resnet20() -> Iterator[Figure]:
-    model, train, test, audits = material.resnet20(), material.cifar("train-0"), material.cifar("test"), []
+    model = material.resnet20()
+    train = material.cifar("train-0")
+    test = material.cifar("test")
+    audits = []
     measuring, auditing = median_seconds(
         lambda: nncov.measure(model, test, train=train),
         lambda: audits.append(nncov.audit(model, test, train=train)),

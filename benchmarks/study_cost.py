@@ -1,4 +1,4 @@
-"""What `study correlation` would cost: each preset's passes, times each network's measured rates on one core.
+"""Estimates what `study correlation` would cost: each preset's passes, times each network's measured rates on one core.
 
 The same sum for `cpu`, which has been run, shows how far to trust the one for `paper`.
 """
@@ -14,9 +14,9 @@ import torch.nn.functional as F
 import nncov
 from benchmarks import material
 from nncov.adversarial.attacks import create_attacks
-from nncov.studies.dong.grid import attacks_of
-from nncov.studies.dong.work import ATTACKS
-from nncov.studies.plan import Plan, make_plan
+from nncov.studies.common.plan import StudyPlan
+from nncov.studies.correlation.measurements import ATTACKS
+from nncov.studies.registry import find_study
 from nncov.training.trainer import BATCH_SIZE
 
 SHAPES = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
@@ -26,7 +26,7 @@ NORMS = 3
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds for an image."""
+    """Holds the seconds that each kind of pass takes for one image."""
 
     training: float
     forward: float
@@ -44,48 +44,55 @@ def correlation() -> Iterator[str]:
 
 
 def _estimate(preset: str) -> Iterator[str]:
-    plan, total = make_plan("correlation", preset, material.data_path(""), None), Counter()
+    plan = find_study("correlation").load_plan(preset, material.data_path(""))
+    total = Counter()
     for model in plan.models:
-        rates = _rates(model["model"], model["data"])
-        own = _seconds(plan, model, rates)
-        total.update(own)
-        each = ", ".join(f"{name} {1000 * seconds:.3g}" for name, seconds in vars(rates).items())
-        yield f"{preset}, {model['name']}: {sum(own.values()) / 3600:.2f} core-hours; ms an image: {each}"
+        rates = _measure_rates(model.model, model.data)
+        stages = _estimate_seconds(plan, model, rates)
+        total.update(stages)
+        milliseconds = ", ".join(f"{name} {1000 * seconds:.3g}" for name, seconds in vars(rates).items())
+        yield f"{preset}, {model.name}: {sum(stages.values()) / 3600:.2f} core-hours; ms an image: {milliseconds}"
     parts = ", ".join(f"{name} {seconds / 3600:,.2f}" for name, seconds in total.most_common())
     yield f"{preset}: {total.total() / 3600:,.2f} core-hours if no attack stops early: {parts}"
 
 
-def _seconds(plan: Plan, model, rates: Rates) -> dict[str, float]:
-    given, data, versions = plan.parameters, plan.data[model["data"]], 1 + len(ATTACKS)
+def _estimate_seconds(plan: StudyPlan, model, rates: Rates) -> dict[str, float]:
+    parameters = plan.parameters
+    data = plan.data[model.data]
+    versions = 1 + len(ATTACKS)
     files = len(data["train"]) if isinstance(data["train"], list) else 1
-    images = data.get("train_limit", files * IMAGES_IN_A_FILE[model["data"]])
-    inputs = {name: given["examples"][name] + given["attacked"][name] for name in ATTACKS}
-    epochs = model["epochs"] if given["from_scratch"] else given["retraining_epochs"]
-    clean, share = min(images, given["retraining_inputs"]), given["adversarial_share"]
-    retrained_on = sum(max(clean / (1 - share), clean + given["examples"][name]) for name in ATTACKS)
-    # Of three strengths, the middle one.
+    images = data.get("train_limit", files * IMAGES_IN_A_FILE[model.data])
+    inputs = {name: parameters.examples[name] + parameters.attacked[name] for name in ATTACKS}
+    epochs = model.epochs if parameters.from_scratch else parameters.retraining_epochs
+    clean = min(images, parameters.retraining_inputs)
+    share = parameters.adversarial_share
+    retrained_on = sum(max(clean / (1 - share), clean + parameters.examples[name]) for name in ATTACKS)
+    # The middle one of an attack's strengths stands for all.
     jsma, cw, pgd = (
         create_attacks(specs[len(specs) // 2])[0]
-        for specs in map(attacks_of(plan, model["data"]).get, ("jsma", "cw", "pgd"))
+        for specs in map(parameters.attacks_for(model.data).get, ("jsma", "cw", "pgd"))
     )
-    pairs = jsma.gamma * torch.Size(SHAPES[model["data"]]).numel() / 2
-    points = versions * NORMS * given["clever_inputs"] * given["clever_batches"] * given["clever_samples"]
-    watched = versions * (min(images, given["reference"]) + given["suite"]) + 2 * len(ATTACKS) * given["suite"]
+    pairs = jsma.gamma * torch.Size(SHAPES[model.data]).numel() / 2
+    points = versions * NORMS * parameters.clever_inputs * parameters.clever_batches * parameters.clever_samples
+    forward_passes = (
+        versions * (min(images, parameters.reference) + parameters.suite) + 2 * len(ATTACKS) * parameters.suite
+    )
     gradient = rates.forward + rates.backward
     return {
-        "training": (model["epochs"] * images + epochs * retrained_on) * rates.training,
-        "CLEVER": points * (rates.forward + given["clever_rivals"] * rates.backward),
+        "training": (model.epochs * images + epochs * retrained_on) * rates.training,
+        "CLEVER": points * (rates.forward + parameters.clever_rivals * rates.backward),
         "C&W": inputs["cw"] * cw.steps * gradient,
         "JSMA": inputs["jsma"] * pairs * (rates.forward + 2 * rates.backward),
-        "FGSM and PGD": (inputs["fgsm"] + versions * given["pgd_inputs"] * pgd.steps) * gradient,
-        "coverage and defence": watched * rates.forward,
+        "FGSM and PGD": (inputs["fgsm"] + versions * parameters.pgd_inputs * pgd.steps) * gradient,
+        "coverage and defence": forward_passes * rates.forward,
     }
 
 
-def _rates(spec: str, data: str) -> Rates:
+def _measure_rates(spec: str, data: str) -> Rates:
     shape = SHAPES[data]
     network = nncov.load_model(f"{spec}{',' if '=' in spec else ':'}channels={shape[0]}").module
-    x, y = torch.rand(BATCH_SIZE, *shape).to(memory_format=torch.channels_last), torch.arange(BATCH_SIZE) % 10
+    x = torch.rand(BATCH_SIZE, *shape).to(memory_format=torch.channels_last)
+    y = torch.arange(BATCH_SIZE) % 10
     optimiser = torch.optim.AdamW(network.parameters(), foreach=True)
 
     def step():
@@ -94,16 +101,17 @@ def _rates(spec: str, data: str) -> Rates:
         optimiser.step()
 
     network.train()
-    training = _each(step)
+    training = _time_per_image(step)
     network.eval().requires_grad_(False)
-    forward = _each(lambda: network(x))
-    gradient = _each(lambda: network(x.detach().requires_grad_()).sum().backward())
+    forward = _time_per_image(lambda: network(x))
+    gradient = _time_per_image(lambda: network(x.detach().requires_grad_()).sum().backward())
     return Rates(training, forward, gradient - forward)
 
 
-def _each(batch: Callable[[], object]) -> float:
+def _time_per_image(batch: Callable[[], object]) -> float:
     batch()
-    start, count = time.process_time(), 0
+    start = time.process_time()
+    count = 0
     while (seconds := time.process_time() - start) < 0.3:
         batch()
         count += 1

@@ -6,14 +6,13 @@ import torch
 from scipy import stats
 
 import nncov
-from nncov.capture.blocks import iter_blocks
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
 from nncov.criteria.registry import create_criteria
 from nncov.runs.reference_fit import fit_criteria
-from nncov.studies.auditing.bank import Bank
-from nncov.studies.auditing.draws import facts
-from nncov.studies.auditing.judging import inflation
+from nncov.studies.audit.activation_cache import ActivationCache
+from nncov.studies.audit.suite_sampler import describe_suite
+from nncov.studies.audit.verdicts import measure_inflation
 from tests.support.awkward import mlp
 
 
@@ -36,7 +35,7 @@ class Oracle(nncov.ShareCriterion):
 
 @pytest.fixture(scope="module")
 def hard(digits):
-    """The demo's suite, with enough failures: every fifth picture has lost its top."""
+    """The demo's suite, with enough failures: every fifth image has lost its top."""
     x, y = digits[2]
     x = x.copy()
     x[::5, :3] = 0
@@ -49,7 +48,7 @@ def audited(digits, hard, tmp_path_factory):
     return folder, nncov.audit(digits[0], hard, train=digits[1], criteria=criteria, suites=60, out=folder)
 
 
-def test_a_suite_from_the_bank_is_the_suite_measured(digits, hard):
+def test_a_suite_from_the_cache_is_the_suite_measured(digits, hard):
     model, (x, y) = digits[0], hard
     specs = ["nc", "kmnc", "nbc", "tknc", "tknp", "cc", "lsc", "dsc", "nlc", "nlc:greedy=true", "region", "ss"]
     extractor, criteria, profile = (
@@ -59,15 +58,15 @@ def test_a_suite_from_the_bank_is_the_suite_measured(digits, hard):
     )
     with extractor.running():
         fit_criteria(extractor, profile, criteria, True)
-        bank = Bank(criteria)
+        cache = ActivationCache(extractor, criteria)
         for part in (slice(300), slice(300, None)):
-            bank.add(iter_blocks(extractor, extractor.reader.open((x[part], y[part])), ""))
+            cache.add(extractor.reader.open((x[part], y[part])), "")
     for seed in range(2):
         rows = np.random.default_rng(seed).choice(len(x), 230)
         run = nncov.measure(model, (x[rows], y[rows]), profile=profile, criteria=specs)
-        assert bank.values(rows) == pytest.approx([result.value for result in run.criteria], rel=2e-3)
+        assert cache.score(rows) == pytest.approx([result.value for result in run.criteria], rel=2e-3)
         wrong = {(row, a, b) for row, a, b in zip(rows, y[rows], run.table.predicted, strict=True) if a != b}
-        found = facts(bank, rows)
+        found = describe_suite(cache, rows)
         assert (found["failures"], found["kinds"]) == (len(wrong), len({each[1:] for each in wrong}))
 
 
@@ -107,7 +106,7 @@ def test_it_may_recommend_nothing(digits, hard):
 
 
 def test_inflation_by_hand():
-    found = inflation({"fresh": [4, 4], "half": [2, 2], "little": [1, 1], "unsure": [-4, 12]})
+    found = measure_inflation({"fresh": [4, 4], "half": [2, 2], "little": [1, 1], "unsure": [-4, 12]})
     assert {kind: (own["ratio"], own["inflates"]) for kind, own in found.items()} == {
         "half": (0.5, True),
         "little": (0.25, False),

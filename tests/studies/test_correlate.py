@@ -104,7 +104,7 @@ def test_choosing_columns_and_methods(saved):
         ("a;b\n1.234;1\n2.345;2\n3.456;3\n", {}, "thousands separator"),
         ("a,b\n1%,1\n0.02,2\n3%,3\n", {}, "percentages"),
         (",".join(f"c{n}" for n in range(500)) + ("\n" + "1," * 499 + "1") * 3, {}, "limit is 100,000"),
-        ("a,b\n" + "1,2\n2,1\n" * 30_000, {"resamples": 100_000}, "--resamples 83333"),
+        ("a,b\n" + "1,2\n2,1\n" * 30_000, {"resamples": 100_000}, "resamples=83333"),
     ],
     ids=range(10),
 )

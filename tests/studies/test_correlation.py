@@ -9,12 +9,10 @@ from scipy import stats
 
 import nncov
 from nncov.io import files
-from nncov.studies.dong import analyses, grid
-from nncov.studies.plan import make_plan
-from nncov.studies.smoke import write_smoke_data
+from nncov.studies.common.smoke_data import write_smoke_data
+from nncov.studies.correlation import analyses
 from tests.fixtures import stored
-from tests.support import outside
-from tests.support.studying import file_of, tasks_run
+from tests.support.studying import file_of, preset_jobs, tasks_run
 
 PAPER = {
     "coverage": "nc kmnc nbc snac tknc tknp lsc dsc",
@@ -242,8 +240,8 @@ def test_a_full_disk_ends_the_study_and_costs_no_finished_task(tmp_path, monkeyp
     [
         ({"plan": {"attacks": {"digits": {"fgms": []}}}}, "Did you mean 'fgsm'"),
         ({"plan": {"attacks": {"digits": {"fgsm": ["fgsm"]}}}}, "one budget"),
-        ({"plan": {"examples": {"cw": 0}}}, "from 3"),
-        ({"plan": {"floors": {"digits": 95}}}, "from 0 to 1"),
+        ({"plan": {"examples": {"cw": 0}}}, "examples.cw: 0 is not allowed.*greater than or equal to 3"),
+        ({"plan": {"floors": {"digits": 95}}}, "floors.digits: 95 is not allowed.*less than or equal to 1"),
         ({"plan": {"metrics": ["accuracy"]}}, "file.py:function"),
         ({"plan": {"extra-criteria": ["kmcn"]}}, "Did you mean 'kmnc'"),
         ({"plan": {"models": [{"model": "zoo:lenet1", "parameters": {"suit": 5}}]}}, "Did you mean 'suite'"),
@@ -259,7 +257,7 @@ def test_bad_plans(arguments, message, tmp_path):
 
 @pytest.mark.parametrize("preset", ["cpu", "paper"])
 def test_the_full_presets_have_the_papers_models(preset):
-    tasks = grid.tasks(make_plan("correlation", preset, outside.shared("data"), None))
-    models = {(task.about["data"], task.about["model"], task.about["variant"]) for task in tasks}
+    tasks = preset_jobs("correlation", preset)
+    models = {(task.row_labels["data"], task.row_labels["model"], task.row_labels["variant"]) for task in tasks}
     assert [sum(data == name for data, *_ in models) for name in ("mnist", "cifar10")] == [56, 44]
     assert len({task.key for task in tasks}) == len(tasks)

@@ -9,13 +9,10 @@ import torch
 
 import nncov
 from nncov.data.digits import write_digits
-from nncov.studies import depth
-from nncov.studies.plan import make_plan
 from tests.fixtures import stored
-from tests.support import outside
 from tests.support.awkward import mlp
 from tests.support.hostile import HOSTILE
-from tests.support.studying import file_of, tasks_run
+from tests.support.studying import file_of, preset_jobs, tasks_run
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +56,7 @@ def test_only_what_is_missing_is_run(smoke, tmp_path):
 def test_a_folder_made_with_other_settings_is_kept(smoke, cli, tmp_path):
     before = (smoke[0] / "study.json").read_bytes()
     code, _, err = cli("study", "depth", "--preset", "smoke", "--seed", 1, "--out", smoke[0])
-    assert code == 1 and "differs in seed" in err and (smoke[0] / "study.json").read_bytes() == before
+    assert code == 1 and "differ in seed" in err and (smoke[0] / "study.json").read_bytes() == before
     (tmp_path / "mine.txt").write_text("x")
     assert "is kept" in cli("study", "depth", "--preset", "smoke", "--out", tmp_path)[2]
 
@@ -98,10 +95,10 @@ def test_your_own_models_by_flags_or_as_objects(cli, demo, model_flags, tmp_path
     ("arguments", "message"),
     [
         ({"name": "dpeth"}, "Did you mean 'depth'"),
-        ({"preset": "cpu"}, "--data DIR"),
+        ({"preset": "cpu"}, "Give its folder with data="),
         ({"preset": "cpu", "data": "nowhere"}, "does not exist"),
         ({"plan": {"size": [1]}}, "Did you mean 'sizes'"),
-        ({"plan": {"sizes": 5}}, "must be like"),
+        ({"plan": {"sizes": 5}}, "sizes: 5 is not allowed. Input should be a valid list"),
         ({"plan": {"sections": [0]}}, "k must be"),
         ({"plan": {"models": [{"name": "a"}]}}, "'model' is missing"),
         ({"plan": {"models": [{"model": "zoo:lenet1", "data": "other"}]}}, "needs `data`"),
@@ -114,8 +111,8 @@ def test_bad_plans(arguments, message, tmp_path):
 
 
 def test_the_full_preset_finds_its_data():
-    tasks = depth.tasks(make_plan("depth", "cpu", outside.shared("data"), None))
-    assert len({task.key for task in tasks if "depth" in task.arguments["sweeps"]}) == 10
+    tasks = preset_jobs("depth", "cpu")
+    assert len({task.key for task in tasks if "depth" in task.settings["sweeps"]}) == 10
 
 
 def test_a_folder_of_format_1_resumes(tmp_path):

@@ -9,10 +9,9 @@ import pytest
 from scipy import stats
 
 import nncov
-from nncov.studies.dong import grid
-from nncov.studies.plan import make_plan
-from nncov.studies.table import KEY_LENGTH, read_table
+from nncov.studies.common.folder import read_table, short_key
 from tests.support import outside
+from tests.support.studying import preset_jobs
 
 FOLDER = outside.ROOT / "docs" / "correlation"
 PAGE = (outside.ROOT / "docs" / "coverage-and-robustness.md").read_text("utf-8")
@@ -25,8 +24,8 @@ def models():
 
 
 def test_the_table_is_the_whole_of_the_preset_as_it_stands(models):
-    tasks = grid.tasks(make_plan("correlation", "cpu", outside.shared("data"), None))
-    assert {task.key[:KEY_LENGTH] for task in tasks} == read_table(FOLDER / "results.csv").keys()
+    tasks = preset_jobs("correlation", "cpu")
+    assert {short_key(task.key) for task in tasks} == read_table(FOLDER / "results.csv").keys()
     assert models.shape == (100, 4 + 10 + 5) and models.notna().all(axis=None)
 
 

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from nncov.api.calls import engine_keywords, finish_call, start_call
+from nncov.api.calls import finish_call, start_call
 from nncov.api.signatures import takes_options
-from nncov.config.study_options import AuditOptions, CorrelateOptions, StudyDataOptions, StudyOptions, TrainOptions
-from nncov.errors import UsageError, option
+from nncov.config.study_options import AuditOptions, CorrelateOptions, StudyOptions, TrainOptions
 from nncov.io.files import PathLike
 from nncov.models.loader import ModelLike
-from nncov.studies import correlating, driver
-from nncov.studies.auditing import driver as audit_driver
-from nncov.studies.auditing.result import Audit
-from nncov.studies.correlating import Correlations
-from nncov.studies.driver import Study
-from nncov.studies.plan import own_plan
+from nncov.studies.audit.result import Audit
+from nncov.studies.audit.runner import run_audit
+from nncov.studies.correlate.result import Correlations
+from nncov.studies.correlate.runner import run_correlate
+from nncov.studies.result import Study
+from nncov.studies.runner import run_study
 from nncov.training.results import TrainingResult
 from nncov.training.trainer import train_model
 
@@ -47,39 +46,7 @@ def study(name: str, out: PathLike, **keywords: Any) -> Study:
     """
     options = StudyOptions(name=name, out=out, **keywords)
     start_call(options)
-    result = driver.study(
-        options.name,
-        options.out,
-        preset=options.preset,
-        data=options.data,
-        plan=_choose_plan(options),
-        only=options.only,
-        redraw=options.redraw,
-        method=options.method,
-        device=options.device,
-        workers=options.workers,
-        scheduler=options.scheduler,
-        progress=options.progress,
-    )
-    return finish_call(result, options, Study._page)
-
-
-def _choose_plan(options: StudyOptions) -> Any:
-    """Return the plan that was given, or the one that the options for models, data and criteria stand for."""
-    keywords = options.keywords()
-    plan: dict[str, Any] = {name: keywords[name] for name in ("seed", "extra_criteria", "metrics") if name in keywords}
-    data = options.keywords(StudyDataOptions)
-    has_own_models = bool(options.models or options.model_weights or data)
-    if options.plan:
-        if plan or has_own_models:
-            raise UsageError(
-                f"With {option('plan')}, the models, data, criteria, metrics and seed belong in that plan. "
-                "Leave out their options."
-            )
-        return options.plan
-    if has_own_models:
-        plan |= own_plan(options.models or [], options.model_weights or [], data)
-    return plan
+    return finish_call(run_study(options), options, Study._page)
 
 
 @takes_options(AuditOptions)
@@ -97,7 +64,7 @@ def audit(model: ModelLike, test: Any, **keywords: Any) -> Audit:
     """
     options = AuditOptions(model=model, test=test, **keywords)
     start_call(options)
-    return finish_call(audit_driver.audit(**engine_keywords(options)), options, Audit._page)
+    return finish_call(run_audit(options), options, Audit._page)
 
 
 @takes_options(CorrelateOptions)
@@ -114,4 +81,4 @@ def correlate(table: Any, **keywords: Any) -> Correlations:
     """
     options = CorrelateOptions(table=table, **keywords)
     start_call(options)
-    return finish_call(correlating.correlate(**engine_keywords(options)), options, Correlations._page)
+    return finish_call(run_correlate(options), options, Correlations._page)

@@ -33,6 +33,7 @@ from nncov.config.value_types import (
     Text,
 )
 
+MIN_AUDIT_SIZE = 25
 _METHOD_HELP = "The correlation coefficient: kendall, spearman or pearson."
 
 
@@ -100,8 +101,10 @@ class AuditOptions(ModelArgument, ModelOptions, ReferenceOptions, CriteriaOption
     heading = "Audit"
     ignored = frozenset({"samples"})
     test: Data = declare(REQUIRED, "The labelled data to draw suites from.")
-    suites: Integer = declare(200, "The number of suites to draw.")
-    size: Integer | None = declare(None, "The inputs in each suite. By default it is 500, or a quarter of the data.")
+    suites: Integer = declare(200, "The number of suites to draw.", minimum=20, maximum=10_000)
+    size: Integer | None = declare(
+        None, "The inputs in each suite. By default it is 500, or a quarter of the data.", minimum=MIN_AUDIT_SIZE
+    )
     out: Folder | None = declare(None, "A folder for the report and the tables.")
 
 
@@ -120,7 +123,9 @@ class CorrelateOptions(SeedOptions, HtmlOptions):
     rows: Names | None = declare(None, "Set only these columns against the rest.", metavar="A,B,...")
     cluster: Text | None = declare(None, "Resample together the rows that share this column's value.", metavar="COLUMN")
     correction: Text = declare("holm", "The correction for many tests: holm, bh or none.")
-    resamples: Integer = declare(1000, "The number of resamples for the intervals, or 0 for no intervals.")
+    resamples: Integer = declare(
+        1000, "The number of resamples for the intervals, or 0 for no intervals.", minimum=0, maximum=100_000
+    )
     out: Folder | None = declare(None, "A folder for the pairs, heat maps and a report.")
 
     def unused(self) -> dict[str, str]:

@@ -97,11 +97,6 @@ def measure_suite(options: MeasureOptions) -> Run:
     return run
 
 
-def measure(**keywords: Any) -> Run:
-    """Call `measure_suite` with options that are given as keywords."""
-    return measure_suite(MeasureOptions(**keywords))
-
-
 def known_length(suite: Suite) -> int | None:
     """Return the number of inputs in a suite, or None if that shows only when it has been read."""
     if all(source.length is not None for source in suite.sources):

@@ -7,9 +7,9 @@ import numpy as np
 from nncov.reports.charts import Figure, Line, LineChart, format_percent_tick, format_tick
 from nncov.reports.summary import Section
 from nncov.reports.text import format_number, format_share
-from nncov.studies.depth import CRITERIA, STRUCTURAL, SWEEPS
-from nncov.studies.presentation import Presentation, group_rows
-from nncov.studies.table import Row
+from nncov.studies.common.folder import Row
+from nncov.studies.common.presentation import Presentation, group_rows
+from nncov.studies.depth import CRITERIA, MCDC_CRITERIA, PARAMETER_SWEEPS
 
 POSITION_BINS = 5
 _CRITERIA_WITHOUT_MAXIMUM = ("tknp", "nlc")
@@ -42,7 +42,7 @@ def _build_figures(rows: Sequence[Row]) -> list[Figure]:
     steps = POSITION_BINS - 1
     binned_rows = [{**row, "position": round(row["position"] * steps) / steps} for row in select("position")]
     parameter_charts = []
-    for criterion, (parameter, _) in SWEEPS.items():
+    for criterion, (parameter, _) in PARAMETER_SWEEPS.items():
         parameter_rows = [{**row, parameter: row["setting"]} for row in select("parameter")]
         parameter_charts += _build_charts(parameter_rows, [criterion], parameter, log_x=parameter == "k")
     figures = [
@@ -73,7 +73,7 @@ def _build_figures(rows: Sequence[Row]) -> list[Figure]:
     ]
     for number, ((family,), family_rows) in enumerate(group_rows(rows, "family").items(), 1):
         size_rows = [row for row in family_rows if row["sweep"] == "size"]
-        charts = _build_charts(size_rows, STRUCTURAL, "inputs", line_column="model", log_x=True)
+        charts = _build_charts(size_rows, MCDC_CRITERIA, "inputs", line_column="model", log_x=True)
         caption = "The mean and the range of random parts of the suite."
         figures.append(Figure(f"size-{number}", f"MC/DC against suite size: {family}", caption, charts))
     return [figure for figure in figures if figure.charts]

@@ -1,1 +1,0 @@
-"""`audit`: which criterion means something for one model."""

@@ -1,0 +1,1 @@
+"""`correlate` correlates the columns of numbers in any table."""

@@ -1,0 +1,1 @@
+"""`study correlation` asks whether coverage goes with robustness, after Dong et al. 2019."""

@@ -1,1 +1,0 @@
-"""The study of Dong et al.: coverage against robustness."""

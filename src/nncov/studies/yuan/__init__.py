@@ -1,1 +1,0 @@
-"""The experiments of Yuan et al.: diversity, faults and fuzzing."""
