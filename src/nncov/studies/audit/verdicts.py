@@ -166,7 +166,8 @@ def write_recommendation(criteria: Sequence[Entry], best_control: Entry, control
     if useful:
         sentences = [
             f"To compare test suites, use {best['label']}. It follows the failures that a suite finds (tau "
-            f"{best['score']['value']:.2f}), says more than the number of distinct inputs, and junk does not inflate it."
+            f"{best['score']['value']:.2f}), says more than the number of distinct inputs, and junk does not "
+            "inflate it."
         ]
     else:
         sentences = [
