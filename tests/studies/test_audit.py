@@ -138,7 +138,7 @@ def test_refusals(digits, hard):
         (hard, {"size": 200}, "Suites of 200 need 800"),
         ((x[few], y[few]), {}, "needs 10 misclassified inputs, and there are 4 among 200. Give about 500"),
         (hard, {"suites": 5}, "from 20"),
-        (hard, {"criteria": "kmnc"}, "--train"),
+        (hard, {"criteria": "kmnc"}, "train="),
     ]:
         with pytest.raises(nncov.NncovError, match=message):
             nncov.audit(model, data, **options)

@@ -80,12 +80,6 @@ def write_document(destination: Any, text: str) -> None:
         write_text(destination, text)
 
 
-def engine_keywords(options: Options) -> dict[str, Any]:
-    """Return the options that were given, without those that `start_call` and `finish_call` act on."""
-    handled = declarations(HtmlOptions).keys() | declarations(PluginOptions).keys()
-    return {name: value for name, value in options.keywords().items() if name not in handled}
-
-
 def add_warnings(result: ResultT, warnings: list[ResultWarning]) -> ResultT:
     """Return a copy of a result with more warnings."""
     if not warnings:

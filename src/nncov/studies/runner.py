@@ -124,7 +124,7 @@ class _StudyRunner:
 def _choose_user_plan(options: StudyOptions) -> PlanLike:
     """Return the user's plan, or else the plan that the options for models, data and criteria stand for."""
     keywords = options.keywords()
-    plan = {name: keywords[name] for name in ("seed", "extra_criteria", "metrics") if name in keywords}
+    plan: dict[str, Any] = {name: keywords[name] for name in ("seed", "extra_criteria", "metrics") if name in keywords}
     for name in ("extra_criteria", "metrics"):
         if isinstance(plan.get(name), str):
             plan[name] = [plan[name]]

@@ -99,7 +99,7 @@ def _audit_criteria(criteria: Sequence[Criterion], options: AuditOptions) -> Aud
     descriptions, values = _score_suites(extractor, cache, sampler, options.suites)
     padding_gains = _measure_padding_gains(cache, sampler)
     evidence = [
-        _CriterionEvidence(criterion, values[:, index], padding_gains[index], criterion_apfds[index])
+        _CriterionEvidence(criterion, np.array(values)[:, index], padding_gains[index], criterion_apfds[index])
         for index, criterion in enumerate(fitted)
     ]
     unfitted = {criteria[index].label: reason for index, reason in reasons.items()}
@@ -108,7 +108,7 @@ def _audit_criteria(criteria: Sequence[Criterion], options: AuditOptions) -> Aud
     labels = [criterion.label for criterion in fitted]
     suite_rows = [
         {**description, **dict(zip(labels, suite_values, strict=True))}
-        for description, suite_values in zip(descriptions, values.tolist(), strict=True)
+        for description, suite_values in zip(descriptions, values, strict=True)
     ]
     return Audit(
         model=extractor.runner.model.name,
@@ -193,8 +193,8 @@ def _measure_apfd(
 
 def _score_suites(
     extractor: ActivationExtractor, cache: ActivationCache, sampler: SuiteSampler, count: int
-) -> tuple[list[dict[str, float]], np.ndarray]:
-    """Draw suites, and return the description of each with a (suites, criteria) array of values."""
+) -> tuple[list[dict[str, float]], list[list[float]]]:
+    """Draw suites, and return the description of each, and the criteria's values on each."""
     descriptions = []
     values = []
     for index in range(count):
@@ -202,7 +202,7 @@ def _score_suites(
         descriptions.append(describe_suite(cache, rows))
         values.append(cache.score(rows))
         extractor.report_progress("Suites", index + 1, count)
-    return descriptions, np.array(values, float)
+    return descriptions, values
 
 
 def _measure_padding_gains(cache: ActivationCache, sampler: SuiteSampler) -> list[dict[str, list[float]]]:

@@ -71,7 +71,7 @@ def _correlate_table(options: CorrelateOptions, test: CorrelationTest) -> Correl
         group_numbers = {name: values[rows] for name, values in numbers.items()}
         group_clusters = None if clusters is None else clusters[rows]
         pairs += [{"group": group, **pair} for pair in test.test_pairs(group_numbers, column_pairs, group_clusters)]
-    warnings = (*table.warnings, *_list_warnings(numbers, groups, len(pairs)))
+    warnings = (*map(ResultWarning.of, table.warnings), *_list_warnings(numbers, groups, len(pairs)))
     return Correlations(
         table.name, test.method, test.correction, test.resamples, tuple(pairs), tuple(text_columns), warnings
     )
