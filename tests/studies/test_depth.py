@@ -9,6 +9,7 @@ import torch
 
 import nncov
 from nncov.data.digits import write_digits
+from nncov.reports.plots import MAX_LABEL_LENGTH
 from tests.fixtures import stored
 from tests.support.awkward import mlp
 from tests.support.hostile import HOSTILE
@@ -77,7 +78,8 @@ model = "zoo:digits-cnn"\nweights = "demo/weights.safetensors"
     assert {row["model"] for row in result["rows"]} == {HOSTILE} and f"\"'{HOSTILE[:5]}" in Path(
         "out/results.csv"
     ).read_text()
-    assert HOSTILE in "".join(ElementTree.parse("out/figures/depth.svg").getroot().itertext())
+    legend_label = HOSTILE[: MAX_LABEL_LENGTH - 1] + "…"
+    assert legend_label in "".join(ElementTree.parse("out/figures/depth.svg").getroot().itertext())
     assert HOSTILE in visit(tmp_path / "out" / "report.html").inner_text("tbody")
     plan.write_text(text.replace("lenet1", "digits-cnn"))
     count, result = tasks_run("depth", "out", plan=plan)
