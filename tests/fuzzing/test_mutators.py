@@ -14,9 +14,9 @@ from nncov.data.input_range import InputRange
 from nncov.data.mutators import BUILT_IN
 from nncov.data.mutators.paper import PaperBlur
 from nncov.fuzzing.chains import Mutant, Step
-from nncov.fuzzing.outfitting import Outfit
-from nncov.fuzzing.seeds import PictureSeeds
-from nncov.fuzzing.validity import Conservative, Paper
+from nncov.fuzzing.mutation_config import MutationConfig
+from nncov.fuzzing.seeds import ImageSeeds
+from nncov.fuzzing.validity import ConservativeValidity, PaperValidity
 
 SMOOTH = ndimage.gaussian_filter(np.random.default_rng(0).random((4, 3, 32, 40)), (0, 0, 2, 2))
 PIXELS = torch.from_numpy(30 + 190 * (SMOOTH - SMOOTH.min()) / np.ptp(SMOOTH)).to(torch.uint8)
@@ -30,9 +30,9 @@ def applied(name, strength, draws=(0.75, 0.25, 0.5, 0.5), images=IMAGES):
     return mutator.apply(images.clone(), torch.full((count, 1, 1, 1), float(strength)), torch.tensor([draws] * count))
 
 
-def workshop(preset="default"):
-    seeds = PictureSeeds(Batch(PIXELS, torch.arange(4)), InputRange.of(PIXELS, None), "first")
-    return Outfit(preset, None, None, (), ()).workshop(seeds, seeds)
+def create_engine(preset="default"):
+    seeds = ImageSeeds(Batch(PIXELS, torch.arange(4)), InputRange.of(PIXELS, None), "first")
+    return MutationConfig(preset, None, None, (), ()).create_engine(seeds, seeds)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -87,33 +87,39 @@ def test_each_validity_rule_rejects_on_its_own():
     spotted[..., 0, :2] += 0.3
     more_spotted[..., 0, :4] += 0.3
     mutants, seeds = [seed + 0.09, seed + 0.11, spotted, more_spotted, faint.mT], [seed] * 4 + [faint]
-    assert Conservative().holds(torch.cat(mutants), torch.cat(seeds)).tolist() == [True, False, True, False, False]
+    assert ConservativeValidity().holds(torch.cat(mutants), torch.cat(seeds)).tolist() == [
+        True,
+        False,
+        True,
+        False,
+        False,
+    ]
     black = torch.full_like(seed, 0.1)
     few, many = (torch.where(torch.arange(100).view_as(seed) < count, 1.0, black) for count in (39, 40))
-    assert Paper().holds(torch.cat([few, many, black + 0.8]), black.expand(3, -1, -1, -1)).tolist() == [1, 0, 1]
+    assert PaperValidity().holds(torch.cat([few, many, black + 0.8]), black.expand(3, -1, -1, -1)).tolist() == [1, 0, 1]
 
 
 @given(st.integers(0, 1000), st.sampled_from(["default", "nlc-paper"]))
 def test_lineages_keep_to_the_rules_and_render_alike_in_any_batch(seed, preset):
-    shop, rng, lineage = workshop(preset), np.random.default_rng(seed), [Mutant(seed % 4)]
+    engine, rng, lineage = create_engine(preset), np.random.default_rng(seed), [Mutant(seed % 4)]
     for _ in range(20):
-        lineage.append(shop.vary(lineage[-1], rng))
+        lineage.append(engine.vary(lineage[-1], rng))
         used = [step.mutator for step in lineage[-1].chain]
-        assert 0 < len(used) <= shop.validity.steps and sum(shop.mutators[at].geometric for at in used) <= 1
+        assert 0 < len(used) <= engine.validity.steps and sum(engine.mutators[at].geometric for at in used) <= 1
         assert preset != "default" or len(set(used)) == len(used)
-    together = shop.render(lineage)
+    together = engine.render(lineage)
     assert not together.valid[0]
     image = IMAGES[[seed % 4]]
     for step in lineage[-1].chain:
         strength = torch.full((1, 1, 1, 1), step.strength)
-        image = shop.mutators[step.mutator].apply(image, strength, torch.tensor([step.draws])).clamp(0, 1)
+        image = engine.mutators[step.mutator].apply(image, strength, torch.tensor([step.draws])).clamp(0, 1)
     assert (together.inputs[-1] != (image[0] * 255).round()).float().mean() < 0.002
 
 
 def test_the_seed_is_moved_with_its_mutant_wherever_the_move_is():
-    shop = workshop()
+    engine = create_engine()
     shift, brighten = Step(0, 1, (0, 0, 0, 0)), Step(list(BUILT_IN).index("brightness"), 0.4, (0.9, 0, 0, 0))
-    rendered = shop.render([Mutant(0, (shift, brighten)), Mutant(0, (brighten, shift))])
+    rendered = engine.render([Mutant(0, (shift, brighten)), Mutant(0, (brighten, shift))])
     assert rendered.valid.all()
     assert torch.equal(*rendered.inputs) and min(rendered.similarities()) > 0.99
 

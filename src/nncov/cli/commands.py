@@ -158,7 +158,7 @@ def _print_training(terminal: Terminal, training: Any, options: Any) -> None:
 
 
 def _print_study(terminal: Terminal, study: Any, options: Any) -> None:
-    terminal.show(study._outline(), study.warnings)
+    terminal.show(study._summary(), study.warnings)
     if study.failures:
         task, error = next(iter(study.failures.items()))
         tasks = format_count(len(study.failures), "task")
@@ -185,6 +185,6 @@ _PRINTERS: dict[str, Printer] = {
     "defence": _summary_printer(defence_summary),
     "train": _print_training,
     "study": _print_study,
-    "audit": _summary_printer(lambda audit: audit._outline()),
-    "correlate": _summary_printer(lambda correlations: correlations._outline()),
+    "audit": _summary_printer(lambda audit: audit._summary()),
+    "correlate": _summary_printer(lambda correlations: correlations._summary()),
 }

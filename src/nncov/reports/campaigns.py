@@ -16,7 +16,7 @@ from nncov.reports.summary import Section, Summary
 from nncov.reports.text import format_measurement, format_percent, format_settings
 
 if TYPE_CHECKING:
-    from nncov.findings.replay import Replay
+    from nncov.findings.results import Replay
 
 MAX_FINDINGS = 100
 MAX_CLASSES = 200
