@@ -21,11 +21,13 @@ from nncov.capture.tracer import ForwardTracer
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
+from nncov.data.tensors import move_tensors
 from nncov.errors import NncovError, ResultWarning, command, format_count, format_list, option
 from nncov.models.loader import ModelLike, load_model
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import check_repeatable, depends_on_batch
-from nncov.models.runner import ModelRunner, OutOfMemory
+from nncov.models.placement import OutOfMemory
+from nncov.models.runner import ModelRunner
 from nncov.results import (
     Assumption,
     assumptions_from_json,
@@ -247,6 +249,8 @@ class ActivationExtractor:
             decoded = self.task.decode(model_output) if logits is None else logits
         if not layers and trace is None and logits is None:
             trace = torch.zeros(len(batch), 0, device=self.runner.device)  # This keeps count of the inputs.
+        # The parts of a split model, and a recorded model that has moved, compute on other devices.
+        layers, trace, logits = move_tensors((layers, trace, logits), self.runner.device)
         labels = None
         if batch.labels is not None and logits is not None:
             labels = batch.labels.to(logits.device)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nncov.capture.layer_output import LayerKey, LayerListener, LayerOutput, LayerTensor
 from nncov.data.batch import Batch
 from nncov.errors import NncovError, option
-from nncov.models.runner import OutOfMemory
+from nncov.models.placement import OutOfMemory
 
 PROBE_ROWS = 3
 """The probe compares this many different inputs, if there are that many."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,11 @@ def to_tensors(tree: Any) -> Any:
     return map_leaves(lambda leaf: torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf, tree)
 
 
+def move_tensors(tree: Any, device: torch.device) -> Any:
+    """Move each leaf that is a tensor to `device`."""
+    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+
+
 def to_float64(tensor: Tensor) -> Tensor:
     """Convert a tensor to float64 on its device, or on the CPU if it is on MPS, which has no float64."""
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
@@ -95,23 +100,34 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Make float32 products use all their bits: TF32 keeps ten, which moves values column_indices bounds."""
+    """Make float32 products use all their bits: TF32 keeps ten, which moves values across bounds."""
     backends: Any = torch.backends
-    if hasattr(backends.cudnn, "conv"):
+    has_cuda = torch.cuda.is_available()
+    with ExitStack() as stack:
+        if not hasattr(backends.cudnn, "conv"):  # This torch has only the older switches.
+            for owner in (backends.cuda.matmul, backends.cudnn):
+                if has_cuda and owner.allow_tf32:
+                    _set_until_exit(stack, owner, "allow_tf32", False)
+            yield
+            return
         owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
-        switches: list[tuple[Any, str, Any]] = [(owner, "fp32_precision", "ieee") for owner in owners]
-    else:
-        switches = [(owner, "allow_tf32", False) for owner in (backends.cuda.matmul, backends.cudnn)]
-    before = [getattr(owner, name) for owner, name, _ in switches]
-    changed = [
-        (owner, name, wanted, old)
-        for (owner, name, wanted), old in zip(switches, before, strict=True)
-        if old not in (wanted, "none") and (torch.cuda.is_available() or old == "bf16")
-    ]
-    try:
-        for owner, name, wanted, _ in changed:
-            setattr(owner, name, wanted)
+        reduced = ("tf32", "bf16") if has_cuda else ("bf16",)
+        if has_cuda and _allows_tf32_by_older_switch():
+            # torch raises if the two kinds of switch disagree when a model calls `cudnn.flags`.
+            _set_until_exit(stack, backends.cudnn, "allow_tf32", False)
+        for owner in owners:
+            if owner.fp32_precision in reduced:
+                _set_until_exit(stack, owner, "fp32_precision", "ieee")
         yield
-    finally:
-        for owner, name, _, old in changed:
-            setattr(owner, name, old)
+
+
+def _allows_tf32_by_older_switch() -> bool:
+    try:
+        return bool(torch.backends.cudnn.allow_tf32)
+    except RuntimeError:  # The user has set the newer switches.
+        return False
+
+
+def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

@@ -1,23 +1,21 @@
 """Builds a model from a specification such as 'zoo:cifar-resnet20' or 'net.py:build'."""
 
-import logging
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import MethodType
 from typing import Any, NoReturn
 
 import torch
 from PIL import Image, ImageOps
 from torch import nn
 
-from nncov.errors import NncovError, UsageError, describe_error, option
+from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import PathLike, first_bytes
 from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.models.encoders import Encoder, UserEncoder
+from nncov.models.exported import load_exported_program
 from nncov.models.hubs import load_timm_model, load_torchvision_model
 from nncov.models.huggingface import load_hf_encoder, load_hf_model
 from nncov.models.model import Model
@@ -107,7 +105,7 @@ def _build_model(spec: str, weights: StateDict | None) -> Model:
             raise UsageError(f"{spec} holds its own weights. Leave out {option('weights')}.")
         return load_onnx_model(path)
     if path.suffix.lower() == ".pt2":
-        return _load_exported_program(path)
+        return load_exported_program(path)
     if path.suffix == ".py":
         raise UsageError(f"Name the function or model in {spec} too, as in {option('model', spec + ':build')}.")
     if not colon or path.exists():
@@ -132,38 +130,6 @@ def _reject_path(spec: str) -> NoReturn:
         f"{spec} holds weights or a pickled model, and unpickling could run code. Pass the architecture as "
         f"{option('model', 'file.py:factory')}, and its state dict as {option('weights')}."
     )
-
-
-def _load_exported_program(path: Path) -> Model:
-    """Load a file from torch.export. It holds pickles, so this runs the user's code."""
-    first_bytes(path)
-    logger = logging.getLogger("torch.export")
-    previous_level = logger.level
-    logger.setLevel(logging.ERROR)  # It prints a traceback before it tries an older format.
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            program = torch.export.load(path)
-            module = program.module()
-    except Exception as error:
-        raise NncovError(
-            f"{path} is damaged, or is no program that this torch can load ({describe_error(error)}). Export it again."
-        ) from error
-    finally:
-        logger.setLevel(previous_level)
-
-    # The mode was fixed at export, and the program's own train() and eval() raise an error.
-    for name in ("train", "eval"):
-        vars(module)[name] = MethodType(lambda self, *_: self, module)
-    for part in module.modules():
-        part.training = False
-
-    first_input = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
-    shape = [size if isinstance(size, int) else None for size in getattr(first_input.meta.get("val"), "shape", ())]
-    takes_images = len(shape) == 4 and shape[1] in (1, 3)
-    vars(module)["input_channels"] = shape[1] if takes_images else None
-    image_size = (shape[2], shape[3]) if takes_images and shape[2] and shape[3] else None
-    return Model(module, str(path), image_size=image_size, fixed_batch=shape[0] if shape else None)
 
 
 def _set_image_size(model: Model, image_size: int | tuple[int, int]) -> Model:

@@ -41,3 +41,9 @@ class Model:
     """The task that the model's own configuration states."""
     fixed_batch: int | None = None
     """The only batch size that the model takes, if it was exported for one."""
+    max_batch: int | None = None
+    """The largest batch that the model takes, if it was exported with a limit."""
+    input_shape: tuple[int | None, ...] | None = None
+    """The shape of one input, if an exported graph declares it. A size of None is dynamic."""
+    scales_pixels: bool = False
+    """Whether an exported graph takes pixels from 0 to 255, and scales them itself."""

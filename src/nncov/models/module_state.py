@@ -3,33 +3,29 @@
 That state is the training mode, the device, the buffers, `requires_grad`, and the memory format of the weights.
 """
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from nncov.data.tensors import full_precision
-
-
-def module_device(module: nn.Module) -> torch.device:
-    """Return the device of a module's first parameter or buffer, or the CPU if it has none."""
-    first = next(itertools.chain(module.parameters(), module.buffers()), None)
-    return torch.device("cpu") if first is None else first.device
+from nncov.errors import describe_error, option
+from nncov.models.placement import DeviceError, is_split, module_device, module_devices
 
 
 @contextmanager
-def eval_mode(module: nn.Module, device: torch.device, seed: int, learning: bool = False) -> Iterator[None]:
+def eval_mode(module: nn.Module, device: torch.device | None, seed: int, learning: bool = False) -> Iterator[None]:
     """Put a module into evaluation mode on `device`, without gradients and under a private random state.
 
+    The module stays where it is if `device` is None, or if it is split over several devices.
     With `learning`, buffers keep the values that they take on inside the block.
     """
     with ExitStack() as stack:
         original_device = module_device(module)
-        if original_device != device:
+        if device is not None and device != original_device and not is_split(module):
             stack.callback(module.to, original_device)
-            module.to(device)
+            _move(module, device)
         stack.enter_context(_preserve_modes(module))
         if not learning:
             stack.enter_context(_preserve_buffers(module))
@@ -38,7 +34,7 @@ def eval_mode(module: nn.Module, device: torch.device, seed: int, learning: bool
                 # Replicas would run in other threads, where hooks ignore them.
                 stack.callback(setattr, part, "device_ids", part.device_ids)
                 part.device_ids = []
-        stack.enter_context(_private_random_state(device, seed))
+        stack.enter_context(private_random_state([device or original_device, *module_devices(module)], seed))
         # Inference mode would make a tensor that the model caches unusable in training.
         stack.enter_context(torch.no_grad())
         stack.enter_context(full_precision())
@@ -57,6 +53,26 @@ def frozen_parameters(module: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Switch cuDNN off inside the block. `cudnn.flags` would also reset TF32, and raises beside its newer switches."""
+    was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def _move(module: nn.Module, device: torch.device) -> None:
+    try:
+        module.to(device)
+    except (RuntimeError, TypeError) as error:  # The weights do not fit, or MPS was given float64.
+        raise DeviceError(
+            f"The model cannot move to {device}: {describe_error(error)}. Choose another {option('device')}."
+        ) from error
 
 
 @contextmanager
@@ -79,7 +95,8 @@ def _preserve_buffers(module: nn.Module) -> Iterator[None]:
         # Buffers outside the state dict are caches, which go with other attributes of the module.
         caches = getattr(part, "_non_persistent_buffers_set", ())
         for name, buffer in part.named_buffers(recurse=False):
-            if name not in caches and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+            has_values = not (buffer.is_meta or nn.parameter.is_lazy(buffer))
+            if name not in caches and buffer.layout == torch.strided and has_values:
                 saved.append((part, name, buffer, buffer.clone()))
     try:
         yield
@@ -92,19 +109,28 @@ def _preserve_buffers(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _private_random_state(device: torch.device, seed: int) -> Iterator[None]:
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        torch.default_generator.manual_seed(seed)
-        if accelerators:
-            torch.get_device_module(device).manual_seed(seed)
+def private_random_state(devices: Iterable[torch.device], seed: int) -> Iterator[None]:
+    """Seed the CPU and each of these devices inside the block, and give them their random states back afterwards."""
+    accelerators = [device for device in dict.fromkeys(devices) if device.type != "cpu"]
+    with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
+        seed_generators(accelerators, seed)
         yield
+
+
+def seed_generators(devices: Iterable[torch.device], seed: int) -> None:
+    """Seed the CPU and each of these devices, and no other."""
+    torch.default_generator.manual_seed(seed)
+    for device in devices:
+        if device.type == "cuda":  # torch.cuda.manual_seed only seeds the current GPU.
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
 
 
 def suits_channels_last(module: nn.Module) -> bool:
     """Return whether the model has convolutions, and none that is unsafe on channels-last memory."""
     convolutions = [part for part in module.modules() if isinstance(part, nn.Conv2d)]
-    return bool(convolutions) and not any(map(_crashes_onednn, convolutions))
+    return bool(convolutions) and not is_split(module) and not any(map(_crashes_onednn, convolutions))
 
 
 def _crashes_onednn(convolution: nn.Conv2d) -> bool:

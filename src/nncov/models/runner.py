@@ -23,8 +23,10 @@ from nncov.models.input_layout import (
     list_call_styles,
 )
 from nncov.models.model import Model
-from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters, module_device, suits_channels_last
+from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters, suits_channels_last, without_cudnn
+from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import outputs_agree
+from nncov.models.placement import DeviceError, OutOfMemory, choose_device, is_out_of_memory, raise_if_device_error
 from nncov.models.preprocessor import Preprocessor
 from nncov.models.wrappers import fingerprint, unwrap
 from nncov.results import Assumption
@@ -32,26 +34,8 @@ from nncov.results import Assumption
 T = TypeVar("T")
 
 _RANGE_TOLERANCE = 1e-4
-# Only CUDA's allocator has an error type of its own.
-_OUT_OF_MEMORY_PHRASES = (
-    "out of memory",
-    "can't allocate memory",
-    "not enough memory",
-    "alloc_failed",
-    "failed to allocate memory",
-)
-
-
-class OutOfMemory(NncovError):
-    """The device ran out of memory during a forward pass."""
-
-    @staticmethod
-    def for_batch_size(size: int) -> "OutOfMemory":
-        """Return the error for a batch of this size, with the remedy that is left."""
-        remedy = f"Lower {option('batch_size')}."
-        if size == 1:
-            remedy = f"Choose a device with more memory through {option('device')}, or use smaller inputs."
-        return OutOfMemory(f"Out of memory at {format_count(size, 'input')}. {remedy}")
+# Normalised pixels stay below this, and those of most 8-bit images do not.
+_LARGEST_SCALED_PIXEL = 3
 
 
 class AmbiguousChannels(NncovError):
@@ -85,10 +69,13 @@ class ModelRunner:
         self.model = model
         self.module = unwrap(model.module)
         """The module that runs, without any DataParallel or torch.compile around it."""
-        self.preprocessor = Preprocessor(model, _choose_device(model, options.device))
+        self.preprocessor = Preprocessor(model, choose_device(model, options.device))
         self.warnings: list[ResultWarning] = []
-        self.assumptions: list[Assumption] = []
         """Warnings on the inputs seen so far."""
+        self.assumptions: list[Assumption] = []
+        """What had to be guessed about the inputs seen so far."""
+        self.may_move = True
+        """Whether the module is moved to `device` while it runs. A recorder leaves that to the user's code."""
         self.max_batch_size: int | None = None
         """The size that batches were cut to when memory ran out, or None if it never did."""
         self._options = options
@@ -114,7 +101,8 @@ class ModelRunner:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Put the model into evaluation mode on the device, and hand it back as it was."""
-        with eval_mode(self.model.module, self.device, self._options.seed), self._weight_format.switchable():
+        device = self.device if self.may_move else None
+        with eval_mode(self.model.module, device, self._options.seed), self._weight_format.switchable():
             yield
 
     @contextmanager
@@ -129,7 +117,7 @@ class ModelRunner:
             stack.enter_context(frozen_parameters(self.model.module))
             if any(isinstance(part, nn.RNNBase) for part in self.module.modules()):
                 # cuDNN has no backward pass for recurrent layers in evaluation mode.
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+                stack.enter_context(without_cudnn())
             yield
 
     def encode(self, batch: Batch) -> Batch:
@@ -153,7 +141,10 @@ class ModelRunner:
 
     def call(self, inputs: Any, batch: Batch) -> Any:
         """Call the model on what `prepare` returned for this batch. Its errors become an `NncovError`."""
-        return self._call(self._format_of(batch), inputs, batch)
+        output = self._call(self._format_of(batch), inputs, batch)
+        if isinstance(self.module, OnnxModule):
+            self.warnings += [warning for warning in self.module.warnings if warning not in self.warnings]
+        return output
 
     def differentiable(self, batch: Batch) -> Callable[[Tensor], Any]:
         """Return the model, with its normalisation, as a function of floats that are laid out as this batch is."""
@@ -174,12 +165,12 @@ class ModelRunner:
         results = []
         start = 0
         while start < len(batch):
-            size = min(self.max_batch_size or len(batch), len(batch) - start)
+            size = min(self.max_batch_size or self.model.max_batch or len(batch), len(batch) - start)
             try:
                 results.append(work(batch if size == len(batch) else batch.take(slice(start, start + size))))
                 start += size
             except Exception as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if size == 1:
                     raise OutOfMemory.for_batch_size(1) from error
@@ -257,7 +248,35 @@ class ModelRunner:
 
     def _to_tensors(self, batch: Batch, input_format: InputFormat) -> Any:
         self._weight_format.use_channels_last(input_format.channels_last)
-        return self.preprocessor.to_tensors(batch, input_format.axis_change, input_format.channels_last)
+        batch = self._rows_to_images(batch)
+        tensors = self.preprocessor.to_tensors(batch, input_format.axis_change, input_format.channels_last)
+        if self._keeps_8_bit_range(batch.inputs) and tensors.is_floating_point():
+            return tensors.mul_(255).round_()
+        return tensors
+
+    def _keeps_8_bit_range(self, x: Any) -> bool:
+        """Return whether these are 8-bit pixels that the graph scales itself. A mean or std overrides the guess."""
+        is_8_bit = isinstance(x, Tensor) and x.dtype == torch.uint8
+        return self.model.scales_pixels and is_8_bit and self.model.mean is None and self.model.std is None
+
+    def _rows_to_images(self, batch: Batch) -> Batch:
+        """Reshape flat rows of pixels to the images that an exported graph takes."""
+        x = batch.inputs
+        channels = self.preprocessor.channels
+        size = self.model.image_size
+        if self.model.input_shape is None or not isinstance(x, Tensor) or not channels or not size:
+            return batch
+        if x.shape[1:] != (channels * size[0] * size[1],):
+            return batch
+        if self._options.channels == "last":
+            return replace(batch, inputs=x.reshape(-1, *size, channels).movedim(-1, 1))
+        if self._options.channels is None and channels > 1 and size != (1, 1):
+            raise AmbiguousChannels(
+                f"The model takes images of {channels} channels, and rows of {x.shape[1]:,} values could hold one "
+                f"channel after another, or one pixel after another. Say which: {option('channels', 'first')} or "
+                f"{option('channels', 'last')}."
+            )
+        return replace(batch, inputs=x.reshape(-1, channels, *size))
 
     def _call(self, input_format: InputFormat, inputs: Any, batch: Batch) -> Any:
         try:
@@ -265,8 +284,7 @@ class ModelRunner:
         except NncovError:
             raise
         except Exception as error:
-            if _is_out_of_memory(error):
-                raise OutOfMemory.for_batch_size(len(batch)) from error
+            raise_if_device_error(error, self.device, len(batch))
             message = f"The model fails on inputs of shape {_describe_shapes(batch)}: {describe_error(error)}."
             if self.preprocessor.channels:
                 message += f" Its first convolution takes {format_count(self.preprocessor.channels, 'channel')}."
@@ -279,7 +297,10 @@ class ModelRunner:
         key = _format_key(batch)
         if key not in self._formats:
             self._formats[key] = self._find_format(batch)
-            self._check_range(batch.inputs)
+            if self.model.scales_pixels:
+                self._check_graph_scaling(batch, self._formats[key])
+            if not self.model.scales_pixels or self._options.bounds is not None:
+                self._check_range(batch.inputs)
         return self._formats[key]
 
     def _find_format(self, batch: Batch) -> InputFormat:
@@ -303,7 +324,7 @@ class ModelRunner:
             for axis_change in group:
                 try:
                     successes.append(self._try_call_styles(sample, axis_change))
-                except OutOfMemory:
+                except DeviceError:
                     raise
                 except NncovError as error:
                     errors.append(error)
@@ -323,6 +344,9 @@ class ModelRunner:
         if not isinstance(x, Tensor) or sample.time_first:
             return [["unchanged"]]
         groups = list_axis_changes(x, self.preprocessor.channels, sample.channels or self._options.channels)
+        if sum(size != 1 for size in self.model.input_shape or ()) > 1:
+            # The graph would fold flattened inputs into its own shape, whatever their axes meant.
+            groups = [group for group in groups if group != ["flatten"]]
         if sample.made_for_model and x.dtype != torch.uint8 and self._options.channels is None:
             # The user's code made these floats, so they are tried first as they are, and are never ambiguous.
             others: list[list[AxisChange]] = [[change] for group in groups for change in group if change != "unchanged"]
@@ -336,7 +360,7 @@ class ModelRunner:
             input_format = InputFormat(axis_change, call)
             try:
                 return input_format, self._call(input_format, self._to_tensors(sample, input_format), sample)
-            except OutOfMemory:
+            except DeviceError:
                 raise
             except NncovError as error:
                 errors.append(error)
@@ -353,13 +377,30 @@ class ModelRunner:
             return input_format
         return faster if agrees else input_format
 
+    def _check_graph_scaling(self, batch: Batch, input_format: InputFormat) -> None:
+        """State what a graph that scales its own pixels is given, and warn if that has been scaled already."""
+        if self._keeps_8_bit_range(batch.inputs):
+            message = (
+                "The graph scales its own pixels, so 8-bit values reach it from 0 to 255; "
+                f"{option('std', 1)} gives it 0 to 1."
+            )
+            self.assumptions.append(Assumption("scaling", message, "std"))
+        elif isinstance(batch.inputs, Tensor) and batch.inputs.ndim > 2 and self.model.std != (1,):
+            largest = float(self._to_tensors(batch, input_format).abs().max())
+            if 0 < largest <= _LARGEST_SCALED_PIXEL:
+                message = (
+                    f"The graph scales its own pixels, and is given values up to {largest:.3g}, so they may be scaled "
+                    f"twice. {option('std', round(1 / 255, 8))} gives it 0 to 255, and {option('std', 1)} 0 to 1."
+                )
+                self.warnings.append(ResultWarning("pixels-scaled-twice", message))
+
     def _check_range(self, x: Any) -> None:
         """Warn if inputs lie outside a range that the user declared, or that images are expected to have."""
         if not isinstance(x, Tensor) or x.dtype == torch.uint8:
             return
         if self.preprocessor.has_embedding and not x.is_floating_point():
             return
-        finite = x[x.isfinite()].double()
+        finite = x[x.isfinite()].cpu().double()
         if not finite.numel():
             return
         low, high = self._options.bounds or (0, 1)
@@ -375,35 +416,6 @@ class ModelRunner:
                 f"{option('bounds')}."
             )
             self.warnings.append(ResultWarning("input-range", message))
-
-
-def _choose_device(model: Model, requested: str | torch.device | None) -> torch.device:
-    """Return the requested device. Without a request, only a module that nncov built moves to the best one."""
-    availability = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    available = [name for name, is_available in availability.items() if is_available]
-    if requested is None or requested == "auto":
-        quantised = any(type(part).__module__.startswith("torch.ao.") for part in model.module.modules())
-        if quantised or (requested is None and not model.movable):
-            return module_device(model.module)
-        requested = available[0]
-    try:
-        device = torch.device(requested)
-    except RuntimeError:
-        raise UsageError(f"Unknown device '{requested}'. Use cpu, cuda, cuda:N or mps.") from None
-    try:
-        return torch.zeros(1, device=device).device  # This also turns "cuda" into "cuda:0".
-    except Exception as error:
-        raise NncovError(
-            f"Device {device} is not available ({describe_error(error)}). This machine has: {', '.join(available)}."
-        ) from error
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, NncovError):
-        return isinstance(error, OutOfMemory)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY_PHRASES)
 
 
 def _format_key(batch: Batch) -> str:

@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor, nn
 
 from nncov.data.tensors import leaves
+from nncov.errors import NncovError
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -42,14 +43,35 @@ def named_parameters(root: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 def fingerprint(root: nn.Module) -> str:
     """Return a hash that changes with any weight. Names are left out, so that inserting a dropout changes nothing."""
     digest = xxhash.xxh3_128()
-    for key, value in unwrap(root).state_dict().items():
+    module = unwrap(root)
+    for key, value in module.state_dict().items():
         if not key.endswith("num_batches_tracked"):
             for tensor in _weight_tensors(value):
-                dense = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+                stored = _read_offloaded(module, key) if tensor.is_meta else tensor
+                dense = stored.dequantize() if stored.is_quantized else stored.to_dense()
                 dense = dense.detach().cpu()
                 digest.update(f"{dense.dtype}{tuple(dense.shape)}".encode())
                 digest.update(dense.contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def accelerate_hooks(module: nn.Module) -> list[Any]:
+    """Return the hooks through which the accelerate library places or offloads this one module."""
+    hook = vars(module).get("_hf_hook")
+    if hook is None:
+        return []
+    return list(getattr(hook, "hooks", [hook]))
+
+
+def _read_offloaded(root: nn.Module, key: str) -> Tensor:
+    """Return the values of a weight that accelerate keeps outside the module between calls."""
+    names = key.split(".")
+    for depth in reversed(range(len(names))):
+        for hook in accelerate_hooks(root.get_submodule(".".join(names[:depth]))):
+            if getattr(hook, "offload", False):
+                values: Tensor = hook.weights_map[".".join(names[depth:])]
+                return values
+    raise NncovError(f"The weight {key} is on the meta device, so it has no values. Load the model's weights first.")
 
 
 def _weight_tensors(value: Any) -> Iterator[Tensor]:

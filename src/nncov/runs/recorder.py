@@ -20,7 +20,7 @@ from nncov.data.batch import Arguments, Batch, count_inputs, index_range, time_f
 from nncov.data.labels import labels_from_array
 from nncov.data.tensors import copy_tree, full_precision, map_leaves
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count
-from nncov.models.module_state import module_device
+from nncov.models.placement import module_device
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import adopt_profile, build_profile, choose_criteria
@@ -39,6 +39,7 @@ def create_recorder(options: RecordOptions, warnings: Sequence[str] = ()) -> "Re
     extractor = ActivationExtractor(options.model, options, thumbnails=True)
     runner = extractor.runner
     runner.preprocessor.device = module_device(runner.model.module)
+    runner.may_move = False
     profile = options.profile
     if profile is not None:
         if not isinstance(profile, Profile):
@@ -163,7 +164,7 @@ class Recorder:
         """Capture the activations of a call, and return exactly what the call would have returned."""
         extractor = self._extractor
         # Autocast's rounding would carry values past the bounds of a reference that was fitted without it.
-        autocast = torch.is_autocast_enabled(self._extractor.runner.device.type)
+        autocast = torch.is_autocast_enabled(module_device(self._module).type)
         watch = not (self._uses_nested_tensors or autocast or any(module.training for module in self._module.modules()))
         try:
             batch = self._make_batch(args, kwargs, autocast)
@@ -201,7 +202,7 @@ class Recorder:
         """Let the extractor call the model inside the block, on copies of its state and without being recorded."""
         self._rerunning = True
         try:
-            with torch.autocast(self._extractor.runner.device.type, enabled=False), self._extractor.running():
+            with torch.autocast(module_device(self._module).type, enabled=False), self._extractor.running():
                 yield
         finally:
             self._rerunning = False

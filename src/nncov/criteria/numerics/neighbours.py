@@ -171,6 +171,13 @@ def _find_smallest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return smallest, columns.gather(1, positions)
 
 
+def _take(values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Return `values[rows[:, None], columns]`. `Tensor.take` is faster on a CPU, and MPS lacks it."""
+    if values.is_cpu:
+        return values.take(columns + rows[:, None] * values.shape[1])
+    return values[rows[:, None], columns]
+
+
 def _find_at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     """Return the rows and columns of the values that are at most their row's limit.
 
@@ -179,7 +186,7 @@ def _find_at_most(values: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
     minima, num_groups = _group_minima(values)
     rows, groups = nonzero_pairs(minima <= limits[:, None])
     members = groups[:, None] + torch.arange(GROUP_SIZE, device=values.device) * num_groups
-    pair, member = nonzero_pairs(values.take(members + rows[:, None] * values.shape[1]) <= limits[rows, None])
+    pair, member = nonzero_pairs(_take(values, rows, members) <= limits[rows, None])
 
     first_ungrouped = num_groups * GROUP_SIZE
     extra_rows, extra_columns = (values[:, first_ungrouped:] <= limits[:, None]).nonzero(as_tuple=True)

@@ -8,7 +8,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nncov.io.user_code import import_extra
+from nncov.models.pixel_scaling import InputScaling
 
 # For each weighted operator, this is the position of its weights among its inputs.
 _WEIGHT_POSITION = {
@@ -25,6 +28,10 @@ _RECTIFIERS = ("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Har
 _ACTIVATIONS = (*_RECTIFIERS, "Sigmoid", "HardSigmoid", "Tanh", "Softsign")
 _CONTROL_FLOW = ("Loop", "Scan", "If")
 _UNMEASURABLE = ("Einsum", "Attention", "QAttention", *_CONTROL_FLOW)
+# These multiply two matrices, and the weights may be either of them.
+_PRODUCTS = ("MatMul", "Gemm")
+_RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Cast")
+_KEEPS_PIXELS = (*_RESHAPES, "Transpose", "Resize", "Pad", "Slice", "Gather", "Split", "Concat", "Expand")
 RECURRENT_SUFFIXES = ("LSTM", "GRU", "RNN")
 
 
@@ -40,6 +47,8 @@ class GraphLayer:
     input_name: str | None
     """Only the last weighted layer exposes its input, which is the default trace."""
     feature_axis: int
+    transposed_names: tuple[str, ...] = ()
+    """The outputs that have their last two axes swapped, as those of `W @ x` do."""
 
 
 class OnnxGraph:
@@ -49,7 +58,8 @@ class OnnxGraph:
         self._onnx = import_extra("onnx", "onnx")
         self._graph = model.graph
         self._nodes = list(model.graph.node)
-        self._constants = {tensor.name for tensor in model.graph.initializer}
+        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._constants = set(self._initializers)
         self._producers: dict[str, Any] = {}
         self._consumers: dict[str, list[Any]] = defaultdict(list)
         for node in self._nodes:
@@ -65,10 +75,59 @@ class OnnxGraph:
 
     def ends_in_sigmoid(self) -> bool:
         """Return whether the first output comes from a sigmoid, apart from changes of shape or type."""
-        node = self._producers.get(self._graph.output[0].name)
-        while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Flatten", "Cast"):
-            node = self._producers.get(node.input[0])
+        node = self.origin(self._graph.output[0].name)
         return node is not None and node.op_type == "Sigmoid"
+
+    def origin(self, value: str) -> Any:
+        """Return the node that computes a value, apart from changes of shape or type, or None if no node does."""
+        node = self._producers.get(value)
+        while node is not None and node.op_type in _RESHAPES:
+            node = self._producers.get(node.input[0])
+        return node
+
+    def constant(self, value: str) -> np.ndarray | None:
+        """Return a value that the file itself holds, apart from changes of shape or type, or else None."""
+        while value in self._producers and self._producers[value].op_type in _RESHAPES:
+            value = self._producers[value].input[0]
+        stored = self._initializers.get(value)
+        node = self._producers.get(value)
+        if node is not None and node.op_type == "Constant":
+            stored = self._onnx.helper.get_attribute_value(node.attribute[0])
+        if not isinstance(stored, self._onnx.TensorProto):
+            return None if stored is None else np.asarray(stored)
+        return None if stored.external_data else np.asarray(self._onnx.numpy_helper.to_array(stored))
+
+    def scales_pixels(self, input_name: str) -> bool:
+        """Return whether the graph begins with arithmetic on this input that only suits pixels from 0 to 255."""
+        scaling = InputScaling()
+        value = input_name
+        while True:
+            node = next((node for node in self._consumers[value] if node.op_type != "Shape"), None)
+            if node is None:
+                break
+            steps = self._scaling_steps(node, value)
+            for operation, constant in steps:
+                scaling.apply(operation, float(np.mean(np.asarray(constant, np.float64))))
+            if node.op_type == "QuantizeLinear" or not (steps or node.op_type in _KEEPS_PIXELS):
+                break
+            value = node.output[0]
+        return scaling.suits_8_bit_pixels()
+
+    def _scaling_steps(self, node: Any, value: str) -> list[tuple[str, Any]]:
+        """Return the arithmetic with constants that a node does on `value`, or nothing if it does something else."""
+        steps: list[tuple[str, Any]] = []
+        if node.op_type in ("Add", "Mul") or (node.op_type in ("Sub", "Div") and node.input[0] == value):
+            other = node.input[1] if node.input[0] == value else node.input[0]
+            steps = [(node.op_type.lower(), self.constant(other))]
+        elif node.op_type == "Scaler":
+            steps = [("sub", self.attribute(node, "offset")), ("mul", self.attribute(node, "scale"))]
+        elif node.op_type == "BatchNormalization":
+            variance = self.constant(node.input[4])
+            steps = [("sub", self.constant(node.input[3])), ("div", None if variance is None else np.sqrt(variance))]
+        elif node.op_type == "QuantizeLinear":  # Its 255 steps span the range that calibration saw.
+            step = self.constant(node.input[1])
+            steps = [("div", None if step is None else 255 * step)]
+        return [(operation, constant) for operation, constant in steps if constant is not None]
 
     def expose_layers(self, reduce: str, activations: bool) -> list[GraphLayer]:
         """Change the model so that it also returns its weighted layers and, if asked, its non-linearities.
@@ -87,26 +146,45 @@ class OnnxGraph:
             if name_counts[name] > 1:
                 name = f"{name}#{name_counts[name]}"
             output = self._float_output(node) if is_weighted else node.output[0]
-            if node.op_type.endswith(RECURRENT_SUFFIXES) and not self._attribute(node, "layout"):
+            if node.op_type.endswith(RECURRENT_SUFFIXES) and not self.attribute(node, "layout"):
                 # This gives (batch, steps, directions, units).
                 output = self._add_node("Transpose", output, perm=[2, 0, 1, 3])
             is_convolution = "Conv" in node.op_type
             pooling = None
             if is_convolution and not activations and self._weight_ndim(node) >= 4:
                 pooling = {"mean": "GlobalAveragePool", "max": "GlobalMaxPool"}.get(reduce)
+            if self._has_weights_on_left(node):
+                layers.append(self._expose_left_product(node, name, output, with_input=node is last_weighted))
+                continue
             output_name = self._expose(output, pooling)
             input_name = self._expose(self._float_input(node), pooling) if node is last_weighted else None
             feature_axis = 1 if is_convolution else -1
             layers.append(GraphLayer(name, node.op_type, is_weighted, output_name, input_name, feature_axis))
         return layers
 
+    def _expose_left_product(self, node: Any, name: str, output: str, with_input: bool) -> GraphLayer:
+        """Expose a layer that computes `W @ x`. Its values get names of their own, because they are transposed."""
+        output_name = self._expose(self._add_node("Identity", output), None)
+        transposed_names = [output_name]
+        input_name = None
+        if with_input:
+            input_name = self._expose(self._add_node("Identity", node.input[1]), None)
+            if not self.attribute(node, "transB"):
+                transposed_names.append(input_name)
+        return GraphLayer(name, node.op_type, True, output_name, input_name, -1, tuple(transposed_names))
+
+    def _has_weights_on_left(self, node: Any) -> bool:
+        return node.op_type in _PRODUCTS and node.input[0] in self._constants and node.input[1] not in self._constants
+
     def _is_weighted(self, node: Any) -> bool:
-        if node.op_type in _SKLEARN_SCORE_POSITION:
+        if node.op_type in _SKLEARN_SCORE_POSITION or self._has_weights_on_left(node):
             return True
         position = _WEIGHT_POSITION.get(node.op_type)
         return position is not None and node.input[position] in self._constants and node.input[0] not in self._constants
 
     def _hides_weights(self, node: Any) -> bool:
+        if node.op_type in _WEIGHT_POSITION and node.op_type not in _PRODUCTS:  # A quantised `W @ x` is such a node.
+            return node.input[0] in self._constants and node.output[0] not in self._constants
         if node.op_type not in _UNMEASURABLE:
             return False
         if node.op_type not in _CONTROL_FLOW and any(value in self._constants for value in node.input):
@@ -117,7 +195,8 @@ class OnnxGraph:
     def _layer_name(self, node: Any) -> str:
         """Name a layer after its weights if they have a module's path, so that the name is the same as in PyTorch."""
         if node.op_type in _WEIGHT_POSITION:
-            match = re.match(r"(.+)\.weight($|_)", node.input[_WEIGHT_POSITION[node.op_type]])
+            position = 0 if self._has_weights_on_left(node) else _WEIGHT_POSITION[node.op_type]
+            match = re.match(r"(.+)\.weight($|_)", node.input[position])
             if match:
                 return match[1]
         path: str = node.name.strip("/").removesuffix(f"/{node.op_type}").replace("/", ".")
@@ -171,7 +250,7 @@ class OnnxGraph:
         return None
 
     def _weight_ndim(self, convolution: Any) -> int:
-        kernel_shape = self._attribute(convolution, "kernel_shape")
+        kernel_shape = self.attribute(convolution, "kernel_shape")
         if kernel_shape:
             return 2 + len(kernel_shape)
         weights = convolution.input[_WEIGHT_POSITION[convolution.op_type]]
@@ -179,7 +258,8 @@ class OnnxGraph:
             weights = self._producers[weights].input[0]
         return next((len(tensor.dims) for tensor in self._graph.initializer if tensor.name == weights), 0)
 
-    def _attribute(self, node: Any, name: str) -> Any:
+    def attribute(self, node: Any, name: str) -> Any:
+        """Return the value of a node's attribute, or None if it has none of that name."""
         for attribute in node.attribute:
             if attribute.name == name:
                 return self._onnx.helper.get_attribute_value(attribute)

@@ -1,5 +1,6 @@
 """Reads an ONNX file into a `Model`. The file holds data, and no code."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from nncov.io.user_code import import_extra
 from nncov.models.encoders import Encoder
 from nncov.models.model import Model
 from nncov.models.onnx.graph import OnnxGraph
-from nncov.models.onnx.module import GraphInput, OnnxModule
+from nncov.models.onnx.inputs import GraphInput, describe_input
+from nncov.models.onnx.labels import expose_scores, find_label_output
+from nncov.models.onnx.module import OnnxModule
 
 OLDEST_OPSET = 7
 """onnxruntime runs nothing older, so older files are converted to this."""
@@ -54,15 +57,27 @@ class NamedColumnEncoder(Encoder):
 def load_onnx_model(path: Path) -> Model:
     """Load an ONNX file, with the image size, class names and encoder that its graph implies."""
     proto, inputs = _read_graph(path)
-    file_hashes = [file_hash(file) for file in (path, *_find_external_files(proto, path))]
+    external_files = _find_external_files(proto, path)
+    file_hashes = [file_hash(file) for file in (path, *external_files)]
     digest = xxhash.xxh3_128_digest("".join(file_hashes).encode())
-    class_names = _read_class_names(proto)
-    _remove_zip_maps(proto)
-    model = Model(OnnxModule(proto, path, inputs, digest), str(path), image_size=inputs[0].image_size)
-    if class_names:
-        rows = {index: [name] for index, name in enumerate(class_names)}
+    weights_folder = _resolve_links(proto, path, external_files)
+    label_output = find_label_output(proto)
+    expose_scores(proto)
+    graph = OnnxGraph(proto)
+    first = inputs[0]
+    # `GraphInput` itself restores the range for an input of type uint8. Wider integers cannot hold fractions either.
+    takes_integers = first.dtype.kind in "iu"
+    model = Model(
+        OnnxModule(proto, path, inputs, digest, weights_folder, label_output),
+        str(path),
+        image_size=first.image_size,
+        input_shape=first.shape[1:],
+        scales_pixels=first.dtype != np.uint8 and (takes_integers or graph.scales_pixels(first.name)),
+    )
+    if label_output is not None and label_output.renames_classes:
+        rows = {index: [name] for index, name in enumerate(label_output.class_names)}
         model = replace(model, classes=Classes.from_rows(rows, str(path)))
-    unmeasurable = OnnxGraph(proto).unmeasurable_nodes()
+    unmeasurable = graph.unmeasurable_nodes()
     if unmeasurable:
         message = f"Not measured: {format_list(unmeasurable)} (weights inside a loop, a branch or a fused operator)."
         model = replace(model, warnings=(ResultWarning("onnx-nodes-not-measured", message),))
@@ -85,8 +100,9 @@ def _read_graph(path: Path) -> tuple[Any, list[GraphInput]]:
             proto = import_extra("onnx.inliner", "onnx").inline_local_functions(proto)
         if any(opset.version < OLDEST_OPSET for opset in proto.opset_import if opset.domain in ("", "ai.onnx")):
             proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        _cast_bfloat16(onnx, proto.graph)
         weight_names = {tensor.name for tensor in proto.graph.initializer}
-        inputs = [_describe_input(onnx, entry) for entry in proto.graph.input if entry.name not in weight_names]
+        inputs = [describe_input(onnx, entry) for entry in proto.graph.input if entry.name not in weight_names]
         if not inputs:
             raise ValueError("it has no input")
     except Exception as error:
@@ -96,19 +112,49 @@ def _read_graph(path: Path) -> tuple[Any, list[GraphInput]]:
     return proto, inputs
 
 
-def _describe_input(onnx: Any, entry: Any) -> GraphInput:
-    tensor = entry.type.tensor_type
-    shape = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
-    return GraphInput(entry.name, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+def _cast_bfloat16(onnx: Any, graph: Any) -> None:
+    """Make the graph take and return float32 in place of bfloat16, which onnxruntime cannot exchange with NumPy."""
+    types = onnx.TensorProto
+    weight_names = {tensor.name for tensor in graph.initializer}
+    for entry in graph.input:
+        if entry.type.tensor_type.elem_type == types.BFLOAT16 and entry.name not in weight_names:
+            rounded = f"nncov/bfloat16/{entry.name}"
+            for node in _all_nodes(graph):
+                node.input[:] = [rounded if value == entry.name else value for value in node.input]
+            graph.node.insert(0, onnx.helper.make_node("Cast", [entry.name], [rounded], to=types.BFLOAT16))
+            entry.type.tensor_type.elem_type = types.FLOAT
+    for entry in graph.output:
+        if entry.type.tensor_type.elem_type == types.BFLOAT16:
+            rounded = f"nncov/bfloat16/{entry.name}"
+            for node in _all_nodes(graph):
+                node.input[:] = [rounded if value == entry.name else value for value in node.input]
+                node.output[:] = [rounded if value == entry.name else value for value in node.output]
+            graph.node.append(onnx.helper.make_node("Cast", [rounded], [entry.name], to=types.FLOAT))
+            entry.type.tensor_type.elem_type = types.FLOAT
+
+
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    """Yield the nodes of a graph, with those inside its loops and branches."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g)
+
+
+def _external_tensors(graph: Any) -> list[Any]:
+    """Return the tensors whose values lie in another file."""
+    tensors = list(graph.initializer)
+    for node in _all_nodes(graph):
+        for attribute in node.attribute:
+            tensors += [attribute.t, *attribute.g.initializer]
+    return [tensor for tensor in tensors if tensor.external_data]
 
 
 def _find_external_files(proto: Any, path: Path) -> list[Path]:
     """Return the files that hold the model's weights. They must be complete, and lie in the model's folder."""
     needed_bytes: dict[Path, int] = {}
-    for tensor in proto.graph.initializer:
+    for tensor in _external_tensors(proto.graph):
         external = {entry.key: entry.value for entry in tensor.external_data}
-        if not external:
-            continue
         location = Path(external.get("location", ""))
         file = path.parent / location
         if location.is_absolute() or ".." in location.parts:
@@ -122,24 +168,22 @@ def _find_external_files(proto: Any, path: Path) -> list[Path]:
     return sorted(needed_bytes)
 
 
-def _read_class_names(proto: Any) -> list[str]:
-    """Return the class names of an exported scikit-learn classifier, if its classes are strings."""
-    names = []
-    for node in proto.graph.node:
-        for attribute in node.attribute:
-            if attribute.name == "classlabels_strings":
-                names = [text.decode() for text in attribute.strings]
-    return names
+def _resolve_links(proto: Any, path: Path, files: list[Path]) -> Path:
+    """Point the model at the real files of its weights, and return their folder. onnxruntime follows no link out.
 
-
-def _remove_zip_maps(proto: Any) -> None:
-    """Make an exported scikit-learn classifier return its matrix of scores, not a list of dicts."""
-    for node in proto.graph.node:
-        if node.op_type != "ZipMap":
-            continue
-        for output in proto.graph.output:
-            if output.name == node.output[0]:
-                output.ClearField("type")
-        node.op_type = "Identity"
-        node.domain = ""
-        node.ClearField("attribute")
+    In the Hugging Face cache, the model and its weights are both links into one other folder.
+    """
+    targets = {file: file.resolve() for file in files}
+    for folder in (path.parent.resolve(), path.resolve().parent):
+        if all(target.is_relative_to(folder) for target in targets.values()):
+            break
+    else:
+        raise NncovError(
+            f"{path} keeps its weights in {format_list(files)}, behind a link that leaves the model's folder. "
+            "Copy the files together."
+        )
+    for tensor in _external_tensors(proto.graph):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = targets[path.parent / entry.value].relative_to(folder).as_posix()
+    return folder

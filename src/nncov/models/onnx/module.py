@@ -1,9 +1,8 @@
 """Presents an ONNX model as a torch module, which takes images with their channels first like any other."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,42 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nncov.errors import NncovError, describe_error, format_list
+from nncov.errors import NncovError, ResultWarning, describe_error, format_list
 from nncov.io.user_code import import_extra
 from nncov.models.onnx.graph import RECURRENT_SUFFIXES, GraphLayer, OnnxGraph
+from nncov.models.onnx.inputs import Feed, GraphInput
+from nncov.models.onnx.labels import LabelOutput
 
 # The first feature maps are about this many times as large as the image.
 FEATURE_MAP_GROWTH = 8
 _FATAL_ERRORS_ONLY = 4
-
-
-@dataclass(frozen=True)
-class GraphInput:
-    """Describes one input of a graph. A size of None is dynamic."""
-
-    name: str
-    dtype: np.dtype
-    shape: tuple[int | None, ...]
-
-    @property
-    def channels_last(self) -> bool:
-        """Whether it takes images as (batch, height, width, channels), as Keras models do."""
-        return len(self.shape) == 4 and self.shape[3] in (1, 3, 4) and self.shape[1] not in (1, 3, 4)
-
-    @property
-    def channels(self) -> int | None:
-        """The number of channels, if it takes images with a fixed number."""
-        if len(self.shape) != 4:
-            return None
-        return self.shape[3] if self.channels_last else self.shape[1]
-
-    @property
-    def image_size(self) -> tuple[int, int] | None:
-        """The height and width, if it takes images of a fixed size."""
-        if len(self.shape) != 4:
-            return None
-        height, width = self.shape[1:3] if self.channels_last else self.shape[2:]
-        return (height, width) if height and width else None
 
 
 class LayerRequest(NamedTuple):
@@ -63,7 +35,15 @@ LayerValues = tuple[GraphLayer, Tensor, Tensor | None]
 class OnnxModule(nn.Module):
     """Runs an ONNX model on the CPU through onnxruntime. It has no gradients."""
 
-    def __init__(self, proto: Any, path: Path, inputs: list[GraphInput], digest: bytes) -> None:
+    def __init__(
+        self,
+        proto: Any,
+        path: Path,
+        inputs: list[GraphInput],
+        digest: bytes,
+        weights_folder: Path,
+        label_output: LabelOutput | None,
+    ) -> None:
         super().__init__()
         # The hash of the files stands in for the weights in the model's fingerprint.
         self.register_buffer("digest", torch.frombuffer(bytearray(digest), dtype=torch.uint8))
@@ -71,7 +51,11 @@ class OnnxModule(nn.Module):
         self.input_channels = inputs[0].channels
         self.values_per_input = 1
         """An estimate of the largest tensor for one input. Layers leave the graph reduced, so they do not show it."""
+        self.warnings: list[ResultWarning] = []
+        """What the calls so far have shown to be wrong."""
         self._proto = proto
+        self._weights_folder = weights_folder
+        self._label_output = label_output
         self._path = path
         self._inputs = inputs
         self._output_names = [output.name for output in proto.graph.output]
@@ -109,13 +93,21 @@ class OnnxModule(nn.Module):
         session, layers = self._get_session(request)
         layer_outputs = [name for layer in layers for name in (layer.output_name, layer.input_name) if name]
         names = list(dict.fromkeys(self._output_names + layer_outputs))
-        arrays = dict(zip(names, map(np.asarray, self._run(session, names, feeds)), strict=True))
+        transposed = {name for layer in layers for name in layer.transposed_names}
+
+        def run_once(values: dict[str, np.ndarray]) -> list[np.ndarray]:
+            results = zip(names, map(np.asarray, session.run(names, values)), strict=True)
+            return [x.swapaxes(-1, -2) if name in transposed and x.ndim > 1 else x for name, x in results]
+
+        arrays = dict(zip(names, self._run(run_once, feeds), strict=True))
+        if self._label_output is not None and not self.warnings:
+            self.warnings += self._label_output.compare_with_scores([arrays[name] for name in self._output_names])
         self._layer_values += [_read_layer(layer, arrays) for layer in layers]
         numeric_names = [name for name in self._output_names if arrays[name].dtype.kind in "buif"]
         outputs = {name: torch.from_numpy(arrays[name]) for name in numeric_names}
         return outputs[numeric_names[0]] if len(outputs) == 1 else outputs
 
-    def _make_feeds(self, arguments: dict[str, Any]) -> dict[str, np.ndarray]:
+    def _make_feeds(self, arguments: dict[str, Any]) -> dict[str, Feed]:
         """Convert the arguments of a call to the arrays, types and layouts that the graph declares."""
         if "input_ids" in arguments:  # Exported transformers may require what their tokenizers leave out.
             ids = arguments["input_ids"]
@@ -124,30 +116,27 @@ class OnnxModule(nn.Module):
         missing = [graph_input.name for graph_input in self._inputs if graph_input.name not in arguments]
         if missing:
             raise ValueError(f"it also needs the inputs {format_list(missing)}")
-        feeds = {}
-        for graph_input in self._inputs:
-            x = arguments[graph_input.name]
-            if isinstance(x, Tensor):
-                self.values_per_input = x[0].numel() * (FEATURE_MAP_GROWTH if x.ndim == 4 else 1)
-                if graph_input.channels_last and x.ndim == 4:
-                    x = x.movedim(1, -1)
-                if graph_input.dtype == np.uint8 and x.is_floating_point():
-                    x = (x * 255).round().clamp(0, 255)
-                x = x.detach().cpu().numpy()
-            feeds[graph_input.name] = np.ascontiguousarray(x, graph_input.dtype)
-        return feeds
+        x = arguments[self._inputs[0].name]
+        if isinstance(x, Tensor):
+            self.values_per_input = x.shape[1:].numel() * (FEATURE_MAP_GROWTH if x.ndim == 4 else 1)
+        return {graph_input.name: graph_input.make_feed(arguments[graph_input.name]) for graph_input in self._inputs}
 
-    def _run(self, session: Any, names: list[str], feeds: dict[str, np.ndarray]) -> list[Any]:
-        """Return the named outputs. A graph with a fixed batch size gets the inputs that many at a time."""
-        first = self._inputs[0]
-        count = len(feeds[first.name])
-        fixed_size = first.shape[0] if first.shape else None
-        if fixed_size is None or fixed_size == count:
-            return list(session.run(names, feeds))
+    def _run(
+        self, run_once: Callable[[dict[str, np.ndarray]], list[np.ndarray]], feeds: dict[str, Feed]
+    ) -> list[np.ndarray]:
+        """Return the outputs for a batch. A graph with a fixed batch size gets the inputs that many at a time."""
+        count = next((len(feed.values) for feed in feeds.values() if feed.values.ndim), 1)
+        has_single_runs = any(feed.needs_single_runs for feed in feeds.values())
+        first_shape = self._inputs[0].shape
+        fixed_size = first_shape[0] if first_shape else None
+        if has_single_runs:
+            fixed_size = 1
+        elif fixed_size is None or fixed_size == count:
+            return run_once({name: feed.values for name, feed in feeds.items()})
         results = []
         for start in range(0, count, fixed_size):
             rows = np.arange(start, start + fixed_size) % count
-            results.append(session.run(names, {name: x[rows] for name, x in feeds.items()}))
+            results.append(run_once({name: _take_rows(feed, rows) for name, feed in feeds.items()}))
         return [_join_fixed_batches(parts, fixed_size, count) for parts in zip(*results, strict=True)]
 
     def _get_session(self, request: LayerRequest | None) -> tuple[Any, list[GraphLayer]]:
@@ -171,7 +160,7 @@ class OnnxModule(nn.Module):
         # Waiting threads would otherwise take the cores from the criteria.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(self._path.absolute().parent)
+            "session.model_external_initializers_file_folder_path", str(self._weights_folder)
         )
         try:
             return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -179,6 +168,12 @@ class OnnxModule(nn.Module):
             raise NncovError(
                 f"onnxruntime cannot run {self._path}: {describe_error(error)}. Export it again, or upgrade."
             ) from error
+
+
+def _take_rows(feed: Feed, rows: np.ndarray) -> np.ndarray:
+    if feed.needs_single_runs:
+        return feed.values[rows[0], ...]
+    return feed.values[rows % len(feed.values)] if feed.values.ndim else feed.values
 
 
 def _read_layer(layer: GraphLayer, arrays: dict[str, np.ndarray]) -> LayerValues:
@@ -197,7 +192,7 @@ def _read_layer(layer: GraphLayer, arrays: dict[str, np.ndarray]) -> LayerValues
 def _join_fixed_batches(parts: tuple[Any, ...], fixed_size: int, count: int) -> np.ndarray:
     """Join one output of several runs along its batch axis, and keep the first `count` inputs."""
     shape = np.shape(parts[0])
-    if fixed_size == 1 and shape[:1] != (1,):
+    if fixed_size == 1 and (len(shape) < 2 or shape[0] != 1):
         return np.stack(parts)
     if fixed_size not in shape:
         raise ValueError(f"its batch is fixed at {fixed_size}, and a layer of shape {shape} hides the inputs in it")
