@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
-from nncov.criteria.numerics.sampling import Reservoir, sampling_priorities
+from nncov.criteria.numerics.sampling import ContentPriorities, Reservoir, sampling_priorities
 from nncov.criteria.numerics.statistics import (
     NeuronStatistics,
     add_statistics,
@@ -31,6 +33,8 @@ MAX_SAMPLE_VALUES = 2**24
 class Reference:
     """A summary of the reference data, which `Criterion.fit` receives. Sampled rows are in a seeded random order.
 
+    That order comes from the content of the inputs, and not from their positions.
+
     Args:
         count: The number of reference inputs.
         layers: For each layer, every neuron's minimum `lo`, maximum `hi`, `mean` and standard deviation `sd`.
@@ -44,6 +48,8 @@ class Reference:
         trace_layer: The name of the layer that the traces come from.
         tolerance: The model's rounding error, relative to a neuron's largest magnitude.
         layer_tolerances: For some layers, a further rounding error, relative to the layer's largest magnitude.
+        leave_one_out: Whether the default bounds of `lsc` and `mdsc` come from leave-one-out scores. A profile of
+            format 1 holds out every fifth trace instead, and so keeps the bounds of its runs.
 
     Example:
         >>> train = nncov.Activations({"fc": torch.tensor([[0.0, 5.0], [2.0, 5.0]])})
@@ -63,6 +69,7 @@ class Reference:
     trace_layer: str
     tolerance: float
     layer_tolerances: Mapping[str, float] = field(default_factory=dict)
+    leave_one_out: bool = True
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
@@ -76,7 +83,7 @@ class Reference:
             Their summary, with the tolerance of float32.
         """
         builder = ReferenceBuilder()
-        builder.add(batch, torch.arange(len(batch), device="cpu"))
+        builder.add(batch, torch.arange(len(batch), device="cpu"), ContentPriorities(0).draw(_hash_activations(batch)))
         return builder.finish()
 
     @property
@@ -119,6 +126,7 @@ class Reference:
             "trace_layer": self.trace_layer,
             "tolerance": self.tolerance,
             "layer_tolerances": self.layer_tolerances,
+            "leave_one_out": self.leave_one_out,
         }
 
     @classmethod
@@ -145,6 +153,7 @@ class Reference:
             trace_layer=tree["trace_layer"],
             tolerance=tree["tolerance"],
             layer_tolerances=tree.get("layer_tolerances", {}),
+            leave_one_out=tree.get("leave_one_out", False),
         )
 
 
@@ -160,9 +169,16 @@ class ReferenceBuilder:
         self._traced = 0
         self._has_classes = False
 
-    def add(self, batch: Activations, indices: Tensor) -> None:
-        """Add the finite inputs of a batch. `indices` are the inputs' positions in the reference data."""
-        indices = indices[batch.finite.cpu()]
+    def add(self, batch: Activations, indices: Tensor, priorities: Tensor | None = None) -> None:
+        """Add the finite inputs of a batch. `indices` are the inputs' positions in the reference data.
+
+        The inputs with the lowest `priorities` are sampled. Without them, the positions decide.
+        """
+        if priorities is None:
+            priorities = sampling_priorities(indices, self._seed)
+        is_finite = batch.finite.cpu()
+        indices = indices[is_finite]
+        priorities = priorities[is_finite]
         batch = batch.only_finite()
         if not len(batch):
             return
@@ -170,7 +186,6 @@ class ReferenceBuilder:
         self._has_classes = batch.outputs is not None
         add_statistics(self._layers, batch)
 
-        priorities = sampling_priorities(indices, self._seed)
         neurons = max(1, sum(batch.widths.values()))
         sample_rows = max(2, min(MAX_SAMPLE_ROWS, MAX_SAMPLE_VALUES // neurons))
         for name, values in batch.layers.items():
@@ -221,6 +236,13 @@ class ReferenceBuilder:
             trace_layer=trace_layer,
             tolerance=tolerance,
         )
+
+
+def _hash_activations(batch: Activations) -> np.ndarray:
+    """Hash each input's activations to 64 bits, for a batch whose inputs are not at hand."""
+    parts = [part for part in (*batch.layers.values(), batch.trace, batch.outputs) if part is not None]
+    rows = torch.cat([part.detach().cpu().double().flatten(1) for part in parts], dim=1).numpy()
+    return np.array([xxhash.xxh3_64_intdigest(row.tobytes()) for row in rows], dtype=np.uint64)
 
 
 def warn_of_unfitted_layers(names: Collection[str]) -> tuple[ResultWarning, ...]:

@@ -1,6 +1,7 @@
 """Region coverage, which finds the neighbourhoods of the reference data that hold a test input."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from nncov.criteria.registry import register
 from nncov.criteria.result import Result
 from nncov.criteria.share import ShareCriterion
 from nncov.data.tensors import to_arrays, to_float64
-from nncov.errors import CannotFit
+from nncov.errors import CannotFit, NncovError, option
 
 
 @register
@@ -99,7 +100,27 @@ class RegionCoverage(ShareCriterion):
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
-        self._anchor_table = dict(state["anchors"])
+        if self._anchor_table:
+            self.counts = self._to_anchor_order(self.counts, state["anchors"]["indices"])
+        else:
+            self._anchor_table = dict(state["anchors"])
+
+    def _merge(self, other: Any) -> None:
+        if self._anchor_table and other._anchor_table:
+            other = copy(other)
+            other.counts = self._to_anchor_order(other.counts, other._anchor_table["indices"])
+        super()._merge(other)
+
+    def _to_anchor_order(self, counts: Mapping[str, Tensor], indices: Tensor) -> dict[str, Tensor]:
+        """Put counts of the anchors at `indices` into this criterion's order. Files of format 1 have another."""
+        sorted_indices, order = indices.cpu().sort()
+        anchor_indices = self._anchor_table["indices"].cpu()
+        if torch.equal(indices.cpu(), anchor_indices):
+            return dict(counts)
+        if not torch.equal(sorted_indices, anchor_indices.sort().values):
+            raise NncovError(f"The parts of {self.label} have other anchors. Use the same {option('profile')} for all.")
+        positions = order[torch.searchsorted(sorted_indices, anchor_indices)]
+        return {name: values[positions.to(values.device)] for name, values in counts.items()}
 
     def _compute_radii(self, anchors: Tensor) -> Tensor:
         """Return the distance from each anchor to its k-th nearest other anchor."""

@@ -26,11 +26,13 @@ from nncov.errors import CannotFit, NncovError, ResultWarning, UsageError, forma
 SurpriseFunction = Callable[[Tensor, Tensor], Tensor]
 """Maps traces and their classes to surprise values, which are NaN where they are undefined."""
 
-# The default bounds come from every fifth reference trace of each class.
+# In a profile of format 1, the default bounds come from every fifth reference trace of each class.
 HOLD_OUT_EVERY = 5
 MAX_HELD_OUT = 2000
 # With fewer held-out traces than this, the result has a note.
 FEW_HELD_OUT = 20
+# A suite of at least this many inputs shows whether the default bounds suit it.
+MIN_INPUTS_TO_JUDGE_BOUNDS = 20
 
 
 class SurpriseCoverage(ShareCriterion):
@@ -56,6 +58,7 @@ class SurpriseCoverage(ShareCriterion):
         if lower is not None and upper is not None and not lower < upper:
             raise UsageError(f"{self.name}: lower ({lower}) must be less than upper ({upper}).")
         self._bounds: list[float] = []
+        self._bounds_are_uncertain = False  # They were derived from few references for the trace's width.
         self._trace_layer = ""
         self._notes: list[str] = []
         self._missed = {"below": 0, "above": 0, "undefined": 0}
@@ -110,6 +113,13 @@ class SurpriseCoverage(ShareCriterion):
             inputs = format_count(self._missed["undefined"], "input")
             message = f"Undefined for {inputs}: no comparable reference trace of the same class."
             warnings.append(ResultWarning("surprise-undefined", message))
+        if self._bounds_are_unusable(result):
+            message = (
+                f"The default bounds do not suit these inputs: {below + above:,} of {self.inputs:,} fall outside them, "
+                f"and the others hit {format_count(result.covered or 0, 'bucket')}. There are few references for so "
+                f"wide a trace. Add some, choose a narrower layer with {option('trace')}, or give lower and upper."
+            )
+            warnings.append(ResultWarning("surprise-bounds-unusable", message))
         return replace(
             result,
             params={**self.params, "lower": lower, "upper": upper},
@@ -119,11 +129,18 @@ class SurpriseCoverage(ShareCriterion):
         )
 
     def state(self) -> dict[str, Any]:
-        return {**super().state(), "bounds": self._bounds, "notes": self._notes, "missed": self._missed}
+        return {
+            **super().state(),
+            "bounds": self._bounds,
+            "bounds_are_uncertain": self._bounds_are_uncertain,
+            "notes": self._notes,
+            "missed": self._missed,
+        }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
         self._bounds = list(state["bounds"])
+        self._bounds_are_uncertain = state.get("bounds_are_uncertain", False)
         self._notes = list(state["notes"])
         self._missed = dict(state["missed"])
 
@@ -143,6 +160,13 @@ class SurpriseCoverage(ShareCriterion):
             )
         super()._merge(other)
         self._missed = {key: count + other._missed[key] for key, count in self._missed.items()}
+
+    def _bounds_are_unusable(self, result: Result) -> bool:
+        """Tell whether uncertain bounds leave most inputs outside, or crowd them into a few buckets."""
+        if not self._bounds_are_uncertain or self.inputs < MIN_INPUTS_TO_JUDGE_BOUNDS:
+            return False
+        outside = self._missed["below"] + self._missed["above"]
+        return outside > self.inputs / 2 or (result.covered or 0) < min(self.inputs, self.buckets) / 10
 
     def _compute_surprise(self, batch: Activations) -> Tensor:
         """Return each input's surprise, which is computed once for each batch."""
@@ -171,19 +195,31 @@ class DensityCoverage(SurpriseCoverage):
     """The base class of `lsc` and `mdsc`, which share one fit of each class's density."""
 
     def _fit_densities(self, reference: Reference) -> ClassDensities:
-        densities = reference.cached("densities", lambda: ClassDensities(reference.require_traces(), reference.classes))
+        densities = _cached_densities(reference)
         self._notes = densities.notes()
         return densities
 
     def _score_held_out(self, reference: Reference) -> Tensor:
-        traces = reference.require_traces()
-        # Starting at each class's second trace leaves every class something to be fitted on.
-        held_out = torch.cat([rows[1::HOLD_OUT_EVERY] for _, rows in rows_by_class(reference.classes)])
-        held_out = held_out.sort().values[:MAX_HELD_OUT]
-        if not len(held_out):
+        if len(reference.classes.unique()) == len(reference.classes):
             raise CannotFit("no class has two reference inputs to derive bounds from; give lower and upper")
-        scores = reference.cached("held-out scores", lambda: score_held_out(traces, reference.classes, held_out))
+        densities = _cached_densities(reference)
+        self._bounds_are_uncertain = densities.has_few_references()
+        if reference.leave_one_out:
+            scores = reference.cached("held-out scores", lambda: densities.score_left_out(MAX_HELD_OUT))
+        else:
+            scores = reference.cached("held-out scores", lambda: _score_every_fifth(reference))
         return scores[self.score_name]
+
+
+def _cached_densities(reference: Reference) -> ClassDensities:
+    return reference.cached("densities", lambda: ClassDensities(reference.require_traces(), reference.classes))
+
+
+def _score_every_fifth(reference: Reference) -> dict[str, Tensor]:
+    """Return the surprise of every fifth trace of each class against the others."""
+    # Starting at each class's second trace leaves every class something to be fitted on.
+    held_out = torch.cat([rows[1::HOLD_OUT_EVERY] for _, rows in rows_by_class(reference.classes)])
+    return score_held_out(reference.require_traces(), reference.classes, held_out.sort().values[:MAX_HELD_OUT])
 
 
 @register

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import shutil
 import zipfile
 from pathlib import Path
@@ -25,21 +26,23 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 def check_destination(path: Path, data: Any) -> None:
     """Raise an error before any work if a subset of `data` cannot go to `path`, or would destroy something there."""
     parts = data if isinstance(data, list | tuple) else [data]
-    if any(isinstance(part, str | Path) and Path(part).resolve() == path.resolve() for part in parts):
+    # A string may be a text. Unlike Path.exists, this raises no error for one that cannot be a file's name.
+    paths = [Path(part) for part in parts if isinstance(part, str | Path) and os.path.exists(part)]  # noqa: PTH110
+    if any(part.resolve() == path.resolve() for part in paths):
         raise NncovError(f"{path} is the suite itself, and writing it would lose inputs. Choose another name.")
     if path.suffix.lower() in (".npz", *_TABLE_SUFFIXES):
         check_writable(path)
         if path.is_file() and not _is_subset(path):
             raise NncovError(f"{path} exists and is not a subset, so it is kept. Remove it, or choose another name.")
         return
-    if not all(isinstance(part, str | Path) and Path(part).is_dir() for part in parts):
+    if len(paths) < len(parts) or not all(part.is_dir() for part in paths):
         raise UsageError(
             f"Only image folders can be written as a folder. Give a name that ends in .npz, "
             f"or for text and tables in .csv, .tsv or .jsonl, not {path}."
         )
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise NncovError(f"{path} exists and is not empty, so it is kept. Remove it, or choose another name.")
-    if any(path.resolve().is_relative_to(Path(part).resolve()) for part in parts):
+    if any(path.resolve().is_relative_to(part.resolve()) for part in paths):
         raise NncovError(f"{path} is inside the suite, and would become part of it. Choose another place.")
     check_writable(path / "labels.csv")
 

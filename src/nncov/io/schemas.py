@@ -273,6 +273,7 @@ class StoredReference(Schema):
     trace_layer: str
     tolerance: float
     layer_tolerances: dict[str, float]
+    leave_one_out: bool = False
 
     @model_validator(mode="after")
     def _check_shapes(self) -> "StoredReference":

@@ -328,7 +328,10 @@ def _anchors_only_in(run: Run, other: Run, label: str) -> tuple[int, ...]:
         return ()
     (counts,) = state["counts"].values()
     (other_counts,) = other_state["counts"].values()
-    return tuple(sorted(state["anchors"]["indices"][(counts > 0) & (other_counts == 0)].tolist()))
+    # The anchors of a run of format 1 are in another order.
+    covered = state["anchors"]["indices"][counts > 0].tolist()
+    missed_by_other = other_state["anchors"]["indices"][other_counts == 0].tolist()
+    return tuple(sorted(set(covered) & set(missed_by_other)))
 
 
 def comparison_gates(

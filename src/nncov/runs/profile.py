@@ -136,6 +136,7 @@ def _reference_to_tree(reference: Reference) -> Tree:
         "trace_layer": reference.trace_layer,
         "tolerance": reference.tolerance,
         "layer_tolerances": reference.layer_tolerances,
+        "leave_one_out": reference.leave_one_out,
     }
 
 
@@ -156,4 +157,5 @@ def _reference_from_stored(stored: StoredReference) -> Reference:
         trace_layer=stored.trace_layer,
         tolerance=stored.tolerance,
         layer_tolerances=stored.layer_tolerances,
+        leave_one_out=stored.leave_one_out,
     )

@@ -11,7 +11,7 @@ import xxhash
 from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.base import Criterion
-from nncov.criteria.numerics.sampling import Reservoir, sampling_priorities
+from nncov.criteria.numerics.sampling import ContentPriorities, Reservoir
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.criteria.registry import create_criterion
 from nncov.data.tensors import to_arrays, to_tensors
@@ -32,6 +32,7 @@ class ProfileBuilder:
         """Prepare a profile that also holds the priors that `criteria` need."""
         self._extractor = extractor
         self._reference = ReferenceBuilder(extractor.options.seed)
+        self._priorities = ContentPriorities(extractor.options.seed)
         priors = [criterion.new_prior() for criterion in criteria if criterion.needs_prior]
         self._priors = {prior.label: prior for prior in priors}
         self._thumbnails = ThumbnailStore()
@@ -48,15 +49,15 @@ class ProfileBuilder:
         if is_first_block and sum(width**2 for width in activations.widths.values()) <= CHEAP_PRIOR:
             self._priors.setdefault("nlc", create_criterion("nlc"))
         self._hashes += block.hashes.astype("<u8").tobytes()
-        self._reference.add(activations, block.indices)
+        priorities = self._priorities.draw(block.hashes)
+        self._reference.add(activations, block.indices, priorities)
         for prior in self._priors.values():
             prior.update(activations)
         finite = activations.finite.cpu()
         for row in (~finite).nonzero()[:, 0].tolist():
             self._non_finite.append(block.names[row] or f"#{block.indices[row]}")
         # The same priorities choose the anchors of region coverage, so every thumbnail is of an anchor.
-        indices = block.indices[finite]
-        self._thumbnail_reservoir.add(sampling_priorities(indices, self._extractor.options.seed), indices)
+        self._thumbnail_reservoir.add(priorities[finite], block.indices[finite])
         self._thumbnails.keep(self._thumbnail_reservoir.columns()[0].tolist(), block)
 
     def state(self) -> dict[str, Any]:
@@ -80,6 +81,8 @@ class ProfileBuilder:
         self._thumbnails.load_state(state["thumbnails"])
         self._thumbnail_reservoir = Reservoir.from_state(to_tensors(state["thumbnail_reservoir"]), torch.device("cpu"))
         self._hashes = bytearray(state["hashes"].tobytes())
+        # The copies of an input are numbered on from those that were seen already.
+        self._priorities.draw(np.frombuffer(bytes(self._hashes), "<u8"))
         self._non_finite = state["non_finite"]
         self._layer_tolerances = state["layer_tolerances"]
 

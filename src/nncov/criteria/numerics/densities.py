@@ -13,12 +13,15 @@ from nncov.errors import format_count, format_list
 # Features with a lower variance are dropped, and of the others those with the highest variance are kept.
 MIN_VARIANCE = 1e-5
 MAX_FEATURES = 300
+MANY_FEATURES = 50
 # Smaller classes share a pooled covariance.
 MIN_CLASS_SIZE = 10
 # A covariance is singular if the features before it explain all but this part of some feature's variance.
 SINGULAR_THRESHOLD = 1e-10
 # A singular covariance gets this part of its mean variance added to the diagonal.
 RIDGE = 1e-2
+# A trace with a higher leverage alone spans some direction, so that the covariance without it is singular.
+MAX_LEVERAGE = 1 - 1e-6
 CHUNK_VALUES = 2**19
 
 
@@ -38,12 +41,14 @@ class Whitening:
         matrix: The matrix that the kept features are multiplied by.
         log_determinant: The logarithm of the covariance's determinant.
         regularised: Whether the covariance was singular.
+        degrees_of_freedom: The covariance's divisor.
     """
 
     features: Tensor
     matrix: Tensor
     log_determinant: float
     regularised: bool
+    degrees_of_freedom: int
 
     @classmethod
     def fit(cls, deviations: Tensor, degrees_of_freedom: int) -> "Whitening":
@@ -63,7 +68,7 @@ class Whitening:
             factor = torch.linalg.cholesky(covariance)
         identity = torch.eye(len(features), dtype=factor.dtype, device=factor.device)
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
-        return cls(features, inverse.T, 2 * float(factor.diagonal().log().sum()), singular)
+        return cls(features, inverse.T, 2 * float(factor.diagonal().log().sum()), singular, max(1, degrees_of_freedom))
 
     def transform(self, deviations: Tensor) -> Tensor:
         return deviations[:, self.features] @ self.matrix
@@ -109,6 +114,39 @@ class ClassDensity:
             parts.append(queries.square().sum(1) / (2 * kernel_variance) - largest[:, 0] - total.log())
         return torch.cat(parts) + normaliser
 
+    def score_left_out(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the LSA and the MDSA of each of these points against the class's other points.
+
+        Leaving out a point changes the covariance by a matrix of rank one. So the Sherman-Morrison formula gives the
+        result without another fit, with the features and any regularisation as they are.
+        """
+        n, d = self.points.shape
+        divisor = self.whitening.degrees_of_freedom
+        squared_norms = self.points.square().sum(1)
+        # Without the point z, the whitened covariance is (I - weight z z^T) / shrinkage.
+        shrinkage = max(1, divisor - 1) / divisor
+        weight = n / (n - 1) / divisor
+        leverages = weight * squared_norms[rows]
+        leverages = torch.where(leverages < MAX_LEVERAGE, leverages, 0)
+        gains = torch.where(leverages > 0, weight / (1 - leverages), 0)
+
+        scale = 1.0 if self.pooled else math.sqrt((n - 1) / (n - 2))
+        mdsa = scale * n / (n - 1) * (shrinkage * squared_norms[rows] / (1 - leverages)).sqrt()
+
+        kernel_variance = (n - 1) ** (-2 / (d + 4))
+        log_determinants = self.whitening.log_determinant + (1 - leverages).log() - d * math.log(shrinkage)
+        normalisers = math.log(n - 1) + (d * math.log(2 * math.pi * kernel_variance) + log_determinants) / 2
+        log_sums = []
+        chunk_rows = max(1, CHUNK_VALUES // n)
+        for chunk, chunk_gains in zip(rows.split(chunk_rows), gains.split(chunk_rows), strict=True):
+            # For each pair, this is z . (z - p), and then the squared distance from z to p.
+            along = squared_norms[chunk, None] - self.points[chunk] @ self.points.T
+            distances = squared_norms - squared_norms[chunk, None] + along * (2 + chunk_gains[:, None] * along)
+            exponents = distances.mul_(-shrinkage / (2 * kernel_variance)).scatter_(1, chunk[:, None], -math.inf)
+            largest = exponents.amax(1, keepdim=True)
+            log_sums.append(largest[:, 0] + exponents.sub_(largest).clamp_(min=-100).exp_().sum(1).log())
+        return normalisers - torch.cat(log_sums), mdsa
+
 
 class ClassDensities:
     """Holds a `ClassDensity` for each class of the reference traces."""
@@ -123,6 +161,31 @@ class ClassDensities:
     def mdsa(self, traces: Tensor, classes: Tensor) -> Tensor:
         """Return each trace's Mahalanobis surprise, or NaN if its class has no reference."""
         return self._score(ClassDensity.mahalanobis, traces, classes)
+
+    def score_left_out(self, limit: int) -> dict[str, Tensor]:
+        """Return the `lsa` and `mdsa` of about `limit` reference traces, each against the others of its class.
+
+        The traces are spread evenly over their distances from the class's mean, so their order plays no part.
+        """
+        densities = [density for density in self._by_class.values() if len(density.points) > 1]
+        share = min(1, limit / sum(len(density.points) for density in densities))
+        lsa = []
+        mdsa = []
+        for density in densities:
+            by_distance = density.points.norm(dim=1).argsort(stable=True)
+            count = math.ceil(share * len(by_distance))
+            ranks = (2 * torch.arange(count, device=by_distance.device) + 1) * len(by_distance) // (2 * count)
+            class_lsa, class_mdsa = density.score_left_out(by_distance[ranks])
+            lsa.append(class_lsa)
+            mdsa.append(class_mdsa)
+        return {"lsa": torch.cat(lsa), "mdsa": torch.cat(mdsa)}
+
+    def has_few_references(self) -> bool:
+        """Tell whether some class has many features, and fewer than two reference traces for each of them."""
+        return any(
+            len(density.whitening.features) >= max(MANY_FEATURES, density.whitening.degrees_of_freedom / 2)
+            for density in self._by_class.values()
+        )
 
     def notes(self) -> list[str]:
         """Say which classes needed special treatment."""

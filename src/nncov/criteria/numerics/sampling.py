@@ -1,4 +1,4 @@
-"""Draws seeded samples from a stream, independently of how the stream is cut into batches."""
+"""Draws seeded samples from a stream, independently of its order and of how it is cut into batches."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,8 +22,35 @@ def splitmix64(numbers: np.ndarray, seed: int) -> np.ndarray:
 
 
 def sampling_priorities(indices: Tensor, seed: int) -> Tensor:
-    """Give each input a pseudo-random priority. For every n, the n inputs of lowest priority are a uniform sample."""
+    """Give each position a pseudo-random priority. For every n, the n of lowest priority are a uniform sample."""
     return torch.from_numpy(splitmix64(indices.cpu().numpy(), seed))
+
+
+class ContentPriorities:
+    """Gives each input of a stream a priority from a hash of its content, so that its position plays no part.
+
+    The copies of an input are numbered and get unrelated priorities. Otherwise a sample would hold all or none of them.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        # The hashes so far, in a few sorted arrays. A dict would take ten times the memory.
+        self._sorted_runs: list[np.ndarray] = []
+
+    def draw(self, hashes: np.ndarray) -> Tensor:
+        """Return the priorities of the next inputs, from their uint64 `hashes`."""
+        order = hashes.argsort(kind="stable")
+        new_run = hashes[order]
+        earlier_copies = np.arange(len(hashes)) - new_run.searchsorted(new_run)
+        for run in self._sorted_runs:
+            earlier_copies += run.searchsorted(new_run, side="right") - run.searchsorted(new_run)
+        priorities = np.empty(len(hashes), np.int64)
+        priorities[order] = splitmix64(new_run + earlier_copies.astype(np.uint64), self._seed)
+
+        while self._sorted_runs and len(self._sorted_runs[-1]) <= 2 * len(new_run):
+            new_run = np.sort(np.concatenate([self._sorted_runs.pop(), new_run]), kind="stable")
+        self._sorted_runs.append(new_run)
+        return torch.from_numpy(priorities)
 
 
 class Reservoir:

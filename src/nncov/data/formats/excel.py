@@ -44,7 +44,7 @@ def read_sheet(path: Path, options: TableOptions) -> tuple[Any, list[Assumption]
                 and workbook.book.get_sheet_by_name(sheet.name).height
             ]
             name = _choose_sheet(names, path, options)
-            frame = workbook.parse(name, header=None, dtype=object, na_filter=False)
+            frame = pandas.read_excel(workbook, name, header=None, dtype=object, na_filter=False)
     except (CalamineError, ValueError, OverflowError) as error:
         raise NncovError(
             f"{path} is truncated or damaged ({describe_error(error)}). Save or download it again."
