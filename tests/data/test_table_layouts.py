@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nncov
+from nncov.data.cells import typed_column
 from nncov.data.classes import read_classes
 from nncov.data.formats.registry import read_table_file
 from nncov.data.table import TableOptions, table_from_frame
@@ -202,3 +203,23 @@ def test_a_subset_with_a_nul_reads_back(tmp_path, name):
     texts = ["a\0b\tc"]
     nncov.minimize("zoo:lstm", texts, criteria="tknc", out=tmp_path / name)
     assert read_table_file(tmp_path / name, []).columns["text"] == texts
+
+
+def test_a_title_above_one_column_and_a_code_fence_are_left_out(tmp_path):
+    assert rows_of(read(tmp_path, "My report\n\nbody\nfine\n")) == ["body", "fine"]
+    assert rows_of(read(tmp_path, "```csv\na,b\n1,2\n```\n")) == ["a|b", "1|2"]
+
+
+def test_a_point_beside_decimal_commas_may_separate_thousands(tmp_path):
+    table = read(tmp_path, "a\tb\n0,5\t1.200\n", name="a.tsv")
+    with pytest.raises(nncov.NncovError, match="cannot tell whether"):
+        typed_column(table, "b")
+
+
+def test_a_key_that_the_first_object_lacks_keeps_its_place(tmp_path):
+    assert list(read(tmp_path, '{"b": 1}\n{"a": 2, "b": 3}', name="a.jsonl").columns) == ["a", "b"]
+
+
+def test_a_sheet_of_notes_is_passed_over(tmp_path):
+    table = read_table_file(write_workbook(tmp_path / "a.xlsx", {"Read me": [["Hello"]], "Sheet1": ROWS}), [])
+    assert table.columns["text"] == ["NA", "007"] and guesses(table) == ["sheet"]

@@ -18,12 +18,16 @@ def write_workbook(path, sheets, shared_strings=()):
     strings = "".join(f"<si><t>{text}</t></si>" for text in shared_strings)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
-        archive.writestr("xl/workbook.xml", f'<workbook {MAIN} xmlns:r="{RELATIONS}"><sheets>{entries}</sheets></workbook>')
+        archive.writestr(
+            "xl/workbook.xml", f'<workbook {MAIN} xmlns:r="{RELATIONS}"><sheets>{entries}</sheets></workbook>'
+        )
         archive.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
         archive.writestr("xl/sharedStrings.xml", f"<sst {MAIN}>{strings}</sst>")
         for n, rows in enumerate(sheets.values()):
             xml = rows if isinstance(rows, str) else "".join(_row(line, row) for line, row in enumerate(rows, 1))
-            archive.writestr(f"xl/worksheets/sheet{n}.xml", f"<worksheet {MAIN}><sheetData>{xml}</sheetData></worksheet>")
+            archive.writestr(
+                f"xl/worksheets/sheet{n}.xml", f"<worksheet {MAIN}><sheetData>{xml}</sheetData></worksheet>"
+            )
     return path
 
 

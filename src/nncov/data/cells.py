@@ -95,9 +95,11 @@ def _find_decimal_mark(table: DataTable, name: str, spellings: dict[str, str]) -
     marks = [mark for mark, number in _NUMBER_BY_DECIMAL_MARK.items() if all(map(number.fullmatch, spellings.values()))]
     with_comma = {cell for cell, spelling in spellings.items() if "," in spelling}
     with_point = {cell for cell, spelling in spellings.items() if "." in spelling}
-    # 1.234 is a fraction, except among semicolons, where it may be a thousand.
-    is_doubtful = bool(with_comma) or (bool(with_point) and table.separator == ";")
-    if len(marks) == 1 or (marks and not is_doubtful):
+    if len(marks) == 1:
+        return marks[0]
+    # 1.234 is a fraction, except among semicolons or decimal commas, where it may be a thousand.
+    point_is_doubtful = bool(with_point) and (table.separator == ";" or table.has_decimal_commas)
+    if marks and not with_comma and not point_is_doubtful:
         return marks[0]
     doubtful_cells = with_comma or with_point
     row = next(row for row, cell in enumerate(table.columns[name]) if cell in doubtful_cells)

@@ -72,6 +72,8 @@ def read_grid(path: Path, options: TableOptions, known_names: Collection[str] = 
     if is_workbook(path):
         return _read_workbook(path, options)
     text, assumptions = read_text_with_assumptions(path, options.encoding)
+    if text.startswith("```"):  # The table was copied from Markdown with its code fence.
+        text = re.sub(r"\A```\w*(?=\n)|(?<=\n)```\s*\Z", "", text)
     stated = re.match(r'"?sep=([\t -!#-~])"?\n', text)
     if stated:
         # Excel's "sep=;" line stays as an empty one, so that the others keep their numbers.

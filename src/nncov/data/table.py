@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from nncov.errors import NncovError, ResultWarning, UsageError, option
@@ -60,6 +61,12 @@ class DataTable:
 
     The cells of such a column are the names (a pandas category) or indices into them (a Hugging Face ClassLabel).
     """
+
+    @cached_property
+    def has_decimal_commas(self) -> bool:
+        """Whether some cell near the top can only be a number with a decimal comma."""
+        cells = (cell for column in self.columns.values() for cell in column[:200] if isinstance(cell, str))
+        return any(re.fullmatch(r"[-+]?\d+,(\d\d?|\d{4,})", cell) for cell in cells)
 
     def where(self, row: int) -> str:
         """Name the place of a row for a message, as in "test.csv, line 12"."""

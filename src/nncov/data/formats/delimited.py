@@ -83,6 +83,8 @@ def _find_header(grid: Grid, table: DataTable, wanted_names: set[str], line: int
         return grid.cells.loc[line:], True
 
     rows = grid.cells.iloc[_count_title_rows(grid.cells.to_numpy()[:_SAMPLE_ROWS], wanted_names) :]
+    if rows.shape[1] == 1:
+        rows = rows.iloc[_count_titles_above_one_column(rows[0], grid, wanted_names) :]
     sample = rows.to_numpy()[:_SAMPLE_ROWS]
     first_row = sample[0].tolist()
     line = rows.index[0]
@@ -136,6 +138,15 @@ def _count_title_rows(sample: np.ndarray, wanted_names: set[str]) -> int:
         if names & wanted_names or (len(names & _USUAL_NAMES) >= usual_names_needed and not has_number):
             return row
     return first
+
+
+def _count_titles_above_one_column(column: Any, grid: Grid, wanted_names: set[str]) -> int:
+    """Count the titles above a lone column. Only a header that was named, or that follows a gap, shows them."""
+    for row, (line, cell) in enumerate(column.iloc[:_HEADER_CANDIDATES].items()):
+        may_start_table = row == 0 or line in grid.lines_after_gaps
+        if normalise_column_name(cell) in wanted_names - {"0"} or (may_start_table and _is_text_title(cell)):
+            return row
+    return 0
 
 
 def _most_common(numbers: np.ndarray) -> int:

@@ -13,6 +13,7 @@ from nncov.results import Assumption
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
+_NOTE_SHEET_NAMES = ("notes", "note", "readme", "info", "about", "legend", "instructions", "metadata")
 _CELL_REFERENCE = re.compile(rb"""\sr\s*=\s*["']([A-Za-z]*)(\d+)""")
 _SHARED_STRING_START = re.compile(rb"<(?:\w+:)?si[\s/>]")
 _SHARED_STRING_USE = re.compile(rb"""\st\s*=\s*["']s["'][^<]*<(?:\w+:)?v[^<>]*>\s*(\d{1,10})""")
@@ -57,7 +58,7 @@ def read_sheet(path: Path, options: TableOptions) -> tuple[Any, list[Assumption]
 
 
 def _choose_sheet(names: list[str], path: Path, options: TableOptions) -> str:
-    """Return the only sheet that holds anything, or the one that the user named, or the one named for its use."""
+    """Return the sheet that the user named, or the one named for its use, or the only one beside any notes."""
     if not names:
         raise NncovError(f"{path} has no rows. Check the path.")
     # The option serves all the workbooks of a call, so it cannot bind one that offers no choice.
@@ -67,6 +68,8 @@ def _choose_sheet(names: list[str], path: Path, options: TableOptions) -> str:
         return options.sheet
     wanted = normalise_column_name(options.sheet or options.default_sheet)
     matches = [name for name in names if normalise_column_name(name) == wanted]
+    if not matches and options.sheet is None:
+        matches = [name for name in names if normalise_column_name(name) not in _NOTE_SHEET_NAMES]
     if len(matches) != 1:
         raise NncovError(f"{path} has several sheets. Give {option('sheet')} one of: {format_list(names, 30)}.")
     return matches[0]

@@ -20,14 +20,16 @@ def read_json_lines(path: Path, wanted: list[str], options: TableOptions) -> Dat
         if not isinstance(value, dict | str):
             raise NncovError(f"{path}, row {number} is neither an object nor a text. Fix or remove it.")
         rows.append({"text": value} if isinstance(value, str) else value)
-    names = {key for row in rows for key in row}
+    # The fullest row gives the columns' order, which a key that the first row lacks would otherwise change.
+    fullest_row = max(rows, key=len, default={})
+    names = list(dict.fromkeys(key for row in (fullest_row, *rows) for key in row))
     if len(names) * len(rows) > MAX_CELLS:
         raise NncovError(f"{path} is over the limit of {MAX_CELLS:,} cells. Split it, or give its rows the same keys.")
 
     import pandas
 
     # As objects, integers stay integers in a column with gaps.
-    table = table_from_frame(pandas.DataFrame(rows, dtype=object), str(path))
+    table = table_from_frame(pandas.DataFrame(rows, columns=names, dtype=object), str(path))
     table.assumptions += assumptions
     return table
 
