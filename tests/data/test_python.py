@@ -96,7 +96,7 @@ def test_an_empty_iterable_scores_zero_with_a_warning():
         (iter(["a sentence"]), "no batch of tensors"),
         (3, "is a int"),
         ((1 / 0 for _ in "x"), "ZeroDivisionError"),
-        ((X, ["cat"] * 10), "classes="),
+        (iter([(X, ["cat"] * 10)]), "classes="),
     ],
 )
 def test_bad_python_data(data, message):
@@ -158,8 +158,8 @@ def test_a_dict_may_carry_ids_beside_its_one_input():
 
 
 def test_slips_with_labels_and_types_are_named(tmp_path):
-    with pytest.raises(nncov.UsageError, match=r"as \(inputs, labels\)"):
-        nncov.measure(mlp(), X, labels=Y.numpy())
+    with pytest.raises(nncov.UsageError, match=r"yield \(inputs, labels\)"):
+        nncov.measure(mlp(), iter([X]), labels=Y.numpy())
     np.savez(tmp_path / "deep.npz", x=PIXELS.astype(np.uint16) * 257, truth=np.arange(6))
     first, second = nncov.measure(small_cnn(), tmp_path / "deep.npz", criteria="nc").warnings
     assert "one of truth" in first and "Only 8-bit arrays are scaled" in second

@@ -150,7 +150,8 @@ def test_a_table_of_numbers_is_a_matrix_and_others_need_an_encoder(tmp_path, cli
     assert run.accuracy == 1 and run["nlc"].value == pytest.approx(nncov.measure(model, x)["nlc"].value)
     for reference in ({"train": frame}, {"profile": nncov.fit(model, frame)}):
         with pytest.raises(nncov.NncovError, match="columns="):
-            nncov.measure(model, frame[list("bacdy")], **reference)
+            nncov.measure(model, frame.rename(columns={"a": "e"}), **reference)
+        assert nncov.measure(model, frame[list("bacdy")], **reference)["nbc"].value == 0
         assert nncov.measure(model, frame[list("bacdy")], columns="a,b,c,d", **reference)["nbc"].value == 0
     assert nncov.measure(mlp(classes=1), frame.assign(y=x[:, 0].numpy())).classes is None
     code = "from torch import nn\nnet = nn.Linear(2, 2)\ndef rows(frame):\n    return frame[['age', 'share']]\n"

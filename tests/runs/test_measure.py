@@ -91,7 +91,8 @@ def test_accuracy_near_chance_is_warned_of(digits):
     model, _, (x, y) = digits
     assert nncov.measure(model, (x, y)).warnings == ()
     assert "label order" in nncov.measure(model, (x, (y + 1) % 10)).warnings[0]
-    assert "label that the model lacks (10)" in nncov.measure(model, (x, y + 1)).warnings[0]
+    assert "label that the model lacks (10)" in nncov.measure(model, (x, y + (y == 9))).warnings[0]
+    assert nncov.measure(model, (x, y + 1)).accuracy == nncov.measure(model, (x, y)).accuracy
 
 
 def test_samples_are_capped_small_and_of_the_right_inputs(tmp_path):

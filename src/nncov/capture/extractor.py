@@ -287,6 +287,7 @@ class ActivationExtractor:
             message = f"{texts} truncated to {model.encoder.max_length:,} tokens."
             warnings.append(ResultWarning("texts-truncated", message))
         warnings += self.reader.class_list_warnings(self.task.classes)
+        warnings += self.reader.unused_label_warnings(self.task.classes)
         if self.one_at_a_time:
             message = f"The outputs of {model.name} depend on the rest of the batch, so it ran one input at a time."
             warnings.append(ResultWarning("one-input-at-a-time", message))

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from nncov.data.table import TableOptions, normalise_column_name
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import PathLike, read_text
 
-ClassesLike = PathLike | Sequence[str] | Mapping[str, int] | Mapping[int, str]
+ClassesLike = PathLike | Sequence[str] | Sequence[int] | Mapping[str, int] | Mapping[int, str]
 
 MAX_CLASSES = 10_000_000
 # In both lists, an earlier name is preferred.
@@ -33,22 +33,39 @@ class Classes:
     origin: str
     """Where the names came from, for messages."""
     _indices: Mapping[str, int]
+    are_values: bool = False
+    """Whether the names were given as numbers. Labels that are numbers are then names, and not indices."""
 
     @classmethod
     def from_rows(cls, rows: Mapping[int, Sequence[str]], origin: str) -> "Classes":
         """Make the mapping from each index's names. The first name is shown, and any of them finds the class."""
         if not rows or min(rows) < 0 or max(rows) >= MAX_CLASSES:
             raise NncovError(f"{origin} needs classes with indices from 0 to {MAX_CLASSES - 1:,}.")
-        indices: dict[str, int] = {}
+        exact: dict[str, int] = {}
+        normalised: dict[str, int] = {}
         for index, names in rows.items():
-            for spelling in {*names, *map(_normalise_class_name, names)}:
-                if indices.setdefault(spelling, index) != index:
-                    indices[spelling] = _AMBIGUOUS
+            for name in names:
+                for table, spelling in ((exact, name), (normalised, normalise_class_name(name))):
+                    if table.setdefault(spelling, index) != index:
+                        table[spelling] = _AMBIGUOUS
+        # An exact spelling wins, because "A" and "a" may be two classes.
+        indices = normalised | exact
         return cls({index: names[0] for index, names in sorted(rows.items()) if names}, origin, indices)
+
+    @classmethod
+    def from_names(cls, names: Sequence[str], origin: str) -> "Classes":
+        """Make the mapping from one name for each class, in the order of the outputs."""
+        return cls.from_rows({index: [name] for index, name in enumerate(names)}, origin)
+
+    def indices_by_number(self) -> dict[int, int]:
+        """Return each class's index by the number that is its name. It is empty unless all names are numbers."""
+        numbers = {parse_integer(name): index for index, name in self.names.items()}
+        indices = {number: index for number, index in numbers.items() if number is not None}
+        return indices if len(indices) == len(self.names) else {}
 
     def index(self, name: str) -> int | None:
         """Return the index of a class, or None if no class or several have this name."""
-        spelling = name if name in self._indices else _normalise_class_name(name)
+        spelling = name if name in self._indices else normalise_class_name(name)
         index = self._indices.get(spelling, _AMBIGUOUS)
         return None if index == _AMBIGUOUS else index
 
@@ -79,6 +96,11 @@ def read_classes(source: ClassesLike, options: TableOptions | None = None) -> Cl
 def _classes_from_values(values: Any, origin: str) -> Classes:
     """Read a list of names, a dict from names to indices or the reverse, or a transformers configuration."""
     pairs: list[tuple[Any, Any]] = []
+    if hasattr(values, "tolist"):
+        values = values.tolist()  # Such as the `classes_` of scikit-learn.
+    if isinstance(values, list | tuple | range) and all(isinstance(value, int | float) for value in values):
+        classes = Classes.from_names([str(value) for value in values], origin)
+        return replace(classes, are_values=bool(classes.indices_by_number()))
     if isinstance(values, Mapping):
         values = values.get("id2label", values)
         if not isinstance(values, Mapping):
@@ -199,6 +221,6 @@ def _has_several_cells(row: list[str]) -> bool:
     return sum(map(bool, row)) > 1
 
 
-def _normalise_class_name(name: str) -> str:
+def normalise_class_name(name: str) -> str:
     """Spell a name so that "Hot_Dog" equals "hot dog"."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

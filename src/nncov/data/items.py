@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Arity(NamedTuple):
@@ -21,7 +22,7 @@ class Arity(NamedTuple):
 def split_item(item: Any, arity: Arity) -> tuple[Any, Any]:
     """Split an item into its inputs and its targets, which are None if it has none."""
     if isinstance(item, Mapping):
-        key = next((key for key in _LABEL_KEYS if key in item), None)
+        key = next((key for key in LABEL_KEYS if key in item), None)
         return {name: value for name, value in item.items() if name != key}, item[key] if key else None
     if not isinstance(item, tuple | list) or isinstance(item, PackedSequence) or isinstance(item[0], str):
         return item, None
@@ -36,6 +37,26 @@ def split_item(item: Any, arity: Arity) -> tuple[Any, Any]:
     inputs = item[0] if count == 1 else tuple(item[:count])
     targets = item[count] if count < len(item) else None
     return inputs, targets
+
+
+def unzip_samples(item: Any) -> list[Any] | None:
+    """Return the samples of a batch that was collated with `zip(*samples)`, or None for any other batch."""
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        return None
+    if not all(isinstance(part, tuple | list) and len(part) == len(item[0]) > 0 for part in item):
+        return None
+    inputs, targets = item[:2]
+    if not all(isinstance(value, Tensor | np.ndarray | Image.Image) for value in inputs):
+        return None
+    has_dicts = all(isinstance(target, Mapping) for target in targets)
+    # A list of numbers beside a tuple of tensors may be the labels of a model with several inputs.
+    has_numbers = isinstance(targets, tuple) and all(is_number(target) for target in targets)
+    return list(zip(*item, strict=True)) if has_dicts or has_numbers else None
+
+
+def is_number(value: Any) -> bool:
+    """Tell whether a value is one number, of Python, NumPy or torch."""
+    return isinstance(value, int | float | np.number) or getattr(value, "ndim", None) == 0
 
 
 def as_tensor(array: np.ndarray) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 from nncov.data.formats.registry import find_array_format
 from nncov.data.grid import read_lookup_rows
 from nncov.data.images import is_image_name
+from nncov.data.labels import Labels, read_labels
+from nncov.data.source import ReadOptions
 from nncov.data.table import LABEL_COLUMN_NAMES, TableOptions, normalise_column_name
 from nncov.errors import NncovError, format_list
 from nncov.io.files import first_bytes
@@ -17,6 +19,14 @@ _IMAGE_LABEL_NAMES = (*LABEL_COLUMN_NAMES, "category", "classname", "classid", "
 _FILE_COLUMN_NAMES = ("file", "filename", "path", "filepath", "image", "imagename", "imageid", "img", "id", "name")
 _HEADER_CANDIDATES = 20
 _SAMPLE_ROWS = 1000
+
+
+def read_separate_labels(options: ReadOptions, inputs: int, data_name: str) -> Labels:
+    """Read the labels that the user gave apart from the data `data_name`, in a file or in memory."""
+    if isinstance(options.labels, Path):
+        y = read_label_array(options.labels, options.table)
+        return read_labels(y, inputs, str(options.labels), options.is_classifier)
+    return read_labels(options.labels, inputs, data_name, options.is_classifier)
 
 
 def read_label_array(path: Path, options: TableOptions) -> np.ndarray:

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from nncov.data.batch import Batch
 from nncov.data.classes import Classes
 from nncov.data.items import Arity
+from nncov.data.labels import Labels
 from nncov.data.table import TableOptions
 from nncov.errors import ResultWarning
 from nncov.results import Assumption
@@ -25,12 +26,14 @@ class ReadOptions:
 
     role: str = "test"
     """Either 'test' or 'train'. It chooses among the arrays of a file that holds both."""
-    labels: Path | None = None
-    """A separate file with the labels."""
+    labels: Any = None
+    """The `Path` of a separate file with the labels, or the labels themselves."""
     classes: Classes | None = None
     """The class names that the user gave."""
     model_classes: Classes | None = None
-    """The model's own class names. They are used only if they explain every label."""
+    """The model's own class names. A table's labels are checked against them."""
+    is_classifier: bool = False
+    """Whether the user or the model's configuration says that the model is a classifier."""
     skip_unreadable: bool = False
     """Whether a damaged image, or a row with an empty cell, is skipped rather than an error."""
     resize: Callable[[Image.Image], Image.Image] | None = None
@@ -71,12 +74,21 @@ class Source(ABC):
         """The names of the input columns, for a table."""
         self.shuffled = False
         """Whether the order changes from one reading to the next."""
-        self.guessed_classes: list[str] | None = None
-        """The class names, if they had to be numbered in alphabetical order."""
+        self.labels = Labels(None, origin=name)
+        """The labels as they are stored. Batches carry these values until a `Suite` makes class indices of them."""
+        self.has_label_order = True
+        """Whether `labels` are in the order in which the inputs come."""
+        self.gave_labels = False
+        """Whether a batch has come with labels."""
+        self.gave_other_targets = False
+        """Whether a batch has come with targets that are not classes."""
 
     @abstractmethod
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         """Yield the inputs at `rows`, which may reach past the end. Without a batch `size`, the source chooses."""
+
+    def order_columns(self, titles: Sequence[str]) -> None:  # noqa: B027 - only tables have columns.
+        """Put the input columns into the order of `titles`. Those that are not among them come last."""
 
     def clip(self, rows: range) -> range:
         """Cut `rows` off at the end of the source, if that is known."""

@@ -4,20 +4,23 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
+from nncov.data.class_mapper import ClassMapper
 from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.formats.python import open_python_data
 from nncov.data.formats.registry import TABLE_FORMATS, find_array_format, list_formats, read_table_file
 from nncov.data.grid import list_lookup_assumptions
 from nncov.data.images import is_image_name
-from nncov.data.label_files import read_label_array
+from nncov.data.items import is_number
+from nncov.data.labels import LabelKind, Labels
 from nncov.data.source import ReadOptions, Source
 from nncov.data.table_source import TableSource
 from nncov.errors import NncovError, UsageError, option
@@ -40,6 +43,10 @@ class Suite:
     sources: Sequence[Source]
     limit: int | None = None
     shard: Shard | None = None
+    mapper: ClassMapper = field(default_factory=lambda: ClassMapper(None, None))
+    """Makes class indices of the stored labels. All suites of one model share it."""
+    count_outputs: Callable[[Batch], int | None] = lambda batch: None
+    """Returns the number of scores that the model gives for each input of a batch, if that can be told."""
     _started: Iterator[Batch] | None = None
     """The batches, if reading has begun already."""
 
@@ -57,6 +64,29 @@ class Suite:
         total = sum(length or 0 for length in lengths)
         first, step = self.shard or (0, 1)
         return len(range(first, min(total, self.limit or sys.maxsize), step))
+
+    @property
+    def labels(self) -> list[Labels]:
+        """The stored labels of each source."""
+        return [source.labels for source in self.sources]
+
+    def classes_left_out(self) -> list[str]:
+        """Name the classes that have inputs only beyond the limit, as far as the labels are known beforehand."""
+        if self.limit is None:
+            return []
+        remaining = self.limit
+        included: set[str] = set()
+        excluded: dict[str, None] = {}
+        for source in self.sources:
+            labels = source.labels
+            if labels.values is not None and source.has_label_order:
+                included.update(map(labels.describe, labels.values[:remaining].unique().tolist()))
+                beyond = [value for value in labels.values[remaining:].unique().tolist() if value >= 0]
+                excluded |= dict.fromkeys(map(labels.describe, beyond))
+            elif remaining and source.gave_labels:
+                return []
+            remaining = max(0, remaining - (source.length or 0))
+        return [name for name in excluded if name not in included]
 
     def check_order(self) -> None:
         """Raise an error if a source shuffles. Results that name inputs by their index need a fixed order."""
@@ -83,9 +113,24 @@ class Suite:
         for source in self.sources:
             if offset >= stop:
                 return
-            for batch in source.read(range((first - offset) % step, stop - offset, step), size):
+            for batch in self._read_source(source, range((first - offset) % step, stop - offset, step), size):
                 yield replace(batch, indices=batch.indices + offset)
             offset += source.length or 0
+
+    def _read_source(self, source: Source, rows: range, size: int | None) -> Iterator[Batch]:
+        """Yield the batches of one source, with class indices for labels."""
+        count_outputs = None
+        for batch in source.read(rows, size):
+            source.gave_other_targets |= batch.has_other_targets
+            if batch.labels is not None:
+                source.gave_labels = True
+                count_outputs = partial(self.count_outputs, batch)
+                indices = self.mapper.to_indices(batch.labels, source.labels, self.labels, count_outputs)
+                batch = replace(batch, labels=indices)
+            yield batch
+        problem = None if count_outputs is None else self.mapper.find_stream_problem(source.labels, count_outputs)
+        if problem:
+            raise NncovError(problem)
 
 
 def open_suite(
@@ -95,20 +140,20 @@ def open_suite(
     limit: int | None = None,
     shard: str | Shard | None = None,
 ) -> Suite:
-    """Open one source, or a list of paths, as a suite. `labels` is the path of a label file for each of them."""
+    """Open one source, or a list of paths, as a suite. `labels` has a file or an array for each of them."""
     if limit is not None and limit < 1:
         raise UsageError(f"A limit must be at least 1, not {limit}.")
     parsed_shard = parse_shard(shard)
     is_list_of_paths = isinstance(data, list | tuple) and len(data) > 0 and all(map(_is_path_or_factory, data))
     data_sets = list(data) if is_list_of_paths else [data]
-    label_files = _list_label_files(labels, len(data_sets))
+    separate_labels = _list_labels(labels, len(data_sets))
     sources = [
-        open_source(data_set, replace(options, labels=label_file))
-        for data_set, label_file in zip(data_sets, label_files, strict=True)
+        open_source(data_set, replace(options, labels=its_labels))
+        for data_set, its_labels in zip(data_sets, separate_labels, strict=True)
     ]
-    for source, label_file in zip(sources, label_files, strict=True):
-        source.assumptions += list_lookup_assumptions(label_file, options.table)
-    return Suite(sources, limit, parsed_shard)
+    for source, its_labels in zip(sources, separate_labels, strict=True):
+        source.assumptions += list_lookup_assumptions(its_labels, options.table)
+    return Suite(sources, limit, parsed_shard, ClassMapper(options.classes, options.model_classes))
 
 
 def open_source(data: Any, options: ReadOptions) -> Source:
@@ -116,8 +161,6 @@ def open_source(data: Any, options: ReadOptions) -> Source:
     is_name = isinstance(data, str | Path)
     if is_name and (Path(data).exists() or not _FACTORY_SPEC.search(str(data))):
         return _open_path(Path(data), options)
-    if options.labels is not None:
-        raise UsageError(f"{option('labels')} goes with a file or a folder. Let Python data yield (inputs, labels).")
     if not is_name:
         return open_python_data(data, f"the {type(data).__name__} given as {options.role}", options)
     spec = str(data)
@@ -143,18 +186,23 @@ def parse_shard(shard: str | Shard | None) -> Shard | None:
 
 
 def _open_path(path: Path, options: ReadOptions) -> Source:
-    """Open a folder, or a file in one of the formats that `formats/registry.py` lists."""
+    """Open a folder of findings, whose labels are class indices already, a folder of images, or a file."""
     folder = findings_folder(path)
     if folder is not None:
         path = folder / FINDINGS_TABLE if (folder / FINDINGS_TABLE).exists() else folder / FINDINGS
-    if path.is_dir():
-        return ImageFolderSource(path, options)
+        source = _open_file(path, options)
+        if source.labels.kind is not LabelKind.NAMES and options.labels is None:
+            source.labels.kind = LabelKind.INDICES
+        return source
+    return ImageFolderSource(path, options) if path.is_dir() else _open_file(path, options)
+
+
+def _open_file(path: Path, options: ReadOptions) -> Source:
+    """Open a file in one of the formats that `formats/registry.py` lists."""
     start = first_bytes(path)
     if path.suffix.lower() in TABLE_FORMATS:
         named_columns = [name for name in (options.label, *options.text, *options.columns) if name]
-        table = read_table_file(path, named_columns, options.table)
-        labels = None if options.labels is None else read_label_array(options.labels, options.table)
-        return TableSource(table, options, labels)
+        return TableSource(read_table_file(path, named_columns, options.table), options)
     array_format = find_array_format(start)
     if array_format is not None:
         return open_array_file(path, array_format, options)
@@ -173,18 +221,34 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
     )
 
 
-def _list_label_files(labels: Any, data_sets: int) -> list[Path | None]:
-    """Return the label file, or None, of each of the data sets."""
+def _list_labels(labels: Any, data_sets: int) -> list[Any]:
+    """Return for each of the data sets the path of its label file, its labels, or None."""
     if labels is None:
         return [None] * data_sets
-    files = list(labels) if isinstance(labels, list | tuple) else [labels]
-    if not all(file is None or isinstance(file, str | os.PathLike) for file in files):
+    parts = [labels]
+    if isinstance(labels, list | tuple) and labels:
+        are_files = all(part is None or _is_label_file(part) for part in labels)
+        is_one_for_each = len(labels) == data_sets and not any(map(is_number, labels))
+        if are_files or is_one_for_each:
+            parts = list(labels)
+    if len(parts) != data_sets:
         raise UsageError(
-            f"{option('labels')} takes the path of a file. For labels in memory, give the data as (inputs, labels)."
+            f"There are {len(parts)} label files or arrays for {data_sets} data sets. "
+            f"Give {option('labels')} one for each."
         )
-    if len(files) != data_sets:
-        raise UsageError(f"There are {len(files)} label files for {data_sets} data sets. Give one for each.")
-    return [Path(file) if file else None for file in files]
+    return [_to_path(part) if isinstance(part, str | os.PathLike) else part for part in parts]
+
+
+def _to_path(name: "str | os.PathLike[str]") -> Path | None:
+    return Path(name) if name else None
+
+
+def _is_label_file(item: Any) -> bool:
+    """Tell the name of a file from that of a class, since a list of strings may hold either."""
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    # Unlike Path.is_file, this raises no error for a text that is too long to be a file name.
+    return os.path.isfile(item) or item.lower().endswith((".npy", *TABLE_FORMATS))  # noqa: PTH113
 
 
 def _is_path_or_factory(item: Any) -> bool:

@@ -1,7 +1,7 @@
 """Serve a table as inputs: choose the input columns and the label column, and give the rows in batches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,38 +10,43 @@ import torch
 
 from nncov.data.batch import Batch
 from nncov.data.cells import parse_integer, typed_column
+from nncov.data.class_mapper import infer_class_values
 from nncov.data.classes import Classes
-from nncov.data.labels import Labels, labels_from_array, labels_from_names
+from nncov.data.label_files import read_separate_labels
+from nncov.data.labels import LabelKind, Labels, labels_from_names, read_labels
 from nncov.data.records import RESERVED_PREFIX, Records
 from nncov.data.source import ReadOptions, Source, chunks
 from nncov.data.table import LABEL_COLUMN_NAMES, TEXT_COLUMN_NAMES, DataTable, normalise_column_name
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
+from nncov.results import Assumption
 
 # Texts are sorted by length within a chunk, so a large chunk saves padding.
 CHUNK_RECORDS = 512
 _SAMPLE_ROWS = 200
+_COUNTER_COLUMN_NAMES = ("", "id", "idx", "index")
 
 
 class TableSource(Source):
-    """This source gives the texts or rows of a table. `labels`, if given, replace those in the table."""
+    """This source gives the texts or rows of a table. Labels in the options replace those in the table."""
 
-    def __init__(self, table: DataTable, options: ReadOptions, labels: np.ndarray | None = None) -> None:
+    def __init__(self, table: DataTable, options: ReadOptions) -> None:
         super().__init__(table.name, len(table.lines))
         if not table.lines:
             raise NncovError(f"{table.name} has no rows of data. Give at least one input.")
         label_column = _choose_label_column(table, options)
         self._records = _read_records(table, label_column, options)
         self._skipped_rows = self._find_incomplete_rows(table, options)
-        self._labels = Labels(None) if label_column is None else _read_labels(table, label_column, options)
-        if labels is not None:
-            self._labels = labels_from_array(
-                labels, len(table.lines), table.name, options.classes, options.model_classes
-            )
-        self.guessed_classes = self._labels.guessed_classes
+        if options.labels is not None:
+            self.labels = read_separate_labels(options, len(table.lines), table.name)
+        elif label_column is not None:
+            self.labels = _read_labels(table, label_column, options)
+        else:
+            self._warn_of_unread_columns(table, options)
         self.columns = None if self._records.is_text else list(self._records.columns)
         self.warnings += map(ResultWarning.of, table.warnings)
         self.assumptions += table.assumptions
-        unlabelled = 0 if self._labels.values is None else int((self._labels.values < 0).sum())
+        self.assumptions += _list_column_guesses(table, label_column, self._records, options)
+        unlabelled = _count_unlabelled(self.labels)
         if unlabelled:
             message = f"{table.name} has {format_count(unlabelled, 'row')} without a label."
             self.warnings.append(ResultWarning("unlabelled-rows", message))
@@ -51,7 +56,38 @@ class TableSource(Source):
             kept_rows = [row for row in chunk if row not in self._skipped_rows]
             if kept_rows:
                 batch = Batch.of_records(self._records.take(kept_rows), torch.tensor(kept_rows))
-                yield self._labels.attach(batch, kept_rows)
+                yield self.labels.attach(batch, kept_rows)
+
+    def order_columns(self, titles: Sequence[str]) -> None:
+        if self.columns is None:
+            return
+        ranks = {title: rank for rank, title in enumerate(titles)}
+        keys = column_keys(self.columns)
+        order = sorted(range(len(keys)), key=lambda position: ranks.get(keys[position], len(ranks)))
+        if order != sorted(order):
+            self.columns = [self.columns[position] for position in order]
+            rows = [tuple(row[position] for position in order) for row in self._records.rows]
+            self._records = replace(self._records, columns=tuple(self.columns), rows=rows)
+            message = f"The columns of {self.name} are matched by their titles with those of the other data."
+            self.assumptions.append(Assumption("columns", message, "columns"))
+
+    def _warn_of_unread_columns(self, table: DataTable, options: ReadOptions) -> None:
+        """Warn if a table is read without labels, although a column that is no input may hold them."""
+        if options.label is not None or options.role != "test":
+            return
+        unread = [
+            name
+            for name in table.columns
+            if name not in self._records.columns
+            and not name.startswith(RESERVED_PREFIX)
+            and normalise_column_name(name) not in _COUNTER_COLUMN_NAMES
+        ]
+        if unread:
+            message = (
+                f"{table.name} is read without labels. If one of {format_list(unread)} holds them, name it with "
+                f"{option('label')}; if none does, pass {option('label', 'none')}."
+            )
+            self.warnings.append(ResultWarning("labels-not-found", message))
 
     def _find_incomplete_rows(self, table: DataTable, options: ReadOptions) -> set[int]:
         """Return the rows to skip because an input cell is empty, or raise an error if none may be skipped."""
@@ -72,6 +108,35 @@ class TableSource(Source):
         message = f"Skipped {format_count(len(incomplete), 'row')} of {table.name} with an empty cell: {lines}."
         self.warnings.append(ResultWarning("incomplete-rows-skipped", message))
         return set(incomplete)
+
+
+def column_keys(titles: Sequence[str]) -> list[str]:
+    """Spell column titles so that case and punctuation do not count when tables are compared. Profiles keep these."""
+    return [normalise_column_name(title) or title for title in titles]
+
+
+def _count_unlabelled(labels: Labels) -> int:
+    """Count the rows without a label. Beside only 1, the label -1 is the other class."""
+    if labels.values is None:
+        return 0
+    unlabelled = labels.values < 0
+    if labels.kind is LabelKind.NUMERALS and labels.distinct_values() == {-1, 1}:
+        unlabelled &= labels.values != -1
+    return int(unlabelled.sum())
+
+
+def _list_column_guesses(
+    table: DataTable, label_column: str | None, records: Records, options: ReadOptions
+) -> Iterator[Assumption]:
+    """Yield the choices of columns that neither the user nor a plain title made."""
+    is_label_guessed = options.label is None and options.labels is None
+    if is_label_guessed and label_column and normalise_column_name(label_column) not in ("label", "labels"):
+        yield Assumption("label-column", f"The column '{label_column}' holds the labels.", "label")
+    if records.is_text and not options.text:
+        others = [name for name in table.columns if name not in (label_column, *records.columns)]
+        has_other_texts = any(any(map(_has_letters, table.columns[name][:_SAMPLE_ROWS])) for name in others)
+        if has_other_texts or normalise_column_name(records.columns[0]) not in TEXT_COLUMN_NAMES:
+            yield Assumption("text-column", f"The column '{records.columns[0]}' holds the text.", "text")
 
 
 def _read_records(table: DataTable, label_column: str | None, options: ReadOptions) -> Records:
@@ -163,33 +228,52 @@ def _read_labels(table: DataTable, name: str, options: ReadOptions) -> Labels:
     if all(cell is None for cell in cells):
         return Labels(None)
     if any(isinstance(cell, list | dict) for cell in cells):
-        return Labels(None, has_other_targets=True)
+        return _read_label_rows(cells, table.name, options)
     infinite_row = next((row for row, cell in enumerate(cells) if cell in (math.inf, -math.inf)), None)
     if infinite_row is not None:
         raise NncovError(f"{table.where(infinite_row)}: {name} is infinite. Correct it, or leave it empty.")
     has_text = any(isinstance(cell, str) for cell in cells)
     if not has_text and any(isinstance(cell, float) and not cell.is_integer() for cell in cells):
-        return labels_from_array(np.array(cells, dtype=float), len(cells), table.name, None)
+        return read_labels(np.array(cells, dtype=float), len(cells), table.name)
 
     label_names = [_spell_label(cell) for cell in cells]
-    truth_values = {"true": "1", "false": "0", "": ""}
-    if all(label.lower() in truth_values for label in label_names):
-        label_names = [truth_values[label.lower()] for label in label_names]
+    are_booleans = all(label.lower() in ("true", "false", "") for label in label_names)
+    if are_booleans:
+        label_names = [{"true": "1", "false": "0", "": ""}[label.lower()] for label in label_names]
+    categories = table.categories.get(name, [])
+    labels = labels_from_names(label_names, table.name, categories)
+    if are_booleans:
+        labels.kind = LabelKind.BOOLEANS
+    elif labels.kind is LabelKind.NUMERALS and f"{RESERVED_PREFIX}source" in table.columns:
+        labels.kind = LabelKind.INDICES  # nncov wrote this table.
+    elif labels.kind is LabelKind.NUMERALS and any(parse_integer(category) is None for category in categories):
+        labels.kind = LabelKind.CODES
+        labels.names = categories
     if options.model_classes and not options.classes:
-        _check_model_knows_labels(table, label_names, options.model_classes)
-    labels = labels_from_names(label_names, table.name, options.classes, options.model_classes)
+        _check_model_knows_labels(table, label_names, labels, options.model_classes)
     # Integers may still turn out to be a regression's targets.
     return labels if has_text else replace(labels, targets=np.array(cells, dtype=float))
+
+
+def _read_label_rows(cells: list[Any], origin: str, options: ReadOptions) -> Labels:
+    """Read a column of lists, which are labels if each has one number for every class."""
+    are_numbers = all(isinstance(cell, list) and all(isinstance(x, int | float) for x in cell) for cell in cells)
+    if are_numbers and len(set(map(len, cells))) == 1 and len(cells[0]) > 1:
+        return replace(read_labels(cells, len(cells), origin, options.is_classifier), targets=None)
+    return Labels(None, has_other_targets=True)
 
 
 def _spell_label(cell: Any) -> str:
     if cell is None:
         return ""
-    return str(int(cell) if isinstance(cell, bool) else cell)
+    return str(cell)
 
 
-def _check_model_knows_labels(table: DataTable, label_names: list[str], model_classes: Classes) -> None:
+def _check_model_knows_labels(table: DataTable, label_names: list[str], labels: Labels, model_classes: Classes) -> None:
     """Raise an error at the first label that is neither a name nor an index of the model's classes."""
+    numbers = labels.distinct_values() if labels.kind is LabelKind.NUMERALS else set()
+    if infer_class_values(numbers, lambda: len(model_classes.names)):
+        return
     for row, label in enumerate(label_names):
         if not label or model_classes.index(label) is not None:
             continue

@@ -294,6 +294,15 @@ class StoredTraceSite(Schema):
     source: bool
 
 
+class StoredClassOrder(Schema):
+    """This is the stored form of `ClassOrder`."""
+
+    names: list[ClassName]
+    is_alphabetical: bool
+    values: list[Integer] | None
+    starts_at_zero: bool
+
+
 class StoredProfile(StoredWarnings):
     """This is a profile file of format 2."""
 
@@ -305,6 +314,8 @@ class StoredProfile(StoredWarnings):
     assumptions: list[StoredAssumption] = []
     samples: StoredSamples
     class_names: list[ClassName]
+    class_order: StoredClassOrder | None = None
+    columns: list[str] | None = None
 
 
 class StoredStage(Schema):

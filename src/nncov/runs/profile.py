@@ -10,6 +10,8 @@ from nncov.capture.layer_output import LayerKey
 from nncov.capture.plan import TraceLayer
 from nncov.criteria.numerics.statistics import NeuronStatistics
 from nncov.criteria.reference import Reference
+from nncov.data.class_mapper import TRAINING_DATA, ClassOrder
+from nncov.data.classes import Classes
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.files import PathLike
 from nncov.io.formats import Tree
@@ -51,6 +53,9 @@ class Profile(BaseResult):
     _trace: TraceLayer | None
     _samples: Samples
     _class_names: Mapping[int, str]
+    _class_order: ClassOrder
+    _columns: list[str] | None
+    """The input columns, if the reference data is a table."""
     assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What nncov had to guess about the model and the data."""
 
@@ -92,6 +97,8 @@ class Profile(BaseResult):
             "trace": None if self._trace is None else {"key": self._trace.key, "source": self._trace.is_input},
             "samples": samples_to_tree(self._samples),
             "class_names": list(self._class_names.items()),
+            "class_order": _class_order_to_tree(self._class_order),
+            "columns": self._columns,
             **warnings_to_json(self.warnings),
             **assumptions_to_json(self.assumptions),
         }
@@ -115,7 +122,28 @@ class Profile(BaseResult):
                 else TraceLayer(cast(LayerKey, stored.trace.key), stored.trace.source),
                 _samples=samples_from_stored(stored.samples),
                 _class_names=dict(stored.class_names),
+                _class_order=_class_order_from_stored(stored),
+                _columns=stored.columns or cast(list[str] | None, stored.origin.settings.get("columns")),
             )
+
+
+def _class_order_to_tree(order: ClassOrder) -> Tree:
+    return {
+        "names": [] if order.names is None else list(order.names.names.items()),
+        "is_alphabetical": order.is_alphabetical,
+        "values": order.values,
+        "starts_at_zero": order.starts_at_zero,
+    }
+
+
+def _class_order_from_stored(stored: StoredProfile) -> ClassOrder:
+    """Rebuild the order of the classes. A profile of format 1 has only their names."""
+    order = stored.class_order
+    rows = {index: [name] for index, name in (stored.class_names if order is None else order.names)}
+    names = Classes.from_rows(rows, TRAINING_DATA) if rows else None
+    if order is None:
+        return ClassOrder(names)
+    return ClassOrder(names, order.is_alphabetical, order.values, order.starts_at_zero)
 
 
 def _reference_to_tree(reference: Reference) -> Tree:

@@ -14,6 +14,7 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.numerics.sampling import ContentPriorities, Reservoir
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.criteria.registry import create_criterion
+from nncov.data.class_mapper import ClassOrder
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError, ResultWarning, format_count, format_list
 from nncov.runs.origin import Origin
@@ -114,4 +115,6 @@ class ProfileBuilder:
             _trace=extractor.trace,
             _samples=self._thumbnails.samples(),
             _class_names=extractor.reader.class_names,
+            _class_order=extractor.reader.mapper.training_order or ClassOrder(extractor.reader.classes),
+            _columns=extractor.reader.table_columns,
         )

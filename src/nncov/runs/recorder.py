@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +16,8 @@ from nncov.capture.blocks import BlockBuffer, make_block
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import RecordOptions
 from nncov.data.batch import Arguments, Batch, count_inputs, index_range, time_first_leaves, transpose_leaves
-from nncov.data.labels import labels_from_array
+from nncov.data.items import is_number
+from nncov.data.labels import Labels, read_labels
 from nncov.data.tensors import copy_tree, full_precision, map_leaves
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count
 from nncov.models.placement import module_device
@@ -70,6 +70,8 @@ class Recorder:
         self._weights = Origin.of(extractor).weights
         self._buffer = BlockBuffer()
         self._latest: list[tuple[Batch, Activations]] = []
+        self._labels = Labels(None, origin="the recorded calls")
+        self._has_unused_labels = False
         self._inputs = 0
         self._failure_messages: list[str] = []
         self._lock = threading.RLock()
@@ -102,11 +104,17 @@ class Recorder:
             if self._failure_messages:
                 return
             raise UsageError("There is no call to label. Call the model first, inside the with block.")
-        values = np.atleast_1d(labels.detach().cpu().double().numpy() if isinstance(labels, Tensor) else labels)
+        values = [labels] if isinstance(labels, str) or is_number(labels) else labels
         count = sum(len(batch) for batch, _ in self._latest)
-        indices = labels_from_array(values, count, "The call's label list", self._extractor.reader.classes).values
-        if indices is None:
+        reader = self._extractor.reader
+        classes = self._extractor.task.classes
+        stored = read_labels(values, count, "The call's label list", is_classifier=classes is not None)
+        stored = self._labels.absorb(stored)
+        if stored.values is None or classes is None:
+            self._has_unused_labels = True
             return
+        indices = reader.mapper.to_indices(stored.values, self._labels, [self._labels], lambda: classes)
+        reader.collect_class_warnings()
         parts = indices.split([len(batch) for batch, _ in self._latest])
         for position, (batch, activations) in enumerate(self._latest):
             if activations.outputs is not None:
@@ -129,6 +137,12 @@ class Recorder:
             calls = format_count(len(self._failure_messages), "call")
             message = f"{calls} could not be recorded. {self._failure_messages[0]}"
             warnings.append(ResultWarning("calls-not-recorded", message))
+        if self._has_unused_labels:
+            message = "Labels were not used, because they, or the model's outputs, are not one class for each input."
+            warnings.append(ResultWarning("labels-unused", message))
+        problem = self._extractor.reader.mapper.find_stream_problem(self._labels, lambda: run.classes)
+        if problem:
+            warnings.append(ResultWarning("class-numbers-unclear", problem))
         if run.origin.weights != self._weights:
             message = "The weights or buffers changed during recording, so this run mixes several models."
             warnings.append(ResultWarning("weights-changed", message))

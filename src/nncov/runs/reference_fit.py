@@ -119,6 +119,7 @@ def build_profile(
 def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) -> Profile:
     """Check that a profile is of this model, and make the extractor measure in the same way as it was fitted."""
     profile = source if isinstance(source, Profile) else Profile.load(source)
+    extractor.reader.follow_profile(profile._class_order, profile._columns)
     differences = profile.origin.differences(Origin.of(extractor), reference=False)
     if differences:
         name = "The profile" if source is profile else str(source)
@@ -131,6 +132,15 @@ def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) ->
     extractor.widths |= profile._reference.widths
     extractor.reader.class_names = extractor.reader.class_names or dict(profile._class_names)
     return profile
+
+
+def follow_reference(extractor: ActivationExtractor, train: Any, profile: Profile | PathLike | None) -> None:
+    """Take only the order of classes and columns from the reference, for work that fits nothing on it."""
+    if train is not None:
+        extractor.reader.open(train, "train")
+    elif profile is not None:
+        loaded = profile if isinstance(profile, Profile) else Profile.load(profile)
+        extractor.reader.follow_profile(loaded._class_order, loaded._columns)
 
 
 def fit_criteria(

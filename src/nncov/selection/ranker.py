@@ -9,7 +9,7 @@ from nncov.data.table_source import TableSource
 from nncov.errors import NncovError, UsageError, option
 from nncov.runs.extraction import require_inputs
 from nncov.runs.measurement import run_suite
-from nncov.runs.reference_fit import choose_criteria
+from nncov.runs.reference_fit import choose_criteria, follow_reference
 from nncov.selection.cover import GreedyCover, share_criteria
 from nncov.selection.geometric_diversity import GeometricDiversity
 from nncov.selection.priority import SURPRISES, UNCERTAINTIES, build_ranking, parse_method
@@ -24,6 +24,8 @@ def rank_suite(options: RankOptions) -> Ranking:
     extractor = ActivationExtractor(options.model, options)
     suite = extractor.reader.open(options.test)
     suite.check_order()
+    if not needs_reference:
+        follow_reference(extractor, options.train, options.profile)
     cover = GreedyCover(share_criteria(criteria))
     diversity = GeometricDiversity()
 

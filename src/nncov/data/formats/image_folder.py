@@ -12,8 +12,8 @@ import torch
 from nncov.data.batch import Batch
 from nncov.data.grid import list_lookup_assumptions
 from nncov.data.images import PixelScaleLog, UnreadableImage, is_greyscale, is_image_name, open_image, to_pixels
-from nncov.data.label_files import read_image_labels
-from nncov.data.labels import Labels, labels_from_names
+from nncov.data.label_files import read_image_labels, read_separate_labels
+from nncov.data.labels import LabelKind, Labels, labels_from_names
 from nncov.data.prefetch import map_ahead
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.stored_array import MAX_INPUT_BYTES
@@ -23,6 +23,8 @@ CHUNK_IMAGES = 64
 MAX_DEPTH = 32
 # A file with one of these names holds the labels of its folder.
 LABEL_FILE_NAMES = ("labels.csv", "labels.tsv", "metadata.csv")
+_SUBSET_HEADER = b"file,label,source"
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 _SYSTEM_FOLDERS = ("__macosx", "__pycache__", "$recycle.bin", "#recycle", "system volume information")
 
 
@@ -44,8 +46,9 @@ class ImageFolderSource(Source):
         self._first_image: tuple[str, tuple[int, ...]] | None = None
         """The file name and shape of the first image that was read. All others must have that shape."""
         self._scale_log = PixelScaleLog()
-        self._labels = self._read_labels(path)
-        self.guessed_classes = self._labels.guessed_classes
+        self.labels = self._read_labels(path)
+        if path.is_dir():
+            self._warn_of_broken_links()
 
     def read(self, rows: range, size: int | None) -> Iterator[Batch]:
         rows = self.clip(rows)
@@ -84,11 +87,13 @@ class ImageFolderSource(Source):
         rows = list(images)
         inputs = torch.from_numpy(np.stack(list(images.values())))
         batch = Batch(inputs, torch.tensor(rows), names=[self.files[row] for row in rows], channels="last")
-        return self._labels.attach(batch, rows)
+        return self.labels.attach(batch, rows)
 
     def _read_labels(self, path: Path) -> Labels:
         """Take the labels from a label file if there is one, and else from the names of the sub-folders."""
         label_file = self._options.labels
+        if label_file is not None and not isinstance(label_file, Path):
+            return read_separate_labels(self._options, len(self.files), self.name)
         if label_file is None and path.is_dir():
             label_file = next((file for file in sorted(path.iterdir()) if file.name.lower() in LABEL_FILE_NAMES), None)
             self.assumptions += list_lookup_assumptions(label_file, self._options.table)
@@ -98,12 +103,41 @@ class ImageFolderSource(Source):
         else:
             names = [file.partition("/")[0] if "/" in file else "" for file in self.files]
         if not any(names):
+            self._warn_of_unread_tables(path, label_file)
             return Labels(None)
         unlabelled = [file for file, name in zip(self.files, names, strict=True) if not name]
         if unlabelled:
             message = f"{path} has {format_count(len(unlabelled), 'image')} without a label: {format_list(unlabelled)}."
             self.warnings.append(ResultWarning("unlabelled-images", message))
-        return labels_from_names(names, str(label_file or path), self._options.classes, self._options.model_classes)
+        labels = labels_from_names(names, str(label_file or path))
+        if labels.kind is LabelKind.NUMERALS and label_file is None:
+            labels.kind = LabelKind.NUMBERED_FOLDERS
+        elif labels.kind is LabelKind.NUMERALS and label_file and _is_subset_table(label_file):
+            labels.kind = LabelKind.INDICES
+        return labels
+
+    def _warn_of_unread_tables(self, path: Path, label_file: Path | None) -> None:
+        """Warn if a folder without labels holds a table that may have them."""
+        if label_file is not None or not path.is_dir() or self._options.role != "test":
+            return
+        tables = sorted(file.name for file in path.iterdir() if file.suffix.lower() in _TABLE_SUFFIXES)
+        if tables:
+            message = (
+                f"{path} is read without labels. If {format_list(tables)} holds them, name it with {option('labels')}."
+            )
+            self.warnings.append(ResultWarning("labels-not-found", message))
+
+    def _warn_of_broken_links(self) -> None:
+        """Warn of links that may have been class folders. A broken link to an image fails when it is decoded."""
+        with os.scandir(self.root) as entries:
+            links = [entry.name for entry in entries if entry.is_symlink() and not is_image_name(entry.name)]
+        broken = sorted(name for name in links if not name.startswith(".") and not (self.root / name).exists())
+        if broken:
+            message = (
+                f"{self.name} has links that lead nowhere, so any images of theirs are missing: {format_list(broken)}. "
+                "Mend or remove them."
+            )
+            self.warnings.append(ResultWarning("broken-links", message))
 
     def _decode(self, row: int) -> np.ndarray | None:
         """Return an image as (height, width, channels), or None if it is unreadable and may be skipped."""
@@ -131,6 +165,12 @@ class ImageFolderSource(Source):
                 f"{pixels.shape[0]}x{pixels.shape[1]}. Give the model's size with {option('image_size')}."
             )
         return pixels
+
+
+def _is_subset_table(path: Path) -> bool:
+    """Tell whether nncov wrote this table of labels beside a subset of images."""
+    with path.open("rb") as file:
+        return file.read(len(_SUBSET_HEADER)) == _SUBSET_HEADER
 
 
 def _list_images(root: Path) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Read data that is given as Python objects: tensors, arrays, DataFrames, texts, Datasets and loaders."""
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,15 +14,17 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transpose_leaves
+from nncov.data.formats.dataset_labels import DatasetView
 from nncov.data.images import is_greyscale, to_pixels
-from nncov.data.items import as_tensor, split_item
-from nncov.data.labels import Labels, labels_from_array
+from nncov.data.items import as_tensor, is_number, split_item, unzip_samples
+from nncov.data.label_files import read_separate_labels
+from nncov.data.labels import Labels, read_labels
 from nncov.data.records import Records
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.table import DataTable, table_from_frame, table_from_texts
 from nncov.data.table_source import TableSource
 from nncov.data.tensors import leaves, map_leaves, tensors_in
-from nncov.errors import NncovError, describe_error, option
+from nncov.errors import NncovError, UsageError, describe_error, option
 
 CHUNK_SAMPLES = 64
 # A longer tuple is taken for a sequence of samples or batches, not for the arguments of one call.
@@ -35,7 +38,17 @@ def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
     x, y = data if is_pair else (data, None)
     table = _to_table(x, name)
     if table is not None:
-        return TableSource(table, options, None if y is None else np.array(list(y)))
+        if options.labels is None and y is not None:
+            options = replace(options, labels=list(y) if isinstance(y, Iterator) else y)
+        return TableSource(table, options)
+    source = _choose_source(data, name, options)
+    if options.labels is not None:
+        source.use_separate_labels()
+    return source
+
+
+def _choose_source(data: Any, name: str, options: ReadOptions) -> "PythonSource":
+    """Choose the source for an object that is no table."""
     if isinstance(data, Tensor | np.ndarray | Mapping | PackedSequence) or _is_one_item(data):
         return InMemorySource(data, name, options)
     if isinstance(data, IterableDataset):
@@ -58,6 +71,36 @@ class PythonSource(Source):
         super().__init__(name, length)
         self._options = options
         self._batch_axis = options.batch_axis
+        self._has_separate_labels = False
+        self._file_names: list[str] | None = None
+
+    @abstractmethod
+    def _read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        """Yield the inputs at `rows` with the labels that the data itself has."""
+
+    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+        for batch in self._read(rows, size):
+            positions = batch.indices.tolist()
+            if self._file_names is not None:
+                batch = replace(batch, names=[self._file_names[position] for position in positions])
+            yield self.labels.attach(batch, positions) if self._has_separate_labels else batch
+
+    def use_separate_labels(self) -> None:
+        """Label the inputs with the labels in the options."""
+        if self.estimate is None or self.shuffled:
+            raise UsageError(
+                f"{option('labels')} needs data of a known length and order. Let {self.name} yield (inputs, labels)."
+            )
+        self.labels = read_separate_labels(self._options, self.estimate, self.name)
+        self.has_label_order = True
+        self._has_separate_labels = True
+
+    def _inspect(self, data: Any) -> None:
+        """Take over what a Dataset tells of its classes and files."""
+        view = DatasetView.of(data)
+        self.labels = view.labels(self.name, self._options.arity, self._options.is_classifier)
+        self.has_label_order = view.is_in_order
+        self._file_names = view.file_names() if view.has_default_collate else None
 
     def _make_batch(self, inputs: Any, targets: Any, first_index: int) -> Batch:
         """Make a batch of inputs and targets that are already stacked."""
@@ -91,15 +134,20 @@ class PythonSource(Source):
         return text_columns[keys[0]] if len(keys) == 1 else inputs
 
     def _read_labels(self, targets: Any, count: int) -> Labels:
-        if not isinstance(targets, np.ndarray) or not count:
+        """Read the targets of one batch."""
+        if self._has_separate_labels:
+            return Labels(None)
+        if not (isinstance(targets, np.ndarray) or hasattr(targets, "iloc")) or not count:
             return Labels(None, has_other_targets=targets is not None)
         if targets.ndim > 1 and len(targets) != count:
             return Labels(None, has_other_targets=True)
-        labels = labels_from_array(targets, count, self.name, self._options.classes, self._options.model_classes)
-        # One batch does not show all the names, so their alphabetical order would mean nothing.
-        if labels.guessed_classes:
-            raise NncovError(f"{self.name} has class names for labels. Give their order with {option('classes')}.")
-        return labels
+        # Once rows have been read as votes, a later batch of one row is read so too.
+        is_classifier = self._options.is_classifier or self.labels.assumption is not None
+        return self._note_labels(read_labels(targets, count, self.name, is_classifier))
+
+    def _note_labels(self, labels: Labels) -> Labels:
+        """Add the labels of one batch to what is known of the source's, and return them as batches carry them."""
+        return self.labels.absorb(labels)
 
     def _collate(self, samples: list[Any], rows: list[int]) -> Iterator[Batch]:
         """Stack samples into batches. Only neighbours of one shape share a batch, so sequences need no padding."""
@@ -142,7 +190,11 @@ class InMemorySource(PythonSource):
         self.length = len(self._full_batch)
         self.estimate = self.length
 
-    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+    def _note_labels(self, labels: Labels) -> Labels:
+        self.labels = labels
+        return labels
+
+    def _read(self, rows: range, size: int | None) -> Iterator[Batch]:
         total_bytes = sum(leaf.nbytes for leaf in leaves(self._inputs) if isinstance(leaf, Tensor | np.ndarray))
         size = size or default_chunk_size(total_bytes // max(1, len(self._full_batch)))
         for chunk in chunks(self.clip(rows), size):
@@ -159,8 +211,9 @@ class DatasetSource(PythonSource):
     def __init__(self, dataset: Any, name: str, options: ReadOptions) -> None:
         super().__init__(name, len(dataset), options)
         self._dataset = dataset
+        self._inspect(dataset)
 
-    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+    def _read(self, rows: range, size: int | None) -> Iterator[Batch]:
         for chunk in chunks(self.clip(rows), size or CHUNK_SAMPLES):
             samples = _report_user_errors((self._dataset[row] for row in chunk), self.name)
             yield from self._collate(list(samples), list(chunk))
@@ -177,8 +230,9 @@ class IterableSource(PythonSource):
             sampler: Any = items.sampler
             self.estimate = len(sampler) if hasattr(sampler, "__len__") else None
             self.shuffled = "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True
+            self._inspect(items)
 
-    def read(self, rows: range, size: int | None) -> Iterator[Batch]:
+    def _read(self, rows: range, size: int | None) -> Iterator[Batch]:
         items = _report_user_errors(self._items, self.name)
         if self._yields_samples:
             return self._read_samples(items, rows, size or CHUNK_SAMPLES)
@@ -195,12 +249,18 @@ class IterableSource(PythonSource):
     def _read_batches(self, items: Iterator[Any], rows: range) -> Iterator[Batch]:
         seen = 0
         for item in items:
-            inputs, targets = split_item(item, self._options.arity)
-            batch = self._make_batch(inputs, targets, seen)
-            wanted = [position for position in range(len(batch)) if seen + position in rows]
-            seen += len(batch)
-            if wanted:
-                yield batch if len(wanted) == len(batch) else batch.take(wanted)
+            samples = unzip_samples(item)
+            if samples is None:
+                inputs, targets = split_item(item, self._options.arity)
+                batch = self._make_batch(inputs, targets, seen)
+                wanted = [position for position in range(len(batch)) if seen + position in rows]
+                seen += len(batch)
+                if wanted:
+                    yield batch if len(wanted) == len(batch) else batch.take(wanted)
+            else:
+                wanted = [row for row in range(seen, seen + len(samples)) if row in rows]
+                yield from self._collate([samples[row - seen] for row in wanted], wanted)
+                seen += len(samples)
             if seen >= rows.stop:
                 break
         self.length = seen
@@ -235,7 +295,20 @@ def _targets_to_array(targets: Any) -> Any:
         return targets.detach().cpu().numpy()
     if isinstance(targets, list | tuple) and all(np.isscalar(target) for target in targets):
         return np.asarray(targets)
+    if isinstance(targets, list) and all(_is_row(target, targets[0]) for target in targets):
+        return np.array(targets)
+    if isinstance(targets, list | tuple) and all(_is_label(target) for target in targets):
+        return np.array(targets, dtype=object)
     return targets
+
+
+def _is_row(target: Any, first: Any) -> bool:
+    """Tell whether a target is a plain list of numbers that is as long as the first."""
+    return isinstance(target, list) and len(target) == len(first) and all(isinstance(x, int | float) for x in target)
+
+
+def _is_label(target: Any) -> bool:
+    return target is None or isinstance(target, str) or is_number(target)
 
 
 def _find_batch_axis(inputs: Tensor, targets: np.ndarray) -> int:
@@ -271,8 +344,10 @@ def _is_one_item(data: Any) -> bool:
 
 
 def _is_sample(item: Any) -> bool:
-    """Tell a sample from a batch. Only a sample holds a PIL image or a single number."""
+    """Tell a sample from a batch. Only a sample holds a PIL image, a single number, or the boxes of one image."""
     parts = item if isinstance(item, tuple | list) else leaves(item)
-    return any(
-        isinstance(part, Image.Image | int | float | np.number) or getattr(part, "ndim", None) == 0 for part in parts
-    )
+    return any(isinstance(part, Image.Image) or is_number(part) or _has_boxes(part) for part in parts)
+
+
+def _has_boxes(target: Any) -> bool:
+    return isinstance(target, Mapping) and "boxes" in target and getattr(target["boxes"], "ndim", 2) <= 2
