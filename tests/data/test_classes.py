@@ -308,3 +308,17 @@ def test_titles_order_the_columns_for_an_encoder(reference):
     train = table(range(3), [0, 1, 2])
     options = reference(identity(), train, encode=pd.DataFrame.to_numpy)
     assert measure(identity(), train[["c", "label", "a", "b"]], **options).accuracy == 1
+
+
+def test_searchers_and_training_share_the_mapping(reference):
+    model = small_cnn(classes=3).eval()
+    images = torch.rand(6, 3, 6, 6)
+    predicted = model(images).argmax(1).numpy()
+    names = np.array(["cat", "dog", "eel"])
+    options = reference(model, (images, names[[0, 1, 2] * 2]))
+    campaign = nncov.fuzz(model, (images, np.char.upper(names[predicted])), budget=8, out="findings", **options)
+    assert "labels-ignored" not in codes(campaign) and campaign.class_names == dict(enumerate(names))
+    x = one_hot([0, 1, 2] * 2)
+    assert nncov.attack(identity(), (x, [1, 2, 3] * 2), attacks="fgsm").accuracy == 1
+    trained = nncov.train(identity(), (x, names[[0, 1, 2] * 2]), test=(x[2:3], ["Eel"]), epochs=1)
+    assert trained.accuracy == 1

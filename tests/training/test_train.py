@@ -102,7 +102,7 @@ def test_bad_input(tmp_path):
     (tmp_path / "data").write_text("mine")
     for arguments, message in [
         ({"train": x}, "needs class labels"),
-        ({"train": (x, y + 1)}, "the label 3"),
+        ({"train": (x, y + (y == 2))}, "the label 3"),
         ({"train": (x * torch.inf, y)}, "loss became"),
         ({"epochs": 0}, "epochs="),
         ({"augment": "flip"}, "for images"),
