@@ -23,7 +23,7 @@ import torch
 import nncov
 from nncov.api import demo as demonstration
 from nncov.cli.app import main as run_nncov
-from nncov.fuzzing import checkpoints
+from nncov.fuzzing import fuzzer
 from nncov.training import loop
 from tests.support.writers import BY_FILE, WRITERS, Writer, harmed, leftovers, make_inputs, outputs
 
@@ -156,7 +156,7 @@ def main() -> int:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     # A short demo, and a checkpoint at every step, so that more of the time goes to writing.
     demonstration.EPOCHS, demonstration.BUDGET = 3, 300
-    loop.CHECKPOINT_SECONDS = checkpoints.SECONDS = checkpoints.REST = 0
+    loop.CHECKPOINT_SECONDS = fuzzer.CHECKPOINT_SECONDS = fuzzer.WORK_PER_SAVE = 0
     draw, failed = random.Random(given.seed), 0
     with tempfile.TemporaryDirectory() as scratch, small_disk(Path(scratch, "disk")) as mounted:
         root = Path(scratch)

@@ -1,11 +1,15 @@
 """The docs run as written, and the code is laid out as they say."""
 
+import ast
+import graphlib
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
+import grimp
 import pytest
 
 import nncov
@@ -52,3 +56,29 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in nncov.__all__ if f"`{name}" not in text] == ["__version__"]
+
+
+def source_nodes(kind):
+    for file in sorted((ROOT / "src").rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, kind):
+                yield node
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("nncov", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(graph.modules)
+
+
+def test_no_class_name_is_used_twice():
+    counts = Counter(node.name.lstrip("_") for node in source_nodes(ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_the_warnings_page_lists_exactly_the_codes_in_use():
+    calls = [node for node in source_nodes(ast.Call) if getattr(node.func, "id", "") == "ResultWarning"]
+    in_use = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)}
+    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/warnings.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(in_use)

@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 
-from nncov.reports.charts import Figure, HeatMap, HeatMapCell, IntervalPlot, Line, LineChart, render_panels
+from nncov.reports.charts import Figure, HeatMap, HeatMapCell, IntervalPlot, Line, LineChart
+from nncov.reports.figures import render_figure, render_panels
 from tests.support.hostile import HOSTILE
 
 
@@ -27,10 +28,10 @@ def texts(svg, tag="text"):
 
 
 def test_a_figure_gives_the_same_bytes_whatever_the_users_settings():
-    first = figure_of_every_kind().render(pdf=True)
+    first = render_figure(figure_of_every_kind(), pdf=True)
     with matplotlib.rc_context({"font.size": 30, "savefig.bbox": "tight", "text.usetex": True}):
         settings = matplotlib.rcParams.copy()
-        second = figure_of_every_kind().render(pdf=True)
+        second = render_figure(figure_of_every_kind(), pdf=True)
         assert dict.items(matplotlib.rcParams) == dict.items(settings)
     assert (first.svg, first.pdf, first.panels) == (second.svg, second.pdf, second.panels)
     assert first.pdf.startswith(b"%PDF") and b"CreationDate" not in first.pdf and "date" not in first.svg
@@ -40,14 +41,14 @@ def test_a_figure_gives_the_same_bytes_whatever_the_users_settings():
 def test_names_stay_text(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        rendered = figure_of_every_kind(name).render(pdf=True)
+        rendered = render_figure(figure_of_every_kind(name), pdf=True)
     # Three titles, the legend, the x label, two rows and a column.
     assert texts(rendered.svg).count(name) == 8
     assert all(name in texts(panel.svg) for panel in rendered.panels)
 
 
 def test_control_characters_are_escaped_and_a_tooltip_has_the_whole_name():
-    svg = figure_of_every_kind(HOSTILE + "\x00").render().svg
+    svg = render_figure(figure_of_every_kind(HOSTILE + "\x00")).svg
     assert HOSTILE + r"\x00" in texts(svg, "title")
 
 
@@ -77,7 +78,7 @@ def test_a_series_keeps_its_colour_across_charts_and_follows_the_page():
     [[], [HeatMap("t", {})], [IntervalPlot("t", {})], [LineChart("t", "x", [Line("a", [(1, None)])], y_includes=())]],
 )
 def test_a_figure_without_data_can_be_drawn(charts):
-    assert len(Figure("test", "t", "", charts).render(pdf=True).panels) == len(charts)
+    assert len(render_figure(Figure("test", "t", "", charts), pdf=True).panels) == len(charts)
 
 
 def test_matplotlib_is_imported_only_to_draw_and_pyplot_never():
@@ -86,9 +87,10 @@ import sys
 import nncov.reports.notebook
 assert not {"torch", "pandas", "matplotlib", "jinja2"} & set(sys.modules)
 import nncov.reports.pages
+from nncov.reports.figures import render_figure, render_panels
 from nncov.reports.charts import Figure, HeatMap
 assert "matplotlib" not in sys.modules
-Figure("", "", "", [HeatMap("t", {})]).render(pdf=True)
+render_figure(Figure("", "", "", [HeatMap("t", {})]), pdf=True)
 assert "matplotlib.pyplot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -15,7 +15,6 @@ from nncov.data.batch import Arguments
 from nncov.data.items import Arity
 
 AxisChange = Literal["unchanged", "channels to front", "add channel", "flatten"]
-ChannelAxis = Literal["first", "last", "none"]
 
 CallStyle = Callable[[nn.Module, Any], Any]
 """Calls a module with a batch's inputs, and returns its output."""

@@ -8,7 +8,8 @@ import numpy as np
 from nncov.adversarial.results import AttackReport, AttackResult, DefenceResult
 from nncov.config.specs import join_spec
 from nncov.errors import format_count, format_list, option
-from nncov.reports.charts import Line, LineChart, Point, format_percent_tick, render_panels
+from nncov.reports.charts import Line, LineChart, Point, format_percent_tick
+from nncov.reports.figures import render_panels
 from nncov.reports.galleries import to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary

@@ -9,7 +9,8 @@ import numpy as np
 from nncov.data.records import Records
 from nncov.errors import format_count, format_list
 from nncov.fuzzing.results import Campaign, Finding
-from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick, render_panels
+from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick
+from nncov.reports.figures import render_panels
 from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary
@@ -66,7 +67,8 @@ def _describe_campaign(campaign: Campaign) -> list[str]:
         rate = f"{campaign.evaluations / campaign.seconds:,.0f} evaluations a second"
     lines = [
         f"{_STOP_REASONS.get(campaign.stop_reason, 'Stopped early')}: {rate}, "
-        f"{format_percent(campaign.failure_rate or 0)} of them failing; {format_count(campaign.rejected, 'mutant')} rejected."
+        f"{format_percent(campaign.failure_rate or 0)} of them failing; "
+        f"{format_count(campaign.rejected, 'mutant')} rejected."
     ]
     if campaign.class_entropy is not None:
         reached = f"{len(campaign.wrong_classes):,} of {campaign.classes:,}"

@@ -1,6 +1,6 @@
 """Describes charts as plain data: line charts, heat maps and interval plots, and figures that group them.
 
-`nncov.reports.plots` draws these descriptions. It imports matplotlib, so it is itself imported only by `Figure.render`.
+`figures.py` renders these descriptions, and `plots.py` does the drawing for it with matplotlib.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -148,16 +148,3 @@ class Figure:
     title: str
     caption: str
     charts: Sequence[Chart]
-
-    def render(self, pdf: bool = False) -> RenderedFigure:
-        """Draw the figure as SVG, and also as PDF if `pdf` is set. The same figure always gives the same bytes."""
-        from nncov.reports.plots import render_figure
-
-        return render_figure(self, pdf)
-
-
-def render_panels(charts: Sequence[Chart]) -> Sequence[ChartPanel]:
-    """Draw charts for an HTML page. Without any charts, matplotlib is not imported."""
-    if not charts:
-        return []
-    return Figure("", "", "", charts).render().panels

@@ -17,7 +17,8 @@ from nncov.errors import escape_control_characters, format_count
 from nncov.findings.folder import REPORT
 from nncov.io.files import PathLike, write_text
 from nncov.reports import galleries, text
-from nncov.reports.charts import Line, LineChart, RenderedFigure, format_percent_tick, format_tick, render_panels
+from nncov.reports.charts import Line, LineChart, RenderedFigure, format_percent_tick, format_tick
+from nncov.reports.figures import render_panels
 from nncov.reports.layer_table import build_layer_table, shade_cell
 from nncov.reports.summaries import diff_summary, run_title
 from nncov.reports.summary import Section, Summary, assumption_section

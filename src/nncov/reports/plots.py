@@ -95,7 +95,7 @@ class _Layout:
     bottom: float
 
 
-def render_figure(figure: Figure, pdf: bool) -> RenderedFigure:
+def draw_figure(figure: Figure, pdf: bool) -> RenderedFigure:
     """Draw a figure once, save it as SVG and perhaps PDF, and cut the SVG into a panel for each chart."""
     layouts = [_measure_chart(chart) for chart in figure.charts]
     with _chart_style():

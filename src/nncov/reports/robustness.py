@@ -8,6 +8,7 @@ import numpy as np
 from nncov.adversarial.results import RobustnessResult
 from nncov.errors import format_count, format_list
 from nncov.reports.charts import Figure, Line, LineChart
+from nncov.reports.figures import render_figure
 from nncov.reports.pages import summary_page
 from nncov.reports.summary import Section, Summary
 from nncov.reports.text import NORM_NAMES, format_number
@@ -65,7 +66,7 @@ def robustness_page(result: RobustnessResult) -> str:
     titles = ["input", "class", "rival", "score", "margin", "local Lipschitz", "Weibull shape", "KS p", "remarks"]
     rows = [_format_input(row) for row in inputs[:MAX_INPUTS]]
     table = Section("Inputs, the lowest score first", (), titles, rows, range(8))
-    return summary_page("robustness", summary, [figure.render()], [table])
+    return summary_page("robustness", summary, [render_figure(figure)], [table])
 
 
 def _format_input(row: Mapping[str, Any]) -> list[str]:

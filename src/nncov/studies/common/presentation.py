@@ -9,6 +9,7 @@ from nncov.findings.folder import check_folder_unused
 from nncov.io.files import write_bytes, write_text
 from nncov.io.spreadsheet import format_csv
 from nncov.reports.charts import Figure, RenderedFigure
+from nncov.reports.figures import render_figure
 from nncov.reports.pages import summary_page
 from nncov.reports.summary import Section, Summary
 from nncov.studies.common.folder import Row
@@ -38,14 +39,14 @@ class Presentation:
         for name, rows in self.tables.items():
             write_text(folder / f"{name}.csv", format_csv(rows) if rows else "")
         for figure in self.figures:
-            rendered = figure.render(pdf=True)
+            rendered = render_figure(figure, pdf=True)
             self._rendered[figure.name] = rendered
             write_text(folder / "figures" / f"{figure.name}.svg", rendered.svg)
             write_bytes(folder / "figures" / f"{figure.name}.pdf", rendered.pdf)
 
     def render_page(self, command: str, summary: Summary) -> str:
         """Render the HTML page: the summary, the figures and the details."""
-        figures = [self._rendered.get(figure.name) or figure.render() for figure in self.figures]
+        figures = [self._rendered.get(figure.name) or render_figure(figure) for figure in self.figures]
         return summary_page(command, summary, figures, self.details)
 
 
