@@ -23,11 +23,11 @@ class Gate:
     """A gate holds one limit and the value that was checked against it."""
 
     name: str
-    rule: Literal["fail-under", "max-drop", "max-new-failures"]
+    rule: Literal["fail-under", "max-drop", "max-new-failures", "fail-on"]
     kind: ValueKind
     limit: float
     value: float | None
-    """The value, the drop or the number of new failures. An undefined value fails."""
+    """The value, the drop, or the number of new failures or of findings. An undefined value fails."""
 
     @property
     def passed(self) -> bool:
