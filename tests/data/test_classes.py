@@ -319,6 +319,6 @@ def test_searchers_and_training_share_the_mapping(reference):
     campaign = nncov.fuzz(model, (images, np.char.upper(names[predicted])), budget=8, out="findings", **options)
     assert "labels-ignored" not in codes(campaign) and campaign.class_names == dict(enumerate(names))
     x = one_hot([0, 1, 2] * 2)
-    assert nncov.attack(identity(), (x, [1, 2, 3] * 2), attacks="fgsm").accuracy == 1
-    trained = nncov.train(identity(), (x, names[[0, 1, 2] * 2]), test=(x[2:3], ["Eel"]), epochs=1)
+    assert nncov.attack(identity(), (x, [1, 2, 3] * 2), attacks="fgsm").correct == 6
+    trained = nncov.train(identity(), (x, names[[0, 1, 2] * 2]), test=(x[1:3], ["dog", "Eel"]), epochs=1)
     assert trained.accuracy == 1

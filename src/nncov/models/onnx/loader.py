@@ -75,8 +75,8 @@ def load_onnx_model(path: Path) -> Model:
         scales_pixels=first.dtype != np.uint8 and (takes_integers or graph.scales_pixels(first.name)),
     )
     if label_output is not None and label_output.renames_classes:
-        rows = {index: [name] for index, name in enumerate(label_output.class_names)}
-        model = replace(model, classes=Classes.from_rows(rows, str(path)))
+        classes = Classes.from_names(label_output.class_names, str(path))
+        model = replace(model, classes=replace(classes, are_values=bool(classes.indices_by_number())))
     unmeasurable = graph.unmeasurable_nodes()
     if unmeasurable:
         message = f"Not measured: {format_list(unmeasurable)} (weights inside a loop, a branch or a fused operator)."
