@@ -223,3 +223,11 @@ def test_a_key_that_the_first_object_lacks_keeps_its_place(tmp_path):
 def test_a_sheet_of_notes_is_passed_over(tmp_path):
     table = read_table_file(write_workbook(tmp_path / "a.xlsx", {"Read me": [["Hello"]], "Sheet1": ROWS}), [])
     assert table.columns["text"] == ["NA", "007"] and guesses(table) == ["sheet"]
+
+
+def test_correlate_reads_a_sheet_and_states_its_guesses(tmp_path):
+    rows = [["Scores"], ["a", "b"], [1, 4], [2, 3], [3, 2], [4, 1]]
+    path = write_workbook(tmp_path / "a.xlsx", {"First": ROWS, "Second": rows})
+    result = nncov.correlate(path, sheet="Second", resamples=0)
+    assert result.pairs[0]["statistic"] == pytest.approx(-1)
+    assert [item["about"] for item in result.to_dict()["assumptions"]] == ["header"]

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any
 from nncov.errors import ResultWarning, format_count, format_list
 from nncov.reports.charts import Figure
 from nncov.reports.notebook import wrap_in_frame
-from nncov.reports.summary import Section, Summary
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, notebook_html, to_json_dict, warnings_to_json
+from nncov.reports.summary import Section, Summary, assumption_section
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    notebook_html,
+    to_json_dict,
+    warnings_to_json,
+)
 from nncov.studies.common.matrices import correlation_heat_map, heat_map_caption
 from nncov.studies.common.presentation import Presentation, format_interval, group_rows
 
@@ -33,6 +42,7 @@ class Correlations(BaseResult):
         pairs: For each group and pair of columns `a` and `b`, the `statistic`, its p-values and its interval.
         skipped: The columns that were left out because they hold text.
         warnings: Reasons to distrust the result.
+        assumptions: What had to be guessed about the table's layout.
 
     Example:
         >>> correlations = nncov.correlate("models.csv", by="dataset")  # doctest: +SKIP
@@ -46,6 +56,7 @@ class Correlations(BaseResult):
     pairs: tuple[dict[str, Any], ...] = field(repr=False)
     skipped: tuple[str, ...]
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain values, as `--json` writes it."""
@@ -58,6 +69,7 @@ class Correlations(BaseResult):
             "pairs": self.pairs,
             "skipped": self.skipped,
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         return to_json_dict(values)
 
@@ -70,6 +82,8 @@ class Correlations(BaseResult):
         sections = [self._group_section(group, pairs) for (group,), pairs in groups]
         if self.skipped:
             sections.append(Section("Notes", [f"Columns of text, left out: {format_list(self.skipped, 12)}."]))
+        if self.assumptions:
+            sections.append(assumption_section(self.assumptions))
         subtitle = (
             f"{format_count(len(self.pairs), 'pair')}; correction: {self.correction}; {self.resamples:,} resamples"
         )

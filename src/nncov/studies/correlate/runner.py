@@ -12,7 +12,7 @@ import numpy as np
 from nncov.config.specs import split_column_names
 from nncov.config.study_options import CorrelateOptions
 from nncov.data.formats.registry import read_table_file
-from nncov.data.table import DataTable, table_from_frame
+from nncov.data.table import DataTable, TableOptions, table_from_frame
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
 from nncov.reports.pages import write_page
 from nncov.studies.common.matrices import CorrelationTest
@@ -47,7 +47,7 @@ def _correlate_table(options: CorrelateOptions, test: CorrelationTest) -> Correl
     matrix_rows = split_column_names(options.rows)
     matrix_columns = split_column_names(options.columns)
     key_names = [name for name in (options.by, options.cluster) if name]
-    table = _read_table(options.table, [*key_names, *matrix_rows, *matrix_columns])
+    table = _read_table(options.table, [*key_names, *matrix_rows, *matrix_columns], TableOptions.of(options))
     group_column = find_columns(table, [options.by])[0] if options.by else None
     cluster_column = find_columns(table, [options.cluster])[0] if options.cluster else None
     matrix_rows = find_columns(table, matrix_rows)
@@ -73,13 +73,20 @@ def _correlate_table(options: CorrelateOptions, test: CorrelationTest) -> Correl
         pairs += [{"group": group, **pair} for pair in test.test_pairs(group_numbers, column_pairs, group_clusters)]
     warnings = (*map(ResultWarning.of, table.warnings), *_list_warnings(numbers, groups, len(pairs)))
     return Correlations(
-        table.name, test.method, test.correction, test.resamples, tuple(pairs), tuple(text_columns), warnings
+        table.name,
+        test.method,
+        test.correction,
+        test.resamples,
+        tuple(pairs),
+        tuple(text_columns),
+        warnings,
+        tuple(table.assumptions),
     )
 
 
-def _read_table(source: Any, expected_columns: list[str]) -> DataTable:
+def _read_table(source: Any, expected_columns: list[str], layout: TableOptions) -> DataTable:
     if isinstance(source, str | os.PathLike):
-        table = read_table_file(Path(source), expected_columns)
+        table = read_table_file(Path(source), expected_columns, layout)
         if table.is_plain:
             raise NncovError(f"{source} has no columns. Save it as CSV or TSV, with a row of titles.")
         return table
