@@ -122,7 +122,7 @@ def test_bad_input(monkeypatch):
         ),
         ({"criteria": "ss:flips=1.5"}, "whole number"),
         ({"criteria": "ss:ratio=1"}, "above 1"),
-        ({"criteria": "ss:pairs=given"}, "needs (--originals|originals=)"),
+        ({"criteria": "ss:pairs=given"}, "needs the original.*originals="),
         ({"criteria": "ss:pairs=given", "originals": x[:3]}, "2 fewer originals"),
         ({"originals": x}, "pairs=given"),
     ]:

@@ -19,6 +19,7 @@ from nncov.data.classes import read_classes
 from nncov.data.formats import parquet
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
+from nncov.data.table import TableOptions
 from nncov.models.weights import head_size, read_weights
 
 NOISE = np.random.default_rng(0).bytes(2**21)
@@ -126,10 +127,10 @@ def test_parquet_is_limited_by_what_it_expands_to(tmp_path, monkeypatch):
     import pandas as pd
 
     pd.DataFrame({"text": ["long " * 200] * 2000}).to_parquet(tmp_path / "a.parquet")
-    assert len(parquet.read_parquet(tmp_path / "a.parquet", []).columns["text"]) == 2000
+    assert len(parquet.read_parquet(tmp_path / "a.parquet", [], TableOptions()).columns["text"]) == 2000
     monkeypatch.setattr(parquet, "MAX_PARQUET_BYTES", 10**6)
     with pytest.raises(nncov.NncovError, match="over the limit"):
-        parquet.read_parquet(tmp_path / "a.parquet", [])
+        parquet.read_parquet(tmp_path / "a.parquet", [], TableOptions())
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
