@@ -206,7 +206,7 @@ def test_a_subset_with_a_nul_reads_back(tmp_path, name):
 
 
 def test_a_title_above_one_column_and_a_code_fence_are_left_out(tmp_path):
-    assert rows_of(read(tmp_path, "My report\n\nbody\nfine\n")) == ["body", "fine"]
+    assert rows_of(read(tmp_path, 'My report\n""\nbody\nfine\n')) == ["body", "fine"]
     assert rows_of(read(tmp_path, "```csv\na,b\n1,2\n```\n")) == ["a|b", "1|2"]
 
 

@@ -126,7 +126,9 @@ def _split_text(text: str, path: Path, separator: str) -> Grid:
     if cells is None or cells.empty:
         raise NncovError(f"{path} has no rows. Check the path.")
     widths = {row.first_line: min(row.width, width) for row in extents}
-    after_gaps = (row.first_line for previous, row in pairwise(extents) if row.first_line > previous.last_line + 1)
+    lines = set(cells.index)
+    rows = (row for row in extents if row.first_line in lines)
+    after_gaps = (row.first_line for previous, row in pairwise(rows) if row.first_line > previous.last_line + 1)
     return Grid(cells, separator, widths, frozenset(after_gaps))
 
 
