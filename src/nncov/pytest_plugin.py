@@ -1,5 +1,8 @@
 """The pytest plug-in. pytest loads it in every project, so it imports the rest of nncov only once it is asked for."""
 
+# pytest 6 does not export the classes in the annotations, so they must not be evaluated.
+from __future__ import annotations
+
 import re
 import tempfile
 from collections.abc import Callable, Mapping
@@ -91,7 +94,7 @@ class _Recording:
     model: Any
     """It is kept alive, so that no other model can get its id."""
     name: str
-    recorder: "Recorder"
+    recorder: Recorder
 
 
 class CoverageSession:
@@ -108,7 +111,7 @@ class CoverageSession:
         self._reports: dict[str, Report] = {}
         self._problem: str | None = None
 
-    def start_recording(self, model: Any, name: str | None, options: Mapping[str, Any]) -> "Recorder":
+    def start_recording(self, model: Any, name: str | None, options: Mapping[str, Any]) -> Recorder:
         """Return the model's recorder, which lasts to the end of the session."""
         from nncov.api.coverage import record
 
@@ -190,7 +193,7 @@ class CoverageSession:
             self._reports[name] = report(run, fail_under=self._fail_under, **paths)
 
 
-def _group_by_model(runs: list[tuple[str, "Run"]]) -> dict[str, list["Run"]]:
+def _group_by_model(runs: list[tuple[str, Run]]) -> dict[str, list[Run]]:
     """Group runs by name. Models of one name with different weights get their fingerprint added to it."""
     groups: dict[str, list[Run]] = {}
     fingerprints: dict[str, set[str]] = {}
@@ -202,13 +205,13 @@ def _group_by_model(runs: list[tuple[str, "Run"]]) -> dict[str, list["Run"]]:
     return groups
 
 
-def _run_to_bytes(run: "Run") -> bytes:
+def _run_to_bytes(run: Run) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         run.save(Path(folder, "run"))
         return Path(folder, "run").read_bytes()
 
 
-def _run_from_bytes(content: bytes) -> "Run":
+def _run_from_bytes(content: bytes) -> Run:
     from nncov.runs.run import Run
 
     with tempfile.TemporaryDirectory() as folder:

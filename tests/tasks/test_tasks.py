@@ -11,9 +11,9 @@ from nncov.tasks.base import NO_LABEL, ModelOutput
 from nncov.tasks.registry import TASKS, create_task, infer_task
 
 
-def output_of(rows, labels=None, sigmoid=False):
+def output_of(rows, labels=None, sigmoid=False, probabilities=False):
     labels = None if labels is None else torch.tensor(labels)
-    return ModelOutput(torch.tensor(rows), Batch(None, torch.arange(len(rows)), labels), sigmoid)
+    return ModelOutput(torch.tensor(rows), Batch(None, torch.arange(len(rows)), labels), sigmoid, probabilities)
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -46,7 +46,7 @@ def test_classification_failures_and_accuracy():
 
 def test_classification_uncertainty_of_probabilities():
     task = create_task("classification")
-    scores = task.uncertainty(task.decode(output_of([[0.5, 0.25, 0.25]])))
+    scores = task.uncertainty(task.decode(output_of([[0.5, 0.25, 0.25]], probabilities=True)))
     expected = {"confidence": 0.5, "gini": 0.625, "margin": 0.25, "entropy": 1.5 * math.log(2)}
     assert {name: float(value) for name, value in scores.items()} == pytest.approx(expected)
 

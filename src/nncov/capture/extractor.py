@@ -13,7 +13,9 @@ from torch import Tensor
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
 from nncov.capture.batches import choose_batch_size, group_by_length, restore_order
 from nncov.capture.collector import ActivationCollector
+from nncov.capture.data_flow import DataFlow
 from nncov.capture.layer_output import LayerListener
+from nncov.capture.output_reader import OutputReader, is_multi_label
 from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, select_layers
 from nncov.capture.shape_probe import PROBE_ROWS, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
@@ -36,7 +38,8 @@ from nncov.results import (
     warnings_from_json,
     warnings_to_json,
 )
-from nncov.tasks.base import ModelOutput
+from nncov.tasks.base import LabelSummary, ModelOutput
+from nncov.tasks.other import Other
 from nncov.tasks.registry import Undecided, create_task, infer_task
 
 # `predict` checks on this many inputs that the model is deterministic.
@@ -85,9 +88,12 @@ class ActivationExtractor:
             encode=options.encode,
             seed=init_seed,
         )
-        if isinstance(self.task, Undecided):
+        config = getattr(loaded.module, "config", None)
+        if isinstance(self.task, Undecided) and not is_multi_label(config):
             self.task = create_task(loaded.task)
+        self._task_is_stated = not isinstance(self.task, Undecided)
         self.runner = ModelRunner(loaded, options)
+        self.output_reader = OutputReader(options, config)
         self.reader = SuiteReader(self.runner, options)
         self.tracer = ForwardTracer(self.runner.module, self.settings)
         self.widths: dict[str, int] = {}
@@ -149,7 +155,17 @@ class ActivationExtractor:
         if fixed_size or batch.inputs is None:  # Texts may be long, so only a few are encoded.
             sample = batch.take(slice(fixed_size or PROBE_ROWS))
         sample = self.runner.pad_to_fixed_size(self.runner.encode(sample))
-        shapes = probe_shapes(self._forward, sample, may_compare=not fixed_size)
+        trials: list[tuple[ModelOutput, DataFlow]] = []
+
+        def forward(trial_batch: Batch, listener: LayerListener) -> None:
+            if trials or self.output_reader.is_decided:
+                self._forward(trial_batch, listener)
+            else:
+                trials.append(self._follow_data_flow(trial_batch, listener))
+
+        shapes = probe_shapes(forward, sample, may_compare=not fixed_size)
+        if trials:
+            self.output_reader.decide(*trials[0], self.task.name)
         if self._plan is None:
             module = self.runner.module
             if self.trace is None:
@@ -240,9 +256,8 @@ class ActivationExtractor:
             return None
         layers, trace = collector.finish()
         self._require_same_widths(layers, trace)
-        model_output = ModelOutput(output, batch, self.tracer.ended_in_sigmoid)
-        if isinstance(self.task, Undecided):
-            self.task = infer_task(model_output)
+        self._decide_task(output, batch)
+        model_output = self.output_reader.read(output, batch, self.task)
         logits = self.task.logits(model_output)
         decoded = None
         if decode:
@@ -278,7 +293,7 @@ class ActivationExtractor:
     def warnings(self) -> list[ResultWarning]:
         """Return everything seen so far that may make the results mislead."""
         model = self.runner.model
-        warnings = [*self.reader.warnings, *self.runner.warnings]
+        warnings = [*self.reader.warnings, *self.runner.warnings, *self.output_reader.warnings()]
         if self.has_plan:
             # `predict` has shown that the model is deterministic, and has dealt with any dependence on the batch.
             warnings += self.plan.warnings(include_unstable=not self._checked_repeatable)
@@ -295,7 +310,9 @@ class ActivationExtractor:
 
     def assumptions(self) -> list[Assumption]:
         """Return everything that had to be guessed so far about the model and the data."""
-        return list(merge_assumptions(self._restored_assumptions, self.reader.assumptions, self.runner.assumptions))
+        about_outputs = [*self._task_assumptions(), *self.output_reader.assumptions(self.task)]
+        groups = [about_outputs, self._restored_assumptions, self.reader.assumptions, self.runner.assumptions]
+        return list(merge_assumptions(*groups))
 
     def notes(self) -> list[str]:
         """Return remarks on how the model had to be run, which do not affect the results."""
@@ -337,6 +354,34 @@ class ActivationExtractor:
         self._restored_assumptions = assumptions_from_json(state)
         self.reader.warnings = list(warnings_from_json(state["data_warnings"]))
         self.runner.warnings = list(warnings_from_json(state["input_warnings"]))
+
+    def _decide_task(self, output: Any, batch: Batch) -> None:
+        """Infer the task from the first output, unless it is known."""
+        if not isinstance(self.task, Undecided):
+            return
+        if self.output_reader.rules_out_classes:
+            self.task = Other()
+        else:
+            self.task = infer_task(self.output_reader.read(output, batch, self.task))
+
+    def _task_assumptions(self) -> list[Assumption]:
+        if self._task_is_stated or not self.has_plan or isinstance(self.task, Undecided):
+            return []
+        if self.task.classes is None:
+            return [Assumption("task", "The outputs are not taken as class scores, so nothing is predicted.", "task")]
+        return [Assumption("task", f"The model is taken as a classifier with {self.task.classes:,} classes.", "task")]
+
+    def _summarise_labels(self) -> LabelSummary:
+        """Describe the labels of all the data that has been opened, without reading any batch."""
+        return LabelSummary(class_counts=frozenset([len(self.reader.class_names)]) - {0})
+
+    def _follow_data_flow(self, batch: Batch, listener: LayerListener) -> tuple[ModelOutput, DataFlow]:
+        """Run a trial pass, and return its output with the record of where each tensor came from."""
+        self.runner.prepare(batch)  # This may run the model to find its input format, which is no part of the flow.
+        flow = DataFlow(listener)
+        with flow:
+            output = self._forward(batch, flow)
+        return ModelOutput(output, batch, self.tracer.ended_in_sigmoid, labels=self._summarise_labels()), flow
 
     def _name_sets(self) -> dict[str, set[str]]:
         """Return the sets of names that passes add to, under their keys in the checkpoint format."""

@@ -1,19 +1,23 @@
 """Runs jobs on Dask, which does all the scheduling. Nothing else in nncov imports Dask."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import pkgutil
 import queue
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from nncov.errors import (
     NncovError,
@@ -82,7 +86,7 @@ class Cluster:
         return len(self._client.nthreads())
 
     def check(self) -> None:
-        """Check that the present workers have this version of nncov and can see the shared paths.
+        """Check that the present workers have this very nncov and this version of torch, and can see the shared paths.
 
         Workers that join later check themselves before each job.
         """
@@ -90,6 +94,10 @@ class Cluster:
         versions = self._client.run(partial(pkgutil.resolve_name, "nncov:__version__"), on_error="return")
         for address, version in versions.items():
             _check_version(address, version if isinstance(version, str) else None, __version__)
+        for address, installation in self._client.run(describe_installation, on_error="return").items():
+            _check_installation(
+                address, installation if isinstance(installation, dict) else {}, describe_installation()
+            )
         for path in self._shared:
             answers = self._client.run(partial(os.path.exists, path), on_error="return")
             without_access = [address for address, exists in answers.items() if exists is not True]
@@ -102,7 +110,9 @@ class Cluster:
         Of the jobs that can run, the one that was submitted first goes first.
         """
         self._submitted += 1
-        call = partial(_run_on_worker, __version__, Path.cwd(), self._shared, current_option_formatter(), job)
+        call = partial(
+            _run_on_worker, describe_installation(), Path.cwd(), self._shared, current_option_formatter(), job
+        )
         # A tuple puts each job in a group of its own. Dask would queue a large group, behind jobs of any priority.
         key = f"nncov-{self._name}-{self._submitted}", 0
         return self._client.submit(call, *needs, key=key, priority=-self._submitted)
@@ -159,6 +169,7 @@ def connect_cluster(config: ClusterConfig, shared: Sequence[Path] = ()) -> Itera
         address = config.scheduler
         if config.workers is not None:
             stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
+            stack.enter_context(_hide_main_module())  # This lasts, because Dask replaces a worker that dies.
             address = stack.enter_context(_start_local_cluster(distributed, dask, config.workers)).scheduler_address
         try:
             client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -198,10 +209,15 @@ def _start_local_cluster(distributed: Any, dask: Any, workers: int) -> Any:
 
 
 def _run_on_worker(
-    version: str, folder: Path, shared: Sequence[Path], formatter: OptionFormatter, job: Callable[..., Any], *needs: Any
+    installation: dict[str, str],
+    folder: Path,
+    shared: Sequence[Path],
+    formatter: OptionFormatter,
+    job: Callable[..., Any],
+    *needs: Any,
 ) -> Any:
     """Run a job in the caller's working folder, with messages that name options as the caller would."""
-    _check_version("that took a task", __version__, version)
+    _check_installation("that took a task", describe_installation(), installation)
     for path in shared:
         if not path.exists():
             raise _unshared_path_error("that took a task", path)
@@ -215,6 +231,44 @@ def _check_version(worker: str, installed: str | None, required: str) -> None:
     if installed != required:
         package = f"nncov {installed}" if installed else "no nncov"
         raise NncovError(f"The worker {worker} has {package}, and this is nncov {required}. Install the same on all.")
+
+
+@cache
+def describe_installation() -> dict[str, str]:
+    """Return what must be the same on every worker. Two checkouts of nncov may differ and have one version."""
+    package = Path(__file__).parents[1]
+    digest = xxhash.xxh3_64()
+    for name in sorted(file.relative_to(package).as_posix() for file in package.rglob("*.py")):
+        digest.update(name.encode() + (package / name).read_bytes().replace(b"\r\n", b"\n"))
+    # The builds of one torch for the CPU and for CUDA may work together.
+    torch_version = importlib.metadata.version("torch").partition("+")[0]
+    return {"nncov": __version__, "nncov code": digest.hexdigest()[:8], "torch": torch_version}
+
+
+def _check_installation(worker: str, installed: dict[str, str], required: dict[str, str]) -> None:
+    if not installed:
+        raise NncovError(f"The worker {worker} has another build of nncov {__version__}. Install the same on all.")
+    for name, version in required.items():
+        if installed.get(name) != version:
+            raise NncovError(
+                f"The worker {worker} has {name} {installed.get(name)}, and this is {name} {version}. "
+                "Install the same on all."
+            )
+
+
+@contextlib.contextmanager
+def _hide_main_module() -> Iterator[None]:
+    """Keep new processes from running the caller's script, which would start workers again if it has no guard.
+
+    What a job uses from that script is pickled by value, so workers do not need it.
+    """
+    attributes = vars(sys.modules["__main__"])
+    hidden = {name: attributes[name] for name in ("__file__", "__spec__") if name in attributes}
+    attributes.update(dict.fromkeys(hidden))
+    try:
+        yield
+    finally:
+        attributes.update(hidden)
 
 
 def _unshared_path_error(worker: str, path: Path) -> NncovError:

@@ -1,17 +1,51 @@
 """Finds the class scores in whatever a model returns, and compares the outputs of two passes."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nncov.data.tensors import tensors_in
+from nncov.data.tensors import MAX_NESTING, tensors_in
 from nncov.errors import NncovError
 
-_SCORE_KEYS = ("logits", "logit", "scores", "probs", "probabilities", "output", "out", "pred", "prediction")
+SCORE_KEYS = ("logits", "logit", "scores", "probs", "probabilities", "output", "out", "pred", "prediction")
 # Kernels for different batch sizes round differently by up to this share of the largest output.
 _BATCH_ROUNDING = 1e-4
+# Probabilities in half precision sum to 1 only within this.
+_PROBABILITY_SUM_TOLERANCE = 5e-3
+
+
+def name_tensors(output: Any, depth: int = 0) -> dict[str, Tensor]:
+    """Return each tensor of an output under a name such as "logits", "1" or "heads.0". A bare tensor is named ""."""
+    if isinstance(output, Tensor):
+        return {"": output}
+    if depth > MAX_NESTING:
+        return {}
+    tensors = {}
+    for key, part in _list_parts(output):
+        for name, tensor in name_tensors(part, depth + 1).items():
+            tensors[f"{key}.{name}" if name else str(key)] = tensor
+    return tensors
+
+
+def _list_parts(output: Any) -> list[tuple[Any, Any]]:
+    """Return the key or position, and the value, of each item of a container."""
+    if isinstance(output, Mapping):
+        return list(output.items())
+    if isinstance(output, tuple) and hasattr(output, "_fields"):
+        return list(zip(output._fields, output, strict=True))
+    if isinstance(output, tuple | list):
+        return list(enumerate(output))
+    if dataclasses.is_dataclass(output):
+        return [(field.name, getattr(output, field.name, None)) for field in dataclasses.fields(output)]
+    return [("logits", output.logits)] if hasattr(output, "logits") else []
+
+
+def are_distributions(scores: Tensor) -> Tensor:
+    """Return, for each row of scores, whether none is negative and they sum to 1."""
+    return (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < _PROBABILITY_SUM_TOLERANCE)
 
 
 def scores_in(output: Any, inputs: int) -> Tensor | None:
@@ -19,7 +53,7 @@ def scores_in(output: Any, inputs: int) -> Tensor | None:
     if isinstance(output, list) and output and isinstance(output[0], Mapping):
         return None  # A detector returns a dict for each image.
     if isinstance(output, Mapping):
-        output = next((output[key] for key in _SCORE_KEYS if key in output), output)
+        output = next((output[key] for key in SCORE_KEYS if key in output), output)
     elif hasattr(output, "logits"):
         output = output.logits
     for tensor in tensors_in(output):

@@ -50,6 +50,10 @@ class Origin:
             settings["columns"] = extractor.reader.columns
         if extractor.options.pixel_range:
             settings["pixel_range"] = list(extractor.options.pixel_range)
+        if extractor.options.output is not None:
+            settings["output"] = str(extractor.options.output)
+        if extractor.options.scores is not None:
+            settings["scores"] = extractor.options.scores
         encoder = identify_encoder(model.encoder, reads_table=bool(extractor.reader.columns))
         return cls(model.name, extractor.runner.fingerprint(), settings, encoder=encoder)
 

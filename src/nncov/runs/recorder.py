@@ -1,6 +1,7 @@
 """Measures the calls that the user's own code makes to a model."""
 
 import copy
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from nncov.data.labels import Labels, read_labels
 from nncov.data.tensors import copy_tree, full_precision, map_leaves
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count
 from nncov.models.placement import module_device
+from nncov.runs.generation import Generation, continues_sequence
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import adopt_profile, build_profile, choose_criteria
@@ -78,6 +80,9 @@ class Recorder:
         self._inside_call = False
         self._rerunning = False
         self._exits = ExitStack()
+        self._generations: dict[int, Generation] = {}
+        """The call of `generate` that each thread is in."""
+        self._later_steps = 0
         # With nested tensors, watching would change what the caller gets back at padded positions.
         self._uses_nested_tensors = any(
             getattr(module, "use_nested_tensor", False) for module in self._module.modules()
@@ -85,14 +90,13 @@ class Recorder:
 
     def __enter__(self) -> "Recorder":
         module = self._module
-        if isinstance(module.forward, _RecordedForward):
+        if isinstance(module.forward, _RecordedMethod):
             raise UsageError("This model is being recorded already. Use one recorder, with all the criteria.")
         if "torch._dynamo" in sys.modules:
             self._exits.enter_context(torch.compiler.set_stance("force_eager"))
-        if "forward" in vars(module):
-            self._exits.callback(setattr, module, "forward", module.forward)
-        self._exits.callback(delattr, module, "forward")
-        vars(module)["forward"] = _RecordedForward(module, module.forward, self._call)
+        self._replace_method("forward", self._call)
+        if inspect.isroutine(getattr(module, "generate", None)):
+            self._replace_method("generate", self._generate)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -146,10 +150,39 @@ class Recorder:
         if run.origin.weights != self._weights:
             message = "The weights or buffers changed during recording, so this run mixes several models."
             warnings.append(ResultWarning("weights-changed", message))
+        notes = list(run.notes)
+        if self._later_steps:
+            steps = format_count(self._later_steps, "later step")
+            notes.append(f"Each prompt counts as one input. The {steps} of generation went unrecorded.")
         states = copy.deepcopy(run._states)  # They share memory with criteria that may go on counting.
         return replace(
-            run, origin=replace(run.origin, weights=self._weights), _warnings=tuple(warnings), _states=states
+            run,
+            origin=replace(run.origin, weights=self._weights),
+            notes=tuple(notes),
+            _warnings=tuple(warnings),
+            _states=states,
         )
+
+    def _replace_method(self, name: str, call: Callable[..., Any]) -> None:
+        """Send the calls of one of the model's methods through `call`, until the recorder is left."""
+        module = self._module
+        method = getattr(module, name)
+        if name in vars(module):
+            self._exits.callback(setattr, module, name, method)
+        self._exits.callback(delattr, module, name)
+        vars(module)[name] = _RecordedMethod(module, name, method, call)
+
+    def _generate(self, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle a call of `generate`, which calls the model once for the prompts and again for each new token."""
+        thread = threading.get_ident()
+        generation = Generation.from_arguments(args, kwargs)
+        if generation is None or thread in self._generations:
+            return generate(*args, **kwargs)
+        self._generations[thread] = generation
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            del self._generations[thread]
 
     def _call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Handle one call of the model. Only the outermost call of the user's is recorded."""
@@ -166,22 +199,33 @@ class Recorder:
             if torch._C._are_functorch_transforms_active():
                 self._failure_messages.append("It was made inside a torch.func transform, such as vmap.")
                 return forward(*args, **kwargs)
+            generation = self._generations.get(threading.get_ident())
+            is_later_step = continues_sequence(kwargs) if generation is None else generation.has_started
+            if is_later_step:
+                self._later_steps += 1
+                return forward(*args, **kwargs)
             self._inside_call = True
             try:
                 with _neutral_torch_modes(self._extractor):
                     self._count_latest()
-                return self._record_call(forward, args, kwargs)
+                return self._record_call(forward, args, kwargs, generation)
             finally:
                 self._inside_call = False
 
-    def _record_call(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _record_call(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], generation: Generation | None
+    ) -> Any:
         """Capture the activations of a call, and return exactly what the call would have returned."""
         extractor = self._extractor
         # Autocast's rounding would carry values past the bounds of a reference that was fitted without it.
         autocast = torch.is_autocast_enabled(module_device(self._module).type)
         watch = not (self._uses_nested_tensors or autocast or any(module.training for module in self._module.modules()))
+        arguments = Arguments(args, kwargs)
+        if generation is not None:
+            arguments = generation.start(arguments)
+            watch = False
         try:
-            batch = self._make_batch(args, kwargs, autocast)
+            batch = self._make_batch(arguments, autocast)
             if not watch or extractor.needs_probe(batch):
                 with self._allow_reruns():  # Before the call itself, which may move the model's state on.
                     extractor.probe(batch)
@@ -221,9 +265,9 @@ class Recorder:
         finally:
             self._rerunning = False
 
-    def _make_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], widen: bool) -> Batch:
+    def _make_batch(self, arguments: Arguments, widen: bool) -> Batch:
         """Copy a call's arguments into a batch. With `widen`, floats get the model's own precision."""
-        inputs = copy_tree(Arguments(args, kwargs))
+        inputs = copy_tree(arguments)
         if widen:
             dtype = self._extractor.runner.dtype
             inputs = map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, inputs)
@@ -245,19 +289,20 @@ class Recorder:
                 self._builder.add(block)
 
 
-class _RecordedForward:
-    """Stands in for `forward`. A copy or a pickle of the model gets the plain method back."""
+class _RecordedMethod:
+    """Stands in for `forward` or `generate`. A copy or a pickle of the model gets the plain method back."""
 
-    def __init__(self, module: nn.Module, forward: Callable[..., Any], call: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, name: str, method: Callable[..., Any], call: Callable[..., Any]) -> None:
         self._module = module
-        self.__wrapped__ = forward
+        self._name = name
+        self.__wrapped__ = method
         self._call = call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._module, "forward")
+        return getattr, (self._module, self._name)
 
 
 @contextmanager

@@ -13,6 +13,16 @@ NO_LABEL = -1
 """Stands for a missing label, and for the prediction of an input on which the model gave no usable output."""
 
 
+@dataclass(frozen=True)
+class LabelSummary:
+    """Says what is known of the labels before they are matched with a model's outputs."""
+
+    has_classes: bool = False
+    has_other_targets: bool = False
+    class_counts: frozenset[int] = frozenset()
+    """The numbers of classes that all the labels suggest. It is empty for data that is read batch by batch."""
+
+
 @dataclass(frozen=True, eq=False)
 class ModelOutput:
     """Holds what one forward pass returned, before a task has read it."""
@@ -21,6 +31,20 @@ class ModelOutput:
     batch: Batch
     ended_in_sigmoid: bool = False
     """Whether the last operation of the pass was a sigmoid, which shows that one score is a probability."""
+    are_probabilities: bool = False
+    """Whether the model's scores are probabilities rather than logits."""
+    labels: LabelSummary | None = None
+    """What is known of the labels of all the data, and not only of this batch."""
+
+    @property
+    def label_summary(self) -> LabelSummary:
+        """What is known of the labels, from all the data and from this batch."""
+        known = self.labels or LabelSummary()
+        return LabelSummary(
+            known.has_classes or self.batch.labels is not None,
+            known.has_other_targets or self.batch.has_other_targets,
+            known.class_counts,
+        )
 
 
 class Task(ABC):

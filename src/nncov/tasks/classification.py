@@ -10,8 +10,8 @@ from nncov.errors import NncovError, option
 from nncov.models.outputs import as_logits, scores_in
 from nncov.tasks.base import NO_LABEL, ModelOutput, Task
 
-# Probabilities in half precision sum to 1 only within this.
-_PROBABILITY_SUM_TOLERANCE = 5e-3
+# A probability that was computed as a difference may lie this far below zero.
+_ROUNDING = 1e-3
 
 
 class Classification(Task):
@@ -21,20 +21,23 @@ class Classification(Task):
 
     def __init__(self) -> None:
         self.returns_probabilities = False
-        """Whether the scores of the latest batch were probabilities."""
+        """Whether the model's scores are probabilities."""
 
     @staticmethod
     def matches(output: ModelOutput) -> bool:
         """Return whether this output, with the batch's labels, looks like a classifier's."""
         batch = output.batch
         scores = scores_in(output.value, len(batch))
-        if scores is None or batch.has_other_targets:
+        labels = output.label_summary
+        if scores is None or labels.has_other_targets:
             return False
         if scores.shape[1] > 1:
             return True
-        if batch.labels is None:
+        if not labels.has_classes:
             return output.ended_in_sigmoid
-        return bool((batch.labels <= 1).all())
+        if labels.class_counts:
+            return min(labels.class_counts) <= 2
+        return batch.labels is None or bool((batch.labels <= 1).all())
 
     def decode(self, output: ModelOutput) -> Tensor:
         """Return (inputs, classes) logits whose softmax is the model's probabilities."""
@@ -48,10 +51,12 @@ class Classification(Task):
         self.classes = max(2, scores.shape[1])
         dtype = torch.promote_types(scores.dtype, torch.float32)
         scores = scores.detach().to(dtype, copy=True)
-        if scores.shape[1] == 1:
-            self.returns_probabilities = output.ended_in_sigmoid
-        else:
-            self.returns_probabilities = _are_probabilities(scores)
+        self.returns_probabilities = output.are_probabilities or (scores.shape[1] == 1 and output.ended_in_sigmoid)
+        if self.returns_probabilities and (scores < -_ROUNDING).any():
+            raise NncovError(
+                "The model's scores were taken as probabilities, and some are negative. "
+                f"If they are logits, use {option('scores', 'logits')}."
+            )
         return as_logits(scores, self.returns_probabilities)
 
     def logits(self, output: ModelOutput) -> Tensor:
@@ -100,10 +105,3 @@ class Classification(Task):
         is_top = torch.arange(outputs.shape[1], device=outputs.device) == outputs.argmax(1, keepdim=True)
         best_other = torch.where(is_top, top[:, 1:], top[:, :1])
         return best_other - outputs
-
-
-def _are_probabilities(scores: Tensor) -> bool:
-    finite = scores[scores.isfinite().all(1)]
-    if not len(finite):
-        return False
-    return bool((finite >= 0).all() and ((finite.sum(1) - 1).abs() < _PROBABILITY_SUM_TOLERANCE).all())
