@@ -137,3 +137,14 @@ def test_sigmoids_with_one_label_each_keep_their_accuracy_and_warn():
     run = measure(model)
     assert run.accuracy == pytest.approx((model.logits(X).argmax(1) == Y).float().mean().item())
     assert "multi-label" in [warning.code for warning in run.warnings]
+
+
+def test_attacks_and_replay_follow_the_choice(tmp_path):
+    model = Heads(lambda m, h: (m.other(h), m.head(h.tanh())))
+    plain = Heads(lambda m, h: m.head(h.tanh()))
+    data = (X.sigmoid(), model.logits(X.sigmoid()).argmax(1))
+    report = nncov.attack(model, data, attacks="pgd:eps=1", output=1, out=tmp_path / "findings")
+    expected = nncov.attack(plain, data, attacks="pgd:eps=1")
+    assert report.findings == expected.findings and about(report) == ["task"]
+    replay = nncov.replay(tmp_path / "findings", model)
+    assert replay.still_failing == len(report.findings) and replay.originals_wrong == 0

@@ -37,3 +37,9 @@ def test_the_overview_describes_every_command_and_a_slip_gets_a_hint(cli):
     assert "Needs no download." in " ".join(said.split())
     assert cli("measur")[0] == cli()[0] == 2
     assert cli("--", "report", RUN)[1] == cli("report", RUN)[1] != ""
+
+
+@pytest.mark.parametrize("command", ["measure", "diff", "fuzz"])
+def test_help_is_plain_ascii(cli, command):
+    code, text, _ = cli(command, "--help")
+    assert code == 0 and text.isascii() and "<bool>" not in text and "Output:" in text

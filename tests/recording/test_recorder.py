@@ -149,7 +149,28 @@ def test_generation_gives_the_same_tokens():
     expected = model.generate(prompts, **job)
     with nncov.record(model, criteria="nc") as recorder:
         torch.testing.assert_close(model.generate(prompts, **job).logits, expected.logits)
-    assert recorder.run.inputs == 12
+    assert recorder.run.inputs == 3
+    with nncov.record(model, criteria=Spy) as plain:
+        model(prompts)
+    for how in ({}, {"use_cache": False}, {"num_beams": 2}):
+        with nncov.record(model, criteria=Spy) as recorder:
+            model.generate(prompts, max_new_tokens=3, **how)
+        torch.testing.assert_close(recorder.run["spy"].details, plain.run["spy"].details)
+    with nncov.record(model, criteria="nc") as recorder:
+        cache = model(prompts).past_key_values
+        model(prompts[:, :1], past_key_values=cache)
+    assert recorder.run.inputs == 3 and "generate" not in vars(model)
+
+
+def test_generation_by_an_encoder_and_a_decoder():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0)).eval()
+    with nncov.record(model, criteria="nc") as recorder:
+        model.generate(torch.randint(2, 50, (4, 5)), max_new_tokens=3, num_beams=2)
+    assert {layer.inputs for layer in recorder.run.layers} == {4}
+    assert recorder.run.layers[0].name.startswith("encoder.")
 
 
 def test_autocast_adds_no_coverage_and_transforms_pass_through():

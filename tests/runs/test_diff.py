@@ -77,3 +77,12 @@ def test_the_lost_training_inputs_are_the_sevens(cli, demo, digits, full_run):
     assert code == 3 and "region fell by" in err and found["gained_anchors"] == []
     assert (digits[1][1][found["lost_anchors"]] == 7).mean() > 0.95
     assert "class 7" in cli("diff", full_run, demo / "run.nncov")[1]
+
+
+def test_agreement():
+    old, new = run([0, 1, 2, 3, 3]), run([0, 1, 2, 3, 3], line(EYE[[1, 0, 2, 3]]))
+    found = nncov.diff(old, new, min_agreement=0.6)
+    assert (found.changed, found.agreement, found.passed) == ((0, 1), 0.6, True)
+    assert not nncov.diff(old, new, min_agreement=0.7).passed and nncov.diff(old, old, min_agreement=1).passed
+    with pytest.raises(nncov.UsageError, match="same suite"):
+        nncov.diff(old, run([0]), min_agreement=1)

@@ -12,6 +12,7 @@ from nncov.config.attack_options import DefenceOptions
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
 from nncov.findings.models import second_model
+from nncov.results import merge_assumptions
 from nncov.tasks.base import Task
 
 
@@ -65,6 +66,7 @@ def evaluate_defence(options: DefenceOptions) -> DefenceResult:
         original=original_report,
         defended=defended_report,
         warnings=tuple(dict.fromkeys(warnings)),
+        assumptions=merge_assumptions(original.assumptions(), defended.assumptions()),
     )
 
 

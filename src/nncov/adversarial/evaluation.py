@@ -100,6 +100,7 @@ def evaluate_attacks(
             "logits": _describe_logits(setup),
             "seed": extractor.options.seed,
         },
+        assumptions=tuple(extractor.assumptions()),
         warnings=(
             *extractor.warnings(),
             *_model_warnings(worst_case, attacks, has_labels),

@@ -183,7 +183,7 @@ def _read_logits(
         with recorder:
             run_model()
         return recorder.logits(count)
-    scores = scores_in(run_model(), count)
+    scores = scores_in(extractor.output_reader.select(run_model()), count)
     if scores is None:
         raise NncovError(
             f"{extractor.runner.model.name} does not return one row of numbers for each input. "

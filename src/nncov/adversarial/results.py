@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from nncov.errors import ResultWarning
 from nncov.findings.folder import FindingInputs
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_to_json,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,6 +94,8 @@ class AttackReport(BaseResult):
     class_names: Mapping[int, str] = field(repr=False)
     settings: Mapping[str, Any] = field(repr=False)
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
     findings: tuple[Mapping[str, Any], ...] = field(repr=False)
     examples: FindingInputs | None = field(repr=False)
     """`examples.x[i]` is the input of `findings[i]`. It is None if no samples are kept."""
@@ -109,6 +119,7 @@ class AttackReport(BaseResult):
             "classes": self.classes,
             "settings": self.settings,
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         return to_json_dict(values)
 
@@ -191,6 +202,8 @@ class RobustnessResult(BaseResult):
     clever: CleverScores
     lipschitz: LipschitzBound
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain values, as `--json` writes it."""
@@ -215,6 +228,7 @@ class RobustnessResult(BaseResult):
             },
             "lipschitz": {"log10": self.lipschitz.log10, "reason": self.lipschitz.reason},
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         return to_json_dict(values)
 
@@ -252,6 +266,8 @@ class DefenceResult(BaseResult):
     defended: AttackReport | None = field(repr=False)
     """How the defended model fares under attack, if that was asked for."""
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain values, as `--json` writes it."""
@@ -262,6 +278,7 @@ class DefenceResult(BaseResult):
             "original": None if self.original is None else self.original.to_dict(),
             "defended": None if self.defended is None else self.defended.to_dict(),
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         return to_json_dict(values)
 

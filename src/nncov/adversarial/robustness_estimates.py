@@ -59,6 +59,7 @@ def estimate_robustness(options: RobustnessOptions) -> RobustnessResult:
         clever=scores,
         lipschitz=bound,
         warnings=(*extractor.warnings(), *_clever_warnings(scores, classes, was_cut_short)),
+        assumptions=tuple(extractor.assumptions()),
     )
 
 

@@ -29,6 +29,7 @@ from nncov.models.loader import ModelLike, load_model
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import check_repeatable, depends_on_batch
 from nncov.models.placement import OutOfMemory
+from nncov.models.preprocessing_source import copy_preprocessing
 from nncov.models.runner import ModelRunner
 from nncov.results import (
     Assumption,
@@ -79,9 +80,14 @@ class ActivationExtractor:
         patterns = [options.layers] if isinstance(options.layers, str) else options.layers or ()
         self.settings = CaptureSettings(tuple(patterns), options.activations, options.reduce, options.trace)
         self.task = create_task(options.task)
+        weights = options.weights
+        if options.preprocessing is not None:
+            # This comes first, so that `mean`, `std` and `image_size` can replace parts of it.
+            model = copy_preprocessing(load_model(model, weights=weights, seed=init_seed), options.preprocessing)
+            weights = None
         loaded = load_model(
             model,
-            weights=options.weights,
+            weights=weights,
             mean=options.mean,
             std=options.std,
             image_size=options.image_size,
@@ -102,6 +108,8 @@ class ActivationExtractor:
         """Where the trace is taken. Set it before the first batch to use a profile's trace."""
         self.check_widths: Callable[[dict[str, int]], None] | None = None
         """Is called with the layers' widths before the first batch, so that what is too large is refused early."""
+        self.expected_classes: int | None = None
+        """The number of classes, if it is known from elsewhere. It helps to choose among several outputs."""
         self.one_at_a_time = False
         """Whether `predict` found that an input's output depends on the rest of its batch."""
         self._plan: CapturePlan | None = None

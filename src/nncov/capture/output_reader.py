@@ -191,15 +191,16 @@ def is_multi_label(config: Any) -> bool:
     return getattr(config, "problem_type", None) == "multi_label_classification"
 
 
-def _resolve_name(choice: str, output: Any) -> str:
+def _resolve_name(choice: str, output: Any) -> str | None:
     """Return the name of the tensor that the user chose by its name or by its position."""
     names = list(name_tensors(output))
+    if len(names) <= 1:
+        return None  # There is nothing to choose, as in a second model that shares the options of the first.
     if choice in names:
         return choice
     if re.fullmatch(r"-?[0-9]+", choice) and -len(names) <= int(choice) < len(names):
         return names[int(choice)]
-    available = f"It returns {format_list(names, 12)}" if any(names) else "It returns one tensor at most"
-    raise UsageError(f"{option('output', choice)} is none of the model's outputs. {available}.")
+    raise UsageError(f"{option('output', choice)} is none of the model's outputs. It returns {format_list(names, 12)}.")
 
 
 def _list_candidates(tensors: dict[str, Tensor], inputs: int) -> list[_Candidate]:

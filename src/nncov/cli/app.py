@@ -43,18 +43,18 @@ def build_program(words: Sequence[str]) -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
-        rich_markup_mode=None if is_overview else "rich",
+        rich_markup_mode=None,  # The tables of rich cut long flags short, with a character that ASCII lacks.
     )
     if is_overview:
         for name, summary in COMMANDS.items():
             app.command(name, short_help=summary)(lambda: None)
         return app
 
-    from nncov.cli.flags import build_command
+    from nncov.cli.flags import GroupedHelpCommand, build_command
 
     names = [words[0]] if words[0] in COMMANDS else list(COMMANDS)
     for name in names:
-        app.command(name, help=COMMANDS[name], epilog=_EPILOG)(build_command(name))
+        app.command(name, cls=GroupedHelpCommand, help=COMMANDS[name], epilog=_EPILOG)(build_command(name))
     return app
 
 

@@ -155,6 +155,7 @@ def _print_training(terminal: Terminal, training: Any, options: Any) -> None:
     if training.accuracy is not None:
         summary += f": accuracy {format_percent(training.accuracy, 2)} on the {training.accuracy_on} data"
     terminal.show(f"{summary}. Wrote {options.out}", training.warnings)
+    _print_assumptions(terminal, training.assumptions)
 
 
 def _print_study(terminal: Terminal, study: Any, options: Any) -> None:

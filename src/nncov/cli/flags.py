@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from nncov.config.commands import COMMAND_OPTIONS, format_flag
 from nncov.config.declarations import REQUIRED, Declaration, command_line_declarations
@@ -13,6 +14,23 @@ from nncov.config.settings import NO_SETTINGS, SECTIONS, find_settings, read_set
 from nncov.errors import UsageError, option, use_option_formatter
 
 _CONFIG_HELP = "The settings file. By default it is the nearest nncov.toml or pyproject.toml, and 'none' reads none."
+
+
+class GroupedHelpCommand(TyperCommand):
+    """This command's help is plain text, with the flags under the headings that their options declare."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows_by_heading: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            row = parameter.get_help_record(ctx)
+            default_heading = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            heading = getattr(parameter, "rich_help_panel", None) or default_heading
+            if row is not None:
+                rows_by_heading.setdefault(heading, []).append(row)
+        for heading, rows in rows_by_heading.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
 
 
 def build_command(command: str) -> Callable[..., None]:

@@ -147,6 +147,7 @@ class ModelOptions(
         None, "Which of several outputs holds the scores: its key, or its position from 0.", metavar="KEY"
     )
     scores: Text | None = declare(None, "What the model's scores are.", metavar="logits|probabilities")
+    preprocessing: ModelSpec = declare(None, "Resize and normalise images as this model does, such as timm:resnet50.")
     batch_size: Integer | None = declare(None, "Inputs in a batch. By default it suits the layers' size.", minimum=1)
     batch_axis: Axis | None = declare(None, "Set it to 1 if inputs have their time steps first.", minimum=0, maximum=1)
 

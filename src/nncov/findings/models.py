@@ -14,7 +14,7 @@ from nncov.models.encoders import NumericEncoder
 from nncov.models.loader import ModelLike, load_model
 from nncov.runs.origin import Origin
 
-_SHARED_OPTIONS = ("bounds", "channels", "batch_size", "device", "seed", "task")
+_SHARED_OPTIONS = ("bounds", "channels", "batch_size", "device", "seed", "task", "output")
 
 
 def second_model(extractor: ActivationExtractor, model: ModelLike, weights: PathLike | None) -> ActivationExtractor:

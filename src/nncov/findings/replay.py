@@ -42,6 +42,7 @@ def replay_findings(options: ReplayOptions) -> Replay:
     with report_damage("findings folder", options.folder):
         manifest = StoredManifest.parse(content)
     extractor = _create_extractor(options, manifest.settings)
+    extractor.expected_classes = manifest.classes
     second = None
     if options.against is not None:
         second = second_model(extractor, options.against, options.against_weights)
@@ -55,6 +56,7 @@ def replay_findings(options: ReplayOptions) -> Replay:
         originals_wrong=None if manifest.classes is None else originals_wrong,
         same_weights=Origin.of(extractor).weights == manifest.settings.weights,
         warnings=tuple(extractor.warnings()),
+        assumptions=tuple(extractor.assumptions()),
     )
 
 
@@ -62,10 +64,11 @@ def _create_extractor(options: ReplayOptions, settings: StoredReplaySettings) ->
     """Load the model with the stored preprocessing, except where the caller or the model itself gives another."""
     model = load_model(options.model, weights=options.weights)
     keywords: dict[str, Any] = {"task": settings.task, "bounds": settings.bounds, "channels": settings.channels}
-    if model.mean is None and model.std is None:
+    keywords |= {"output": settings.output, "scores": settings.scores}
+    if model.mean is None and model.std is None and options.preprocessing is None:
         keywords["mean"] = settings.mean
         keywords["std"] = settings.std
-    if model.image_size is None:
+    if model.image_size is None and options.preprocessing is None:
         keywords["image_size"] = settings.image_size
     keywords |= options.keywords(ModelOptions)
     keywords["weights"] = None  # They have been loaded.

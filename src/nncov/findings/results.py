@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nncov.errors import ResultWarning
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_to_json,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,6 +38,8 @@ class Replay(BaseResult):
     same_weights: bool
     """Whether the model has the weights that the findings were found on."""
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     @property
     def still_failing(self) -> int:
@@ -52,6 +62,7 @@ class Replay(BaseResult):
                 "originals_wrong": self.originals_wrong,
                 "same_weights": self.same_weights,
                 **warnings_to_json(self.warnings),
+                **assumptions_to_json(self.assumptions),
             }
         )
 

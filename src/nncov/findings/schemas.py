@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import ConfigDict, JsonValue, Strict
 
-from nncov.io.schemas import Count, Integer, Number, Schema
+from nncov.io.schemas import Count, Integer, Number, Schema, StoredAssumption
 
 # JSON has no tuples, so all of these arrive as lists.
 StoredDraws = Annotated[tuple[float, ...], Strict(False)]
@@ -41,6 +41,8 @@ class StoredReplaySettings(ManifestSchema):
     made_for_model: bool
     records: dict[str, JsonValue] | None = None
     tolerance: float | None = None
+    output: str | None = None
+    scores: str | None = None
 
 
 class StoredFinding(ManifestSchema):
@@ -105,6 +107,7 @@ class StoredCampaign(ManifestSchema):
     warnings: list[str]
     warning_codes: list[str] | None = None
     """This key is optional in format 1."""
+    assumptions: list[StoredAssumption] = []
     findings: list[StoredFuzzFinding]
 
 

@@ -20,6 +20,7 @@ from nncov.fuzzing.naturalness import score_naturalness
 from nncov.fuzzing.results import Campaign, Finding
 from nncov.fuzzing.search import Search
 from nncov.fuzzing.seeds import to_stored_array
+from nncov.results import merge_assumptions
 from nncov.tasks.base import NO_LABEL
 
 MAX_NATURALNESS_SAMPLES = 5000
@@ -79,6 +80,7 @@ def build_campaign(
         class_names=extractor.reader.class_names,
         settings=settings,
         warnings=(*dry_run.warnings, *extractor.warnings(), *_search_warnings(search, confirmed, stop_reason)),
+        assumptions=merge_assumptions(extractor.assumptions(), dry_run.profile_assumptions),
         inputs=_collect_inputs(executor, confirmed) if extractor.options.samples else None,
     )
 

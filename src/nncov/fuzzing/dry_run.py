@@ -71,6 +71,7 @@ class DryRun:
         self.seeds_set_aside = len(all_seeds) - len(seeds)
         self.evaluations = len(all_seeds) + len(seeds)
         self.warnings = [] if profile is None else list(map(ResultWarning.of, profile.warnings))
+        self.profile_assumptions = () if profile is None else profile.assumptions
         if len(seeds) < len(all_seeds) / 2:
             message = f"Only {len(seeds):,} of the {format_count(len(all_seeds), 'seed')} pass unchanged."
             self.warnings.append(ResultWarning("few-seeds-pass", f"{message} {low_accuracy_advice()}"))

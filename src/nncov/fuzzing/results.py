@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,17 @@ from nncov.findings.folder import FindingInputs, read_folder, write_folder
 from nncov.findings.schemas import StoredCampaign, StoredFuzzFinding
 from nncov.io.files import PathLike
 from nncov.io.storage import report_damage
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_from_json, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_from_json,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_from_json,
+    warnings_to_json,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,6 +94,8 @@ class Campaign(BaseResult):
     class_names: Mapping[int, str]
     settings: Mapping[str, Any]
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
     inputs: FindingInputs | None = None
     """The failing inputs, unless they were kept private. `inputs.x[i]` is the input of `findings[i]`."""
 
@@ -206,6 +218,7 @@ class Campaign(BaseResult):
                 class_names={int(index): name for index, name in stored.class_names.items()},
                 settings=stored.settings,
                 warnings=warnings_from_json(manifest),
+                assumptions=assumptions_from_json(manifest),
                 inputs=inputs,
             )
 
@@ -240,6 +253,7 @@ def _summary_to_tree(campaign: Campaign) -> dict[str, Any]:
         "classes": campaign.classes,
         "settings": campaign.settings,
         **warnings_to_json(campaign.warnings),
+        **assumptions_to_json(campaign.assumptions),
     }
 
 

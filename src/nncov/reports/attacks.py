@@ -12,7 +12,7 @@ from nncov.reports.charts import Line, LineChart, Point, format_percent_tick
 from nncov.reports.figures import render_panels
 from nncov.reports.galleries import to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
-from nncov.reports.summary import Section, Summary
+from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import NORM_NAMES, format_change, format_number, format_percent, format_settings, format_share
 
 MAX_EXAMPLES = 60
@@ -39,7 +39,12 @@ def attack_summary(report: AttackReport) -> Summary:
         f"Attacking {settings['model']} on {format_list(settings['sources'], 2)}",
         f"{format_count(report.inputs, 'input')}, clean accuracy {format_percent(report.correct / report.inputs)}; "
         f"examples {rounding}",
-        [_accuracy_section(report), _metric_section(report), Section("", [UPPER_BOUND_NOTE])],
+        [
+            _accuracy_section(report),
+            _metric_section(report),
+            Section("", [UPPER_BOUND_NOTE]),
+            assumption_section(report.assumptions),
+        ],
         report.warnings,
     )
 
@@ -79,7 +84,11 @@ def defence_summary(result: DefenceResult) -> Summary:
     return Summary(
         f"{result.models[1]} as a defence of {result.models[0]}",
         f"{format_count(result.inputs, 'input')}; accuracy from {before} to {after}",
-        [Section("", (), ["metric", "value", "meaning"], rows, [1]), _defended_accuracy_section(result)],
+        [
+            Section("", (), ["metric", "value", "meaning"], rows, [1]),
+            _defended_accuracy_section(result),
+            assumption_section(result.assumptions),
+        ],
         result.warnings,
     )
 
@@ -107,6 +116,7 @@ def attack_page(report: AttackReport) -> str:
         title=summary.title,
         summary=summary,
         accuracy_sections=[_accuracy_section(report), Section("", [UPPER_BOUND_NOTE])],
+        assumptions=report.assumptions,
         metric_section=_metric_section(report),
         meanings=METRIC_MEANINGS,
         panels=render_panels([_accuracy_chart(report, norm, curve) for norm, curve in report.curves.items()]),

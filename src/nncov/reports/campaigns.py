@@ -13,7 +13,7 @@ from nncov.reports.charts import Line, LineChart, format_percent_tick, format_ti
 from nncov.reports.figures import render_panels
 from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
-from nncov.reports.summary import Section, Summary
+from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import format_measurement, format_percent, format_settings
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def campaign_summary(campaign: Campaign) -> Summary:
     return Summary(
         f"Fuzzing {settings['model']} on {format_list(settings['sources'], 2)}",
         f"{format_count(campaign.distinct_failures, 'distinct failure')} on {campaign.seeds_broken:,} of {seeds}",
-        [_count_section(campaign), Section("", _describe_campaign(campaign))],
+        [_count_section(campaign), Section("", _describe_campaign(campaign)), assumption_section(campaign.assumptions)],
         campaign.warnings,
     )
 
@@ -113,7 +113,9 @@ def replay_summary(replay: "Replay") -> Summary:
         lines.append(f"This model also gets {replay.originals_wrong:,} of their originals wrong.")
     weights = "the weights that they were found on" if replay.same_weights else "other weights than they were found on"
     title = f"{replay.still_failing:,} of {format_count(replay.findings, 'finding')} still failing"
-    return Summary(title, f"With {weights}", [Section("", lines)], replay.warnings)
+    return Summary(
+        title, f"With {weights}", [Section("", lines), assumption_section(replay.assumptions)], replay.warnings
+    )
 
 
 @dataclass(frozen=True)

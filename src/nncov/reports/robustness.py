@@ -10,7 +10,7 @@ from nncov.errors import format_count, format_list
 from nncov.reports.charts import Figure, Line, LineChart
 from nncov.reports.figures import render_figure
 from nncov.reports.pages import summary_page
-from nncov.reports.summary import Section, Summary
+from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import NORM_NAMES, format_number
 
 MAX_INPUTS = 500
@@ -32,6 +32,7 @@ def robustness_summary(result: RobustnessResult) -> Summary:
         [
             Section(f"CLEVER in {NORM_NAMES[result.clever.norm]}", _describe_clever(result)),
             Section("Lipschitz bound", [bound_line]),
+            assumption_section(result.assumptions),
         ],
         result.warnings,
     )

@@ -54,6 +54,9 @@ class Origin:
             settings["output"] = str(extractor.options.output)
         if extractor.options.scores is not None:
             settings["scores"] = extractor.options.scores
+        preprocessing = extractor.options.preprocessing
+        if preprocessing is not None:
+            settings["preprocessing"] = str(getattr(preprocessing, "name", preprocessing))
         encoder = identify_encoder(model.encoder, reads_table=bool(extractor.reader.columns))
         return cls(model.name, extractor.runner.fingerprint(), settings, encoder=encoder)
 

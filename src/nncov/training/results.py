@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from nncov.errors import ResultWarning
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, to_json_dict, warnings_to_json
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    to_json_dict,
+    warnings_to_json,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,6 +42,8 @@ class TrainingResult(BaseResult):
     """The mean loss of each epoch."""
     seconds: float
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What nncov had to guess about the model and the data."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain values, as `--json` writes it."""
@@ -47,6 +57,7 @@ class TrainingResult(BaseResult):
             "losses": self.losses,
             "seconds": self.seconds,
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         return to_json_dict(values)
 

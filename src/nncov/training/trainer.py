@@ -78,6 +78,7 @@ def train_model(options: TrainOptions) -> TrainingResult:
         losses=tuple(losses),
         seconds=time.perf_counter() - start,
         warnings=tuple(warning for warning in extractor.warnings() if warning.code != "model-untrained"),
+        assumptions=tuple(extractor.assumptions()),
     )
 
 

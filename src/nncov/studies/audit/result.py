@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any
 from nncov.errors import ResultWarning, format_count
 from nncov.reports.charts import Figure, HeatMap, HeatMapCell, IntervalPlot
 from nncov.reports.notebook import wrap_in_frame
-from nncov.reports.summary import Section, Summary
-from nncov.results import JSON_FORMAT, BaseResult, data_frame, notebook_html, to_json_dict, warnings_to_json
+from nncov.reports.summary import Section, Summary, assumption_section
+from nncov.results import (
+    JSON_FORMAT,
+    Assumption,
+    BaseResult,
+    assumptions_to_json,
+    data_frame,
+    notebook_html,
+    to_json_dict,
+    warnings_to_json,
+)
 from nncov.studies.audit.verdicts import INFLATION_RATIO, TARGETS, Entry
 from nncov.studies.common.presentation import Presentation, format_interval
 
@@ -45,6 +54,7 @@ class Audit(BaseResult):
         recommendation: The advice, in sentences.
         suites: For each suite, what it found, its controls, and each criterion's value.
         warnings: Reasons to distrust the result.
+        assumptions: What nncov had to guess about the model and the data.
 
     Example:
         >>> audit = nncov.audit(model, "test.npz", train="train.npz")  # doctest: +SKIP
@@ -62,6 +72,7 @@ class Audit(BaseResult):
     recommendation: tuple[str, ...] = field(repr=False)
     suites: tuple[Mapping[str, Any], ...] = field(repr=False)
     warnings: tuple[ResultWarning, ...]
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain values, as `--json` writes it."""
@@ -78,6 +89,7 @@ class Audit(BaseResult):
             "recommendation": self.recommendation,
             "suites": self.suites,
             **warnings_to_json(self.warnings),
+            **assumptions_to_json(self.assumptions),
         }
         return to_json_dict(values)
 
@@ -105,6 +117,7 @@ class Audit(BaseResult):
         sections = [
             Section("The criteria", [_INTRODUCTION], titles, rows, [1, 2, 3]),
             Section("Recommendation", self.recommendation),
+            assumption_section(self.assumptions),
         ]
         return Summary(f"Audit of {self.model}", subtitle, sections, self.warnings)
 

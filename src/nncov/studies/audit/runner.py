@@ -122,6 +122,7 @@ def _audit_criteria(criteria: Sequence[Criterion], options: AuditOptions) -> Aud
         recommendation=tuple(verdicts.write_recommendation(entries, controls[0], control_apfd)),
         suites=tuple(suite_rows),
         warnings=tuple(warnings),
+        assumptions=tuple(extractor.assumptions()),
     )
 
 
