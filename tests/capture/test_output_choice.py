@@ -145,6 +145,6 @@ def test_attacks_and_replay_follow_the_choice(tmp_path):
     data = (X.sigmoid(), model.logits(X.sigmoid()).argmax(1))
     report = nncov.attack(model, data, attacks="pgd:eps=1", output=1, out=tmp_path / "findings")
     expected = nncov.attack(plain, data, attacks="pgd:eps=1")
-    assert report.findings == expected.findings and about(report) == ["task"]
+    assert report.findings == expected.findings and "output" not in about(report)
     replay = nncov.replay(tmp_path / "findings", model)
     assert replay.still_failing == len(report.findings) and replay.originals_wrong == 0

@@ -32,7 +32,7 @@ def model():
         ("rank", {}),
         ("minimize", {}),
         ("attack", {"attacks": "fgsm:eps=0.1"}),
-        ("robustness", {"limit": 1, "batches": 3, "samples": 4}),
+        ("robustness", {"limit": 1, "batches": 3}),
         ("train", {"epochs": 1}),
     ],
 )

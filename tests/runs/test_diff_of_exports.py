@@ -35,7 +35,9 @@ def codes(result):
 
 def test_inputs_are_matched_by_file_and_gates_are_on_predictions(folder):
     original = measure("timm:test_resnet", folder, weights=folder / "weights.pt")
-    assert "inputs-matched-by-file" in codes(nncov.diff(original, measure(folder / "model.onnx", folder)))
+    assert "inputs-matched-by-file" in codes(
+        nncov.diff(original, measure(folder / "model.onnx", folder, image_size=160))
+    )
 
     exported = measure(folder / "model.onnx", folder, preprocessing="timm:test_resnet")
     assert exported.table.scores["confidence"] == pytest.approx(original.table.scores["confidence"], abs=1e-5)

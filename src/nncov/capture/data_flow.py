@@ -26,7 +26,7 @@ class Lineage:
 
 
 class DataFlow(TorchFunctionMode):
-    """Notes which layers each tensor comes from, and passes all events on to another listener.
+    """Notes which layers each tensor comes from, and passes all events on to another listener, if there is one.
 
     Example:
         flow = DataFlow(listener)
@@ -35,7 +35,7 @@ class DataFlow(TorchFunctionMode):
         flow.is_head(logits)
     """
 
-    def __init__(self, listener: LayerListener) -> None:
+    def __init__(self, listener: LayerListener | None) -> None:
         super().__init__()
         self._listener = listener
         self._lineages = WeakIdKeyDictionary()
@@ -66,7 +66,8 @@ class DataFlow(TorchFunctionMode):
         return output
 
     def on_module_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._listener.on_module_call(module, args, kwargs)
+        if self._listener is not None:
+            self._listener.on_module_call(module, args, kwargs)
 
     def on_layer_output(self, layer: LayerOutput) -> None:
         if layer.role == "weighted":
@@ -76,7 +77,8 @@ class DataFlow(TorchFunctionMode):
             has_positions = sum(size != 1 for size in tensor.shape) > 2
             # The model may go on to change the tensor in place.
             self._last_output = None if has_positions else tensor.detach().clone()
-        self._listener.on_layer_output(layer)
+        if self._listener is not None:
+            self._listener.on_layer_output(layer)
 
     def lineage(self, tensor: Tensor) -> Lineage | None:
         """Return where a tensor comes from, or None if that was out of sight, as it is in an ONNX graph."""

@@ -15,7 +15,7 @@ from nncov.capture.batches import choose_batch_size, group_by_length, restore_or
 from nncov.capture.collector import ActivationCollector
 from nncov.capture.data_flow import DataFlow
 from nncov.capture.layer_output import LayerListener
-from nncov.capture.output_reader import OutputReader, is_multi_label
+from nncov.capture.output_reader import OutputReader, is_multi_label, summarise_labels
 from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, select_layers
 from nncov.capture.shape_probe import PROBE_ROWS, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
@@ -39,7 +39,7 @@ from nncov.results import (
     warnings_from_json,
     warnings_to_json,
 )
-from nncov.tasks.base import LabelSummary, ModelOutput
+from nncov.tasks.base import ModelOutput
 from nncov.tasks.other import Other
 from nncov.tasks.registry import Undecided, create_task, infer_task
 
@@ -100,7 +100,7 @@ class ActivationExtractor:
         self._task_is_stated = not isinstance(self.task, Undecided)
         self.runner = ModelRunner(loaded, options)
         self.output_reader = OutputReader(options, config)
-        self.reader = SuiteReader(self.runner, options)
+        self.reader = SuiteReader(self.runner, options, self._select_output)
         self.tracer = ForwardTracer(self.runner.module, self.settings)
         self.widths: dict[str, int] = {}
         """The number of neurons in every layer measured so far, in the order first seen."""
@@ -114,6 +114,7 @@ class ActivationExtractor:
         """Whether `predict` found that an input's output depends on the rest of its batch."""
         self._plan: CapturePlan | None = None
         self._probed_rows = 0
+        self._has_hooks = False
         self._checked_repeatable = False
         self._trace_width: int | None = None
         self._truncated_texts: set[int] = set()
@@ -138,7 +139,7 @@ class ActivationExtractor:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Put the model into evaluation mode with the hooks installed, and hand it back as it was."""
-        with self.runner.running(), self.tracer.installed():
+        with self.runner.running(), self._hooks_installed():
             yield
 
     def batches(self, suite: Suite) -> Iterator[Batch]:
@@ -379,17 +380,35 @@ class ActivationExtractor:
             return [Assumption("task", "The outputs are not taken as class scores, so nothing is predicted.", "task")]
         return [Assumption("task", f"The model is taken as a classifier with {self.task.classes:,} classes.", "task")]
 
-    def _summarise_labels(self) -> LabelSummary:
-        """Describe the labels of all the data that has been opened, without reading any batch."""
-        return LabelSummary(class_counts=frozenset([len(self.reader.class_names)]) - {0})
+    @contextmanager
+    def _hooks_installed(self) -> Iterator[None]:
+        """Keep the tracer's hooks on the model inside the block, unless they are there already."""
+        if self._has_hooks:
+            yield
+            return
+        self._has_hooks = True
+        try:
+            with self.tracer.installed():
+                yield
+        finally:
+            self._has_hooks = False
 
-    def _follow_data_flow(self, batch: Batch, listener: LayerListener) -> tuple[ModelOutput, DataFlow]:
+    def _select_output(self, output: Any, batch: Batch) -> Any:
+        """Return the part of an output that holds the scores. Labels may need it before any batch has been probed."""
+        if not self.output_reader.is_decided and not isinstance(output, Tensor):
+            with self._hooks_installed():
+                self.output_reader.decide(*self._follow_data_flow(batch, None), self.task.name)
+        return self.output_reader.select(output)
+
+    def _follow_data_flow(self, batch: Batch, listener: LayerListener | None) -> tuple[ModelOutput, DataFlow]:
         """Run a trial pass, and return its output with the record of where each tensor came from."""
         self.runner.prepare(batch)  # This may run the model to find its input format, which is no part of the flow.
         flow = DataFlow(listener)
         with flow:
             output = self._forward(batch, flow)
-        return ModelOutput(output, batch, self.tracer.ended_in_sigmoid, labels=self._summarise_labels()), flow
+        sources = [source for suite in self.reader.suites for source in suite.sources]
+        labels = summarise_labels(sources, self.expected_classes or len(self.reader.class_names))
+        return ModelOutput(output, batch, self.tracer.ended_in_sigmoid, labels=labels), flow
 
     def _name_sets(self) -> dict[str, set[str]]:
         """Return the sets of names that passes add to, under their keys in the checkpoint format."""

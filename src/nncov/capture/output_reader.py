@@ -14,6 +14,7 @@ from torch import Tensor
 from nncov.capture.data_flow import DataFlow
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
+from nncov.data.source import Source
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
 from nncov.models.outputs import SCORE_KEYS, are_distributions, name_tensors, scores_in
 from nncov.results import Assumption
@@ -189,6 +190,30 @@ class OutputReader:
 def is_multi_label(config: Any) -> bool:
     """Return whether the configuration of a model from transformers says that several classes can hold at once."""
     return getattr(config, "problem_type", None) == "multi_label_classification"
+
+
+def summarise_labels(sources: Sequence[Source], listed_classes: int) -> LabelSummary:
+    """Describe the labels of some data without reading a batch. `listed_classes` is 0 if no list of classes exists."""
+    numbers: set[int] = set()
+    name_count = 0
+    for source in sources:
+        if source.labels.values is None:
+            continue  # What a stream has shown so far depends on its batches.
+        name_count = max(name_count, len(source.labels.names))
+        if not source.labels.names:
+            numbers |= source.labels.distinct_values()
+    counts = set()
+    if listed_classes or name_count:
+        counts.add(listed_classes or name_count)
+    elif numbers:
+        counts.add(max(2, max(numbers) + 1))
+        if min(numbers) == 1:  # The classes may be numbered from 1.
+            counts.add(max(2, max(numbers)))
+    return LabelSummary(
+        has_classes=bool(numbers or name_count) or any(source.gave_labels for source in sources),
+        has_other_targets=any(source.labels.has_other_targets for source in sources),
+        class_counts=frozenset(counts),
+    )
 
 
 def _resolve_name(choice: str, output: Any) -> str | None:

@@ -1,5 +1,6 @@
 """Opens data in the way that a model and the user's options ask for."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +29,9 @@ _TRIAL_INPUTS = 2
 class SuiteReader:
     """Opens data sets with the image size, channels, class names and columns that a model needs."""
 
-    def __init__(self, runner: ModelRunner, options: ModelOptions) -> None:
+    def __init__(self, runner: ModelRunner, options: ModelOptions, select_output: Callable[[Any, Batch], Any]) -> None:
+        """`select_output` is given the model's output for a batch, and returns the part that holds the scores."""
+        self._select_output = select_output
         self.options = options
         self.model = runner.model
         self._runner = runner
@@ -120,7 +123,8 @@ class SuiteReader:
                 if batch.inputs is not None:
                     runner.prepare(batch)  # The layout and the range of values are judged on the whole batch.
                 sample = runner.pad_to_fixed_size(runner.encode(sample))
-                scores = scores_in(runner.call(runner.prepare(sample), sample), len(sample))
+                output = runner.call(runner.prepare(sample), sample)
+                scores = scores_in(self._select_output(output, sample), len(sample))
         except NncovError:
             scores = None  # The pass that measures reports this.
         self._output_counts.append(None if scores is None else scores.shape[1])

@@ -128,6 +128,7 @@ class ReportOptions(RunArgument, SampleOptions, GateOptions):
 class DiffOptions(SampleOptions, GateOptions):
     """Holds the options of `diff`."""
 
+    heading = "Output"
     a: FileOrObject = declare(REQUIRED, "The baseline run, or its file.", argument=True, metavar="A")
     b: FileOrObject = declare(REQUIRED, "The new run, or its file.", argument=True, metavar="B")
     max_drop: GateLimits = declare(

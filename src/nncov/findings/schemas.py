@@ -7,7 +7,7 @@ The classes that hold the same data in memory are separate, and can be renamed f
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import ConfigDict, JsonValue, Strict
+from pydantic import ConfigDict, Field, JsonValue, Strict
 
 from nncov.io.schemas import Count, Integer, Number, Schema, StoredAssumption
 
@@ -107,7 +107,7 @@ class StoredCampaign(ManifestSchema):
     warnings: list[str]
     warning_codes: list[str] | None = None
     """This key is optional in format 1."""
-    assumptions: list[StoredAssumption] = []
+    assumptions: list[StoredAssumption] = Field(default_factory=list)
     findings: list[StoredFuzzFinding]
 
 

@@ -263,7 +263,7 @@ def _hide_main_module() -> Iterator[None]:
     What a job uses from that script is pickled by value, so workers do not need it.
     """
     attributes = vars(sys.modules["__main__"])
-    hidden = {name: attributes[name] for name in ("__file__", "__spec__") if name in attributes}
+    hidden: dict[str, Any] = {name: attributes[name] for name in ("__file__", "__spec__") if name in attributes}
     attributes.update(dict.fromkeys(hidden))
     try:
         yield
