@@ -26,6 +26,13 @@ def _expected(subject):
     return json.loads((EXPECTED / f"{subject}.json").read_text(encoding="utf-8"))
 
 
+def _without(value, corrected):
+    """Leaves out the criteria whose released values were wrong, and have been corrected."""
+    if not corrected:
+        return value
+    return {**value, "criteria": [item for item in value["criteria"] if item["label"] not in corrected]}
+
+
 @pytest.fixture
 def as_released(request):
     """Asserts that a value holds all that the released code gave at the same place. Additions are allowed.
@@ -35,13 +42,13 @@ def as_released(request):
     subject = request.path.stem.removeprefix("test_")
     recorder = request.config.pluginmanager.get_plugin("released-recorder")
 
-    def check(value, part=None, *, tolerance=1e-3, only_types=False):
+    def check(value, part=None, *, tolerance=1e-3, only_types=False, corrected=()):
         key = request.node.name if part is None else f"{request.node.name}: {part}"
         value = plain(value)
         if recorder is not None:
             recorder.keep(subject, key, types(value) if only_types else expectation(value))
             return
-        found = list(differences(_expected(subject)[key], value, tolerance))
+        found = list(differences(_without(_expected(subject)[key], corrected), _without(value, corrected), tolerance))
         assert not found, "\n".join([f"{key} differs from the release in {len(found)} places:", *found[:20]])
 
     return check

@@ -13,6 +13,8 @@ from tests.released.support import AWKWARD, FUSED, IMAGES, RANGES, TABLE, load_r
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 
 RUNS = sorted(path.stem for path in (support.STORED / "released").glob("*.nncov"))
+# In a new fit, the released bounds of these depended on the order of the training rows. Stored profiles keep them.
+ORDER_DEPENDENT = ("lsc:buckets=20", "mdsc:buckets=20")
 IMAGE_SUITE = {**IMAGES, "test": "test.npz", "profile": "released/images.profile", "classes": "classes.txt"}
 FUSED_SUITE = {**FUSED, "test": "colours.npz", "profile": "released/fused.profile", "criteria": RANGES}
 AWKWARD_SUITE = {**AWKWARD, "test": "awkward.npz", "criteria": ["nc", "tknc"]}
@@ -74,7 +76,8 @@ def test_profile_opens_and_can_be_saved_again(name, as_released):
 )
 def test_new_run_matches_the_released_one(name, job, as_released):
     run = nncov.measure(**job)
-    as_released({**run_summary(run), "fingerprints": run.to_dict()["fingerprints"]})
+    corrected = ORDER_DEPENDENT if "train" in job else ()
+    as_released({**run_summary(run), "fingerprints": run.to_dict()["fingerprints"]}, corrected=corrected)
     assert nncov.diff(f"released/{name}.nncov", run, max_drop="0.001").passed
 
 
@@ -113,7 +116,7 @@ def test_layer_that_ran_in_another_shard_is_not_warned_of():
 
 def test_diff_against_a_retrained_model(as_released):
     run = nncov.measure(**{**support.MEASURING, **support.RETRAINED}, classes="classes.txt")
-    as_released(nncov.diff("released/all.nncov", run, max_new_failures=0).to_dict())
+    as_released(nncov.diff("released/all.nncov", run, max_new_failures=0).to_dict(), corrected=ORDER_DEPENDENT)
 
 
 @pytest.mark.parametrize("change", [{"weights": "retrained.safetensors"}, {"reduce": "max"}, {"mean": 0.4}], ids=str)
@@ -135,7 +138,7 @@ def test_measure_resumes(stage, as_released):
     assert sum(seen) < needed
     assert not Path(f"released/{stage}.nncov.checkpoint").exists()
     assert run.to_dict()["fingerprints"] == whole.to_dict()["fingerprints"]
-    as_released(run_summary(run))
+    as_released(run_summary(run), corrected=ORDER_DEPENDENT if stage == "reference" else ())
 
 
 def test_checkpoint_of_measure_is_refused_for_other_settings():
