@@ -213,3 +213,23 @@ def test_a_worker_that_joins_late_takes_a_share():
         until(futures[0].done)
         local.scale(2)
         assert len({name for _, name in pool.finished(futures, lambda: None)}) == 2
+
+
+def test_local_workers_need_no_guard_in_the_script(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from nncov.io.cluster import ClusterConfig, connect_cluster\n"
+        "class Job:\n"
+        "    def __call__(self):\n"
+        "        return self\n"
+        "with connect_cluster(ClusterConfig(workers=1)) as cluster:\n"
+        "    print(type(cluster.submit(Job()).result()) is Job)\n"
+    )
+    finished = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=120)
+    assert finished.stdout == "True\n", finished.stderr
+
+
+@pytest.mark.parametrize("name", ["nncov code", "torch"])
+def test_a_worker_with_the_same_version_and_other_code(name, tmp_path):
+    required = {**cluster.describe_installation(), name: "other"}
+    with pytest.raises(nncov.NncovError, match=f"this is {name} other"):
+        cluster._run_on_worker(required, tmp_path, [], str, print)

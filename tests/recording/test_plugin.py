@@ -1,3 +1,6 @@
+import importlib.util
+import runpy
+
 import pytest
 
 import nncov
@@ -71,3 +74,9 @@ def test_a_gate_with_nothing_recorded_fails(pytester):
     result = pytester.runpytest_inprocess("--nncov-fail-under", "nc=0.1")
     assert result.ret == 1 and "No model was recorded" in result.stdout.str()
     assert pytester.runpytest_inprocess("--nncov-fail-under", "nc").ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_the_plugin_imports_without_the_names_that_pytest_6_lacks(monkeypatch):
+    for name in ("Parser", "Config"):
+        monkeypatch.delattr(pytest, name)
+    assert "pytest_addoption" in runpy.run_path(importlib.util.find_spec("nncov.pytest_plugin").origin)

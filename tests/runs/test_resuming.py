@@ -10,7 +10,11 @@ from torch import nn
 
 import nncov
 from nncov.capture import blocks
+from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import ModelOptions
 from nncov.criteria.defaults import DEFAULTS
+from nncov.data.batch import Batch
+from nncov.results import Assumption
 from nncov.runs import resume as resuming
 from tests.fixtures import stored
 from tests.support.pictures import brightness_classifier, textured
@@ -165,7 +169,10 @@ def test_running_out_of_memory_halves_the_batch(most, cut, error):
         run = nncov.measure(model, x)
     assert run.notes == (f"Memory ran out, so batches were cut to {cut}.",)
     assert [r.value for r in run.criteria] == pytest.approx([r.value for r in expected.criteria])
-    with with_memory_for(model.module, 0, error), pytest.raises(nncov.NncovError, match=r"at 1 input\. Use"):
+    with (
+        with_memory_for(model.module, 0, error),
+        pytest.raises(nncov.NncovError, match=r"at 1 input\. .*smaller inputs"),
+    ):
         nncov.measure(model, x)
 
 
@@ -174,3 +181,16 @@ def test_the_fuzzer_halves_its_batch_too():
     expected = nncov.fuzz(model, textured(120, 50, 140), **job).distinct_failures
     with with_memory_for(model, 5, torch.OutOfMemoryError()):
         assert nncov.fuzz(model, textured(120, 50, 140), **job).distinct_failures == expected > 0
+
+
+def test_assumptions_are_kept_by_a_checkpoint():
+    def prepared_extractor():
+        extractor = ActivationExtractor(torch.nn.Linear(2, 2), ModelOptions())
+        with extractor.running():
+            extractor.probe(Batch(torch.rand(3, 2), torch.arange(3)))
+        return extractor
+
+    first, second = prepared_extractor(), prepared_extractor()
+    first.runner.assumptions.append(Assumption("scaling", "Pixels end at 255.", "std"))
+    second.load_state(first.state())
+    assert second.assumptions() == first.runner.assumptions

@@ -203,7 +203,7 @@ def _rebuild_criterion(name: str, stored: Mapping[str, Any]) -> Criterion:
         criterion = criterion_class(name)(**stored["params"])
     except UsageError as error:
         raise NncovError(
-            f"The criterion '{name}' is not registered. Load its code with {option('plugin')}, or import it."
+            f"The criterion '{name}' is not registered. Load its code with {option('plugins')}, or import it."
         ) from error
     criterion.load_state(to_tensors(stored["state"]))
     return criterion

@@ -114,7 +114,9 @@ class Run(BaseResult):
         return find_criterion(spec, self.criteria)
 
     def __contains__(self, spec: str) -> bool:
-        """Return whether `run[spec]` would find a result."""
+        """Return whether a criterion of this name was measured, or `run[spec]` would find a result."""
+        if any(result.name == spec for result in self.criteria):
+            return True
         try:
             self[spec]
         except NotMeasured:
