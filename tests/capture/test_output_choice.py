@@ -148,3 +148,12 @@ def test_attacks_and_replay_follow_the_choice(tmp_path):
     assert report.findings == expected.findings and "output" not in about(report)
     replay = nncov.replay(tmp_path / "findings", model)
     assert replay.still_failing == len(report.findings) and replay.originals_wrong == 0
+
+
+def test_training_follows_the_choice():
+    model = Heads(lambda m, h: (h, m.head(h.tanh())))
+    plain = Heads(lambda m, h: m.head(h.tanh()))
+    for module in (model, plain):
+        nncov.train(module, (X, Y), epochs=1)
+    assert torch.equal(model.head.weight, plain.head.weight)
+    assert not torch.equal(model.head.weight, Heads(None).head.weight)
