@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench faults fuzz-parsers installs
+.PHONY: demo test lint bench faults architectures fuzz-parsers installs
 
 demo: .venv/.core
 	$(BIN)/nncov demo
@@ -20,6 +20,9 @@ bench: .venv/.dev
 
 faults: .venv/.dev
 	$(BIN)/python -m stress.faults $(ONLY)
+
+architectures: .venv/.dev
+	$(BIN)/python -m stress.architectures $(ONLY)
 
 fuzz-parsers: .venv/.stress
 	$(BIN)/python -m stress.parsers $(ONLY)

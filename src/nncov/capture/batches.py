@@ -33,17 +33,20 @@ def choose_batch_size(plan: CapturePlan, device: torch.device, hidden_values: in
     return 1 << (size.bit_length() - 1)
 
 
-def group_by_length(lengths: Sequence[int], batch_size: int | None, device: torch.device) -> Iterator[list[int]]:
+def group_by_length(
+    lengths: Sequence[int], batch_size: int | None, device: torch.device, may_pad: bool
+) -> Iterator[list[int]]:
     """Yield the rows of each batch, shortest texts first, so that little of a batch is padding.
 
-    Without `batch_size`, a batch has as many texts as fit a budget of tokens once they are padded.
+    Without `batch_size`, a batch has as many texts as fit a budget of tokens once they are padded. Without
+    `may_pad`, the texts of a batch all have one length.
     """
     budget = CPU_BATCH_TOKENS if device.type == "cpu" else DEVICE_BATCH_TOKENS
     rows: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: lengths[row]):
         padded_tokens = (len(rows) + 1) * lengths[row]
         is_full = len(rows) == batch_size if batch_size else padded_tokens > budget
-        if rows and is_full:
+        if rows and (is_full or (not may_pad and lengths[row] != lengths[rows[0]])):
             yield rows
             rows = []
         rows.append(row)

@@ -34,6 +34,9 @@ class LayerNamer:
         self.multiplied: set[str] = set()
         """The parameters that were a factor in a product that is not measured."""
         self._root = root
+        self._linear_modules = {
+            f"{path}.weight": module for path, module in named_modules(root) if isinstance(module, nn.Linear)
+        }
         self._parameters: list[tuple[str, nn.Parameter]] = []
         self._parameter_by_address: dict[int, str] = {}
         self._call_counts: Counter[LayerKey] = Counter()
@@ -58,6 +61,21 @@ class LayerNamer:
         if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
             return None
         return self._parameter_by_address.get(value.data_ptr())
+
+    def find_linear(self, value: Tensor) -> nn.Linear | None:
+        """Return the linear module whose weight `value` is, or None if there is none."""
+        linear = self._linear_modules.get(self.parameter_name(value) or "")
+        if linear is None or value is not linear.weight:
+            return None
+        return linear
+
+    def name_linear(self, linear: nn.Linear) -> str:
+        """Name a use of a linear module's weight as a call of that module."""
+        path = self.paths[id(linear)]
+        name = self.name_module("weighted", linear)
+        self.called.add(path)
+        self.used_weights.setdefault(f"{path}.weight", name)
+        return name
 
     def note_unmeasured_product(self, factors: Any) -> None:
         """Remember the parameters among these factors, so that their modules can be listed as skipped."""

@@ -45,9 +45,8 @@ class LayerTensor:
             if not isinstance(leaf, Tensor) or not (leaf.is_floating_point() or leaf.is_quantized):
                 continue
             tensor = leaf.dequantize() if leaf.is_quantized else leaf
-            if hasattr(module, "kernel_size") and layer_types.is_measured_as_module(
-                module
-            ):  # This is a quantised convolution.
+            if hasattr(module, "kernel_size") and layer_types.is_measured_as_module(module):
+                # This is a quantised or conditional convolution.
                 return LayerTensor(tensor, feature_axis=1)
             batch_first = getattr(module, "batch_first", None)
             if batch_first is None or tensor.ndim != 3:

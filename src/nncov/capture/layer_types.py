@@ -43,6 +43,8 @@ def is_measured_as_module(module: nn.Module) -> bool:
     if isinstance(module, nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention):
         return True
     module_type = type(module)
+    if module_type.__name__ == "CondConv2d":
+        return True  # timm mixes a kernel for each input, and convolves the whole batch as the channels of one image.
     quantised = module_type.__module__.startswith("torch.ao.") and ".quantized." in module_type.__module__
     return quantised and bool(re.search(r"Linear(?!Packed)|Conv|LSTM|GRU|RNN", module_type.__name__))
 

@@ -21,6 +21,9 @@ from nncov.data.tensors import tensors_in
 _LENGTHS_NAME = re.compile(r"(^|_)(lengths?|lens)$")
 _STANDARD_MASK_NAMES = ("attention_mask", "key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 
+# Without any of these, an encoder-decoder model of transformers makes its decoder's input from `input_ids`.
+_DECODER_INPUT_NAMES = ("decoder_input_ids", "decoder_inputs_embeds")
+
 
 class MaskSource(IntEnum):
     """Says where a mask came from, from the least to the most trusted."""
@@ -62,6 +65,7 @@ class PaddingTracker:
         self._batch_size = batch_size
         self._masks: dict[int, PaddingMask] = {}
         self._guesses_used: dict[int, PaddingMask | None] = {}
+        self._decoder_reads_input: bool | None = None  # This is None until an encoder-decoder model has been called.
         self._input_sizes: set[int] | None = None  # This is None until the model's own arguments have been read.
 
     def has_padding(self) -> bool:
@@ -123,8 +127,12 @@ class PaddingTracker:
         self._masks[output_steps] = PaddingMask(is_real, mask.source)
 
     def start_decoder(self) -> None:
-        """Forget the encoder's masks, because what follows is another sequence even if it has the same length."""
-        self._masks = {steps: mask for steps, mask in self._masks.items() if mask.source != MaskSource.STANDARD}
+        """Forget the encoder's masks, because what follows is another sequence even if it has the same length.
+
+        An encoder-decoder classifier keeps them, because its decoder reads the encoder's tokens, one step later.
+        """
+        if not self._decoder_reads_input:
+            self._masks = {steps: mask for steps, mask in self._masks.items() if mask.source != MaskSource.STANDARD}
         self._guesses_used.clear()
 
     def read_arguments(self, module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -137,6 +145,11 @@ class PaddingTracker:
                     arguments.update(value)
             self._input_sizes = self._possible_lengths(tensors_in((args, kwargs)))
             self._guess_from_model_arguments(arguments)
+        if self._decoder_reads_input is None and "decoder_input_ids" in names:
+            self._decoder_reads_input = all(arguments.get(name) is None for name in _DECODER_INPUT_NAMES)
+            labels = arguments.get("labels")
+            if isinstance(labels, Tensor) and labels.ndim == 2 and labels.shape[1] > 1:
+                self._decoder_reads_input = labels.is_floating_point()  # Integers are the decoder's own text.
         if "src" in names:
             arguments.pop("tgt_key_padding_mask", None)  # It applies once the decoder starts.
         if arguments.get("query") is not arguments.get("key"):

@@ -84,6 +84,8 @@ def _reason_for_layer(extractor: ActivationExtractor, path: str, name: str, usin
         return "shared-weights", f"its weights are measured as {using_layers[0]}"
     if not any((role, name) in extractor.plan.selection for role in (extractor.settings.role, "module")):
         return _NOT_SELECTED
+    if f"{path}.weight" in extractor.tracer.names.multiplied and path not in extractor.tracer.names.called:
+        return "unknown-operation", "its weights are used in an operation that is not a known layer"
     if path not in extractor.tracer.names.called:
         return "never-ran", "never ran"
     return "no-float-output", "gave no floating-point output"

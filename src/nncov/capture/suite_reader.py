@@ -138,7 +138,7 @@ class SuiteReader:
             model_classes=self.model.classes,
             is_classifier="classification" in (self.options.task, self.model.task),
             skip_unreadable=self.options.skip_unreadable,
-            resize=self.model.resize,
+            resize=None if self.model.resize is None else self._runner.preprocessor.resize_image,
             channels=self._channels if self._channels in (1, 3, 4) else None,
             arity=self.arity,
             batch_axis=self.options.batch_axis,

@@ -20,6 +20,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
 from nncov.capture import layer_types
+from nncov.capture.feature_axes import FeatureAxisTracker
 from nncov.capture.layer_names import LayerNamer
 from nncov.capture.layer_output import (
     ConvolutionWindow,
@@ -64,6 +65,9 @@ class ForwardTracer(TorchFunctionMode):
         self._requested = ids_of(lambda module: settings.wants_module(self.names.paths[id(module)]))
         self._reported = self._opaque | self._activations | self._requested
         self._muted_inside = self._opaque | ids_of(lambda module: isinstance(module, ParametrizationList))
+
+        # A weighted layer knows its own feature axis, so this only costs time if other outputs are measured.
+        self._feature_axes = FeatureAxisTracker() if settings.activations or self._requested else None
 
         self._listener: LayerListener | None = None
         self._mute_depth = 0  # While this is positive, calls are not reported.
@@ -119,6 +123,8 @@ class ForwardTracer(TorchFunctionMode):
         if self._listener is None or self._mute_depth or not isinstance(output, Tensor):
             return output
         function = getattr(func, "__name__", "").partition(".")[0]  # Exported graphs call "conv2d.default".
+        if self._feature_axes is not None:
+            self._feature_axes.follow(function, args, output)
         if function in layer_types.WEIGHTED_FUNCTIONS:
             self._report_weighted_function(function, args, kwargs, output)
         elif function in layer_types.MATRIX_PRODUCTS:
@@ -149,6 +155,10 @@ class ForwardTracer(TorchFunctionMode):
         if len(factors) != 2 or not all(isinstance(factor, Tensor) for factor in factors):
             return
         left, right = factors
+        linear = self.names.find_linear(left)
+        if linear is not None and function != "addmm" and right.ndim > 1 and not self.names.parameter_name(right):
+            self._report_transposed_linear(linear, right, output)
+            return
         if right.ndim != 2 or not self.names.parameter_name(right) or self.names.parameter_name(left):
             self.names.note_unmeasured_product(factors)
             return
@@ -157,6 +167,14 @@ class ForwardTracer(TorchFunctionMode):
         self._report(layer)
         if function != "addmm":
             self._product_without_bias = layer
+
+    def _report_transposed_linear(self, linear: nn.Linear, x: Tensor, product: Tensor) -> None:
+        """Report `linear.weight @ x` as that module's output. Mamba applies `dt_proj` so, and adds its bias later."""
+        if self._feature_axes is not None:
+            self._feature_axes.set(product, -2)
+        output = product if linear.bias is None else product + linear.bias[:, None]
+        name = self.names.name_linear(linear)
+        self._report(LayerOutput("weighted", name, type(linear).__name__, LayerTensor(output, -2), LayerTensor(x, -2)))
 
     def _report_added_bias(self, product: LayerOutput, terms: Any, output: Tensor) -> None:
         """Report the sum in `x @ W + b` under the product's name, so that it replaces the product."""
@@ -171,7 +189,12 @@ class ForwardTracer(TorchFunctionMode):
         if self.names.stack and id(self.names.stack[-1]) in self._activations:
             return  # The module's hook reports it.
         name = self.names.name_function("activation", function)
-        self._report(LayerOutput("activation", name, f"{function}()", self._latest_shape.apply_to(output)))
+        self._report(LayerOutput("activation", name, f"{function}()", self._find_features(output)))
+
+    def _find_features(self, output: Tensor, axis_by_type: int | None = None) -> LayerTensor:
+        """Find the feature axis of an unweighted output: where it was followed to, or else by the module's type."""
+        axis = None if self._feature_axes is None else self._feature_axes.get(output)
+        return self._latest_shape.apply_to(output, axis_by_type if axis is None else axis)
 
     def _before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._listener is None:
@@ -219,7 +242,7 @@ class ForwardTracer(TorchFunctionMode):
         if id(module) in self._opaque:
             report("weighted", result, LayerTensor.find(module, first_argument))
         elif result.lengths is None:
-            result = self._latest_shape.apply_to(result.tensor, layer_types.known_feature_axis(module))
+            result = self._find_features(result.tensor, layer_types.known_feature_axis(module))
         if id(module) in self._activations:
             report("activation", result)
         if id(module) in self._requested:
@@ -244,6 +267,8 @@ class ForwardTracer(TorchFunctionMode):
                 tensor = layer.output.tensor
                 feature_axis = layer.output.feature_axis
                 self._latest_shape = FeatureShape(tensor.ndim, feature_axis, tensor.shape[feature_axis])
+                if self._feature_axes is not None:
+                    self._feature_axes.set(tensor, feature_axis)
                 self._product_without_bias = None
                 self.ended_in_sigmoid = False
             self._listener.on_layer_output(layer)

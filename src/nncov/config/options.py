@@ -60,7 +60,9 @@ class WeightsOptions(Options):
     """Names the weights to load into the model."""
 
     heading = "Model"
-    weights: File | None = declare(None, "The weights: safetensors, or a state dict that is read without running code.")
+    weights: File | None = declare(
+        None, "The weights: safetensors or a checkpoint, read without running code. FILE:KEY picks one of several."
+    )
 
 
 class PreprocessingOptions(Options):

@@ -23,6 +23,8 @@ class Encoder(ABC):
     """Whether the empty cells of a table may reach the encoder."""
     max_length: int | None = None
     """Longer texts are cut to this many tokens."""
+    may_pad = True
+    """False if padding changes the model's outputs, so that only texts of one length can share a batch."""
 
     @abstractmethod
     def __call__(self, records: Records) -> Any:

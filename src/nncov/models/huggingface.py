@@ -1,102 +1,106 @@
-"""Loads models from transformers, each with its tokenizer or image processor. Code from the hub is never run."""
+"""Loads models from transformers, each with its tokenizer or processor. Code from the hub is never run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
+from torch import Tensor, nn
 
 from nncov.data.classes import Classes
-from nncov.data.records import Records
 from nncov.errors import NncovError, ResultWarning, describe_error, format_list, option
 from nncov.io.user_code import import_extra
-from nncov.models.encoders import Encoder, require_text
+from nncov.models.encoders import Encoder
+from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
-from nncov.models.weights import StateDict
+from nncov.models.tokenizer import TokenizerEncoder
+from nncov.models.weights import WeightsFile
+from nncov.models.wrappers import unwrap
+from nncov.results import Assumption
 
-DEFAULT_MAX_LENGTH = 512
-# A tokenizer without a limit reports a huge number instead.
-_NO_LIMIT = 10**7
 _CLASSIFIER_ARCHITECTURE = re.compile("For(Sequence|Image)Classification")
+_AUDIO_INPUTS = ("input_values", "input_features")
 
 
-class TokenizerEncoder(Encoder):
-    """Encodes texts with a transformers tokenizer.
+class DualEncoder(nn.Module):
+    """Runs images through the image half of a model such as CLIP, and texts through its text half."""
 
-    The decoder of an encoder-decoder model gets the second text of each record, or else only its start token.
-    """
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        # The parts keep their names, because the model itself is not registered as one.
+        vars(self)["_model"] = model
+        self._modules.update(model._modules)
+        self._parameters.update(model._parameters)
 
-    takes_text = True
-
-    def __init__(self, tokenizer: Any, config: Any) -> None:
-        self._tokenizer = tokenizer
-        tokenizer.padding_side = "right"  # Positions count from the left.
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-        if getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = tokenizer.pad_token_id
-        limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
-        self.max_length = min((limit for limit in limits if limit and limit < _NO_LIMIT), default=DEFAULT_MAX_LENGTH)
-        self._decoder_start_id: int | None = None
-        if config.is_encoder_decoder and not _CLASSIFIER_ARCHITECTURE.search("".join(config.architectures or ())):
-            start_id = getattr(config, "decoder_start_token_id", None)
-            self._decoder_start_id = config.pad_token_id if start_id is None else start_id
-
-    def __call__(self, records: Records) -> Any:
-        require_text(records)
-        inputs = self._tokenize(*self._encoder_texts(records))
-        if self._decoder_start_id is None:
-            return inputs
-        ids = torch.full((len(records), 1), self._decoder_start_id)
-        mask = torch.ones(len(records), 1, dtype=torch.long)
-        if len(records.columns) > 1:
-            target = self._tokenize(text_target=records.column(1))
-            # The target is shifted right, because each text's last token is only ever predicted.
-            ids = torch.cat([ids, target["input_ids"][:, :-1]], dim=1)
-            mask = target["attention_mask"]
-        return inputs | {"decoder_input_ids": ids, "decoder_attention_mask": mask}
-
-    def lengths(self, records: Records) -> list[int]:
-        return [len(ids) for ids in self._tokenizer(*self._encoder_texts(records), verbose=False)["input_ids"]]
-
-    def _tokenize(self, *texts: list[str], **named_texts: list[str]) -> dict[str, Any]:
-        options = {"padding": True, "truncation": True, "max_length": self.max_length, "return_attention_mask": True}
-        return dict(self._tokenizer(*texts, **named_texts, **options, return_tensors="pt"))
-
-    def _encoder_texts(self, records: Records) -> list[list[str]]:
-        """Return the columns that go to the encoder: all of them, unless the second is the decoder's."""
-        column_count = len(records.columns) if self._decoder_start_id is None else 1
-        return [records.column(index) for index in range(column_count)]
+    def forward(self, inputs: Tensor | Mapping[str, Tensor]) -> Any:
+        model = vars(self)["_model"]
+        if isinstance(inputs, Tensor):
+            return model.get_image_features(pixel_values=inputs)
+        if "pixel_values" not in inputs:
+            return model.get_text_features(**inputs)
+        if "input_ids" not in inputs:
+            return model.get_image_features(**inputs)
+        return model(**inputs)
 
 
-def load_hf_model(name: str, weights: StateDict | None) -> Model:
+@dataclass(frozen=True, eq=False)
+class WaveformFeatures:
+    """Runs a transformers feature extractor on a batch of waveforms."""
+
+    extractor: Any
+    input_name: str
+
+    def __call__(self, waveforms: Tensor) -> Tensor:
+        if waveforms.requires_grad:
+            raise NncovError(
+                "The model's feature extractor passes no gradients to the waveforms. Do its work inside a module of "
+                f"your own, and pass that as {option('model')}."
+            )
+        samples = waveforms.cpu().float()
+        if waveforms.dtype == torch.int16:
+            samples = samples / 2**15
+        rate = self.extractor.sampling_rate
+        features: Tensor = self.extractor(list(samples.numpy()), sampling_rate=rate, return_tensors="pt")[
+            self.input_name
+        ]
+        return features
+
+
+def load_hf_model(name: str, weights: WeightsFile | None) -> Model:
     """Load a model from the hub or from a folder, as the architecture that its configuration names."""
     with _quiet_transformers(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        architecture = (config.architectures or [""])[0]
-        model_class = getattr(transformers, architecture, None) or transformers.AutoModel
+        model_class = getattr(transformers, (config.architectures or [""])[0], None) or transformers.AutoModel
         module, loading_info = model_class.from_pretrained(
             name, weights_only=True, output_loading_info=True, trust_remote_code=False
         )
-        if not torch.cuda.is_available():
-            module = module.float()  # Half precision is slow on a CPU.
+        # Half precision is slow on a CPU, and every device has to give the same values and fingerprints.
+        module = module.float()
+        text_config = module.config.get_text_config()
         module.config.use_cache = False
-        model = Model(module, f"hf:{name}", task="other")
-        if _is_classifier(architecture, config):
-            model = replace(model, task="classification", classes=_read_class_names(config, model.name))
+        text_config.use_cache = False
+        model = _read_configuration(module, f"hf:{name}")
         if weights is None and loading_info["missing_keys"]:
             missing = format_list(sorted(loading_info["missing_keys"]), 3)
             message = f"hf:{name} has no stored weights for {missing}, which are random."
-            model = replace(model, warnings=(ResultWarning("weights-missing", message),))
-        if module.main_input_name == "pixel_values":
+            model = _add_warning(model, ResultWarning("weights-missing", message))
+
+        is_dual = isinstance(model.module, DualEncoder)
+        if module.main_input_name == "pixel_values" or is_dual:
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            return _add_image_preprocessing(model, processor)
+            model = add_image_processor(model, processor, _count_channels(module.config))
         if module.main_input_name == "input_ids":
-            return replace(model, encoder=_load_tokenizer(transformers, name, module.config))
+            encoder = _load_tokenizer(transformers, name, module.config)
+            text_config.pad_token_id = encoder.pad_id
+            model = _add_tokenizer(model, encoder)
+        if module.main_input_name in _AUDIO_INPUTS:
+            try:
+                extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+            except OSError:
+                extractor = None
+            model = _add_feature_extractor(model, extractor, module.main_input_name)
         return model
 
 
@@ -107,18 +111,72 @@ def load_hf_encoder(name: str) -> Encoder:
         return _load_tokenizer(transformers, name, config)
 
 
-def _is_classifier(architecture: str, config: Any) -> bool:
+def is_pipeline(value: object) -> bool:
+    """Return whether a value is a transformers pipeline, without importing transformers."""
+    return any(base.__module__ == "transformers.pipelines.base" for base in type(value).__mro__)
+
+
+def load_pipeline(pipeline: Any, name: str) -> Model:
+    """Take the model and the preprocessing out of a pipeline, which stays as it is."""
+    if pipeline.task.startswith("zero-shot"):
+        raise NncovError(
+            "A zero-shot pipeline gets its classes with each call. Write a module that scores your classes, and pass "
+            f"that as {option('model')}."
+        )
+    module = pipeline.model
+    model = _read_configuration(module, name or type(module).__name__)
+    with _quiet_transformers(model.name):
+        if pipeline.image_processor is not None:
+            model = add_image_processor(model, pipeline.image_processor, _count_channels(module.config))
+        if module.main_input_name in _AUDIO_INPUTS:
+            return _add_feature_extractor(model, pipeline.feature_extractor, module.main_input_name)
+        if module.main_input_name != "input_ids" or pipeline.tokenizer is None:
+            return model
+        model = _add_tokenizer(model, TokenizerEncoder(pipeline.tokenizer, module.config))
+    has_pad_token = getattr(module.config.get_text_config(), "pad_token_id", None) is not None
+    if not has_pad_token and _CLASSIFIER_ARCHITECTURE.search(type(module).__name__):
+        return replace(model, fixed_batch=1)  # Such a classifier refuses larger batches.
+    return model
+
+
+def describe_module(model: Model) -> Model:
+    """Keep a multi-label classifier from transformers from being taken for one that chooses a single class."""
+    config = getattr(unwrap(model.module), "config", None)
+    if getattr(config, "problem_type", None) != "multi_label_classification":
+        return model
+    message = (
+        "The model's configuration says that it is a multi-label classifier. It has no single class for an input, "
+        "so its task is 'other', without predictions or accuracy."
+    )
+    return _add_warning(replace(model, task="other", classes=None), ResultWarning("multi-label-model", message))
+
+
+def _read_configuration(module: Any, name: str) -> Model:
+    """Return a model with the task and the class names that its configuration states."""
+    if (
+        hasattr(module, "get_image_features")
+        and hasattr(module, "get_text_features")
+        and hasattr(module, "logit_scale")
+    ):
+        return Model(DualEncoder(module), name, task="other")
+    config = module.config
     labels = getattr(config, "id2label", None) or {}
-    is_regression = len(labels) <= 1 or getattr(config, "problem_type", None) == "regression"
-    return bool(_CLASSIFIER_ARCHITECTURE.search(architecture)) and not is_regression
+    is_regression = config.num_labels <= 1 or getattr(config, "problem_type", None) == "regression"
+    if is_regression or not _CLASSIFIER_ARCHITECTURE.search(type(module).__name__):
+        return Model(module, name, task="other")
+    return describe_module(Model(module, name, task="classification", classes=_read_class_names(labels, name)))
 
 
-def _read_class_names(config: Any, model_name: str) -> Classes | None:
-    """Return the class names in a configuration, unless they are only the placeholders LABEL_0, LABEL_1 and so on."""
-    if all(re.fullmatch(r"LABEL_\d+", text) for text in config.id2label.values()):
+def _read_class_names(labels: Mapping[Any, str], model_name: str) -> Classes | None:
+    """Return the class names of a configuration, unless they are only the placeholders LABEL_0, LABEL_1 and so on."""
+    if all(re.fullmatch(r"LABEL_\d+", text) for text in labels.values()):
         return None
-    rows = {int(index): [text.split(",")[0], text] for index, text in config.id2label.items()}
+    rows = {int(index): [text.split(",")[0], text] for index, text in labels.items()}
     return Classes.from_rows(rows, model_name)
+
+
+def _count_channels(config: Any) -> int:
+    return int(getattr(getattr(config, "vision_config", config), "num_channels", 3))
 
 
 def _load_tokenizer(transformers: Any, name: str, config: Any) -> TokenizerEncoder:
@@ -129,26 +187,31 @@ def _load_tokenizer(transformers: Any, name: str, config: Any) -> TokenizerEncod
     return TokenizerEncoder(tokenizer, config)
 
 
-def _add_image_preprocessing(model: Model, processor: Any) -> Model:
-    """Split an image processor into resizing, which gives 8-bit images, and normalisation."""
+def _add_tokenizer(model: Model, encoder: TokenizerEncoder) -> Model:
+    module: Any = model.module
+    try:
+        encoder.check_padding(module.text_model if isinstance(module, DualEncoder) else module)
+    except (RuntimeError, ValueError, TypeError, IndexError):
+        # The sample may be too short for this model. Not padding is always right, and real errors come up again.
+        encoder.may_pad = False
+    return replace(model, encoder=encoder)
 
-    def resize(image: Image.Image) -> Image.Image:
-        pixels = processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")["pixel_values"][0]
-        values = pixels.float().round().clamp(0, 255).movedim(0, -1).numpy().astype(np.uint8)
-        return Image.fromarray(values.squeeze(-1) if values.shape[-1] == 1 else values)
 
-    # The size is fixed if a landscape and a portrait image come out alike.
-    mode = "L" if getattr(model.module.config, "num_channels", 3) == 1 else "RGB"
-    landscape = resize(Image.new(mode, (64, 48)))
-    portrait = resize(Image.new(mode, (48, 64)))
-    image_size = (landscape.height, landscape.width) if landscape.size == portrait.size else None
+def _add_feature_extractor(model: Model, extractor: Any, input_name: str) -> Model:
+    if extractor is None:
+        message = f"{model.name} has no feature extractor saved with it, so inputs reach it as they are."
+        return _add_warning(model, ResultWarning("processor-not-run", message))
+    message = f"Waveforms are sampled at {extractor.sampling_rate:,} Hz, as the model's feature extractor expects."
+    model = replace(model, assumptions=(Assumption("sampling-rate", message, "model"),))
+    features = WaveformFeatures(extractor, input_name)
+    sample = torch.linspace(0, 0.5, extractor.sampling_rate)[None]
+    if torch.equal(features(sample), sample):
+        return model  # An extractor that changes nothing would only stop the gradients of attacks.
+    return replace(model, feature_extractor=features)
 
-    # nncov divides by 255, whatever the processor's own factor.
-    factor = 255 * (processor.rescale_factor if getattr(processor, "do_rescale", False) else 1)
-    normalises = getattr(processor, "do_normalize", False)
-    mean = np.atleast_1d(processor.image_mean if normalises else 0) / factor
-    std = np.atleast_1d(processor.image_std if normalises else 1) / factor
-    return replace(model, mean=tuple(mean.tolist()), std=tuple(std.tolist()), image_size=image_size, resize=resize)
+
+def _add_warning(model: Model, warning: ResultWarning) -> Model:
+    return replace(model, warnings=(*model.warnings, warning))
 
 
 @contextmanager

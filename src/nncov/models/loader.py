@@ -14,13 +14,14 @@ from torch import nn
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import PathLike, first_bytes
 from nncov.io.user_code import call_factory, load_object, names_user_code
+from nncov.models.checkpoint_file import reject_unsupported_format, torchscript_error
 from nncov.models.encoders import Encoder, UserEncoder
 from nncov.models.exported import load_exported_program
 from nncov.models.hubs import load_timm_model, load_torchvision_model
-from nncov.models.huggingface import load_hf_encoder, load_hf_model
+from nncov.models.huggingface import describe_module, is_pipeline, load_hf_encoder, load_hf_model, load_pipeline
 from nncov.models.model import Model
 from nncov.models.onnx.loader import load_onnx_model
-from nncov.models.weights import StateDict, load_weights, read_weights, reject_unsupported_format, torchscript_error
+from nncov.models.weights import WeightsFile, load_weights, read_weights
 from nncov.models.wrappers import unwrap
 from nncov.models.zoo import load_zoo_model
 
@@ -57,7 +58,9 @@ def load_model(
     Args:
         model: A module, or a specification: "file.py:factory", "package.module:factory", "zoo:NAME", "timm:NAME",
             "torchvision:NAME", "hf:NAME", or a .onnx or .pt2 file. A factory and a .pt2 file run their own code.
-        weights: A safetensors file or a state dict to load into the module. Reading it runs no code.
+            A transformers pipeline stands for its model and its preprocessing.
+        weights: A safetensors file or a torch checkpoint to load into the module. Reading it runs no code. If it
+            holds several sets of weights, name one, as in "last.pt:state_dict_ema".
         mean: The value to subtract from each channel, after 8-bit images have been scaled to [0, 1].
         std: The value to divide each channel by.
         image_size: The side, or the height and width, to which 8-bit images are resized and centre-cropped.
@@ -76,17 +79,22 @@ def load_model(
     stds = _parse_channel_values("std", std)
     if stds is not None and min(stds) <= 0:
         raise UsageError(f"{option('std')} must be positive, not {min(stds):g}.")
-    state = None if weights is None else read_weights(weights)
+    weights_file = None if weights is None else read_weights(weights)
     if isinstance(model, str | Path):
         # The seed makes a model without saved weights the same one every time.
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            loaded = _build_model(str(model), state)
+            loaded = _build_model(str(model), weights_file)
     else:
-        loaded = model if isinstance(model, Model) else Model(_require_module(model, "The model"), "")
+        loaded = _wrap_object(model, "", "The model")
         loaded = replace(loaded, name=loaded.name or type(unwrap(loaded.module)).__name__)
-    if state is not None:
-        load_weights(loaded.module, state, str(weights))
+    if weights_file is not None:
+        weight_warnings, assumptions = load_weights(loaded.module, weights_file)
+        loaded = replace(
+            loaded, warnings=(*loaded.warnings, *weight_warnings), assumptions=(*loaded.assumptions, *assumptions)
+        )
+    if means is not None:
+        loaded = replace(loaded, assumptions=tuple(guess for guess in loaded.assumptions if guess.option != "mean"))
     if image_size is not None:
         loaded = _set_image_size(loaded, image_size)
     if encode is not None:
@@ -94,7 +102,7 @@ def load_model(
     return replace(loaded, mean=means or loaded.mean, std=stds or loaded.std)
 
 
-def _build_model(spec: str, weights: StateDict | None) -> Model:
+def _build_model(spec: str, weights: WeightsFile | None) -> Model:
     """Build the model that a specification names. `weights` only decide its sizes, and are not loaded here."""
     prefix, colon, name = spec.partition(":")
     if colon and prefix in _LOADERS_BY_PREFIX:
@@ -111,11 +119,18 @@ def _build_model(spec: str, weights: StateDict | None) -> Model:
     if not colon or path.exists():
         _reject_path(spec)
     target = load_object(spec)
-    if callable(target) and not isinstance(target, nn.Module):
+    if callable(target) and not isinstance(target, nn.Module) and not is_pipeline(target):
         target = call_factory(spec, target)
-    if isinstance(target, Model):
-        return replace(target, movable=True)
-    return Model(_require_module(target, f"What {spec} gives"), spec, movable=True)
+    return replace(_wrap_object(target, spec, f"What {spec} gives"), movable=True)
+
+
+def _wrap_object(value: object, name: str, description: str) -> Model:
+    """Return a module or a transformers pipeline as a `Model`. `description` names the value in errors."""
+    if isinstance(value, Model):
+        return value
+    if is_pipeline(value):
+        return load_pipeline(value, name)
+    return describe_module(Model(_require_module(value, description), name))
 
 
 def _reject_path(spec: str) -> NoReturn:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from nncov.data.classes import Classes
 from nncov.models.encoders import Encoder, NumericEncoder
@@ -31,8 +31,9 @@ class Model:
     classes: Classes | None = None
     """The class names that came with the model."""
     warnings: tuple[str, ...] = ()
-    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What every result of this model has to say, such as that it is untrained."""
+    assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
+    """What had to be guessed to load the model."""
     movable: bool = False
     """Whether nncov built the module, so that it may move to the best device. The user's own stays where it is."""
     encoder: Encoder = field(default_factory=NumericEncoder)
@@ -47,3 +48,11 @@ class Model:
     """The shape of one input, if an exported graph declares it. A size of None is dynamic."""
     scales_pixels: bool = False
     """Whether an exported graph takes pixels from 0 to 255, and scales them itself."""
+    channels: int | None = None
+    """The number of image channels, if the model's configuration states it."""
+    reverses_channels: bool = False
+    """Whether the module takes BGR images, which are then made from the data's RGB."""
+    feature_extractor: Callable[[Tensor], Tensor] | None = None
+    """Turns (inputs, samples) waveforms into the module's input."""
+    is_variant: bool = False
+    """Whether `name` has parameters that change what the module computes, but not its weights."""

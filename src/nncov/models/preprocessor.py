@@ -25,9 +25,11 @@ class Preprocessor:
         float_types = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self.dtype = next(float_types, torch.float32)
         """The floating-point type of the model's weights."""
-        self.channels = input_channels(module)
+        self.channels = model.channels or input_channels(module)
         """The number of image channels that the model takes, if it shows that."""
         self.has_embedding = _has_embedding(module)
+        self.has_resized = False
+        """Whether any image has gone through the model's resizing."""
         self._model = model
         self._is_recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
 
@@ -42,6 +44,8 @@ class Preprocessor:
         if not isinstance(batch.inputs, Tensor) or batch.time_first:
             return map_leaves(self._convert_leaf, batch.original_inputs())
         x = self.resize(change_axes(batch.inputs, axis_change))
+        if self._model.feature_extractor is not None and x.ndim == 2:
+            x = self._model.feature_extractor(x)
         if self.takes_tokens(x):
             return x.to(self.device, torch.long, copy=True)
         memory_format = torch.channels_last if channels_last and x.ndim == 4 else torch.contiguous_format
@@ -65,9 +69,15 @@ class Preprocessor:
             )
         resized = []
         for pixels in x.cpu().movedim(1, -1).contiguous():
-            image = resize(Image.fromarray(pixels.squeeze(-1).numpy()))
+            image = self.resize_image(Image.fromarray(pixels.squeeze(-1).numpy()))
             resized.append(np.atleast_3d(np.asarray(image)))
         return torch.from_numpy(np.stack(resized)).movedim(-1, 1)
+
+    def resize_image(self, image: Image.Image) -> Image.Image:
+        """Resize one image with the model's `resize`, which it must have."""
+        assert self._model.resize is not None
+        self.has_resized = True
+        return self._model.resize(image)
 
     def _convert_leaf(self, leaf: Any) -> Any:
         """Convert one item of a tuple or dict of inputs. Only items with four axes are taken for images."""
@@ -88,6 +98,8 @@ class Preprocessor:
         return leaf.to(self.device, copy=True)
 
     def _normalise_in_place(self, x: Tensor) -> Tensor:
+        if self._model.reverses_channels and x.ndim == 4:
+            x = x.flip(1)
         if self._model.mean is not None:
             x.sub_(_align_with_channels("mean", self._model.mean, x))
         if self._model.std is not None:

@@ -1,6 +1,6 @@
 """Runs a model on batches: preprocessing, device, evaluation mode, and retries when memory runs out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from nncov.data.batch import Batch
 from nncov.data.image_ops import ChannelAxis
 from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, format_count, option
+from nncov.models.input_assumptions import describe_axes, describe_image_preprocessing
 from nncov.models.input_layout import (
     MAX_CHANNELS,
     AxisChange,
@@ -296,12 +297,20 @@ class ModelRunner:
         """Return how batches like this one reach the model. The first such batch is used to find out."""
         key = _format_key(batch)
         if key not in self._formats:
+            is_resized = self.preprocessor.has_resized
             self._formats[key] = self._find_format(batch)
+            self._note_assumptions(batch, self._formats[key].axis_change, is_resized)
             if self.model.scales_pixels:
                 self._check_graph_scaling(batch, self._formats[key])
             if not self.model.scales_pixels or self._options.bounds is not None:
                 self._check_range(batch.inputs)
         return self._formats[key]
+
+    def _note_assumptions(self, batch: Batch, axis_change: AxisChange, is_resized: bool) -> None:
+        """Keep what was guessed to fit batches like this one to the model."""
+        warnings, assumptions = describe_image_preprocessing(self.model, batch, axis_change, self._options, is_resized)
+        self.warnings += warnings
+        self.assumptions += [*describe_axes(batch, axis_change, self._options), *assumptions]
 
     def _find_format(self, batch: Batch) -> InputFormat:
         """Try the formats on the batch's first and last inputs, or failing that on a sample of another size."""
@@ -396,6 +405,8 @@ class ModelRunner:
 
     def _check_range(self, x: Any) -> None:
         """Warn if inputs lie outside a range that the user declared, or that images are expected to have."""
+        if isinstance(x, Mapping) and self._is_normalised:
+            x = x.get("pixel_values")  # A transformers processor may have normalised these already.
         if not isinstance(x, Tensor) or x.dtype == torch.uint8:
             return
         if self.preprocessor.has_embedding and not x.is_floating_point():

@@ -1,94 +1,90 @@
-"""Reads weights without running code, and loads them strictly."""
+"""Finds a model's weights among all that a checkpoint holds, and loads them strictly.
 
-import pickle
+The weights may be in any state dict of the file, and under any prefix of its keys. Both are named by one dotted path,
+such as `state_dict.ema.module`, which the user can give after the file's name: `last.ckpt:state_dict.ema.module`.
+"""
+
+import os
 import re
-import warnings
-import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from nncov.data.archives import zip_sizes
-from nncov.errors import NncovError, describe_error, format_list, option
-from nncov.io.files import PathLike, first_bytes, write_bytes
-from nncov.io.storage import stored_kind
+from nncov.errors import NncovError, ResultWarning, describe_error, format_list, option
+from nncov.io.files import PathLike, write_bytes
+from nncov.models.checkpoint_file import StateDict, read_state_dicts
 from nncov.models.wrappers import unwrap
-
-StateDict = dict[str, Any]
+from nncov.results import Assumption
 
 MAX_HEAD_SIZE = 1_000_000
-# Training checkpoints keep the state dict under one of these keys, nested at most this deep.
-_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "params")
-_MAX_CHECKPOINT_DEPTH = 3
-_KERAS_SUFFIXES = (".h5", ".hdf5", ".keras", ".pb", ".tflite")
+
+_TOP_LEVEL = "."
+# A file is compared with the model under this many paths at most: those with the most keys in common.
+_MAX_CANDIDATES = 32
+_COUNTER_KEY = re.compile(r"(^|\.)(num_batches_tracked|n_averaged|total_ops|total_params|position_ids)$")
+_LOSS_KEY = re.compile(r"[^.]*(loss|criteri|metric|class_weight|pos_weight)", re.IGNORECASE)
+_AVERAGED_PATH = re.compile(r"(^|[._])(ema|swa|averaged?|shadow)([._]|$)", re.IGNORECASE)
+# torchvision's published DenseNet files have "norm.1" where the model has "norm1".
+_OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12]\.)")
 
 
-def torchscript_error(description: str) -> NncovError:
-    """Return the error for a model that is TorchScript. `description` is the subject of its first sentence."""
-    return NncovError(
-        f"{description} is TorchScript, which hides its layers. Pass the nn.Module that it was made from, with "
-        f"{option('model', 'file.py:factory')} and {option('weights')}."
-    )
+@dataclass(frozen=True, eq=False)
+class WeightsFile:
+    """Holds the state dicts of a file, or those parts of them that the user chose."""
+
+    path: Path
+    state_dicts: dict[str, StateDict]
+    """Each state dict, under the dotted keys that lead to it."""
+    chosen_path: str | None = None
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor, under its whole dotted path."""
+        return {
+            _join(location, key): value
+            for location, state_dict in self.state_dicts.items()
+            for key, value in state_dict.items()
+            if isinstance(value, Tensor)
+        }
 
 
-def reject_unsupported_format(path: Path) -> None:
-    """Raise an error that says what to do instead, if a path holds a Keras, TensorFlow or TorchScript model."""
-    if path.suffix.lower() in _KERAS_SUFFIXES or (path / "saved_model.pb").exists():
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    """Holds the entries under one path of a file, which may be the model's weights."""
+
+    path: str
+    weights: StateDict
+    """The entries that the model has too, under the model's keys."""
+    unexpected: list[str]
+    """The keys of the other tensors under the path."""
+    neighbours: list[str]
+    """The whole paths of the tensors in the same state dict that are not under the path."""
+
+
+def read_weights(source: PathLike) -> WeightsFile:
+    """Read a safetensors file or a torch checkpoint. `FILE:PATH` keeps only what is under that dotted path."""
+    file_name, _, chosen_path = os.fspath(source).rpartition(":")
+    if os.path.exists(source) or not os.path.isfile(file_name):  # noqa: PTH110, PTH113  # These never raise.
+        return WeightsFile(Path(source), read_state_dicts(Path(source)))
+    state_dicts = read_state_dicts(Path(file_name))
+    chosen_path = chosen_path.strip(_TOP_LEVEL)
+    chosen = {
+        location: {key: value for key, value in state_dict.items() if _is_under(_join(location, key), chosen_path)}
+        for location, state_dict in state_dicts.items()
+    }
+    weights = WeightsFile(Path(file_name), chosen, chosen_path)
+    if not weights.tensors:
+        names = [location or format_list(state_dict, 2) for location, state_dict in state_dicts.items()]
         raise NncovError(
-            f"{path} is a Keras or TensorFlow model; export it to ONNX (in Keras, "
-            "model.export('model.onnx', format='onnx'); otherwise with tf2onnx), and pass that file."
+            f"{file_name} has no weights under '{chosen_path}'. It has {format_list(names)}. Check {option('weights')}."
         )
-    if path.is_file() and zipfile.is_zipfile(path):
-        members = zip_sizes(path)  # This also refuses an archive that would expand enormously.
-        if any(name.endswith("/constants.pkl") for name in members):
-            raise torchscript_error(str(path))
-
-
-def read_weights(source: PathLike) -> StateDict:
-    """Read a state dict from a safetensors file or a torch checkpoint."""
-    path = Path(source)
-    content = _read_without_running_code(path)
-    for _ in range(_MAX_CHECKPOINT_DEPTH):
-        if isinstance(content, Mapping):
-            nested = (content[key] for key in _CHECKPOINT_KEYS if isinstance(content.get(key), Mapping))
-            content = next(nested, content)
-    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
-        holds = f"the keys {format_list(content)}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
-        raise NncovError(f"{path} holds {holds}, not a state dict. Save model.state_dict() instead.")
-    return {str(key).replace("_orig_mod.", ""): value for key, value in content.items()}
-
-
-def _read_without_running_code(path: Path) -> Any:
-    header = first_bytes(path)
-    reject_unsupported_format(path)
-    kind = stored_kind(path)
-    if kind not in (None, "weights"):
-        raise NncovError(f"{path} is an nncov {kind}, not weights. Check {option('weights')}.")
-    try:
-        # A safetensors file starts with a length of eight bytes, and then JSON.
-        if header[8:9] == b"{" or path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if not header.startswith((b"PK", b"\x80")):  # These start a zip archive and a pickle.
-            raise NncovError(
-                f"{path} is neither safetensors nor a torch state dict. Check {option('weights')}."
-            ) from error
-        raise NncovError(
-            f"{path} holds pickled objects, such as a whole model, and loading those could run code. "
-            "If you trust it, load it yourself and save torch.save(model.state_dict(), ...)."
-        ) from error
-    except (SafetensorError, RuntimeError, OSError, EOFError, ValueError, LookupError) as error:
-        raise NncovError(
-            f"{path} is truncated or is not a weights file ({describe_error(error)}). Save or download it again."
-        ) from error
+    return weights
 
 
 def write_weights(module: nn.Module, path: PathLike) -> None:
@@ -98,14 +94,14 @@ def write_weights(module: nn.Module, path: PathLike) -> None:
     write_bytes(path, save(state, metadata={"nncov": "weights"}))
 
 
-def find_weight(weights: StateDict, layer: str) -> Tensor | None:
+def find_weight(weights: WeightsFile, layer: str) -> Tensor | None:
     """Return a layer's weight tensor, whatever prefix the keys have."""
-    ending = re.compile(rf"(^|\.){re.escape(layer)}\.weight$")
-    keys = [key for key in weights if ending.search(key) and isinstance(weights[key], Tensor)]
-    return weights[min(keys, key=len)] if keys else None
+    ending = f".{layer}.weight"
+    keys = [key for key in weights.tensors if f".{_normalise_key(key)}".endswith(ending)]
+    return weights.tensors[min(keys, key=len)] if keys else None
 
 
-def head_size(weights: StateDict, layer: str) -> int | None:
+def head_size(weights: WeightsFile, layer: str) -> int | None:
     """Return the number of classes that the weights of this output layer are for."""
     weight = find_weight(weights, layer)
     if weight is None or not weight.ndim:
@@ -119,43 +115,135 @@ def head_size(weights: StateDict, layer: str) -> int | None:
     return len(weight)
 
 
-def load_weights(module: nn.Module, weights: StateDict, origin: str) -> None:
-    """Load weights that must fit the module exactly. `origin` names their file in errors."""
+def load_weights(module: nn.Module, file: WeightsFile) -> tuple[list[ResultWarning], list[Assumption]]:
+    """Load the one set of weights in a file that fits the module exactly, and say what was left out."""
     module = unwrap(module)
     state = module.state_dict()
-    weights = _strip_common_prefix(weights, set(state))
-    mismatches = _describe_mismatches(state, weights)
-    if mismatches:
+    candidates = _list_candidates(file, state)
+    complete = [candidate for candidate in candidates if not _describe_mismatches(state, candidate, [])]
+    copy_paths = [candidate.path for candidate in complete]
+    fitting = [candidate for candidate in complete if not _list_unexpected(candidate, copy_paths)]
+    if not fitting:
+        nearest = (complete or candidates)[0]
+        mismatches = _describe_mismatches(state, nearest, _list_unexpected(nearest, copy_paths))
         raise NncovError(
-            f"{origin} does not fit this model: {'; '.join(mismatches)}. "
+            f"{file.path} does not fit this model: {'; '.join(mismatches)}. "
             f"Check that {option('model')} is the right architecture."
         )
+    chosen = _choose_candidate(file, fitting)
     # The model's own dict carries the version marks that quantised layers need to load.
-    state.update({key: value for key, value in weights.items() if key in state})
+    state.update(chosen.weights)
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
         raise NncovError(
-            f"{origin} does not fit this model: {describe_error(error)}. Check {option('model')}."
+            f"{file.path} does not fit this model: {describe_error(error)}. Check {option('model')}."
         ) from error
+    return _describe_unused(file, chosen, copy_paths)
 
 
-def _describe_mismatches(state: StateDict, weights: StateDict) -> list[str]:
-    """Return a phrase for each way in which `weights` differ from a module's `state`."""
+def _list_candidates(file: WeightsFile, state: StateDict) -> list[_Candidate]:
+    """Return the paths of a file under which keys match the model's, those with the most matches first."""
+    model_keys = {_normalise_key(key): key for key in state} | {key: key for key in state}
+
+    def find_model_key(key: str) -> str | None:
+        return model_keys.get(key) or model_keys.get(_normalise_key(key))
+
+    matches: Counter[tuple[str, str]] = Counter()
+    for location, state_dict in file.state_dicts.items():
+        for key in state_dict:
+            for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
+                if find_model_key(key[start:]):
+                    matches[location, key[:start]] += 1
+    if not matches:  # The largest state dict then shows the user what the file has instead.
+        matches[max(file.state_dicts, key=lambda location: len(file.state_dicts[location])), ""] = 0
+
+    candidates = []
+    for (location, prefix), _ in matches.most_common(_MAX_CANDIDATES):
+        candidate = _Candidate(_join(location, prefix.removesuffix(".")), {}, [], [])
+        for key, value in file.state_dicts[location].items():
+            model_key = find_model_key(key.removeprefix(prefix))
+            if key.startswith(prefix) and model_key:
+                candidate.weights[model_key] = value
+            elif not isinstance(value, Tensor) or _COUNTER_KEY.search(key):
+                continue
+            elif key.startswith(prefix):
+                candidate.unexpected.append(key.removeprefix(prefix))
+            else:
+                candidate.neighbours.append(_join(location, key))
+        candidates.append(candidate)
+    return candidates
+
+
+def _list_unexpected(candidate: _Candidate, copy_paths: list[str]) -> list[str]:
+    """Return the keys that the model lacks, apart from those of a loss or of a further copy of the model."""
+    inner_copies = [path for path in copy_paths if not _is_under(candidate.path, path)]
+    return [
+        key
+        for key in candidate.unexpected
+        if not _LOSS_KEY.match(key) and not any(_is_under(_join(candidate.path, key), path) for path in inner_copies)
+    ]
+
+
+def _describe_mismatches(state: StateDict, candidate: _Candidate, unexpected: list[str]) -> list[str]:
+    """Return a phrase for each way in which a candidate differs from a module's `state`."""
     # safetensors stores a tied weight under one of its names only.
-    covered = {_storage_identity(state[key]) for key in weights if key in state}
+    covered = {_storage_identity(state[key]) for key in candidate.weights}
     missing = [key for key in state if _storage_identity(state[key]) not in covered]
-    unexpected = [key for key in weights if key not in state]
     problems = {
         "missing": [key for key in missing if not key.endswith("num_batches_tracked")],
-        "not in the model": [key for key in unexpected if not key.endswith("num_batches_tracked")],
+        "not in the model": unexpected,
         "of another shape": [
             f"{key} is {tuple(value.shape)}, the model's {tuple(state[key].shape)}"
-            for key, value in weights.items()
-            if key in state and _has_shape(state[key]) and _has_shape(value) and value.shape != state[key].shape
+            for key, value in candidate.weights.items()
+            if _has_shape(state[key]) and _has_shape(value) and value.shape != state[key].shape
         ],
     }
     return [f"{len(keys)} {problem} ({format_list(keys, 2)})" for problem, keys in problems.items() if keys]
+
+
+def _choose_candidate(file: WeightsFile, fitting: list[_Candidate]) -> _Candidate:
+    """Return the candidate that the user named, or else the only one. Copies with equal values count as one."""
+    for candidate in fitting:
+        if candidate.path == file.chosen_path:
+            return candidate
+    if all(_have_equal_values(fitting[0].weights, other.weights) for other in fitting[1:]):
+        return fitting[0]
+    choices = [option("weights", f"{file.path}:{candidate.path or _TOP_LEVEL}") for candidate in fitting]
+    raise NncovError(
+        f"{file.path} holds {len(fitting)} different sets of weights that fit this model. "
+        f"Choose one: {format_list(choices)}."
+    )
+
+
+def _describe_unused(
+    file: WeightsFile, chosen: _Candidate, copy_paths: list[str]
+) -> tuple[list[ResultWarning], list[Assumption]]:
+    """Warn of tensors that were not loaded and may matter, and list those that were taken for a part of the loss."""
+    other_paths = [path for path in copy_paths if not _is_under(chosen.path, path)]
+    unused = [*chosen.neighbours, *(_join(chosen.path, key) for key in chosen.unexpected)]
+    # An average may be stored in a form that cannot be loaded, such as a list of the parameters alone.
+    unused += [path for path in file.state_dicts if _AVERAGED_PATH.search(path) and not _is_under(chosen.path, path)]
+    unused = [key for key in unused if not any(_is_under(key, path) for path in other_paths)]
+    if not unused or chosen.path == file.chosen_path:
+        return [], []
+    message = f"{format_list(unused, 3)} in {file.path} did not match the model, and went unused."
+    assumptions = [Assumption("weights", message, "weights")]
+    if all(_LOSS_KEY.search(key) for key in unused):
+        return [], assumptions
+    confirmation = option("weights", f"{file.path}:{chosen.path or _TOP_LEVEL}")
+    return [ResultWarning("weights-unused", f"{message} If that is right, pass {confirmation}.")], assumptions
+
+
+def _normalise_key(key: str) -> str:
+    """Remove from a key what wrappers around a part of the model, and old versions of torchvision, put into it."""
+    key = key.replace("_orig_mod.", "").replace(".module.", ".")
+    return _OLD_DENSENET_KEY.sub(r"\1\2", key)
+
+
+def _have_equal_values(first: StateDict, second: StateDict) -> bool:
+    keys = [key for key in first if _has_shape(first[key]) and _has_shape(second.get(key))]
+    return all(torch.equal(first[key], second[key]) for key in keys if not _COUNTER_KEY.search(key))
 
 
 def _has_shape(value: Any) -> bool:
@@ -169,12 +257,9 @@ def _storage_identity(value: Any) -> object:
     return id(value)
 
 
-def _strip_common_prefix(weights: StateDict, expected_keys: set[str]) -> StateDict:
-    """Drop a prefix that every key has, such as DataParallel's 'module.' or Lightning's 'model.'."""
-    stripped = weights
-    while not expected_keys & stripped.keys():
-        prefixes = {key.partition(".")[0] for key in stripped}
-        if len(prefixes) != 1 or not all("." in key for key in stripped):
-            return weights
-        stripped = {key.partition(".")[2]: value for key, value in stripped.items()}
-    return stripped
+def _is_under(path: str, parent: str) -> bool:
+    return not parent or f"{path}.".startswith(f"{parent}.")
+
+
+def _join(parent: str, key: str) -> str:
+    return ".".join(part for part in (parent, key) if part)

@@ -46,6 +46,8 @@ class Origin:
             "image_size": _to_list(model.image_size),
             "task": extractor.task.name,
         }
+        if model.is_variant:
+            settings["model"] = model.name
         if extractor.reader.columns:
             settings["columns"] = extractor.reader.columns
         if extractor.options.pixel_range:

@@ -13,7 +13,7 @@ from torch import nn
 from nncov.config.specs import split_spec
 from nncov.errors import NncovError, ResultWarning, UsageError, option, suggest_choice
 from nncov.models.model import Model
-from nncov.models.weights import StateDict, find_weight, head_size
+from nncov.models.weights import WeightsFile, find_weight, head_size
 from nncov.models.zoo.cifar_resnet import CifarResNet
 from nncov.models.zoo.convnets import GOOGLENET_BLOCKS, RESNET_STAGES, VGG_STAGES, GoogLeNet, MobileNetV2, ResNet, Vgg
 from nncov.models.zoo.digits import DigitsNet
@@ -39,7 +39,7 @@ ZOO: dict[str, tuple[NetworkClass, tuple[int, ...]]] = {
 _PARAMETER_LIMITS = {"classes": 100_000, "channels": 1024, "width": 512}
 
 
-def load_zoo_model(spec: str, weights: StateDict | None) -> Model:
+def load_zoo_model(spec: str, weights: WeightsFile | None) -> Model:
     """Build the network of a specification such as 'vgg11:width=16'. Sizes that it leaves out follow the weights."""
     name, stated_sizes = split_spec(spec)
     if name not in ZOO:
@@ -48,7 +48,7 @@ def load_zoo_model(spec: str, weights: StateDict | None) -> Model:
     settable = [key for key in inspect.signature(network_class).parameters if key in _PARAMETER_LIMITS]
     sizes = {
         key: size
-        for key, size in _infer_sizes(network_class, weights or {}).items()
+        for key, size in _infer_sizes(network_class, weights).items()
         if size and key in settable and size <= _PARAMETER_LIMITS[key]
     }
     for key, text in stated_sizes.items():
@@ -67,7 +67,7 @@ def load_zoo_model(spec: str, weights: StateDict | None) -> Model:
         model = replace(model, image_size=(8, 8))
     elif network_class is TextLstm:
         model = replace(model, encoder=HashedWordEncoder())
-    if not weights:
+    if weights is None:
         message = f"zoo:{name} is untrained: give its weights with {option('weights')}."
         model = replace(model, warnings=(ResultWarning("model-untrained", message),))
     return model
@@ -82,11 +82,14 @@ def unset_parameters(spec: str) -> set[str]:
     return inspect.signature(network_class).parameters.keys() - stated_sizes.keys()
 
 
-def _infer_sizes(network_class: NetworkClass, weights: StateDict) -> dict[str, int | None]:
+def _infer_sizes(network_class: NetworkClass, weights: WeightsFile | None) -> dict[str, int | None]:
     """Read a network's sizes from the shapes of its weights."""
+    if weights is None:
+        return {}
     sizes = {"classes": head_size(weights, "linear")}
     if hasattr(network_class, "infer_sizes"):
-        shapes = {key: value.shape for key, value in weights.items() if hasattr(value, "shape")}
+        # These networks have no nested modules, so anything before a layer's name is a prefix.
+        shapes = {".".join(key.split(".")[-2:]): tensor.shape for key, tensor in weights.tensors.items()}
         return dict(network_class.infer_sizes(shapes))
     first_weight = find_weight(weights, "conv1")
     if first_weight is not None and first_weight.ndim == 4:
