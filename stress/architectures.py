@@ -148,7 +148,8 @@ def torchvision_case(name: str, folder: Path) -> Case:
 
 
 def text_case(kind: str, folder: Path) -> Case:
-    module, tokenizer = save_text_model(folder, kind, num_labels=CLASSES)
+    module, _ = save_text_model(folder, kind, num_labels=CLASSES)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)  # Some model types impose their own class.
     return Case(f"hf:{folder}", TEXTS, module, partial(logits_one_by_one, module, tokenizer, TEXTS))
 
 
@@ -173,7 +174,7 @@ def processor_case(module: Any, processor: Any, folder: Path) -> Case:
 def image_case(kind: str, folder: Path) -> Case:
     sizes, family, settings = IMAGE_CLASSIFIERS[kind]
     config = transformers.AutoConfig.for_model(kind, num_labels=CLASSES, **sizes)
-    module = transformers.AutoModelForImageClassification.from_config(config)
+    module = getattr(transformers, type(config).__name__.replace("Config", "ForImageClassification"))(config)
     return processor_case(module, getattr(transformers, f"{family}ImageProcessor")(**settings), folder)
 
 

@@ -128,12 +128,23 @@ class ActivationCollector:
         values = self._detach_batch_first(source, batch_axis)
         channels_first = source.feature_axis not in (-1, source.tensor.ndim - 1)
         if not source.is_sequence():
-            self._values[name] = reduce_positions(values, self._plan.reduce, None, channels_first)
+            is_real = self._mask_token_pairs(values)
+            self._values[name] = reduce_positions(values, self._plan.reduce, is_real, channels_first)
         elif self._plan.wait_for_masks and not any(map(self.padding.has_certain_mask, values.shape[1:-1])):
             self._values[name] = values  # This holds the layer's place in the running order.
             self._waiting_for_mask[name] = (values.clone(), channels_first)
         else:
             self._reduce_sequence(name, values, channels_first)
+
+    def _mask_token_pairs(self, values: Tensor) -> Tensor | None:
+        """Return the real positions of (inputs, steps, steps, heads) attention scores, or None for a feature map."""
+        if values.ndim != 4 or values.shape[1] != values.shape[2] or self.padding.has_images:
+            return None
+        mask = self.padding.peek_mask(values.shape[1])
+        if mask is None or not mask.is_certain or mask.is_real.all():
+            return None
+        is_real = mask.is_real.to(values.device)
+        return is_real[:, :, None] & is_real[:, None, :]
 
     def _collect_with_encoder_mask(self, name: str, source: LayerTensor, batch_axis: BatchAxis | None) -> None:
         """Reduce the keys or values of cross-attention, which have the encoder's padding and not the decoder's."""

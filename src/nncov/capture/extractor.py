@@ -433,7 +433,9 @@ class ActivationExtractor:
         order: list[int] = []
         parts: list[Activations] = []
         truncated_lengths = [min(length, max_length) for length in lengths]
-        for rows in group_by_length(truncated_lengths, size, self.runner.device, encoder.may_pad):
+        # No mask fits a layer whose tokens are routed or reordered.
+        may_pad = encoder.may_pad and not self.plan.layers_known_to_mix()
+        for rows in group_by_length(truncated_lengths, size, self.runner.device, may_pad):
             parts += [activations for _, activations in self.extract_batch(chunk.take(rows), decode)]
             order += rows
             on_progress(len(order))

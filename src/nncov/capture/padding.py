@@ -21,6 +21,8 @@ from nncov.data.tensors import tensors_in
 _LENGTHS_NAME = re.compile(r"(^|_)(lengths?|lens)$")
 _STANDARD_MASK_NAMES = ("attention_mask", "key_padding_mask", "src_key_padding_mask", "tgt_key_padding_mask")
 
+# An attention mask may number the sequences that are packed into one row.
+_LARGEST_MASK_FLAG = 9999
 # Without any of these, an encoder-decoder model of transformers makes its decoder's input from `input_ids`.
 _DECODER_INPUT_NAMES = ("decoder_input_ids", "decoder_inputs_embeds")
 
@@ -62,6 +64,8 @@ class PaddingTracker:
         """Whether a mask turned up after layers that it applies to had been reduced without it."""
         self.unclear_masks: set[str] = set()
         """The arguments that look like masks, but do not show which value marks padding."""
+        self.has_images = False
+        """Whether the model was given images, whose feature maps may have some text's length by chance."""
         self._batch_size = batch_size
         self._masks: dict[int, PaddingMask] = {}
         self._guesses_used: dict[int, PaddingMask | None] = {}
@@ -143,7 +147,9 @@ class PaddingTracker:
             for value in list(arguments.values()):
                 if isinstance(value, Mapping):
                     arguments.update(value)
-            self._input_sizes = self._possible_lengths(tensors_in((args, kwargs)))
+            tensors = tensors_in((args, kwargs))
+            self.has_images = any(tensor.ndim > 3 for tensor in tensors)
+            self._input_sizes = self._possible_lengths(tensors)
             self._guess_from_model_arguments(arguments)
         if self._decoder_reads_input is None and "decoder_input_ids" in names:
             self._decoder_reads_input = all(arguments.get(name) is None for name in _DECODER_INPUT_NAMES)
@@ -158,9 +164,8 @@ class PaddingTracker:
             mask = arguments.get(name)
             is_attention_mask = name == "attention_mask"
             if isinstance(mask, Tensor) and self._could_be_mask(mask, may_be_causal=is_attention_mask):
-                # torch's masks and additive masks are zero at real tokens. Those of transformers are one.
-                zero_is_padding = is_attention_mask and (mask.dtype == torch.bool or not (mask < 0).any())
-                self.add_mask(mask != 0 if zero_is_padding else mask == 0, MaskSource.STANDARD)
+                # torch's padding masks are zero at real tokens.
+                self.add_mask(_read_attention_mask(mask) if is_attention_mask else mask == 0, MaskSource.STANDARD)
 
     def _possible_lengths(self, tensors: list[Tensor]) -> set[int]:
         """Return the sizes of the model's first input that could be its padded length."""
@@ -205,6 +210,13 @@ def _positional_names(forward: Any) -> tuple[str, ...]:
         return ()
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     return tuple(parameter.name for parameter in parameters if parameter.kind in positional)
+
+
+def _read_attention_mask(mask: Tensor) -> Tensor:
+    """Return the real tokens of a transformers mask, which is either zero or, if it is additive, negative at padding."""
+    # Longformer's additive mask is hugely positive at the tokens that have global attention.
+    is_additive = mask.dtype != torch.bool and bool(((mask < 0) | (mask > _LARGEST_MASK_FLAG)).any())
+    return mask >= 0 if is_additive else mask != 0
 
 
 def _is_shaped_like_padding(mask: Tensor) -> bool:

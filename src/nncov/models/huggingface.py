@@ -191,7 +191,7 @@ def _add_tokenizer(model: Model, encoder: TokenizerEncoder) -> Model:
     module: Any = model.module
     try:
         encoder.check_padding(module.text_model if isinstance(module, DualEncoder) else module)
-    except (RuntimeError, ValueError, TypeError, IndexError):
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
         # The sample may be too short for this model. Not padding is always right, and real errors come up again.
         encoder.may_pad = False
     return replace(model, encoder=encoder)

@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from nncov.data.records import Records
 from nncov.data.tensors import tensors_in
 from nncov.models.encoders import Encoder, require_text
-from nncov.models.module_state import eval_mode, module_device
+from nncov.models.module_state import eval_mode
+from nncov.models.placement import module_device
 
 DEFAULT_MAX_LENGTH = 512
 
@@ -69,18 +70,23 @@ class TokenizerEncoder(Encoder):
         tokens = self._tokenize([_SAMPLE_TEXT])
         length = len(tokens["input_ids"][0])
         device = module_device(module)
-        outputs = []
+        results = []
         with eval_mode(module, device, seed=0):
             for padding in (0, min(_SAMPLE_PADDING, self.max_length - length)):
                 inputs = self._add_decoder_start(self._pad(tokens, padding))
-                outputs.append(tensors_in(module(**{key: value.to(device) for key, value in inputs.items()}))[0])
-        alone, padded = outputs
-        if padded.shape != alone.shape:  # The model has an output for each token.
-            padded = padded[:, -length:] if self._padding_side == "left" else padded[:, :length]
+                output = module(**{key: value.to(device) for key, value in inputs.items()}, output_hidden_states=True)
+                # Padding may change only the last tokens, which the logits need not show.
+                hidden_states = [value for key, value in output.items() if key.endswith("hidden_states")]
+                results.append([tensors_in(output)[0], *tensors_in(hidden_states)])
+        self.may_pad = all(self._agree(alone, padded) for alone, padded in zip(*results, strict=True))
+
+    def _agree(self, alone: Tensor, padded: Tensor) -> bool:
+        """Return whether an output for a padded text is, apart from the padding, that for the text alone."""
+        if alone.ndim > 2:
+            steps = alone.shape[1]
+            padded = padded[:, -steps:] if self._padding_side == "left" else padded[:, :steps]
         tolerance = max(1e-4, 16 * torch.finfo(alone.dtype).eps)
-        self.may_pad = padded.shape == alone.shape and bool(
-            (padded - alone).abs().max() <= tolerance * alone.abs().max()
-        )
+        return padded.shape == alone.shape and bool((padded - alone).abs().max() <= tolerance * alone.abs().max())
 
     def _tokenize(self, *texts: list[str], **named_texts: list[str]) -> dict[str, list[list[int]]]:
         options = {"truncation": True, "max_length": self.max_length, "return_attention_mask": True}
