@@ -78,7 +78,10 @@ def test_other_unused_weights_are_warned_of_until_confirmed(extra, name):
 @pytest.mark.parametrize(
     ("wrap", "paths"),
     [
-        (lambda a, b: {"state_dict": a.state_dict(), "state_dict_ema": b.state_dict()}, ["state_dict", "state_dict_ema"]),
+        (
+            lambda a, b: {"state_dict": a.state_dict(), "state_dict_ema": b.state_dict()},
+            ["state_dict", "state_dict_ema"],
+        ),
         (lambda a, b: {"model": a.state_dict(), "model_ema": prefixed("module.", b)}, ["model", "model_ema.module"]),
         (lambda a, b: {"s": prefixed("net.", a) | prefixed("ema.module.", b)}, ["s.net", "s.ema.module"]),
         (lambda a, b: a.state_dict() | prefixed("ema.", b), [".", "ema"]),

@@ -37,7 +37,9 @@ def codes(run):
     return [warning.code for warning in run.warnings]
 
 
-@pytest.mark.parametrize("name", ["bart", "t5", "xlnet", "convbert", "longformer", "mixtral", "gemma2", "mamba", "timm_wrapper"])
+@pytest.mark.parametrize(
+    "name", ["bart", "t5", "xlnet", "convbert", "longformer", "mixtral", "gemma2", "mamba", "timm_wrapper"]
+)
 def test_architecture_agrees_with_plain_inference(name):
     assert architectures.check(f"hf:{name}") == []
 
@@ -105,7 +107,7 @@ def test_an_attack_sees_the_model_that_measure_sees(tmp_path):
     module.classifier.bias.data -= logits.mean(0)  # Any change in the preprocessing then changes some class.
     module.save_pretrained(tmp_path)
     y = (logits - logits.mean(0)).argmax(1).numpy()
-    assert nncov.attack(f"hf:{tmp_path}", (x, y), attacks="fgsm").accuracy == 1
+    assert nncov.attack(f"hf:{tmp_path}", (x, y), attacks="fgsm").clean_accuracy == 1
 
 
 def test_the_result_says_which_preprocessing_did_not_run(tmp_path):

@@ -213,7 +213,7 @@ def _positional_names(forward: Any) -> tuple[str, ...]:
 
 
 def _read_attention_mask(mask: Tensor) -> Tensor:
-    """Return the real tokens of a transformers mask, which is either zero or, if it is additive, negative at padding."""
+    """Return the real tokens of a transformers mask. Padding is zero, or negative in an additive mask."""
     # Longformer's additive mask is hugely positive at the tokens that have global attention.
     is_additive = mask.dtype != torch.bool and bool(((mask < 0) | (mask > _LARGEST_MASK_FLAG)).any())
     return mask >= 0 if is_additive else mask != 0

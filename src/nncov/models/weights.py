@@ -223,7 +223,8 @@ def _describe_unused(
     other_paths = [path for path in copy_paths if not _is_under(chosen.path, path)]
     unused = [*chosen.neighbours, *(_join(chosen.path, key) for key in chosen.unexpected)]
     # An average may be stored in a form that cannot be loaded, such as a list of the parameters alone.
-    unused += [path for path in file.state_dicts if _AVERAGED_PATH.search(path) and not _is_under(chosen.path, path)]
+    averages = [location for location in file.state_dicts if _AVERAGED_PATH.search(location)]
+    unused += [location for location in averages if not any(_is_under(path, location) for path in copy_paths)]
     unused = [key for key in unused if not any(_is_under(key, path) for path in other_paths)]
     if not unused or chosen.path == file.chosen_path:
         return [], []
