@@ -8,7 +8,15 @@ from PIL import Image
 
 import nncov
 from stress import architectures
-from tests.support.hub_models import LAYERS, TEXTS, TOKEN_IDS, logits_one_by_one, make_tokenizer, save_text_model
+from tests.support.hub_models import (
+    DECODER_LAYERS,
+    LAYERS,
+    TEXTS,
+    TOKEN_IDS,
+    logits_one_by_one,
+    make_tokenizer,
+    save_text_model,
+)
 from tests.support.spy import values_of
 
 VISION = LAYERS | {"image_size": 32, "patch_size": 8}
@@ -107,7 +115,7 @@ def test_an_attack_sees_the_model_that_measure_sees(tmp_path):
     module.classifier.bias.data -= logits.mean(0)  # Any change in the preprocessing then changes some class.
     module.save_pretrained(tmp_path)
     y = (logits - logits.mean(0)).argmax(1).numpy()
-    assert nncov.attack(f"hf:{tmp_path}", (x, y), attacks="fgsm").clean_accuracy == 1
+    assert nncov.attack(f"hf:{tmp_path}", (x, y), attacks="fgsm").correct == 8
 
 
 def test_the_result_says_which_preprocessing_did_not_run(tmp_path):
@@ -153,3 +161,15 @@ def test_the_feature_extractor_runs_on_waveforms(tmp_path):
     normalised = (x - x.mean(1, keepdim=True)) / x.std(1, correction=0, keepdim=True)
     values = values_of(f"hf:{tmp_path}", x, layers=layer, reduce="max")[layer]
     torch.testing.assert_close(values, output_of(module, layer, normalised).amax(2), atol=1e-3, rtol=1e-3)
+
+
+def test_sizes_under_text_config(tmp_path):
+    text_config = DECODER_LAYERS | TOKEN_IDS | {"pad_token_id": 3, "max_position_embeddings": 8}
+    config = transformers.Gemma3Config(text_config=text_config, vision_config=VISION, mm_tokens_per_image=4)
+    module = transformers.Gemma3ForSequenceClassification(config).eval()
+    tokenizer = make_tokenizer()
+    module.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    run = nncov.measure(f"hf:{tmp_path}", TEXTS, criteria="nc")
+    assert architectures.predicts(run, logits_one_by_one(module, tokenizer, TEXTS, truncation=True, max_length=8))
+    assert "1 text truncated to 8 tokens." in run.warnings

@@ -188,9 +188,9 @@ def _load_tokenizer(transformers: Any, name: str, config: Any) -> TokenizerEncod
 
 
 def _add_tokenizer(model: Model, encoder: TokenizerEncoder) -> Model:
-    module: Any = model.module
+    module = model.module
     try:
-        encoder.check_padding(module.text_model if isinstance(module, DualEncoder) else module)
+        encoder.check_padding(module.get_submodule("text_model") if isinstance(module, DualEncoder) else module)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
         # The sample may be too short for this model. Not padding is always right, and real errors come up again.
         encoder.may_pad = False

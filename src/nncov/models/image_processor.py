@@ -80,7 +80,7 @@ def _measure_processor(processor: Any, mode: str) -> ProcessorResize | None:
     sample = Image.new("RGB", _LANDSCAPE, (200, 120, 40)).convert(mode)
     for reverses_channels in (False, True):
         resize = ProcessorResize(processor, mean, std, reverses_channels)
-        if np.allclose(_centre(resize.restore_levels(sample)), sample.getpixel((0, 0)), atol=0.5):
+        if np.allclose(_centre(resize.restore_levels(sample)), _centre(np.asarray(sample)), atol=0.5):
             return resize
     return None
 

@@ -54,7 +54,7 @@ def describe_image_preprocessing(
         return [], [Assumption("scaling", message, "image_size")]
     noise = np.random.default_rng(0).integers(0, 256, (height, width, images.shape[1]), dtype=np.uint8)
     noise_image = Image.fromarray(noise.squeeze(-1) if images.shape[1] == 1 else noise)
-    if np.array_equal(model.resize(noise_image), noise_image):
+    if np.array_equal(np.atleast_3d(np.asarray(model.resize(noise_image))), noise):
         return [], []
     # Findings and attacked images are such arrays too, and cropping them again would change them.
     message = f"Arrays of {height}x{width} were taken as resized and cropped already."
