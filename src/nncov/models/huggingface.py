@@ -17,7 +17,6 @@ from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
 from nncov.models.tokenizer import TokenizerEncoder
 from nncov.models.weights import WeightsFile
-from nncov.models.wrappers import unwrap
 from nncov.results import Assumption
 
 _CLASSIFIER_ARCHITECTURE = re.compile("For(Sequence|Image)Classification")
@@ -139,18 +138,6 @@ def load_pipeline(pipeline: Any, name: str) -> Model:
     return model
 
 
-def describe_module(model: Model) -> Model:
-    """Keep a multi-label classifier from transformers from being taken for one that chooses a single class."""
-    config = getattr(unwrap(model.module), "config", None)
-    if getattr(config, "problem_type", None) != "multi_label_classification":
-        return model
-    message = (
-        "The model's configuration says that it is a multi-label classifier. It has no single class for an input, "
-        "so its task is 'other', without predictions or accuracy."
-    )
-    return _add_warning(replace(model, task="other", classes=None), ResultWarning("multi-label-model", message))
-
-
 def _read_configuration(module: Any, name: str) -> Model:
     """Return a model with the task and the class names that its configuration states."""
     if (
@@ -161,10 +148,11 @@ def _read_configuration(module: Any, name: str) -> Model:
         return Model(DualEncoder(module), name, task="other")
     config = module.config
     labels = getattr(config, "id2label", None) or {}
-    is_regression = config.num_labels <= 1 or getattr(config, "problem_type", None) == "regression"
-    if is_regression or not _CLASSIFIER_ARCHITECTURE.search(type(module).__name__):
+    problem_type = getattr(config, "problem_type", None)
+    chooses_one_class = config.num_labels > 1 and problem_type not in ("regression", "multi_label_classification")
+    if not chooses_one_class or not _CLASSIFIER_ARCHITECTURE.search(type(module).__name__):
         return Model(module, name, task="other")
-    return describe_module(Model(module, name, task="classification", classes=_read_class_names(labels, name)))
+    return Model(module, name, task="classification", classes=_read_class_names(labels, name))
 
 
 def _read_class_names(labels: Mapping[Any, str], model_name: str) -> Classes | None:

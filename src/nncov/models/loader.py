@@ -18,7 +18,7 @@ from nncov.models.checkpoint_file import reject_unsupported_format, torchscript_
 from nncov.models.encoders import Encoder, UserEncoder
 from nncov.models.exported import load_exported_program
 from nncov.models.hubs import load_timm_model, load_torchvision_model
-from nncov.models.huggingface import describe_module, is_pipeline, load_hf_encoder, load_hf_model, load_pipeline
+from nncov.models.huggingface import is_pipeline, load_hf_encoder, load_hf_model, load_pipeline
 from nncov.models.model import Model
 from nncov.models.onnx.loader import load_onnx_model
 from nncov.models.weights import WeightsFile, load_weights, read_weights
@@ -130,7 +130,7 @@ def _wrap_object(value: object, name: str, description: str) -> Model:
         return value
     if is_pipeline(value):
         return load_pipeline(value, name)
-    return describe_module(Model(_require_module(value, description), name))
+    return Model(_require_module(value, description), name)
 
 
 def _reject_path(spec: str) -> NoReturn:

@@ -23,7 +23,7 @@ def copy_preprocessing(model: Model, source: ModelLike) -> Model:
                 f"{other.name} brings no preprocessing for {option('preprocessing')} to copy. "
                 f"Use {option('mean')}, {option('std')} and {option('image_size')}."
             )
-        fields = {key: getattr(other, key) for key in ("mean", "std", "image_size", "resize")}
+        fields = {key: getattr(other, key) for key in ("mean", "std", "image_size", "resize", "reverses_channels")}
     return replace(model, **fields)
 
 
