@@ -55,7 +55,7 @@ def read_image_labels(path: Path, image_files: Sequence[str], options: TableOpti
         names = [normalise_column_name(cell) for cell in header]
         rows = {line: row for line, row in rows.items() if line > header_line and row != header}
 
-    file_index = _FileIndex(image_files)
+    file_index = FileIndex(image_files)
     file_column = _choose_file_column(list(rows.values())[:_SAMPLE_ROWS], names, file_index)
     if file_column is None:
         raise NncovError(f"No column of {path} names images of the folder, such as {image_files[0]}. Check the table.")
@@ -88,7 +88,7 @@ def read_image_labels(path: Path, image_files: Sequence[str], options: TableOpti
     return labels
 
 
-class _FileIndex:
+class FileIndex:
     """This index finds a file by its path, name or stem, in any letter case and with either slash."""
 
     def __init__(self, files: Sequence[str]) -> None:
@@ -111,7 +111,7 @@ class _FileIndex:
         return set()
 
 
-def _choose_file_column(rows: list[list[str]], names: list[str], file_index: _FileIndex) -> int | None:
+def _choose_file_column(rows: list[list[str]], names: list[str], file_index: FileIndex) -> int | None:
     """Return the column that most likely names the images, or None if no cell names one."""
     named_columns = [names.index(name) for name in _FILE_COLUMN_NAMES if name in names]
     matching_cells = [[row[column] for row in rows if file_index.find(row[column])] for column in range(len(names))]
