@@ -3,12 +3,14 @@
 import sys
 
 import pandas
+import torch
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 
 import nncov
 
+torch.manual_seed(0)
 table = pandas.read_csv(sys.argv[1])
 train, test = table[:6000], table[6000:]
 encoder = make_column_transformer(
@@ -22,7 +24,7 @@ run = nncov.measure(model, test, train=train, label="income")
 nncov.report(run, html="income.html")
 print(f"accuracy {run.accuracy:.1%}, region coverage {run['region'].value:.1%}")
 
-# Does the prediction change with these columns alone?
-job = {"free": ["race", "sex"], "mutators": "category", "budget": 4000}
-campaign = nncov.fuzz(model, test, label="income", out="income-findings", **job)
+# Does the prediction change with these columns alone? Without labels, every person counts, right or wrong.
+people = test.drop(columns="income")
+campaign = nncov.fuzz(model, people, free=["race", "sex"], mutators="category", out="income-findings")
 print(f"race or sex changes the prediction for {campaign.seeds_broken} of {campaign.seeds} people")

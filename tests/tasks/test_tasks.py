@@ -61,7 +61,7 @@ def test_margins_and_decisive_leads():
     task = create_task("classification")
     logits = torch.tensor([[4.0, 1.0, 3.0], [10.0, 9.95, 0.0]])
     assert task.margins(logits)[0].tolist() == [-1, 3, 1]
-    assert task.is_decisive(logits, 0.01).tolist() == [True, False]
+    assert task.is_decisive(logits, 0.1).tolist() == [True, False]
 
 
 def test_inferring_and_naming_a_task():

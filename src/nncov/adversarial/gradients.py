@@ -14,6 +14,7 @@ from nncov.data.image_ops import ChannelAxis, from_channels_first
 from nncov.data.input_range import InputRange
 from nncov.errors import NncovError, command, describe_error
 from nncov.models.outputs import as_logits, scores_in
+from nncov.models.placement import DeviceError, raise_if_device_error
 from nncov.models.runner import ModelRunner
 from nncov.tasks.classification import Classification
 
@@ -81,7 +82,7 @@ def to_input_units(runner: ModelRunner, x: Tensor) -> Tensor:
     if runner.preprocessor.takes_tokens(x):
         return x.to(runner.device)
     dtype = torch.float64 if runner.dtype == torch.float64 else torch.float32
-    return InputRange.to_units(x).to(runner.device, dtype)
+    return InputRange.to_units(x).to(dtype).to(runner.device)
 
 
 def compute_logits(logits_of: LogitsFunction, x: Tensor, batch_size: int) -> Tensor:
@@ -106,7 +107,11 @@ def compute_gradients(
             logits = logits_of(batch)
             for position, loss in enumerate(losses):
                 is_last = position == len(losses) - 1
-                (gradient,) = torch.autograd.grad(loss(logits, rows).sum(), batch, retain_graph=not is_last)
+                try:
+                    (gradient,) = torch.autograd.grad(loss(logits, rows).sum(), batch, retain_graph=not is_last)
+                except RuntimeError as error:
+                    raise_if_device_error(error, batch.device, len(batch))
+                    raise
                 gradients[position].append(gradient.nan_to_num_(0, 0, 0))
         all_logits.append(logits.detach())
     return torch.cat(all_logits), [torch.cat(parts) for parts in gradients]
@@ -117,6 +122,8 @@ def require_gradients(setup: GradientSetup, x: Tensor, model_name: str) -> None:
     sample = x[: min(2, setup.batch_size)]
     try:
         compute_gradients(setup.logits_of, sample, [lambda logits, rows: logits], setup.batch_size)
+    except DeviceError:
+        raise
     except (RuntimeError, NncovError) as error:
         raise NncovError(
             f"{model_name} has no gradients ({describe_error(error.__cause__ or error)}). It may be an ONNX file, be "
@@ -128,7 +135,8 @@ def _choose_batch_size(extractor: ActivationExtractor, sample_size: int) -> int:
     if extractor.one_at_a_time:
         return 1
     required = extractor.runner.model.fixed_batch or extractor.options.batch_size
-    return required or extractor.fast_batch_size() or sample_size
+    size = required or extractor.fast_batch_size() or sample_size
+    return min(size, extractor.runner.model.max_batch or size)
 
 
 class _FinalActivationRecorder(TorchFunctionMode):

@@ -194,7 +194,9 @@ def _expansion_factors(name: str, arguments: dict[str, Any], x: Tensor, constant
 
 
 def _magnitudes(constant: Any) -> Tensor:
-    return torch.as_tensor(constant, dtype=torch.float64, device="cpu").detach().abs()
+    if isinstance(constant, Tensor):
+        constant = constant.detach().cpu()  # A copy that also converts would need float64 on the device.
+    return torch.as_tensor(constant, dtype=torch.float64, device="cpu").abs()
 
 
 def _scale_bound(bound: float, factors: Any) -> float:

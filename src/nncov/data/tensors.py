@@ -79,6 +79,11 @@ def to_float64(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 
+def narrow_float64(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert a float64 tensor to `dtype` where it is, because a copy to MPS may convert on that device."""
+    return tensor.to(dtype) if tensor.dtype == torch.float64 else tensor
+
+
 def nonzero_flat(mask: Tensor) -> Tensor:
     """Return the positions in the flattened mask that are true. On a CPU, NumPy finds them five times as fast."""
     return torch.from_numpy(np.flatnonzero(mask.numpy())) if mask.is_cpu else mask.flatten().nonzero()[:, 0]

@@ -24,9 +24,30 @@ OracleLike = str | OracleFunction
 
 # This stands in place of a failure mode for an input that does not fail.
 PASSED = -1
-# This share of the largest output is well above what batch sizes and devices change in float32.
+# This share of the outputs' size is well above what batch sizes and devices change in float32.
 ROUNDING_MARGIN = 1e-4
+# A part that all logits have in common costs only the last few bits of each.
+_FLOAT32_RESOLUTION = 4 * torch.finfo(torch.float32).eps
 BUILT_IN = ("label", "tolerance", "against", "finite")
+
+
+def rounding_margins(logits: Tensor, original_logits: Tensor | None, rounding: float = ROUNDING_MARGIN) -> Tensor:
+    """Return, for each input, the lead in logits that another batch size or device could undo.
+
+    It is the share `rounding` of the logits' spread, so adding one number to all of them changes nothing. The
+    original's spread counts too, because two logits have none at their decision boundary.
+    """
+    largest = logits.abs().amax(1)
+    if rounding > ROUNDING_MARGIN:  # In half precision, the rounding of the logits themselves outweighs the rest.
+        return rounding * largest
+    spread = _spread(logits)
+    if original_logits is not None:
+        spread = spread.maximum(_spread(original_logits))
+    return (rounding * spread).maximum(min(rounding, _FLOAT32_RESOLUTION) * largest)
+
+
+def _spread(logits: Tensor) -> Tensor:
+    return (logits - logits.mean(1, keepdim=True)).abs().amax(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +61,23 @@ class OracleInput:
     """What the task expects as the prediction for each input."""
     original_outputs: Tensor
     rounding: float = 0.0
-    """A failure by less than this share of the largest output does not count, because rounding could undo it."""
+    """A failure by less than this share of the outputs' size does not count, because rounding could undo it."""
 
     @property
     def classification(self) -> Classification:
         """The task, for the oracles that `check_oracles` allows only on classifiers."""
         assert isinstance(self.task, Classification)
         return self.task
+
+    def rounding_margins(self, outputs: Tensor) -> Tensor:
+        """Return, for each row of these outputs, the change that rounding alone could cause."""
+        if isinstance(self.task, Classification):
+            return rounding_margins(outputs, self.original_outputs, self.rounding)
+        return self.rounding * outputs.abs().amax(1)
+
+    def is_decisive(self, outputs: Tensor) -> Tensor:
+        """Return whether the top class of these outputs leads by more than rounding could undo."""
+        return self.classification.is_decisive(outputs, self.rounding_margins(outputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +120,7 @@ class LabelOracle(Oracle):
     def judge(self, case: OracleInput) -> Verdict:
         task = case.classification
         predictions = task.predict(case.outputs)
-        failed = task.failed(predictions, case.expected) & task.is_decisive(case.outputs, case.rounding)
+        failed = task.failed(predictions, case.expected) & case.is_decisive(case.outputs)
         margins = _exclude_expected_class(task.margins(case.outputs), case.expected)
         return Verdict(torch.where(failed, predictions, PASSED), margins)
 
@@ -104,7 +135,7 @@ class ToleranceOracle(Oracle):
 
     def judge(self, case: OracleInput) -> Verdict:
         margins = self.tolerance - (case.outputs - case.original_outputs).abs().amax(1, keepdim=True)
-        failed = margins[:, 0] < -case.rounding * case.outputs.abs().amax(1)
+        failed = margins[:, 0] < -case.rounding_margins(case.outputs)
         return Verdict.from_mask(failed, margins)
 
 
@@ -125,7 +156,7 @@ class DisagreementOracle(Oracle):
         task = case.classification
         predictions = task.predict(case.outputs)
         second_predictions = task.predict(second_outputs)
-        decisive = task.is_decisive(case.outputs, case.rounding) & task.is_decisive(second_outputs, case.rounding)
+        decisive = case.is_decisive(case.outputs) & case.is_decisive(second_outputs)
         failed = (predictions != second_predictions) & decisive
         wrong_classes = torch.where(task.failed(second_predictions, case.expected), second_predictions, predictions)
         # Two versions of a model disagree near a decision boundary, so the distance counts on both sides of it.

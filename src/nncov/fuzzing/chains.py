@@ -68,6 +68,8 @@ class MutationEngine(ABC):
     """
 
     image_size: Size = (0, 0)
+    all_chains: Sequence[Chain] = ()
+    """Every way to change a seed, if there are so few that they are tried in turn and not drawn at random."""
 
     def __init__(self, seeds: Seeds, mutators: Sequence[BaseMutator], validity: Validity) -> None:
         self.seeds = seeds

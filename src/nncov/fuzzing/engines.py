@@ -1,5 +1,7 @@
 """Turns mutants into inputs, with one mutation engine each for images, texts and table rows."""
 
+import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,13 +13,16 @@ from torch import Tensor
 
 from nncov.data.image_ops import ssim
 from nncov.data.mutators.base import BaseMutator, Mutator
-from nncov.data.mutators.rows import ColumnSummary, RowMutator
+from nncov.data.mutators.rows import CategorySwap, ColumnSummary, RowMutator
 from nncov.data.mutators.text import TextMutator
 from nncov.data.records import RecordValues
 from nncov.errors import NncovError, describe_error
-from nncov.fuzzing.chains import Chain, Mutant, MutationEngine, RenderedMutants, Step
+from nncov.fuzzing.chains import DECIMALS, Chain, Mutant, MutationEngine, RenderedMutants, Step
 from nncov.fuzzing.seeds import ImageSeeds, RecordSeeds
 from nncov.fuzzing.validity import UNCHANGED_TOLERANCE, ImageValidity, RowValidity, TextValidity
+
+# If the free columns have no more combinations than this, all are tried.
+MAX_CATEGORY_COMBINATIONS = 64
 
 
 class ImageMutationEngine(MutationEngine):
@@ -153,6 +158,31 @@ class RowMutationEngine(RecordMutationEngine):
         self._columns = columns
         for mutator in mutators:
             mutator.columns = columns
+        if len(mutators) == 1 and type(mutators[0]) is CategorySwap:
+            self.all_chains = self._list_category_swaps()
+
+    def _list_category_swaps(self) -> list[Chain]:
+        """Return a chain for each combination of other categories, shortest first, or none if they are too many."""
+        free = {
+            position: column
+            for position, column in enumerate(self._columns.values())
+            if column.movable and not column.numeric
+        }
+        if math.prod(len(column.values) for column in free.values()) > MAX_CATEGORY_COMBINATIONS:
+            return []
+        steps_by_column = []
+        for number, (position, column) in enumerate(free.items()):
+            has_empty_cells = any(cell not in column.values for cell in self.seeds.records.column(position))
+            choices = len(column.values) if has_empty_cells else len(column.values) - 1
+            # `CategorySwap` takes the column from its first draw, and the value from its second.
+            column_draw = round((number + 0.5) / len(free), DECIMALS)
+            value_draws = [round((choice + 0.5) / choices, DECIMALS) for choice in range(choices)]
+            steps_by_column.append([Step(0, 1.0, (column_draw, draw, 0.0, 0.0)) for draw in value_draws])
+        chains: list[Chain] = []
+        for length in range(1, self.validity.steps + 1):
+            for chosen in itertools.combinations(steps_by_column, length):
+                chains += itertools.product(*chosen)
+        return chains
 
     def _apply_step(self, record: RecordValues, step: Step) -> RecordValues:
         mutator = self.mutators[step.mutator]

@@ -46,6 +46,7 @@ _SETTING_NOUNS = {
     "reference": "the reference data",
     "criterion": "the criterion",
     "mutators": "the mutators",
+    "exhaustive": "whether all categories are tried",
     "validity": "the validity bounds",
 }
 
@@ -217,7 +218,10 @@ def _open_checkpoint(options: FuzzOptions) -> Checkpoint:
 
 
 def _strategy_settings(guide: Guide, engine: MutationEngine, mutation: MutationConfig) -> dict[str, Any]:
+    # A search that drew its mutants at random cannot be resumed as one that tries them in turn.
+    exhaustive = {"exhaustive": True} if engine.all_chains else {}
     return {
+        **exhaustive,
         "guide": guide.name,
         "criterion": {"name": guide.criterion.name, **guide.criterion.params},
         "preset": guide.preset,

@@ -93,8 +93,12 @@ class Search:
         """Run one round: pick parents, mutate them, run the valid mutants, and update the coverage and the corpus."""
         start = time.perf_counter()
         engine = self.executor.engine
-        parents = self._corpus.pick(self.executor.round_size, self._rng)
-        children = [engine.vary(parent, self._rng) for parent in parents]
+        if engine.all_chains:
+            children = self._next_untried_mutants()
+            parents = [Mutant(child.seed) for child in children]
+        else:
+            parents = self._corpus.pick(self.executor.round_size, self._rng)
+            children = [engine.vary(parent, self._rng) for parent in parents]
         rendered = engine.render(children)
 
         rows = np.flatnonzero(rendered.valid)
@@ -121,6 +125,8 @@ class Search:
     def stop_reason(self, budget: int | None, seconds: float | None) -> str | None:
         """Return why the search has to stop, or None if it can go on."""
         stats = self.stats
+        if self.executor.engine.all_chains and not self._next_untried_mutants():
+            return "exhausted"
         if budget is not None and stats.evaluations >= budget:
             return "budget"
         if seconds is not None and stats.seconds >= seconds:
@@ -153,6 +159,13 @@ class Search:
             "seeds_broken": [point.seeds_broken for point in points],
             "coverage": [point.coverage for point in points],
         }
+
+    def _next_untried_mutants(self) -> list[Mutant]:
+        """Return the next round of a search that tries every chain on every seed."""
+        chains = self.executor.engine.all_chains
+        seed_count = len(self.executor.seeds)
+        stop = min(self.stats.proposals + self.executor.round_size, len(chains) * seed_count)
+        return [Mutant(index % seed_count, chains[index // seed_count]) for index in range(self.stats.proposals, stop)]
 
     def _count_proposals(
         self, parents: list[Mutant], children: list[Mutant], valid: np.ndarray, evaluated_rows: np.ndarray

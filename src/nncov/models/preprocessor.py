@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from nncov.data.batch import Arguments, Batch
-from nncov.data.tensors import copy_tree, map_leaves
+from nncov.data.tensors import copy_tree, map_leaves, narrow_float64
 from nncov.errors import NncovError, option
 from nncov.models.input_layout import MAX_CHANNELS, AxisChange, change_axes, input_channels
 from nncov.models.model import Model
@@ -50,7 +50,7 @@ class Preprocessor:
             return x.to(self.device, torch.long, copy=True)
         memory_format = torch.channels_last if channels_last and x.ndim == 4 else torch.contiguous_format
         working_type = torch.float64 if self.dtype == torch.float64 else torch.float32
-        floats = x.to(self.device, working_type, copy=True, memory_format=memory_format)
+        floats = narrow_float64(x, working_type).to(self.device, working_type, copy=True, memory_format=memory_format)
         if x.dtype == torch.uint8:
             floats /= 255
         return self._normalise_in_place(floats).to(self.dtype)
@@ -91,7 +91,7 @@ class Preprocessor:
                 leaf = leaf.movedim(-1, 1).contiguous()
             leaf = leaf / 255
         if leaf.is_floating_point():
-            floats = leaf.to(self.device, self.dtype, copy=True)
+            floats = narrow_float64(leaf, self.dtype).to(self.device, self.dtype, copy=True)
             return self._normalise_in_place(floats) if leaf.ndim == 4 else floats
         if leaf.ndim == 1 and self._is_recurrent and self.device.type != "cpu":
             return leaf.clone()  # pack_padded_sequence wants its lengths on the CPU.

@@ -389,10 +389,7 @@ class ModelRunner:
     def _check_graph_scaling(self, batch: Batch, input_format: InputFormat) -> None:
         """State what a graph that scales its own pixels is given, and warn if that has been scaled already."""
         if self._keeps_8_bit_range(batch.inputs):
-            message = (
-                "The graph scales its own pixels, so 8-bit values reach it from 0 to 255; "
-                f"{option('std', 1)} gives it 0 to 1."
-            )
+            message = "The graph scales its own pixels, so it is given 8-bit values from 0 to 255, not from 0 to 1."
             self.assumptions.append(Assumption("scaling", message, "std"))
         elif isinstance(batch.inputs, Tensor) and batch.inputs.ndim > 2 and self.model.std != (1,):
             largest = float(self._to_tensors(batch, input_format).abs().max())

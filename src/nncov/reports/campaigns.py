@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 MAX_FINDINGS = 100
 MAX_CLASSES = 200
-_STOP_REASONS = {"budget": "The budget was spent", "time": "The time was up"}
+_STOP_REASONS = {
+    "exhausted": "Tried every combination of categories",
+    "budget": "The budget was spent",
+    "time": "The time was up",
+}
 _CLASSLESS_OUTCOMES = {"tolerance": "the output moved", "against": "the models differ"}
 
 

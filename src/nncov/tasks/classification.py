@@ -91,13 +91,13 @@ class Classification(Task):
         correct = labelled - int(self.failed(predictions, labels).sum())
         return {"accuracy": correct / labelled if labelled else None}
 
-    def is_decisive(self, outputs: Tensor, rounding: float) -> Tensor:
-        """Return whether the top class leads by at least `rounding` times the largest logit.
+    def is_decisive(self, outputs: Tensor, least_lead: Tensor | float) -> Tensor:
+        """Return whether the top class leads by at least `least_lead` in logits.
 
         A smaller lead could be undone by another batch size or device, so searchers do not report it as a failure.
         """
         first, second = outputs.topk(2).values.unbind(1)
-        return first - second >= rounding * outputs.abs().amax(1)
+        return first - second >= least_lead
 
     def margins(self, outputs: Tensor) -> Tensor:
         """Return, as (inputs, classes), how far each class is behind the best other class."""

@@ -17,6 +17,8 @@ from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError, option
 from nncov.io.checkpoint import Checkpoint, checkpoint_beside
 from nncov.io.files import PathLike
+from nncov.models.module_state import seed_generators
+from nncov.models.placement import module_devices, raise_if_device_error
 from nncov.training.objectives import Objective
 
 CHECKPOINT_SECONDS = 20.0
@@ -85,6 +87,7 @@ def optimise(
     if not parameters:
         raise NncovError("The model has no parameter that requires gradients, so there is nothing to train.")
     optimiser = torch.optim.AdamW(parameters, weight_decay=WEIGHT_DECAY, foreach=True)
+    devices = module_devices(module)
     first_step = 0
     losses = [0.0] * schedule.epochs
     if saved_state:
@@ -97,11 +100,15 @@ def optimise(
         if batch_index == 0 or step == first_step:
             batches = schedule.shuffle(epoch)
         seed = schedule.seed_at(epoch, batch_index)
-        _seed_torch(seed, parameters[0].device)
+        seed_generators(devices, seed)  # The caller has forked the random state of just these devices.
         optimiser.param_groups[0]["lr"] = schedule.learning_rate_at(step)
         with torch.enable_grad():
             loss = objective.loss(torch.from_numpy(batches[batch_index]), seed, step / schedule.steps)
-            loss.backward()
+            try:
+                loss.backward()
+            except RuntimeError as error:
+                raise_if_device_error(error, loss.device, len(batches[batch_index]))
+                raise
         if not loss.isfinite():
             raise NncovError(
                 f"The loss became {loss.item()} in epoch {epoch + 1}. "
@@ -113,13 +120,6 @@ def optimise(
         checkpoint.save_if_due(partial(_gather_state, module, optimiser, step + 1, losses))
         on_progress(step + 1, schedule.steps)
     return losses
-
-
-def _seed_torch(seed: int, device: torch.device) -> None:
-    """Seed the CPU and the model's device only. The caller has forked the random state of just those."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
 
 
 def _gather_state(

@@ -1,7 +1,8 @@
 """Says what training minimises: a classifier's cross-entropy, perhaps under attack, or a generator's loss."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -33,6 +34,10 @@ _ATTACK_WARM_UP_SHARE = 0.3
 # These bound the memory that scoring takes. Texts may be long.
 _MAX_SCORING_BATCH = 256
 _MAX_SCORING_BATCH_OF_TEXTS = 32
+# This many inputs show whether a model has been trained.
+_TRAINED_SAMPLE = 256
+# A trained model's median loss is below this share of the loss of guessing.
+_TRAINED_LOSS_SHARE = 0.5
 
 
 class Objective(ABC):
@@ -48,6 +53,10 @@ class Objective(ABC):
     def accuracy(self) -> float | None:
         """Return the model's accuracy with its current weights, or None if it has no such thing."""
         return None
+
+    def looks_trained(self) -> bool:
+        """Return whether the model has learnt something of its training data already."""
+        return False
 
 
 def create_objective(
@@ -126,11 +135,28 @@ class ClassifierObjective(Objective):
         return F.cross_entropy(self._logits(batch), labels)
 
     def accuracy(self) -> float | None:
-        max_batch = _MAX_SCORING_BATCH if self._scoring_set.records is None else _MAX_SCORING_BATCH_OF_TEXTS
-        with self._extractor.runner.running():
-            batches = self._scoring_set.split(min(self._setup.batch_size, max_batch))
-            predictions = torch.cat([self._task.predict(self._logits(batch)).cpu() for batch in batches])
+        predictions = torch.cat([self._task.predict(logits) for logits in self._score(self._scoring_set)])
         return self._task.metrics(predictions, labels_of(self._scoring_set))["accuracy"]
+
+    def looks_trained(self) -> bool:
+        """Return whether the model beats the commonest class, and with a confidence that random weights lack."""
+        # The indices start again with the extra data, which is left out because it holds the model's failures.
+        restarts = (self.training_set.indices.diff() <= 0).nonzero()
+        count = int(restarts[0]) + 1 if len(restarts) else len(self.training_set)
+        sample = self.training_set.take(list(range(0, count, math.ceil(count / _TRAINED_SAMPLE))))
+        labels = labels_of(sample)
+        logits = torch.cat(list(self._score(sample)))
+        correct = len(labels) - int(self._task.failed(self._task.predict(logits), labels).sum())
+        median_loss = float(F.cross_entropy(logits, labels, reduction="none").median())
+        loss_by_chance = math.log(logits.shape[1])
+        return correct > int(labels.bincount().max()) and median_loss < _TRAINED_LOSS_SHARE * loss_by_chance
+
+    def _score(self, data: Batch) -> Iterator[Tensor]:
+        """Yield the logits of each batch of the data on the CPU, as the model gives them in evaluation mode."""
+        max_batch = _MAX_SCORING_BATCH if data.records is None else _MAX_SCORING_BATCH_OF_TEXTS
+        with self._extractor.runner.running():
+            for batch in data.split(min(self._setup.batch_size, max_batch)):
+                yield self._logits(batch).cpu()
 
     def _logits(self, batch: Batch) -> Tensor:
         if batch.records is not None:

@@ -14,7 +14,7 @@ from nncov.config.study_options import TrainOptions
 from nncov.data.batch import Batch
 from nncov.data.items import Arity
 from nncov.data.suite import open_suite
-from nncov.errors import NncovError, UsageError, option, suggest_choice
+from nncov.errors import NncovError, ResultWarning, UsageError, option, suggest_choice
 from nncov.io.checkpoint import Checkpoint
 from nncov.io.storage import check_replaceable
 from nncov.models.loader import ModelLike
@@ -22,6 +22,7 @@ from nncov.models.module_state import eval_mode
 from nncov.models.weights import write_weights
 from nncov.models.wrappers import fingerprint
 from nncov.models.zoo import unset_parameters
+from nncov.results import Assumption
 from nncov.runs.origin import Origin
 from nncov.training.loop import Schedule, open_checkpoint, optimise
 from nncov.training.objectives import create_objective
@@ -31,6 +32,8 @@ from nncov.training.training_set import AUGMENTATIONS, data_fingerprint
 BATCH_SIZE = 64
 LEARNING_RATE = 5e-3
 FINE_TUNING_LEARNING_RATE = 3e-4
+# Fine-tuning that costs more accuracy than this is warned of.
+MAX_ACCURACY_DROP = 0.01
 MAX_EPOCHS = 100_000
 
 _PRETRAINED_PREFIXES = ("timm:", "torchvision:", "hf:")
@@ -53,32 +56,47 @@ def train_model(options: TrainOptions) -> TrainingResult:
         train_suites.append(reader.open_other(options.extra))
     test_suite = None if options.test is None else reader.open(options.test)
     objective = create_objective(extractor, train_suites, test_suite, augmentations, attack)
+    is_pretrained = _names_trained_weights(options)
+    is_fine_tuning = is_pretrained or objective.looks_trained()
+    if is_fine_tuning and not is_pretrained and options.learning_rate is None:
+        message = f"The model is trained already, so it was fine-tuned at a rate of {FINE_TUNING_LEARNING_RATE:g}."
+        runner.assumptions.append(Assumption("learning-rate", message, "learning_rate"))
+    default_rate = FINE_TUNING_LEARNING_RATE if is_fine_tuning else LEARNING_RATE
     schedule = Schedule(
         inputs=len(objective.training_set),
         epochs=options.epochs,
         batch_size=options.batch_size or BATCH_SIZE,
-        peak_learning_rate=_choose_learning_rate(options),
+        peak_learning_rate=options.learning_rate or default_rate,
         seed=options.seed,
     )
 
     saved_state = checkpoint.load()
     _identify_training(checkpoint, extractor, objective.training_set, schedule, augmentations, attack)
+    accuracy_before = objective.accuracy() if is_fine_tuning else None
     with eval_mode(objective.module, runner.device, options.seed, learning=True):
         losses = optimise(objective, schedule, checkpoint, saved_state, partial(extractor.report_progress, "Training"))
     if options.out is not None:
         write_weights(runner.module, options.out)
         checkpoint.remove()
 
+    accuracy = objective.accuracy()
+    warnings = [warning for warning in extractor.warnings() if warning.code != "model-untrained"]
+    if accuracy is not None and accuracy_before is not None and accuracy_before - accuracy > MAX_ACCURACY_DROP:
+        message = (
+            f"Training lowered the accuracy from {accuracy_before:.1%} to {accuracy:.1%}, and changed the model in "
+            f"place. Start again from its earlier weights, with a lower {option('learning_rate')}."
+        )
+        warnings.append(ResultWarning("accuracy-fell", message))
     return TrainingResult(
         model=replace(runner.model, warnings=()),
         inputs=schedule.inputs,
         epochs=options.epochs,
-        accuracy=objective.accuracy(),
+        accuracy=accuracy,
         accuracy_on="train" if test_suite is None else "test",
         losses=tuple(losses),
         seconds=time.perf_counter() - start,
-        warnings=tuple(warning for warning in extractor.warnings() if warning.code != "model-untrained"),
         assumptions=tuple(extractor.assumptions()),
+        warnings=tuple(warnings),
     )
 
 
@@ -108,13 +126,9 @@ def _create_attack(options: TrainOptions) -> Attack | None:
     return attacks[0]
 
 
-def _choose_learning_rate(options: TrainOptions) -> float:
-    if options.learning_rate is not None:
-        return options.learning_rate
+def _names_trained_weights(options: TrainOptions) -> bool:
     is_hub_model = isinstance(options.model, str) and options.model.startswith(_PRETRAINED_PREFIXES)
-    if is_hub_model or options.weights is not None:
-        return FINE_TUNING_LEARNING_RATE
-    return LEARNING_RATE
+    return is_hub_model or options.weights is not None
 
 
 def _identify_training(

@@ -16,7 +16,7 @@ from nncov.adversarial.norms import Ball
 from nncov.config.parameters import Parameterised
 from nncov.data.input_range import InputRange
 from nncov.errors import NncovError, UsageError, describe_error
-from nncov.findings.oracles import ROUNDING_MARGIN
+from nncov.findings.oracles import rounding_margins
 from nncov.tasks.base import NO_LABEL
 from nncov.tasks.classification import Classification
 
@@ -43,6 +43,8 @@ class AttackGoal:
     indices: Tensor
     """The inputs' positions in the data, which seed their random generators."""
     seed: int
+    clean_logits: Tensor | None = None
+    """The logits of the unchanged inputs, once they are known."""
 
     @property
     def classes(self) -> Tensor:
@@ -52,7 +54,10 @@ class AttackGoal:
     def take(self, rows: Tensor) -> "AttackGoal":
         """Return the goal of some of the inputs."""
         targets = None if self.targets is None else self.targets[rows]
-        return replace(self, labels=self.labels[rows], targets=targets, indices=self.indices[rows])
+        clean_logits = None if self.clean_logits is None else self.clean_logits[rows]
+        return replace(
+            self, labels=self.labels[rows], targets=targets, indices=self.indices[rows], clean_logits=clean_logits
+        )
 
     def random_generators(self, purpose: str) -> list[np.random.Generator]:
         """Return a generator for each input, so that no result depends on the rest of the batch."""
@@ -69,7 +74,7 @@ class AttackGoal:
     def is_firmly_reached(self, logits: Tensor, kappa: float = 0.0) -> Tensor:
         """Return whether the attack succeeds by `kappa`, and by more than another batch size or device could undo."""
         behind = self.task.margins(logits).gather(1, self.classes[:, None])[:, 0]
-        return self._negate_if_targeted(behind) > kappa + ROUNDING_MARGIN * logits.abs().amax(1)
+        return self._negate_if_targeted(behind) > kappa + rounding_margins(logits, self.clean_logits)
 
     def margin_loss(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         """Return the gap in logits that is left to close. It is negative once the goal is reached."""
@@ -111,6 +116,7 @@ class Attack(Parameterised, ABC):
 
     def choose_targets(self, goal: AttackGoal, logits: Tensor) -> AttackGoal:
         """Return the goal with the target classes that this attack's `target` stands for, given the clean logits."""
+        goal = replace(goal, clean_logits=logits)
         if self.target is None:
             return goal
         classes = logits.shape[1]
