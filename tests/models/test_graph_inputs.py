@@ -80,6 +80,8 @@ def test_the_guess_about_scaling_is_stated_and_can_be_overridden():
     assert_layer(path, PIXELS.astype(np.float32), right)
     assert_layer(path, PIXELS, right, std=1 / 255)
     assert_layer(path, PIXELS, right / 255, std=1)
+    assumptions = nncov.measure(path, PIXELS, criteria="nc").assumptions
+    assert [each.option for each in assumptions if "its own pixels" in each.message] == ["std"]
     assert codes(nncov.measure(path, PIXELS.astype(np.float32), criteria="nc")) == []
     assert codes(nncov.measure(path, PIXELS / np.float32(255), criteria="nc")) == ["pixels-scaled-twice"]
     assert codes(nncov.measure(path, PIXELS, criteria="nc", mean=0.5, std=0.5)) == ["pixels-scaled-twice"]
@@ -209,6 +211,7 @@ def test_the_classes_of_a_scikit_learn_classifier(kind, zipmap, classes):
     assert list(nncov.load_model("model.onnx").classes.names.values()) == [str(name) for name in fitted.classes_]
     run = nncov.measure("model.onnx", x, criteria="nc")
     assert (fitted.classes_[run.table.predicted] == fitted.predict(x)).all() and codes(run) == []
+    assert nncov.measure("model.onnx", (x, y), criteria="nc").accuracy == fitted.score(x, y)
 
 
 def test_a_graph_that_returns_only_its_labels():
@@ -249,3 +252,8 @@ def test_a_program_with_a_range_of_batch_sizes(least, most, factor):
     expected = model(torch.tensor(pixels)).detach()
     for batch_size in (None, 70):
         torch.testing.assert_close(values_of("model.pt2", pixels, batch_size=batch_size)["out"], expected)
+    attacked = nncov.attack("model.pt2", (pixels[:9], expected[:9].argmax(1)), attacks="fgsm:eps=0.3")
+    source = nncov.attack(
+        model, (pixels[:9], expected[:9].argmax(1)), attacks="fgsm:eps=0.3", std=1 / 255, channels="first"
+    )
+    assert len(attacked.examples.x) and np.array_equal(attacked.examples.x, source.examples.x)

@@ -20,8 +20,8 @@ _PREFERRED_BATCH = 32
 # The trial passes run up to this many inputs.
 _TRIAL_BATCH = 4
 _ARITHMETIC = ("add", "sub", "mul", "div")
-_KEEPS_VALUES = ("to", "_to_copy", "permute", "transpose", "view", "reshape", "flatten", "unsqueeze", "squeeze")
-_KEEPS_VALUES += ("contiguous", "clone", "flip", "slice", "upsample_bilinear2d", "upsample_nearest2d")
+_RESHAPES = ("permute", "transpose", "view", "reshape", "flatten", "unsqueeze", "squeeze", "flip", "slice")
+_KEEPS_VALUES = (*_RESHAPES, "to", "_to_copy", "contiguous", "clone", "upsample_bilinear2d", "upsample_nearest2d")
 _READS_NO_VALUES = ("sym_size", "_assert_tensor_metadata")
 
 

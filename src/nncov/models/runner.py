@@ -51,6 +51,8 @@ class InputFormat:
     call: CallStyle
     channels_last: bool = False
     """Whether images and convolution weights are put into channels-last memory."""
+    keeps_8_bit_range: bool = False
+    """Whether pixels go back to 0 to 255 for a graph that scales them itself. So do an attack's floats."""
 
 
 class ModelRunner:
@@ -251,9 +253,10 @@ class ModelRunner:
         self._weight_format.use_channels_last(input_format.channels_last)
         batch = self._rows_to_images(batch)
         tensors = self.preprocessor.to_tensors(batch, input_format.axis_change, input_format.channels_last)
-        if self._keeps_8_bit_range(batch.inputs) and tensors.is_floating_point():
-            return tensors.mul_(255).round_()
-        return tensors
+        if not input_format.keeps_8_bit_range or not tensors.is_floating_point():
+            return tensors
+        pixels = tensors * 255
+        return pixels if batch.inputs.is_floating_point() else pixels.round_()
 
     def _keeps_8_bit_range(self, x: Any) -> bool:
         """Return whether these are 8-bit pixels that the graph scales itself. A mean or std overrides the guess."""
@@ -366,7 +369,7 @@ class ModelRunner:
         """Return the first format with these axes in which the model runs, and its output."""
         errors: list[NncovError] = []
         for call in list_call_styles(self.module, sample.inputs):
-            input_format = InputFormat(axis_change, call)
+            input_format = InputFormat(axis_change, call, keeps_8_bit_range=self._keeps_8_bit_range(sample.inputs))
             try:
                 return input_format, self._call(input_format, self._to_tensors(sample, input_format), sample)
             except DeviceError:
@@ -388,7 +391,7 @@ class ModelRunner:
 
     def _check_graph_scaling(self, batch: Batch, input_format: InputFormat) -> None:
         """State what a graph that scales its own pixels is given, and warn if that has been scaled already."""
-        if self._keeps_8_bit_range(batch.inputs):
+        if input_format.keeps_8_bit_range:
             message = "The graph scales its own pixels, so it is given 8-bit values from 0 to 255, not from 0 to 1."
             self.assumptions.append(Assumption("scaling", message, "std"))
         elif isinstance(batch.inputs, Tensor) and batch.inputs.ndim > 2 and self.model.std != (1,):
