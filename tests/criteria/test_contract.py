@@ -106,7 +106,7 @@ def test_the_keys_of_the_state_are_those_of_stored_files(spec):
         ("nc", "tknc", "signs"): share,
         ("kmnc", "nbc", "snac"): share | {"rangeless"},
         ("lsc", "dsc", "mdsc"): share | {"bounds", "bounds_are_uncertain", "notes", "missed"},
-        ("region",): share | {"anchors"},
+        ("region", "lrc"): share | {"anchors"},
         ("tknp",): {"patterns", "layers"},
         ("cc",): {"radii", "centres", "radiusless"},
         ("nlc",): {"layers", "priors", "waiting", "too_wide"},

@@ -10,6 +10,7 @@ criterion knows of the training data) and `result`. The criteria themselves have
     surprise   likelihood, distance and Mahalanobis surprise coverage
     nlc        NeuraL Coverage
     region     region coverage, with its search for `gaps`
+    lrc        layer-wise region coverage
     mcdc       the four MC/DC criteria
 
 `numerics` holds the computations that they build on, and `registry` creates a criterion from its name.

@@ -23,6 +23,7 @@ BUILT_IN_MODULES = (
     "surprise",
     "nlc",
     "region",
+    "lrc",
     "mcdc.criteria",
 )
 ENTRY_POINT_GROUP = "nncov.criteria"

@@ -123,7 +123,7 @@ class Checkpoint:
         self._work_per_save = work_per_save
         self._remedy = remedy or f"leave out {option('resume')} to start again"
         self._settings: Mapping[str, Any] = {}
-        self._stored_settings: Mapping[str, Any] = {}
+        self.stored_settings: Mapping[str, Any] = {}
         self._due_at = time.monotonic() + seconds
         if path is not None:
             check_replaceable(path, kind)
@@ -135,7 +135,7 @@ class Checkpoint:
             return {}
         state = read_tree(self.path, self._kind)
         with self.report_damage():
-            self._stored_settings = dict(state.pop("settings"))
+            self.stored_settings = dict(state.pop("settings"))
         return state
 
     def identify(
@@ -153,7 +153,7 @@ class Checkpoint:
         """
         self._settings = to_json_dict(settings)
         differences = compare_settings(
-            self._stored_settings, self._settings, ignore=ignore, nouns=nouns, option_names=option_names
+            self.stored_settings, self._settings, ignore=ignore, nouns=nouns, option_names=option_names
         )
         self.require_same_work([*other_differences, *differences])
 

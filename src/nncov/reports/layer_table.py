@@ -16,8 +16,8 @@ MAX_LAYERS = 1500
 MAX_NEURON_MARKS = 1_000_000
 MAX_NEURONS_PER_LAYER = 8192
 
-# These criteria read the activation trace only, so they get no column.
-_TRACE_CRITERIA = ("lsc", "dsc", "mdsc", "region")
+# These criteria read the activation trace or several layers at once, so they get no column.
+_WITHOUT_COLUMN = ("lsc", "dsc", "mdsc", "region", "lrc")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def build_layer_table(run: Run) -> LayerTable:
     """Tabulate the criteria that have a value for each layer."""
     layers = run.layers[:MAX_LAYERS]
     names = {layer.name for layer in run.layers}
-    columns = [result for result in run.criteria if result.layers.keys() & names and result.name not in _TRACE_CRITERIA]
+    columns = [result for result in run.criteria if result.layers.keys() & names and result.name not in _WITHOUT_COLUMN]
     cells = [_build_column(result, layers) for result in columns]
     rows = [(layer, [column[row] for column in cells]) for row, layer in enumerate(layers)]
     neurons = _encode_neurons(layers, columns) | {"reference": run.origin.reference is not None}

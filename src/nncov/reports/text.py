@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nncov.config.specs import format_value
-from nncov.criteria.defaults import BY_EVIDENCE, DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
+from nncov.criteria.defaults import BY_EVIDENCE, DEFAULTS, DEFAULTS_OF_FORMAT_1, DEFAULTS_WITHOUT_REFERENCE
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import format_count
 from nncov.runs.gates import Gate
@@ -97,7 +97,8 @@ def format_json(values: Mapping[str, Any]) -> str:
 
 def order_criteria(run: Run) -> list[Result]:
     """Return a run's criteria in the order asked for. The default set comes with the most trustworthy first."""
-    if tuple(result.label for result in run.criteria) not in (DEFAULTS, DEFAULTS_WITHOUT_REFERENCE):
+    labels = tuple(result.label for result in run.criteria)
+    if labels not in (DEFAULTS, DEFAULTS_OF_FORMAT_1, DEFAULTS_WITHOUT_REFERENCE):
         return list(run.criteria)
     return sorted(run.criteria, key=lambda result: BY_EVIDENCE.index(result.name))
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from nncov.criteria.base import Criterion
+from nncov.criteria.defaults import DEFAULTS, DEFAULTS_OF_FORMAT_1
 from nncov.criteria.registry import criterion_class
 from nncov.criteria.result import Result
 from nncov.data.tensors import to_arrays, to_tensors
@@ -76,7 +77,7 @@ def _check_measured_alike(parts: Sequence[Run], names: Sequence[str]) -> None:
     for other, name in zip(parts[1:], names[1:], strict=True):
         differences: list[str] = [*first.origin.differences(other.origin)]
         unshared = {result.label for result in first} ^ {result.label for result in other}
-        if unshared:
+        if unshared and not (_has_default_criteria(first) and _has_default_criteria(other)):
             differences.append(f"the criteria (only one has {format_list(sorted(unshared))})")
         resized = [layer.name for layer in other.layers if widths.get(layer.name, layer.neurons) != layer.neurons]
         if resized:
@@ -85,6 +86,10 @@ def _check_measured_alike(parts: Sequence[Run], names: Sequence[str]) -> None:
             raise NncovError(
                 f"{names[0]} and {name} differ in {'; '.join(differences)}. Measure them alike to combine them."
             )
+
+
+def _has_default_criteria(run: Run) -> bool:
+    return tuple(result.label for result in run) in (DEFAULTS, DEFAULTS_OF_FORMAT_1)
 
 
 def _check_inputs_distinct(parts: Sequence[Run], names: Sequence[str]) -> None:
@@ -142,7 +147,8 @@ def _merge_runs(parts: Sequence[Run]) -> Run:
         samples |= {index + offset: sample for index, sample in part._samples.items()}
     table = InputTable.join(tables)
     sample_indices = table.index[choose_sample_rows(table)].tolist()
-    criteria = [_merge_criterion(result, parts, offsets) for result in parts[0].criteria]
+    results = max((part.criteria for part in parts), key=len)
+    criteria = [_merge_criterion(result, parts, offsets) for result in results]
     layers = _merge_layers(parts)
     measured = {layer.name.partition("#")[0] for layer in layers}
     shards = []
@@ -184,6 +190,9 @@ def _merge_criterion(
     """Return a criterion's result and stored state over all parts. It is undefined if it is in any of them."""
     states = []
     for part in parts:
+        if all(other.label != result.label for other in part):
+            reason = "a part was measured by a release without it; measure that part again"
+            return criterion_class(result.name)().undefined(reason), None
         stored = part._stored_criterion(result.label)
         if stored is None:
             return part[result.label], None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from nncov.criteria.defaults import MISSING_FROM_FORMAT_1
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
 from nncov.results import (
@@ -310,10 +311,18 @@ def _match_cells(change: Change, criterion_name: str, a: Run, b: Run) -> Change:
         return replace(change, only_a=len(patterns_a) - shared, only_b=len(patterns_b) - shared)
     if change.kind != "share" or "counts" not in state_a:
         return change
+    order_a: np.ndarray | slice = slice(None)
+    order_b: np.ndarray | slice = slice(None)
+    if criterion_name in ("region", "lrc") and state_a["anchors"] and state_b["anchors"]:
+        # A profile of format 1 has its anchors in another order, and may have sampled others.
+        anchors_a, order_a = np.unique(state_a["anchors"]["indices"], return_index=True)
+        anchors_b, order_b = np.unique(state_b["anchors"]["indices"], return_index=True)
+        if not np.array_equal(anchors_a, anchors_b):
+            return change
     layers = {}
     for name in {**state_a["counts"], **state_b["counts"]}:
-        in_a = np.asarray(state_a["counts"].get(name, 0)) > 0
-        in_b = np.asarray(state_b["counts"].get(name, 0)) > 0
+        in_a = np.atleast_1d(state_a["counts"].get(name, 0))[order_a] > 0
+        in_b = np.atleast_1d(state_b["counts"].get(name, 0))[order_b] > 0
         layers[name] = (int((in_a & ~in_b).sum()), int((in_b & ~in_a).sum()))
     only_a = sum(count for count, _ in layers.values())
     only_b = sum(count for _, count in layers.values())
@@ -363,6 +372,10 @@ def _have_same_inputs(diff: Diff) -> bool:
     return diff.compares == "models" or diff.a.table.fingerprint == diff.b.table.fingerprint
 
 
+def _is_missing_from_baseline(diff: Diff, label: str) -> bool:
+    return any(result.label == label for result in diff.b) and all(result.label != label for result in diff.a)
+
+
 def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
     """Return a gate for each limit on a drop.
 
@@ -377,6 +390,8 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
         for label, change in changes.items()
         if change.kind == "share" and change.a is not None and label not in with_other_bounds
     ]
+    # A run that was combined or resumed from files of format 1 has no value for it, which is not a drop.
+    shares = [label for label in shares if label != MISSING_FROM_FORMAT_1 or changes[label].b is not None]
     only_predictions = diff.compares == "models" and not _have_same_neurons(diff.a, diff.b)
     if only_predictions:
         shares = [label for label in shares if label == ACCURACY]
@@ -384,6 +399,8 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
     general_limits = []
     named_limits = []
     for name, limit in parse_limits(max_drop, "max_drop"):
+        if name == MISSING_FROM_FORMAT_1 and _is_missing_from_baseline(diff, name):
+            continue  # The warning `criteria-not-compared` says so.
         if name:
             named_limits.append((name, limit))
         elif shares:

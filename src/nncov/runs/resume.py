@@ -15,6 +15,7 @@ import xxhash
 
 from nncov.capture.blocks import ActivationBlock, iter_blocks
 from nncov.capture.extractor import ActivationExtractor
+from nncov.criteria.defaults import DEFAULTS, DEFAULTS_OF_FORMAT_1
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.io.checkpoint import Checkpoint, checkpoint_beside
@@ -93,7 +94,14 @@ class MeasureCheckpoint:
         origin = replace(Origin.of(extractor), reference=reference)
         self._origin = to_json_dict(origin.to_tree())
         differences = self._stored_origin.differences(origin) if self._stored_origin else []
-        self._checkpoint.identify(settings, option_names={"criterion": "criteria"}, other_differences=differences)
+        stored_criteria = tuple(self._checkpoint.stored_settings.get("criterion", ()))
+        has_gained_default = stored_criteria == DEFAULTS_OF_FORMAT_1 and tuple(settings["criterion"]) == DEFAULTS
+        self._checkpoint.identify(
+            settings,
+            ignore=["criterion"] if has_gained_default else [],
+            option_names={"criterion": "criteria"},
+            other_differences=differences,
+        )
 
     def blocks(
         self,

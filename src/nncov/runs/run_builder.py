@@ -11,6 +11,7 @@ from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.criteria.base import Criterion
+from nncov.criteria.defaults import MISSING_FROM_FORMAT_1
 from nncov.criteria.numerics.statistics import (
     NeuronStatistics,
     add_statistics,
@@ -102,6 +103,9 @@ class RunBuilder:
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `state` returned."""
+        if len(state["criteria"]) < len(self.defined) and self.defined[-1].label == MISSING_FROM_FORMAT_1:
+            position = self._criteria.index(self.defined.pop())
+            self._reasons_undefined[position] = "the checkpoint is of a release without it; measure the suite again"
         for criterion, criterion_state in zip(self.defined, state["criteria"], strict=True):
             criterion.load_state(to_tensors(criterion_state))
         statistics = statistics_from_state(to_tensors(state["statistics"]))
