@@ -120,5 +120,5 @@ def test_the_default_set_is_shown_by_evidence_and_others_as_asked(full_run, half
         return [line.split()[1] for line in (tmp_path / "out.md").read_text().splitlines() if line[:1] == "|"][2:]
 
     stored = [result.label for result in nncov.Run.load(full_run).criteria]
-    assert (stored[0], stored[-1]) == ("nc", "region") and shown(half) == ["tknc:k=1", "nlc"]
-    assert shown(full_run)[:3] == ["region", "tknc", "nc"] and sorted(shown(full_run)[:11]) == sorted(stored)
+    assert (stored[0], stored[-1]) == ("nc", "lrc") and shown(half) == ["tknc:k=1", "nlc"]
+    assert shown(full_run)[:4] == ["lrc", "region", "tknc", "nc"] and sorted(shown(full_run)[:12]) == sorted(stored)

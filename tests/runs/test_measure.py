@@ -40,6 +40,7 @@ def test_a_real_network_against_the_naive_criteria(digits, monkeypatch):
         "mdsc",
         "nlc",
         "region",
+        "lrc",
     ]
     assert run.accuracy == (suite[3].argmax(1) == test[1]).mean() > 0.95
     assert (run["nc"].covered, run["tknc"].covered) == (naive.nc(suite), naive.tknc(suite, 2))

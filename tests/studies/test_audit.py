@@ -149,7 +149,7 @@ def test_the_command_and_its_report(cli, model_flags, demo, hard, visit, tmp_pat
     job = ["--profile", demo / "train.profile", "--test", "hard.npz", "--suites", 20, "--out", "audit"]
     code, out, _ = cli("audit", *model_flags, *job)
     result = json.loads((tmp_path / "audit" / "audit.json").read_text())
-    assert code == 0 and "Recommendation" in out and len(result["criteria"]) == 11 and len(result["suites"]) == 20
+    assert code == 0 and "Recommendation" in out and len(result["criteria"]) == 12 and len(result["suites"]) == 20
     page = visit(tmp_path / "audit" / "report.html", 375)
     assert result["recommendation"][0] in page.inner_text("main") and page.locator("#audit svg").count() == 2
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
