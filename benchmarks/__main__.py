@@ -14,6 +14,7 @@ from benchmarks import (
     costs,
     deployed,
     fuzzing,
+    health,
     mcdc,
     memory,
     overhead,
@@ -51,6 +52,9 @@ BENCHMARKS = {
     "distilgpt2": deployed.distilgpt2,
     "onnx": deployed.onnx,
     "audit": audit.resnet20,
+    "leaks": health.leaks,
+    "leak-cost": health.leak_cost,
+    "suspect-labels": health.suspect_labels,
     "study-cost": study_cost.correlation,
 }
 

@@ -12,6 +12,8 @@ from nncov.data.batch import Batch, content_hashes
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_image_properties, compute_properties
 from nncov.data.records import Records
+from nncov.data.source import ReadOptions
+from nncov.data.suite import open_suite
 from nncov.diagnosis.copies import group_copies
 from nncov.diagnosis.leaks import find_duplicates, find_leaks
 
@@ -75,6 +77,15 @@ def test_properties_do_not_depend_on_the_batch_or_the_memory_layout(shape):
     apart = InputProperties.join([compute_image_properties(image[None].contiguous()) for image in images])
     assert np.array_equal(together.signatures, apart.signatures)
     assert all(np.array_equal(values, apart.columns[name]) for name, values in together.columns.items())
+
+
+def test_images_of_a_folder_keep_their_size_from_before_resizing(tmp_path):
+    Image.new("RGB", (30, 20)).save(tmp_path / "a.png")
+    Image.new("RGB", (12, 40)).save(tmp_path / "b.png")
+    (batch,) = open_suite(tmp_path, ReadOptions(resize=lambda image: image.resize((8, 8)))).batches(None)
+    batch = batch.take([1, 0])
+    columns = compute_properties(batch, batch.inputs.movedim(-1, 1), None).columns
+    assert (columns["width"].tolist(), columns["height"].tolist()) == ([12, 30], [40, 20])
 
 
 def test_text_properties():

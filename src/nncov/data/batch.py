@@ -48,6 +48,8 @@ class Batch:
     """The targets as they came, where they are one array of numbers."""
     records: Records | None = None
     """Sentences or rows. `inputs` is None until the model's encoder has turned them into tensors."""
+    image_sizes: np.ndarray | None = None
+    """The width and height of each image file, before it was resized."""
 
     @classmethod
     def of_records(cls, records: Records, indices: Tensor) -> "Batch":
@@ -56,7 +58,7 @@ class Batch:
 
     @staticmethod
     def join(parts: Sequence["Batch"]) -> "Batch":
-        """Concatenate batches that each hold one tensor, or records, of the same kind. Targets are dropped."""
+        """Concatenate batches that each hold one tensor, or records, of one kind. Targets and sizes are dropped."""
         first = parts[0]
         has_labels = any(part.labels is not None for part in parts)
         has_names = all(part.names for part in parts)
@@ -69,6 +71,7 @@ class Batch:
             labels=torch.cat(labels) if has_labels else None,
             names=[name for part in parts for name in part.names or ()] if has_names else None,
             targets=None,
+            image_sizes=None,
             records=None if first.records is None else replace(first.records, rows=rows),
         )
 
@@ -95,6 +98,7 @@ class Batch:
             indices=self.indices[selection],
             labels=None if self.labels is None else self.labels[selection],
             targets=None if self.targets is None else self.targets[selection],
+            image_sizes=None if self.image_sizes is None else self.image_sizes[selection],
             names=None if self.names is None else [self.names[row] for row in positions],
             records=None if self.records is None else self.records.take(positions),
         )

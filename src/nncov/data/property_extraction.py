@@ -6,6 +6,7 @@ The arithmetic is NumPy's, one input at a time along the first axis, so that no 
 import re
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -38,14 +39,18 @@ def compute_properties(batch: Batch, images: Tensor | None, bounds: tuple[float,
         bounds: The values of black and white in images of floats, if they are not 0 and 1.
 
     Returns:
-        At most 143 bytes for an image, 16 for a text, and 8 for a row of a table plus 4 for each column.
+        At most 147 bytes for an image, 16 for a text, and 8 for a row of a table plus 4 for each column.
     """
     if batch.records is not None:
         if batch.records.is_text:
             return _compute_text_properties(batch.records)
         return _compute_table_properties(batch.records)
     if images is not None and min(images.shape[2:]) >= _MIN_IMAGE_SIDE:
-        return compute_image_properties(images, bounds)
+        properties = compute_image_properties(images, bounds)
+        if batch.image_sizes is None:
+            return properties
+        width, height = batch.image_sizes.T.astype(np.float32, order="C")
+        return replace(properties, columns={**properties.columns, "width": width, "height": height})
     inputs = batch.inputs
     if isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.is_floating_point():
         values = inputs.detach().cpu().to_dense()[:, :MAX_TABLE_COLUMNS].float().numpy()

@@ -59,7 +59,8 @@ def find_leaks(
 ) -> Leaks:
     """Find the test inputs that the model has seen in training, and the accuracy without them.
 
-    Two people can have the same row in a table. So equal rows count only if there are more than chance explains.
+    Two people can have the same row in a table. So equal inputs that are neither images nor texts count only if there
+    are more of them than chance explains.
 
     Args:
         test_properties: The properties of the test inputs, or None to find exact copies only.
@@ -74,7 +75,7 @@ def find_leaks(
     warnings = []
     expected = 0.0
     sides = [side for side in (test_properties, train_properties) if side is not None]
-    if len(sides) == 2 and all(side.kind == "table" for side in sides) and is_leak.any():
+    if len(sides) == 2 and all(side.kind in ("table", "other") for side in sides) and is_leak.any():
         chance = _estimate_chance(group_copies(sides[0], test_hashes), group_copies(sides[1], train_hashes))
         expected = chance * len(copies)
         matches = int(is_leak.sum())

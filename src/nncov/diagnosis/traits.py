@@ -32,6 +32,8 @@ _IMAGE_BONUS = {
     "greenness": 0.02,
     "contrast": 0.01,
     "flatness": -0.05,
+    "width": -0.1,
+    "height": -0.1,
 }
 
 # The words for lower and for higher values of each property. None stands for a direction that would mislead.
@@ -170,7 +172,8 @@ class TraitSearch:
             return self._describe_shares(source, name, phrase, holds, direction)
         group_mean = finite_mean(values[self.is_member])
         rest_mean = finite_mean(values[~self.is_member])
-        text = f"{phrase} (mean {_format_mean(group_mean)}{_UNITS.get(name, '')} against {_format_mean(rest_mean)})"
+        decimals = _choose_decimals(max(abs(group_mean), abs(rest_mean)))
+        text = f"{phrase} (mean {group_mean:,.{decimals}f}{_UNITS.get(name, '')} against {rest_mean:,.{decimals}f})"
         return Trait(source, name, text, direction, group_mean, rest_mean, measure_separation(holds, self.is_member))
 
     def _propose_values(self, among: np.ndarray) -> Iterator[TraitCandidate]:
@@ -221,8 +224,8 @@ def _describe_values(source: TraitSource, name: str, values: list[str]) -> str:
     return f"{openings.get(source, f'{name} is')} {' or '.join(values)}"
 
 
-def _format_mean(value: float) -> str:
-    """Write a mean with two digits, or as a whole number if it is large."""
-    if abs(value) >= 10:
-        return f"{value:,.0f}"
-    return f"{value:.3f}" if abs(value) < 0.1 else f"{value:.2f}"
+def _choose_decimals(size: float) -> int:
+    """Return the number of decimals that shows about two digits of a number of this size."""
+    if size >= 10:
+        return 0
+    return 3 if size < 0.1 else 2

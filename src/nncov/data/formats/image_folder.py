@@ -46,6 +46,7 @@ class ImageFolderSource(Source):
         self._first_image: tuple[str, tuple[int, ...]] | None = None
         """The file name and shape of the first image that was read. All others must have that shape."""
         self._scale_log = PixelScaleLog()
+        self._sizes = np.zeros((len(self.files), 2), dtype=np.int32)
         self.labels = self._read_labels(path)
         if path.is_dir():
             self._warn_of_broken_links()
@@ -86,7 +87,8 @@ class ImageFolderSource(Source):
     def _make_batch(self, images: dict[int, np.ndarray]) -> Batch:
         rows = list(images)
         inputs = torch.from_numpy(np.stack(list(images.values())))
-        batch = Batch(inputs, torch.tensor(rows), names=[self.files[row] for row in rows], channels="last")
+        names = [self.files[row] for row in rows]
+        batch = Batch(inputs, torch.tensor(rows), names=names, channels="last", image_sizes=self._sizes[rows])
         return self.labels.attach(batch, rows)
 
     def _read_labels(self, path: Path) -> Labels:
@@ -148,6 +150,7 @@ class ImageFolderSource(Source):
             if self._options.skip_unreadable:
                 return None
             raise
+        self._sizes[row] = image.size
         if not self._channels:
             self._channels = 1 if is_greyscale(image) else 3
         if self._options.resize is None and image.width * image.height * self._channels > MAX_INPUT_BYTES:
