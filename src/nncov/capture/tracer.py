@@ -60,11 +60,11 @@ class ForwardTracer(TorchFunctionMode):
         def ids_of(condition: Callable[[nn.Module], bool]) -> set[int]:
             return {id(module) for module in self._modules if condition(module)}
 
-        self._opaque = ids_of(layer_types.is_measured_as_module)
+        self._whole_modules = ids_of(layer_types.is_measured_as_module)
         self._activations = ids_of(layer_types.is_activation) if settings.activations else set()
         self._requested = ids_of(lambda module: settings.wants_module(self.names.paths[id(module)]))
-        self._reported = self._opaque | self._activations | self._requested
-        self._muted_inside = self._opaque | ids_of(lambda module: isinstance(module, ParametrizationList))
+        self._reported = self._whole_modules | self._activations | self._requested
+        self._muted_inside = self._whole_modules | ids_of(lambda module: isinstance(module, ParametrizationList))
 
         # A weighted layer knows its own feature axis, so this only costs time if other outputs are measured.
         self._feature_axes = FeatureAxisTracker() if settings.activations or self._requested else None
@@ -239,7 +239,7 @@ class ForwardTracer(TorchFunctionMode):
         result = LayerTensor.find(module, output)
         if result is None:
             return
-        if id(module) in self._opaque:
+        if id(module) in self._whole_modules:
             report("weighted", result, LayerTensor.find(module, first_argument))
         elif result.lengths is None:
             result = self._find_features(result.tensor, layer_types.known_feature_axis(module))
