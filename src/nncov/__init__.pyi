@@ -11,6 +11,8 @@ from .api.coverage import load_model as load_model
 from .api.coverage import measure as measure
 from .api.coverage import record as record
 from .api.demo import demo as demo
+from .api.diagnosis import Diagnosis as Diagnosis
+from .api.diagnosis import check as check
 from .api.search import fuzz as fuzz
 from .api.search import replay as replay
 from .api.selection import diversity as diversity

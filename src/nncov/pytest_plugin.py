@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from nncov.errors import NncovError, escape_control_characters, use_option_formatter
+from nncov.errors import NncovError, escape_control_characters, option, use_option_formatter
 
 if TYPE_CHECKING:
     from nncov.reports.report import Report
@@ -28,7 +28,7 @@ _OUTPUTS = {
     "markdown": "Markdown",
     "junit": "JUnit XML",
 }
-_FLAGS = ("fail_under", *_OUTPUTS)
+_FLAGS = ("fail_under", "fail_on", "diagnose", *_OUTPUTS)
 
 
 def format_pytest_option(name: str, value: object) -> str:
@@ -36,13 +36,15 @@ def format_pytest_option(name: str, value: object) -> str:
     if name not in _FLAGS:
         return f"{name}=" if value is None else f"{name}={value!r}"
     flag = "--nncov-" + name.replace("_", "-")
-    return flag if value is None else f"{flag} {value}"
+    return flag if value is None or value is True else f"{flag} {value}"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("nncov", "neural network coverage")
     group.addoption("--nncov", action="store_true", help="Record the models given to the nncov_record fixture.")
     group.addoption("--nncov-fail-under", action="append", metavar="NAME=VALUE", help="Fail below this. Repeatable.")
+    group.addoption("--nncov-diagnose", action="store_true", help="Also report the findings of nncov check.")
+    group.addoption("--nncov-fail-on", action="append", metavar="KIND,...", help="Fail on slices, gaps or leaks.")
     for name, description in _OUTPUTS.items():
         group.addoption(f"--nncov-{name}", metavar="FILE", help=f"Write {description}.")
 
@@ -60,12 +62,28 @@ def pytest_configure(config: pytest.Config) -> None:
         with use_option_formatter(format_pytest_option):
             settings = find_settings(config.rootpath).for_command("pytest") | flags
             parse_limits(settings.get("fail_under"), "fail_under")
+            fail_on = _parse_fail_on(settings.pop("fail_on", None))
     except NncovError as error:
         raise pytest.UsageError(str(error)) from None
     # Tests may change the working folder, so the paths are fixed now.
     outputs = {name: config.invocation_params.dir / settings.pop(name) for name in _OUTPUTS if name in settings}
     fail_under = settings.pop("fail_under", None)
-    config.pluginmanager.register(CoverageSession(settings, outputs, fail_under), _PLUGIN_NAME)
+    if fail_on:
+        settings["diagnose"] = True
+    config.pluginmanager.register(CoverageSession(settings, outputs, fail_under, fail_on), _PLUGIN_NAME)
+
+
+def _parse_fail_on(setting: Any) -> list[str]:
+    """Return the kinds of finding that fail the session."""
+    if setting is None:
+        return []
+    from nncov.config.coverage_options import FindingGateOptions
+    from nncov.diagnosis.gates import parse_fail_on
+
+    kinds = parse_fail_on(FindingGateOptions(fail_on=setting).fail_on)
+    if "shift" in kinds:
+        raise NncovError(f"{option('fail_on', 'shift')} needs new data, which only 'nncov check' takes. Leave it out.")
+    return kinds
 
 
 @pytest.fixture(scope="session")
@@ -100,11 +118,14 @@ class _Recording:
 class CoverageSession:
     """Records models during a pytest session, and reports and gates them at its end."""
 
-    def __init__(self, defaults: dict[str, Any], outputs: dict[str, Path], fail_under: list[str] | None) -> None:
+    def __init__(
+        self, defaults: dict[str, Any], outputs: dict[str, Path], fail_under: list[str] | None, fail_on: list[str]
+    ) -> None:
         """`defaults` are keywords for `nncov.record`, and `outputs` are the files to write, by option name."""
         self._defaults = defaults
         self._outputs = outputs
         self._fail_under = fail_under
+        self._fail_on = fail_on
         self._recordings: dict[int, _Recording] = {}
         self._open_recorders = ExitStack()
         self._runs: list[tuple[str, Run]] = []
@@ -177,7 +198,7 @@ class CoverageSession:
         from nncov.io.storage import check_replaceable
         from nncov.runs.combination import combine_repeats
 
-        if not self._runs and self._fail_under:
+        if not self._runs and (self._fail_under or self._fail_on):
             raise NncovError("No model was recorded, so the gate fails. Pass one to the nncov_record fixture.")
         runs_by_model = _group_by_model(self._runs)
         for name, runs in runs_by_model.items():
@@ -186,11 +207,22 @@ class CoverageSession:
                 suffix = re.sub(r"[^A-Za-z0-9_-]", "_", name)
                 paths = {key: path.with_stem(f"{path.stem}-{suffix}") for key, path in paths.items()}
             run = combine_repeats(runs)
+            if self._fail_on or run._diagnosis_data is not None:
+                self._reports[name] = self._check(run, paths)
+                continue
             run_file = paths.pop("out", None)
             if run_file is not None:
                 check_replaceable(run_file, "run")
                 run.save(run_file)
             self._reports[name] = report(run, fail_under=self._fail_under, **paths)
+
+    def _check(self, run: Run, paths: Mapping[str, Path]) -> Report:
+        """Diagnose a recording, check all gates and write the outputs."""
+        from nncov.api.diagnosis import check
+        from nncov.reports.report import Report
+
+        diagnosis = check(run, fail_on=self._fail_on, fail_under=self._fail_under, **paths)
+        return Report(diagnosis, diagnosis.gates)
 
 
 def _group_by_model(runs: list[tuple[str, Run]]) -> dict[str, list[Run]]:

@@ -58,7 +58,7 @@ def fit(model: ModelLike, train: Any, **keywords: Any) -> Profile:
     `criteria` matters only for those that start from the reference's own state, as `nlc:prior=true` does.
 
     Returns:
-        The profile, which `measure` and others take as `profile`.
+        The profile, which `measure`, `check` and others take as `profile`.
 
     Example:
         nncov.fit(model, train_loader, profile="train.profile")
@@ -67,7 +67,7 @@ def fit(model: ModelLike, train: Any, **keywords: Any) -> Profile:
     start_call(options)
     if options.profile is not None:
         check_replaceable(options.profile, "profile")
-    profile = fit_profile(options)
+    profile = fit_profile(options, diagnose=True)
     if options.profile is not None:
         profile.save(options.profile)
     return finish_call(profile, options)

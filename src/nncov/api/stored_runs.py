@@ -20,6 +20,8 @@ from nncov.runs.run import Run, as_run
 def report(run: Run | PathLike, **keywords: Any) -> Report:
     """Check a run against gates, and write it in each format that is given a path.
 
+    A run that `check` wrote is shown with its findings.
+
     Returns:
         The `run` with its `gates`. A failed gate raises nothing, so look at `passed`.
 
@@ -28,7 +30,15 @@ def report(run: Run | PathLike, **keywords: Any) -> Report:
     """
     options = ReportOptions(run=run, **keywords)
     start_call(options)
-    gated = finish_run(as_run(run, options.samples), options)
+    loaded = as_run(run, options.samples)
+    if isinstance(run, Run) and options.samples:
+        loaded = run  # A diagnosis keeps its findings.
+    if type(loaded) is Run and loaded._diagnosis_data is not None:
+        from nncov.diagnosis.analysis import diagnose  # It imports SciPy, which other runs do not need.
+
+        with report_damage("run", loaded._file):
+            loaded = diagnose(loaded)
+    gated = finish_run(loaded, options)
     return Report(gated, gated.gates)
 
 

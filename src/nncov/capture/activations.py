@@ -37,6 +37,8 @@ class Activations:
     """Each input's position in its suite, where it has one."""
     decoded: Tensor | None = None
     """The task's outputs, which searchers judge. They are only there if they were asked for."""
+    spreads: Mapping[str, Tensor] = field(default_factory=dict)
+    """By layer, each neuron's standard deviation over positions. They are only there for `check`."""
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -84,7 +86,8 @@ class Activations:
         """
         layers = {name: values[rows] for name, values in self.layers.items()}
         others = {name: values[rows] for name, values in self._optional_tensors().items()}
-        return Activations(layers, **others)
+        spreads = {name: values[rows] for name, values in self.spreads.items()}
+        return Activations(layers, spreads=spreads, **others)
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute something once for this batch, however many criteria need it.
@@ -120,7 +123,8 @@ class Activations:
             return first
         layers = {name: torch.cat([part.layers[name] for part in parts]) for name in first.layers}
         others = {name: torch.cat([getattr(part, name) for part in parts]) for name in first._optional_tensors()}
-        return Activations(layers, **others)
+        spreads = {name: torch.cat([part.spreads[name] for part in parts]) for name in first.spreads}
+        return Activations(layers, spreads=spreads, **others)
 
     def _optional_tensors(self) -> dict[str, Tensor]:
         tensors = {

@@ -10,6 +10,8 @@ from torch import Tensor
 from nncov.capture.activations import Activations
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.properties import InputProperties
+from nncov.data.property_extraction import compute_properties
 from nncov.data.suite import Suite
 from nncov.data.thumbnails import make_thumbnails
 
@@ -30,6 +32,8 @@ class ActivationBlock:
     """A hash of each input's content, which recognises the same input in another data set."""
     names: list[str | None]
     thumbnails: list[np.ndarray | None]
+    properties: InputProperties | None = None
+    """The plain properties that describe groups of inputs. They are only there for `check`."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -59,6 +63,7 @@ class BlockBuffer:
         parts = self._parts
         self._parts = []
         self._input_count = 0
+        properties = [part.properties for part in parts if part.properties is not None]
         if parts:
             yield ActivationBlock(
                 Activations.join([part.activations for part in parts]),
@@ -67,6 +72,7 @@ class BlockBuffer:
                 np.concatenate([part.hashes for part in parts]),
                 [name for part in parts for name in part.names],
                 [thumbnail for part in parts for thumbnail in part.thumbnails],
+                InputProperties.join(properties) if properties else None,
             )
 
 
@@ -75,10 +81,14 @@ def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activa
     missing = [None] * len(batch)
     labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
     names = batch.names if extractor.options.samples and batch.names else missing
-    images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails else None
-    thumbnails = missing if images is None else make_thumbnails(images, extractor.options.bounds).numpy()
+    images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails or extractor.diagnoses else None
+    bounds = extractor.options.bounds
+    thumbnails = (
+        make_thumbnails(images, bounds).numpy() if images is not None and extractor.keeps_thumbnails else missing
+    )
+    properties = compute_properties(batch, images, bounds) if extractor.diagnoses else None
     numbered = replace(activations, indices=batch.indices.to(activations.device))
-    return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails])
+    return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails], properties)
 
 
 def iter_blocks(

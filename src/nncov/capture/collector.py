@@ -12,6 +12,9 @@ from nncov.capture.plan import CapturePlan
 from nncov.capture.shape_probe import BatchAxis, NoBatchAxis, guess_batch_axis, to_batch_first
 from nncov.errors import NncovError, option
 
+# The spread of a feature map is taken over every so many of its rows, which is nearly as telling and much faster.
+_SPREAD_ROW_STEP = 4
+
 _TRACE = None
 """The trace is kept among the layers under this key, which no layer's name can equal."""
 
@@ -22,11 +25,16 @@ class ActivationCollector:
     The values must not be used if the pass ends with `rows_were_mixed` or `padding.mask_came_late` set.
     """
 
-    def __init__(self, plan: CapturePlan, batch_size: int, user_mask: Tensor | None) -> None:
+    def __init__(
+        self, plan: CapturePlan, batch_size: int, user_mask: Tensor | None, with_spreads: bool = False
+    ) -> None:
         self.padding = PaddingTracker(batch_size)
         self.rows_were_mixed = False
         """Whether some layer's rows could not be matched with the inputs, which must then run one at a time."""
+        self.spreads: dict[str, Tensor] = {}
+        """With `with_spreads`, each neuron's standard deviation over positions, by layer."""
         self._plan = plan
+        self._with_spreads = with_spreads and plan.reduce != "none"
         self._batch_size = batch_size
         self._saw_root_call = False
         self._values: dict[str | None, Tensor] = {}
@@ -129,7 +137,7 @@ class ActivationCollector:
         channels_first = source.feature_axis not in (-1, source.tensor.ndim - 1)
         if not source.is_sequence():
             is_real = self._mask_token_pairs(values)
-            self._values[name] = reduce_positions(values, self._plan.reduce, is_real, channels_first)
+            self._reduce(name, values, is_real, channels_first, is_feature_map=channels_first and is_real is None)
         elif self._plan.wait_for_masks and not any(map(self.padding.has_certain_mask, values.shape[1:-1])):
             self._values[name] = values  # This holds the layer's place in the running order.
             self._waiting_for_mask[name] = (values.clone(), channels_first)
@@ -152,7 +160,7 @@ class ActivationCollector:
         is_real = None
         if self._encoder_mask is not None:
             is_real = self._encoder_mask.is_real.to(values.device).reshape(values.shape[:-1])
-        self._values[name] = reduce_positions(values, self._plan.reduce, is_real, channels_first=False)
+        self._reduce(name, values, is_real, channels_first=False)
 
     def _reduce_waiting(self) -> None:
         for name, (values, channels_first) in self._waiting_for_mask.items():
@@ -172,7 +180,29 @@ class ActivationCollector:
                 is_real = mask.is_real.to(values.device).reshape(shape)
         elif position_axes and name is not None:
             self._unmasked_layers.add(name)
+        self._reduce(name, values, is_real, channels_first)
+
+    def _reduce(
+        self,
+        name: str | None,
+        values: Tensor,
+        is_real: Tensor | None,
+        channels_first: bool,
+        is_feature_map: bool = False,
+    ) -> None:
         self._values[name] = reduce_positions(values, self._plan.reduce, is_real, channels_first)
+        if self._with_spreads and name is not None:
+            if is_feature_map and values.shape[-3] >= 2 * _SPREAD_ROW_STEP:
+                values = values[..., 1::_SPREAD_ROW_STEP, :, :]
+            self.spreads[name] = spread_over_positions(values, is_real)
+
+
+def spread_over_positions(values: Tensor, is_real: Tensor | None) -> Tensor:
+    """Return the standard deviation of (inputs, positions..., neurons) over the positions that `is_real` marks."""
+    # Tensor.std takes several times as long, and knows no mask.
+    mean = reduce_positions(values, "mean", is_real, channels_first=False)
+    deviations = values - mean.reshape(len(values), *[1] * (values.ndim - 2), -1)
+    return reduce_positions(deviations.square_(), "mean", is_real, channels_first=False).sqrt_()
 
 
 def reduce_positions(values: Tensor, reduction: str, is_real: Tensor | None, channels_first: bool) -> Tensor:

@@ -73,9 +73,18 @@ class ActivationExtractor:
                     ...
     """
 
-    def __init__(self, model: ModelLike, options: ModelOptions, thumbnails: bool = False, init_seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: ModelLike,
+        options: ModelOptions,
+        thumbnails: bool = False,
+        init_seed: int = 0,
+        diagnose: bool = False,
+    ) -> None:
         """Load the model. `init_seed` decides the weights of a model that has none saved."""
         self.options = options
+        self.diagnoses = diagnose
+        """Whether to capture what `check` needs besides: the spreads of neurons, and the properties of inputs."""
         self.keeps_thumbnails = thumbnails and options.samples
         patterns = [options.layers] if isinstance(options.layers, str) else options.layers or ()
         self.settings = CaptureSettings(tuple(patterns), options.activations, options.reduce, options.trace)
@@ -251,7 +260,7 @@ class ActivationExtractor:
                 raise NncovError(
                     f"The mask function returned shape {tuple(mask.shape)}. It must return (inputs, steps)."
                 )
-        return ActivationCollector(self.plan, len(batch), mask)
+        return ActivationCollector(self.plan, len(batch), mask, self.diagnoses)
 
     def finish_pass(
         self, batch: Batch, collector: ActivationCollector, output: Any, decode: bool = False
@@ -278,7 +287,8 @@ class ActivationExtractor:
         labels = None
         if batch.labels is not None and logits is not None:
             labels = batch.labels.to(logits.device)
-        return Activations(layers, trace, logits, labels, decoded=decoded)
+        spreads = move_tensors(collector.spreads, self.runner.device)
+        return Activations(layers, trace, logits, labels, decoded=decoded, spreads=spreads)
 
     def require_layers(self) -> None:
         """Raise an error if inputs have run and no layer was measured."""

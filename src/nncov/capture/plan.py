@@ -107,6 +107,13 @@ class CapturePlan:
             if key in self.selection and self.shapes.layouts.get(key) is not NoBatchAxis.CONSTANT
         }
 
+    def layers_with_positions(self) -> set[str]:
+        """Return the layers in which a neuron stands for several pixels or tokens."""
+        if self.reduce == "none":
+            return set()
+        sizes = self.shapes.sizes.items()
+        return {key[1] for key, (units, values) in sizes if key in self.selection and values > units}
+
     def layers_known_to_mix(self) -> set[str]:
         """Return the needed layers that mixed their rows in the trial passes. They force batches of one."""
         return {

@@ -76,6 +76,21 @@ class SuiteReader:
         suite = open_suite(data, self.read_options("test"), None, limit, shard)
         return self._share(suite, decides_columns=False)
 
+    def open_new(self, data: Any, shard: str | Shard | None = None) -> Suite:
+        """Open new data. Its labels are never read, and a table need not have the column of labels."""
+        options = self.read_options("new")
+        try:
+            suite = open_suite(data, options, shard=shard)
+        except NncovError:
+            if options.label is None:
+                raise
+            suite = open_suite(data, replace(options, label="none"), shard=shard)
+        try:
+            return self._share(replace(suite, ignores_labels=True), decides_columns=False)
+        except NncovError:
+            self.suites.pop()  # Its columns would be refused again whenever other data is opened.
+            raise
+
     def follow_profile(self, class_order: ClassOrder, columns: list[str] | None) -> None:
         """Number classes and order columns as the training data of a profile did. Call this before any reading."""
         self.mapper.training_order = class_order
@@ -181,6 +196,8 @@ class SuiteReader:
 
         Without a list of classes, the data gives the order of names, which can only be right if every class is there.
         """
+        if suite.ignores_labels:
+            return False
         for source in suite.sources:
             order = self.mapper.own_order(source.labels)
             if order is None or order.names is None or classes is None:

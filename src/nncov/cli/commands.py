@@ -171,6 +171,7 @@ def _print_study(terminal: Terminal, study: Any, options: Any) -> None:
 _PRINTERS: dict[str, Printer] = {
     "demo": _print_demo,
     "layers": _summary_printer(layer_summary),
+    "check": _print_gated,
     "fit": _print_profile,
     "measure": _print_gated,
     "combine": _print_gated,

@@ -102,6 +102,9 @@ def _merge_with_settings(command: str, typed: dict[str, Any], config: str | None
     if command == "rank" and "run" in typed:
         keywords.pop("model", None)
         keywords.pop("test", None)
+    if command == "check" and "run" in typed and "model" not in typed and "test" not in typed:
+        keywords.pop("model", None)
+        keywords.pop("test", None)
     return keywords | typed
 
 

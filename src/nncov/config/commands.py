@@ -8,6 +8,7 @@ from nncov.config.declarations import Declaration, Options, command_line_declara
 from nncov.config.specs import format_value
 
 COMMAND_OPTIONS: dict[str, type[Options]] = {
+    "check": coverage_options.CheckOptions,
     "layers": coverage_options.LayersOptions,
     "fit": coverage_options.FitOptions,
     "measure": coverage_options.MeasureOptions,

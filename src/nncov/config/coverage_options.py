@@ -8,6 +8,7 @@ from nncov.config.options import (
     TRAIN_DATA_OPTIONS,
     ClusterOptions,
     CriteriaOptions,
+    FileLayoutOptions,
     GateOptions,
     JsonOptions,
     ModelArgument,
@@ -31,6 +32,7 @@ from nncov.config.value_types import (
     GateLimits,
     Integer,
     ModelSpec,
+    Names,
     Number,
     OutputFile,
     Switch,
@@ -87,10 +89,50 @@ class MeasureOptions(ModelArgument, SuiteArgument, CoverageOptions, ClusterOptio
     out: OutputFile | None = declare(None, "Write the run file. A checkpoint lies beside it during the work.")
 
 
+class FindingGateOptions(Options):
+    """Adds gates on the findings of `check`."""
+
+    heading = "Output"
+    fail_on: Names | None = declare(
+        None, "Fail a gate if any of these is found: slices, gaps, leaks or shift.", metavar="KIND,..."
+    )
+
+
+class CheckOptions(MeasureOptions, FindingGateOptions):
+    """Holds the options of `check`."""
+
+    heading = "Diagnosis"
+    run: FileOrObject = declare(
+        None, "A run that check wrote, or its file, in place of measuring again.", argument=True, metavar="RUN"
+    )
+    new: Data = declare(None, "New data to compare with the suite, in the same forms. It needs no labels.")
+    metadata: FileOrObject = declare(None, "A table of further facts about each test input, such as its camera.")
+    slice_by: Names | None = declare(
+        None, "Give the error rate for each value of this column of the metadata or the suite.", metavar="COLUMN"
+    )
+    csv: Folder | None = declare(None, "Write each list of inputs to this folder, as a CSV file.")
+    tests_out: File | None = declare(None, "Write labelled tests that fill the gaps to this .npz file.")
+
+    # A run can stand in for these two, so they are not required.
+    model: ModelSpec = declare(None, MODEL_HELP)
+    test: Data = declare(None, TEST_HELP)
+
+    def unused(self) -> dict[str, str]:
+        reasons = super().unused()
+        if self.run is not None:
+            about_measuring = {"criteria", "profile", "originals", "workers", "scheduler", "resume"}
+            if self.model is None:
+                about_measuring |= {*self.keywords(ModelOptions), "train", "new", "shard"}
+                about_measuring -= {"samples", "seed", "progress", *self.keywords(FileLayoutOptions)}
+            reasons |= dict.fromkeys(about_measuring, "the run has been measured already")
+        return reasons
+
+
 class RecordOptions(ModelArgument, CoverageOptions):
     """Holds the options of `record`."""
 
     ignored = TEST_DATA_OPTIONS | {"device"}
+    diagnose: Switch = declare(False, "Also keep what check needs of each input, which takes up to 2 kB an input.")
 
     def unused(self) -> dict[str, str]:
         reasons = super().unused()
@@ -100,12 +142,13 @@ class RecordOptions(ModelArgument, CoverageOptions):
         return reasons
 
 
-class PytestOptions(CoverageOptions, GateOptions):
+class PytestOptions(CoverageOptions, GateOptions, FindingGateOptions):
     """Holds the settings of the pytest plug-in."""
 
     # The tests build the model and feed it themselves.
     ignored = TEST_DATA_OPTIONS | {"weights", "device", "batch_size"}
     out: OutputFile | None = declare(None, "Write the run file.")
+    diagnose: Switch = declare(False, "Report the findings of check for the recorded calls.")
 
 
 class CombineOptions(PluginOptions, SampleOptions, GateOptions):

@@ -28,8 +28,8 @@ SECTIONS = {name: options for name, options in COMMAND_OPTIONS.items() if name !
 # At the top level, these keys are for some commands only, because elsewhere they would mean something else.
 _COMMANDS_REACHED = {
     **dict.fromkeys(["out", "json", "html", "markdown", "junit"], ("measure",)),
-    "criteria": ("fit", "measure", "pytest"),
-    "fail_under": ("measure", "combine", "report", "diff"),
+    "criteria": ("check", "fit", "measure", "pytest"),
+    "fail_under": ("check", "measure", "combine", "report", "diff"),
     # The weights under test are not to be trained on.
     "weights": tuple(name for name in SECTIONS if name != "train"),
 }

@@ -35,7 +35,7 @@ class ArraySource(Source):
 
 def open_array_file(path: Path, array_format: ArrayFormat, options: ReadOptions) -> ArraySource:
     """Open a file of arrays. Its labels come from the file that the user named, from beside it, or from inside it."""
-    file = array_format.read(path, options.role)
+    file = array_format.read(path, "train" if options.role == "train" else "test")
     source = ArraySource(str(path), file.inputs)
     inputs = file.inputs.shape[0]
     if options.labels is None and array_format.find_label_file is not None:

@@ -25,7 +25,7 @@ class ReadOptions:
     """These are the user's choices and the facts about the model that decide how data is read."""
 
     role: str = "test"
-    """Either 'test' or 'train'. It chooses among the arrays of a file that holds both."""
+    """'test', 'train' or 'new'. It chooses among the arrays of a file that holds test and training data."""
     labels: Any = None
     """The `Path` of a separate file with the labels, or the labels themselves."""
     classes: Classes | None = None

@@ -47,6 +47,8 @@ class Suite:
     """Makes class indices of the stored labels. All suites of one model share it."""
     count_outputs: Callable[[Batch], int | None] = lambda batch: None
     """Returns the number of scores that the model gives for each input of a batch, if that can be told."""
+    ignores_labels: bool = False
+    """Whether the batches come without labels, whatever the sources hold."""
     _started: Iterator[Batch] | None = None
     """The batches, if reading has begun already."""
 
@@ -94,9 +96,9 @@ class Suite:
         if shuffled:
             raise UsageError(f"Indices would mean nothing, because {shuffled[0]} shuffles. Use shuffle=False.")
 
-    def peek(self) -> tuple["Suite", Batch | None]:
+    def peek(self, size: int | None = None) -> tuple["Suite", Batch | None]:
         """Read the first batch. Return a suite that still gives it, even if the data can be read only once, and it."""
-        batches = self.batches(None)
+        batches = self.batches(size)
         first = next(batches, None)
         if first:
             batches = itertools.chain([first], batches)
@@ -121,6 +123,9 @@ class Suite:
         """Yield the batches of one source, with class indices for labels."""
         count_outputs = None
         for batch in source.read(rows, size):
+            if self.ignores_labels:
+                yield replace(batch, labels=None, has_other_targets=False)
+                continue
             source.gave_other_targets |= batch.has_other_targets
             if batch.labels is not None:
                 source.gave_labels = True
@@ -169,6 +174,14 @@ def open_source(data: Any, options: ReadOptions) -> Source:
     if isinstance(loaded, type) or (callable(loaded) and not isinstance(loaded, Iterable)):
         loaded = call_factory(spec, loaded)
     return open_python_data(loaded, spec, options)
+
+
+def require_paths(data: Any) -> None:
+    """Raise an error if `data` names a file or folder that does not exist, without opening any of it."""
+    items = data if isinstance(data, list | tuple) and all(map(_is_path_or_factory, data)) else [data]
+    for item in items:
+        if isinstance(item, str | Path) and not Path(item).exists() and not _FACTORY_SPEC.search(str(item)):
+            first_bytes(Path(item))
 
 
 def parse_shard(shard: str | Shard | None) -> Shard | None:

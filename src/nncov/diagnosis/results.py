@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from nncov.diagnosis.descriptions import Description
 from nncov.diagnosis.rule import Rule
 from nncov.errors import ResultWarning, UsageError, format_count, suggest_choice
 from nncov.io.files import PathLike, write_text
 from nncov.io.spreadsheet import format_csv
 from nncov.results import data_frame, to_json_dict
+from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
-from nncov.runs.table import InputTable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +24,7 @@ DataName = Literal["test", "train", "new"]
 Interval = tuple[float, float]
 """A 95% Wilson interval."""
 
+DATA_NOUNS = {"test": "the test set", "train": "the training data", "new": "the new data"}
 INPUT_LISTS = ("slices", "gaps", "leaks", "duplicates", "suspect_labels")
 
 
@@ -101,6 +104,8 @@ class ConfirmedGroup:
     counterexamples: tuple[Example, ...] = field(default=(), repr=False)
     """Typical inputs of the suite that are not members."""
     cause: Cause | None = None
+    _description: Description | None = field(default=None, repr=False)
+    """The traits behind `description`, from which the test of causes chooses a mutator."""
 
     @property
     def size(self) -> int:
@@ -350,9 +355,11 @@ class Diagnosis(Run):
     searched: frozenset[str] = frozenset()
     """Which of "slices", "gaps", "leaks" and "shift" could be looked for."""
     _diagnosis_warnings: tuple[ResultWarning, ...] = ()
-    _tables: Mapping[str, InputTable] = field(default_factory=dict)
-    """The tables of the training data and the new data."""
-    _thumbnails: Mapping[tuple[str, int], bytes] = field(default_factory=dict)
+
+    @cached_property
+    def data(self) -> DiagnosisData:
+        """The stored features, properties and tables of the suite, the training data and the new data."""
+        return self._diagnosis_data or DiagnosisData(InputSet.without_features(self.table))
 
     @property
     def warnings(self) -> tuple[ResultWarning, ...]:
@@ -369,11 +376,23 @@ class Diagnosis(Run):
 
     def example(self, index: int, source: DataName = "test") -> Example:
         """Return what can be shown of an input. Only some inputs have a thumbnail."""
-        table = self.table if source == "test" else self._tables[source]
+        table = self.data.input_sets[source].table
         row = int(np.searchsorted(table.index, index))
         name = table.names[row] if table.names else None
-        thumbnail = self._thumbnails.get((source, index))
+        thumbnail = self.thumbnails(source).get(index)
         return Example(source, index, int(table.label[row]), int(table.predicted[row]), name, thumbnail)
+
+    def thumbnails(self, source: DataName = "test") -> Mapping[int, bytes]:
+        """Return the JPEG files that the run holds of a data set's inputs, by index."""
+        return self._thumbnails[source]
+
+    @cached_property
+    def _thumbnails(self) -> dict[str, dict[int, bytes]]:
+        thumbnails = {name: dict(input_set.thumbnails) for name, input_set in self.data.input_sets.items()}
+        for name, samples in (("test", self._samples), ("train", self._reference_samples)):
+            files = {index: sample.thumbnail for index, sample in samples.items() if sample.thumbnail}
+            thumbnails[name] = files | thumbnails.get(name, {})
+        return thumbnails
 
     def to_frame(self, table: str = "headlines") -> "pd.DataFrame":
         """Return one of the diagnosis's tables as a DataFrame.

@@ -45,6 +45,7 @@ CellCount = Annotated[int, GetPydanticSchema(lambda _, handler: handler(Number))
 ClassName = Annotated[tuple[Integer, str], Strict(False)]
 ShardOfCount = Annotated[tuple[Count, Count], Strict(False)]
 LayerKey = Annotated[tuple[str, str], Strict(False)]
+LayerShapeRow = Annotated[tuple[str, Count, bool], Strict(False)]
 
 SchemaT = TypeVar("SchemaT", bound="Schema")
 
@@ -210,6 +211,52 @@ class StoredSkippedLayer(Schema):
     code: str
 
 
+class StoredInputSet(Schema):
+    """This is the stored form of `InputSet`. `thumbnail_sizes` cuts the bytes of `thumbnails` into JPEG files."""
+
+    table: StoredTable | None
+    layers: list[LayerShapeRow]
+    has_features: np.ndarray
+    features: np.ndarray
+    properties: dict[str, Any] | None
+    label_probability: np.ndarray
+    thumbnail_indices: list[Count]
+    thumbnail_sizes: list[Count]
+    thumbnails: np.ndarray
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> "StoredInputSet":
+        _require(self.has_features.ndim == 1 and self.has_features.dtype == np.bool_, "has_features must be a mask")
+        _require(self.features.ndim == 2 and self.features.dtype == np.float16, "features must be a float16 matrix")
+        _require(len(self.features) == self.has_features.sum(), "features must have a row for each marked input")
+        _require(self.label_probability.shape == self.has_features.shape, "each input must have a label probability")
+        return self
+
+
+class StoredCause(Schema):
+    """This is the stored form of `Cause`."""
+
+    change: str
+    inputs: Count
+    moved: Count
+    accuracy_before: Number | None
+    accuracy_after: Number | None
+    reproduces: bool
+    sentence: str
+
+
+class StoredDiagnosisData(Schema):
+    """This is the stored form of `DiagnosisData`."""
+
+    test: StoredInputSet
+    train: StoredInputSet | None
+    new: StoredInputSet | None
+    seed: Count
+    metadata: dict[str, np.ndarray | list[Any]]
+    slice_by: list[str]
+    causes: dict[str, StoredCause]
+
+
 class StoredRun(StoredWarnings):
     """This is a run file of format 2."""
 
@@ -230,6 +277,7 @@ class StoredRun(StoredWarnings):
     reference_samples: StoredSamples
     notes: list[str]
     assumptions: list[StoredAssumption] = []
+    diagnosis: StoredDiagnosisData | None = None
 
     @model_validator(mode="after")
     def _check_parts(self) -> "StoredRun":
@@ -313,6 +361,7 @@ class StoredProfile(StoredWarnings):
     trace: StoredTraceSite | None
     assumptions: list[StoredAssumption] = []
     samples: StoredSamples
+    inputs: StoredInputSet | None = None
     class_names: list[ClassName]
     class_order: StoredClassOrder | None = None
     columns: list[str] | None = None

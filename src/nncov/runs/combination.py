@@ -18,6 +18,7 @@ from nncov.io.files import PathLike
 from nncov.io.storage import check_replaceable, report_damage
 from nncov.results import merge_assumptions
 from nncov.runs.activity import LayerActivity
+from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run, as_run
 from nncov.runs.samples import Sample, choose_sample_rows
 from nncov.runs.table import InputTable
@@ -172,8 +173,46 @@ def _merge_runs(parts: Sequence[Run]) -> Run:
         _warnings=_distinct_items(part._warnings for part in parts),
         _samples={index: samples[index] for index in sample_indices if index in samples},
         _states=tuple(state for _, state in criteria),
+        _diagnosis_data=_merge_diagnosis_data(parts, offsets, table),
         _file=" or ".join(part._file for part in parts if part._file) or None,
     )
+
+
+def _merge_diagnosis_data(parts: Sequence[Run], offsets: Sequence[int], table: InputTable) -> DiagnosisData | None:
+    """Return what `check` needs of all parts, or None if one lacks it or they ran different layers."""
+    all_data = [part._diagnosis_data for part in parts if part._diagnosis_data is not None]
+    if len(all_data) < len(parts) or len({data.test.layout for data in all_data if len(data.test.table)}) > 1:
+        return None
+    tests = [data.test.renumber(offset) for data, offset in zip(all_data, offsets, strict=True)]
+    order = np.concatenate([test.table.index for test in tests]).argsort(kind="stable")
+    metadata = {}
+    for name in all_data[0].metadata:
+        if all(name in data.metadata for data in all_data):
+            metadata[name] = np.concatenate([data.metadata[name] for data in all_data])[order]
+    return DiagnosisData(
+        test=replace(InputSet.join(tests), table=table),
+        train=next((data.train for data in all_data if data.train is not None), None),
+        new=_merge_new_data(all_data, _identify_suites(parts)),
+        seed=all_data[0].seed,
+        metadata=metadata,
+        slice_by=_distinct_items(data.slice_by for data in all_data),
+    )
+
+
+def _merge_new_data(all_data: Sequence[DiagnosisData], suites: Sequence[object]) -> InputSet | None:
+    """Join the shards of each suite's new data. Different new data then follows one another, and repeats count once."""
+    shards_by_suite: dict[object, list[InputSet]] = {}
+    for data, suite in zip(all_data, suites, strict=True):
+        if data.new is not None:
+            shards_by_suite.setdefault(suite, []).append(data.new)
+    distinct: dict[str, InputSet] = {}
+    next_index = 0
+    for shards in shards_by_suite.values():
+        new = InputSet.join(shards)
+        if new.table.fingerprint not in distinct:
+            distinct[new.table.fingerprint] = new.renumber(next_index)
+            next_index += int(new.table.index.max(initial=-1)) + 1
+    return InputSet.join(list(distinct.values())) if distinct else None
 
 
 def _merge_layers(parts: Sequence[Run]) -> tuple[LayerActivity, ...]:

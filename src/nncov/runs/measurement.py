@@ -1,16 +1,19 @@
 """Measures a suite: the path of a batch from the data to the run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.coverage_options import MeasureOptions
+from nncov.config.coverage_options import CheckOptions, MeasureOptions
 from nncov.criteria.base import Criterion
 from nncov.data.formats.findings_folder import findings_folder, originals_of
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, UsageError, option
+from nncov.errors import NncovError, ResultWarning, UsageError, option
 from nncov.io.files import PathLike
+from nncov.results import merge_assumptions
+from nncov.runs.input_set_builder import InputSetBuilder
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import choose_criteria, guard_limits, reference_for
 from nncov.runs.resume import MeasureCheckpoint
@@ -75,11 +78,14 @@ def run_suite(
         return builder.finish(suite.names, suite.shard)
 
 
-def measure_suite(options: MeasureOptions) -> Run:
-    """Measure a suite in this process, and save the run if the options name a file for it."""
+def measure_suite(options: MeasureOptions, extractor: ActivationExtractor | None = None) -> Run:
+    """Measure a suite in this process, and save the run if the options name a file for it.
+
+    With the options of `check`, the run also holds what diagnosis needs.
+    """
     criteria = choose_criteria(options.criteria, options.has_reference)
     checkpoint = MeasureCheckpoint(options.out, options.resume)
-    extractor = ActivationExtractor(options.model, options, thumbnails=True)
+    extractor = extractor or create_extractor(options)
     originals = _open_originals(extractor, options, criteria)
     run = run_suite(
         extractor,
@@ -91,10 +97,17 @@ def measure_suite(options: MeasureOptions) -> Run:
         originals=originals,
         checkpoint=checkpoint,
     )
+    if isinstance(options, CheckOptions) and options.new is not None:
+        run = _add_new_data(run, extractor, options, checkpoint)
     if options.out is not None:
         run.save(options.out)
         checkpoint.remove()
     return run
+
+
+def create_extractor(options: MeasureOptions) -> ActivationExtractor:
+    """Load the model, and prepare to capture what `measure` or `check` needs."""
+    return ActivationExtractor(options.model, options, thumbnails=True, diagnose=isinstance(options, CheckOptions))
 
 
 def known_length(suite: Suite) -> int | None:
@@ -102,6 +115,34 @@ def known_length(suite: Suite) -> int | None:
     if all(source.length is not None for source in suite.sources):
         return suite.estimate
     return None
+
+
+def _add_new_data(
+    run: Run, extractor: ActivationExtractor, options: CheckOptions, checkpoint: MeasureCheckpoint
+) -> Run:
+    """Pass the new data through the model. If the model cannot take it, the run gets a warning instead."""
+    data = run._diagnosis_data
+    assert data is not None
+    with extractor.running():
+        try:
+            new, first_batch = extractor.reader.open_new(options.new, options.shard).peek(options.batch_size)
+            if first_batch:
+                extractor.runner.prepare(first_batch.take(slice(2)) if first_batch.inputs is None else first_batch)
+                extractor.extract_batch(first_batch.take(slice(extractor.runner.model.fixed_batch or 2)))
+            elif options.shard is None:
+                raise NncovError(f"It has no inputs. Give some with {option('new')}.")
+        except NncovError as error:
+            message = f"The new data was left out, because it cannot be used as the test set is. {error}"
+            return replace(run, _warnings=(*run._warnings, ResultWarning("new-data-unusable", message)))
+        builder = InputSetBuilder(extractor, data.test.layout if run.inputs else None)
+        for block in checkpoint.blocks(extractor, new, "New data", builder):
+            builder.add(block)
+    return replace(
+        run,
+        assumptions=merge_assumptions(run.assumptions, extractor.assumptions()),
+        _warnings=tuple(dict.fromkeys([*run._warnings, *extractor.warnings()])),
+        _diagnosis_data=replace(data, new=builder.finish()),
+    )
 
 
 def _checkpoint_settings(criteria: Sequence[Criterion], suite: Suite, has_train: bool) -> dict[str, Any]:

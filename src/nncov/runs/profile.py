@@ -27,6 +27,7 @@ from nncov.results import (
     warnings_from_json,
     warnings_to_json,
 )
+from nncov.runs.input_set import InputSet
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_stored, samples_to_tree
 
@@ -58,6 +59,8 @@ class Profile(BaseResult):
     """The input columns, if the reference data is a table."""
     assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What nncov had to guess about the model and the data."""
+    _input_set: InputSet | None = field(default=None, kw_only=True)
+    """What `check` needs of the training inputs. A profile that `measure` wrote lacks it."""
 
     @property
     def inputs(self) -> int:
@@ -102,6 +105,8 @@ class Profile(BaseResult):
             **warnings_to_json(self.warnings),
             **assumptions_to_json(self.assumptions),
         }
+        if self._input_set is not None:
+            tree["inputs"] = self._input_set.to_tree()
         write_tree(path, "profile", tree)
 
     @classmethod
@@ -122,6 +127,7 @@ class Profile(BaseResult):
                 else TraceLayer(cast(LayerKey, stored.trace.key), stored.trace.source),
                 _samples=samples_from_stored(stored.samples),
                 _class_names=dict(stored.class_names),
+                _input_set=InputSet.from_stored(stored.inputs) if stored.inputs else None,
                 _class_order=_class_order_from_stored(stored),
                 _columns=stored.columns or cast(list[str] | None, stored.origin.settings.get("columns")),
             )

@@ -17,6 +17,7 @@ from nncov.criteria.registry import create_criterion
 from nncov.data.class_mapper import ClassOrder
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.errors import NncovError, ResultWarning, format_count, format_list
+from nncov.runs.input_set_builder import InputSetBuilder
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.samples import REFERENCE_SAMPLES, ThumbnailStore
@@ -40,6 +41,7 @@ class ProfileBuilder:
         self._thumbnail_reservoir = Reservoir(REFERENCE_SAMPLES)
         self._hashes = bytearray()
         self._non_finite: list[str] = []
+        self._input_set = InputSetBuilder(extractor, is_training=True) if extractor.diagnoses else None
         # Only a checkpoint of format 1 brings these. See `nncov.io.formats`.
         self._layer_tolerances: Mapping[str, float] = {}
 
@@ -60,10 +62,12 @@ class ProfileBuilder:
         # The same priorities choose the anchors of region coverage, so every thumbnail is of an anchor.
         self._thumbnail_reservoir.add(priorities[finite], block.indices[finite])
         self._thumbnails.keep(self._thumbnail_reservoir.columns()[0].tolist(), block)
+        if self._input_set is not None:
+            self._input_set.add(block)
 
     def state(self) -> dict[str, Any]:
         """Return all that has been gathered. The keys are part of the checkpoint format."""
-        return {
+        state = {
             "reference": to_arrays(self._reference.state()),
             "priors": {label: to_arrays(prior.state()) for label, prior in self._priors.items()},
             "thumbnails": self._thumbnails.state(),
@@ -72,6 +76,9 @@ class ProfileBuilder:
             "non_finite": self._non_finite,
             "layer_tolerances": self._layer_tolerances,
         }
+        if self._input_set is not None:
+            state["inputs"] = self._input_set.state()
+        return state
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `state` returned."""
@@ -86,6 +93,8 @@ class ProfileBuilder:
         self._priorities.draw(np.frombuffer(bytes(self._hashes), "<u8"))
         self._non_finite = state["non_finite"]
         self._layer_tolerances = state["layer_tolerances"]
+        if self._input_set is not None:
+            self._input_set.load_state(state["inputs"])
 
     def finish(self, sources: Sequence[str]) -> Profile:
         """Return the profile of the reference data, whose files or other sources have these names."""
@@ -113,6 +122,7 @@ class ProfileBuilder:
             _priors={label: prior.state() for label, prior in self._priors.items()},
             _types=dict(extractor.plan.type_names),
             _trace=extractor.trace,
+            _input_set=None if self._input_set is None else self._input_set.finish(),
             _samples=self._thumbnails.samples(),
             _class_names=extractor.reader.class_names,
             _class_order=extractor.reader.mapper.training_order or ClassOrder(extractor.reader.classes),

@@ -38,7 +38,7 @@ def create_recorder(options: RecordOptions, warnings: Sequence[str] = ()) -> "Re
     if options.train is not None and options.profile is not None:
         raise UsageError("Both train and profile were given. Keep one; nncov.fit makes a profile.")
     criteria = choose_criteria(options.criteria, options.has_reference)
-    extractor = ActivationExtractor(options.model, options, thumbnails=True)
+    extractor = ActivationExtractor(options.model, options, thumbnails=True, diagnose=options.diagnose)
     runner = extractor.runner
     runner.preprocessor.device = module_device(runner.model.module)
     runner.may_move = False

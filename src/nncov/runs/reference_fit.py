@@ -25,10 +25,10 @@ from nncov.tasks.registry import create_task
 CriteriaLike = CriterionLike | Iterable[CriterionLike]
 
 
-def fit_profile(options: FitOptions) -> Profile:
-    """Load the model, and summarise the reference data as a profile."""
+def fit_profile(options: FitOptions, diagnose: bool = False) -> Profile:
+    """Load the model, and summarise the reference data as a profile. With `diagnose`, it also serves `check`."""
     criteria = [] if options.criteria is None else create_criteria(options.criteria)
-    extractor = ActivationExtractor(options.model, options, thumbnails=True)
+    extractor = ActivationExtractor(options.model, options, thumbnails=True, diagnose=diagnose)
     suite = extractor.reader.open(options.train, "train")
     guard_limits(extractor, criteria)
     with extractor.running():

@@ -18,7 +18,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.defaults import DEFAULTS, DEFAULTS_OF_FORMAT_1
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
-from nncov.io.checkpoint import Checkpoint, checkpoint_beside
+from nncov.io.checkpoint import Checkpoint, Difference, checkpoint_beside
 from nncov.io.files import PathLike
 from nncov.io.formats import Tree
 from nncov.io.schemas import StoredMeasureCheckpoint, StoredStage
@@ -31,7 +31,13 @@ CHECKPOINT_SECONDS = 30.0
 WORK_PER_SAVE = 50
 # These options change a run, besides those of its `Origin`. Their names are keys in the checkpoint.
 _OPTIONS = ("limit", "train_limit", "bounds", "channels", "batch_axis", "label", "encode", "seed", "samples")
-_DATA_OF_STAGE = {"Reference": "the reference data", "Suite": "the suite", "Originals": "the originals"}
+_DATA_OF_STAGE = {
+    "Reference": "the reference data",
+    "Suite": "the suite",
+    "Originals": "the originals",
+    "New data": "the new data",
+}
+_COMMAND_DIFFERENCE = "the command (one is measure and the other check)"
 
 
 class Resumable(Protocol):
@@ -91,9 +97,14 @@ class MeasureCheckpoint:
             value = getattr(extractor.options, name)
             # A function has no name that lasts from one process to the next.
             settings[name] = "a function" if callable(value) else value
+        if extractor.diagnoses:
+            settings["check"] = True
         origin = replace(Origin.of(extractor), reference=reference)
         self._origin = to_json_dict(origin.to_tree())
         differences = self._stored_origin.differences(origin) if self._stored_origin else []
+        first_stage = next(iter(self._stored_stages.values()), None)
+        if extractor.diagnoses and first_stage and "inputs" not in first_stage.builder:
+            differences.append(Difference("check", _COMMAND_DIFFERENCE))
         stored_criteria = tuple(self._checkpoint.stored_settings.get("criterion", ()))
         has_gained_default = stored_criteria == DEFAULTS_OF_FORMAT_1 and tuple(settings["criterion"]) == DEFAULTS
         self._checkpoint.identify(

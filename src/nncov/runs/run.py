@@ -1,7 +1,7 @@
 """A run is the result of a measurement. Reading and reporting one needs neither the model nor torch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from nncov.capture.layer_list import SkippedLayer
@@ -26,6 +26,7 @@ from nncov.results import (
 from nncov.runs import run_warnings
 from nncov.runs.activity import LayerActivity
 from nncov.runs.gates import Gate
+from nncov.runs.input_set import DiagnosisData
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_stored, samples_to_tree
 from nncov.runs.table import InputTable
@@ -76,6 +77,8 @@ class Run(BaseResult):
     """The limits that the run was checked against. They are not stored in its file."""
     assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What nncov had to guess about the model and the data."""
+    _diagnosis_data: DiagnosisData | None = field(default=None, kw_only=True)
+    """What `check` needs of each input. `measure` does not gather it."""
 
     @property
     def inputs(self) -> int:
@@ -223,6 +226,8 @@ class Run(BaseResult):
             **warnings_to_json(self._warnings),
             **assumptions_to_json(self.assumptions),
         }
+        if self._diagnosis_data is not None:
+            tree["diagnosis"] = self._diagnosis_data.to_tree()
         write_tree(path, "run", tree)
 
     @classmethod
@@ -231,13 +236,14 @@ class Run(BaseResult):
         tree = read_tree(path, "run")
         with report_damage("run", path):
             stored = StoredRun.parse(tree)
-            return cls(
+            table = InputTable.from_stored(stored.table)
+            return Run(
                 criteria=tuple(_result_from_stored(result) for result in stored.criteria),
                 layers=tuple(LayerActivity.from_stored(layer) for layer in stored.layers),
                 skipped=tuple(
                     SkippedLayer(layer.name, layer.type, layer.reason, layer.code) for layer in stored.skipped
                 ),
-                table=InputTable.from_stored(stored.table),
+                table=table,
                 origin=Origin.from_stored(stored.origin),
                 sources=tuple(stored.sources),
                 shards=tuple(stored.shards),
@@ -253,15 +259,24 @@ class Run(BaseResult):
                 _states=tuple(None if state is None else dict(state) for state in stored.states),
                 _file=str(path),
                 assumptions=assumptions_from_json(dict(stored)),
+                _diagnosis_data=DiagnosisData.from_stored(stored.diagnosis, table) if stored.diagnosis else None,
             )
 
 
 def as_run(source: Run | PathLike, samples: bool = True) -> Run:
     """Return a run, loading it if it is given as a path. Without `samples` it has no pixels, text or file names."""
     run = source if isinstance(source, Run) else Run.load(source)
+    if type(run) is not Run:  # The findings of a diagnosis would not hold for a run that is changed or combined.
+        run = Run(**run_fields(run))
     if samples:
         return run
-    return replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={})
+    data = None if run._diagnosis_data is None else run._diagnosis_data.without_samples()
+    return replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={}, _diagnosis_data=data)
+
+
+def run_fields(run: Run) -> dict[str, Any]:
+    """Return the values of the fields that `Run` declares, by name."""
+    return {run_field.name: getattr(run, run_field.name) for run_field in fields(Run)}
 
 
 def _result_to_tree(result: Result) -> Tree:

@@ -23,13 +23,14 @@ from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.schemas import StoredTable
 from nncov.results import merge_assumptions
 from nncov.runs.activity import LayerActivity
+from nncov.runs.input_set import DiagnosisData
+from nncov.runs.input_set_builder import InputSetBuilder, fill_with_nan, tabulate_block
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import fit_criteria
 from nncov.runs.run import Run
 from nncov.runs.samples import ThumbnailStore, choose_sample_rows
 from nncov.runs.table import InputTable
-from nncov.tasks.base import NO_LABEL
 
 
 class RunBuilder:
@@ -51,37 +52,29 @@ class RunBuilder:
         self._tables: list[InputTable] = []
         self._thumbnail_rows = InputTable.join([])
         self._thumbnails = ThumbnailStore()
+        self._training_set = profile._input_set if profile else None
+        layout = self._training_set.layout if self._training_set else None
+        self._input_set = InputSetBuilder(extractor, layout) if extractor.diagnoses else None
 
     def add(self, block: ActivationBlock) -> None:
         """Add a block of the suite. Inputs that gave NaN or infinity get a row in the table and nothing else."""
         self.without_originals += len(block)
-        task = self._extractor.task
+        table = tabulate_block(self._extractor.task, block)
         activations = block.activations.only_finite()
-        finite = block.activations.finite.cpu().numpy()
-        scores: dict[str, torch.Tensor] = {}
-        predicted = np.full(len(block), NO_LABEL, np.int64)
+        scores = dict(table.scores)
         if len(activations):
             add_statistics(self._statistics, activations)
-            if activations.outputs is not None:
-                predicted[finite] = task.predict(activations.outputs).cpu().numpy()
-                scores = task.uncertainty(activations.outputs)
             for criterion in self.defined:
                 criterion.update(activations)
-                scores |= criterion.scores(activations)
-        table = InputTable(
-            index=block.indices.numpy(),
-            label=block.labels.numpy(),
-            predicted=predicted,
-            failed=task.failed(torch.from_numpy(predicted), block.labels).numpy(),
-            finite=finite,
-            hash=block.hashes,
-            scores={name: _fill_with_nan(values, finite) for name, values in scores.items()},
-            names=block.names if any(block.names) else None,
-        )
+                for name, values in criterion.scores(activations).items():
+                    scores[name] = fill_with_nan(values, table.finite)
+        table = replace(table, scores=scores)
         self._tables.append(table)
         candidates = InputTable.join([self._thumbnail_rows, table])
         self._thumbnail_rows = candidates.take(choose_sample_rows(candidates))
         self._thumbnails.keep(self._thumbnail_rows.index.tolist(), block)
+        if self._input_set is not None:
+            self._input_set.add(block)
 
     def add_originals(self, block: ActivationBlock) -> None:
         """Add a block of the inputs from which the suite was derived, for the criteria that compare pairs."""
@@ -92,7 +85,7 @@ class RunBuilder:
 
     def state(self) -> dict[str, Any]:
         """Return all that has been gathered. The keys are part of the checkpoint format."""
-        return {
+        state = {
             "criteria": [to_arrays(criterion.state()) for criterion in self.defined],
             "statistics": to_arrays(statistics_to_state(self._statistics)),
             "table": InputTable.join(self._tables).to_tree(),
@@ -100,6 +93,9 @@ class RunBuilder:
             "thumbnails": self._thumbnails.state(),
             "without_originals": self.without_originals,
         }
+        if self._input_set is not None:
+            state["inputs"] = self._input_set.state()
+        return state
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Restore what `state` returned."""
@@ -114,6 +110,8 @@ class RunBuilder:
         self._thumbnail_rows = InputTable.from_stored(StoredTable.parse(state["thumbnail_rows"]))
         self._thumbnails.load_state(state["thumbnails"])
         self.without_originals = state["without_originals"]
+        if self._input_set is not None:
+            self._input_set.load_state(state["inputs"])
 
     def finish(self, sources: Sequence[str], shard: Shard | None = None) -> Run:
         """Return the run of all blocks so far, whose files or other sources have these names."""
@@ -149,7 +147,17 @@ class RunBuilder:
             _samples=self._thumbnails.samples(),
             _reference_samples=profile._samples if profile and extractor.options.samples else {},
             _states=tuple(states),
+            _diagnosis_data=self._diagnosis_data(table),
         )
+
+    def _diagnosis_data(self, table: InputTable) -> DiagnosisData | None:
+        if self._input_set is None:
+            return None
+        options = self._extractor.options
+        train = self._training_set
+        if train is not None and not options.samples:
+            train = train.without_samples()
+        return DiagnosisData(replace(self._input_set.finish(), table=table), train, seed=options.seed)
 
     def _layer_activities(self) -> list[LayerActivity]:
         """Describe each layer, including those that only the reference data reached."""
@@ -164,13 +172,6 @@ class RunBuilder:
             bounds = _bounds_of(statistics)
             activities.append(LayerActivity(name, types[name], width, inputs, bounds, _bounds_of(reference.get(name))))
         return activities
-
-
-def _fill_with_nan(scores: torch.Tensor, finite: np.ndarray) -> np.ndarray:
-    """Spread the scores of a block's finite inputs over all its rows."""
-    column = np.full(len(finite), np.nan)
-    column[finite] = scores.cpu().numpy()
-    return column
 
 
 def _bounds_of(statistics: NeuronStatistics | None) -> np.ndarray | None:

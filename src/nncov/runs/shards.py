@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nncov.config.coverage_options import FitOptions, MeasureOptions
+from nncov.config.coverage_options import CheckOptions, FitOptions, MeasureOptions
 from nncov.config.declarations import Options
 from nncov.config.options import ModelOptions, Progress
 from nncov.criteria.base import Criterion
@@ -56,16 +56,22 @@ def measure_sharded(options: MeasureOptions) -> Run:
     job = partial(_run_on_worker, files, current_option_formatter())
     progress = options.progress or (lambda stage, done, total: None)
     first, step = parse_shard(options.shard) or (0, 1)
-    paths = _existing_paths([options.model, options.test, options.train, options.originals])
+    is_check = isinstance(options, CheckOptions)
+    new = options.keywords().get("new")
+    paths = _existing_paths([options.model, options.test, options.train, options.originals, new])
 
     with connect_cluster(cluster_config, paths) as cluster:
         if options.train is not None:
-            fit_job = partial(job, fit_profile, FitOptions, {**keywords, "train": options.train})
+            fit_job = partial(
+                job, partial(fit_profile, diagnose=is_check), FitOptions, {**keywords, "train": options.train}
+            )
             (profile,) = _run_jobs(cluster, [fit_job], "Reference", progress)
         keywords |= {"test": options.test, "originals": options.originals, "profile": profile}
+        if is_check:
+            keywords["new"] = new
         count = cluster.size or DEFAULT_SHARDS
         shards = [(first + step * number, step * count) for number in range(count)]
-        jobs = [partial(job, measure_suite, MeasureOptions, {**keywords, "shard": shard}) for shard in shards]
+        jobs = [partial(job, measure_suite, type(options), {**keywords, "shard": shard}) for shard in shards]
         run = combine(_run_jobs(cluster, jobs, "Shards", progress))
 
     run = replace(run, shards=() if options.shard is None else ((first, step),))
@@ -90,8 +96,8 @@ def _check_shardable(options: MeasureOptions, criteria: Sequence[Criterion]) -> 
     unknown = [criterion.label for criterion in criteria if criterion.name not in registered_criteria()]
     if unknown:
         raise UsageError(f"Shards are merged by the criterion's name. Decorate {unknown[0]} with @nncov.register.")
-    for name in ("test", "train", "originals"):
-        data = getattr(options, name)
+    for name in ("test", "train", "originals", "new"):
+        data = options.keywords().get(name)
         shuffles = name != "train" and "Random" in type(getattr(data, "sampler", None)).__name__
         if hasattr(data, "__next__") or shuffles:
             raise UsageError(

@@ -64,6 +64,13 @@ class InputTable:
         """A hash of all the inputs, in their order."""
         return xxhash.xxh3_128_hexdigest(self.hash.astype("<u8").tobytes())
 
+    def expected_error_rate(self, rows: np.ndarray) -> float | None:
+        """Return the error rate that the model's own confidence predicts for the labelled inputs among these rows."""
+        is_judged = (self.label[rows] >= 0) & self.finite[rows]
+        if "confidence" not in self.scores or not is_judged.any():
+            return None
+        return float(1 - self.scores["confidence"][rows][is_judged].mean())
+
     def to_frame(self) -> "pd.DataFrame":
         """Return a DataFrame with a row for each input, and a column for each score."""
         columns: dict[str, Any] = {"index": self.index}

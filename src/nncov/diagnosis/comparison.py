@@ -1,0 +1,183 @@
+"""Compares a run's failures with its other inputs, and its suite with other data, and describes the groups found."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from nncov.diagnosis.class_metrics import Proportion
+from nncov.diagnosis.copies import group_copies
+from nncov.diagnosis.descriptions import Attributes, describe_group
+from nncov.diagnosis.groups import MIN_INPUTS, Group, Inputs, find_gaps, find_slices
+from nncov.diagnosis.results import Gap, Slice
+from nncov.diagnosis.shift import MIN_SIDE, DataShift, detect_shift
+from nncov.runs.input_set import DiagnosisData
+from nncov.runs.run import Run
+
+Pool = Literal["train", "new"]
+
+# A blind spot fails at least this many times as often as the model's confidence predicts, and by this much more.
+BLIND_SPOT_RATIO = 2.0
+BLIND_SPOT_EXCESS = 0.1
+
+_ONLY: Mapping[str | None, Literal["class", "low confidence"]] = {"class": "class", "confidence": "low confidence"}
+
+
+class Comparison:
+    """Finds the slices, the gaps and the shift of one run, and keeps the work that they share."""
+
+    def __init__(self, run: Run, data: DiagnosisData) -> None:
+        self._run = run
+        self._data = data
+        self._first_copies: dict[str, np.ndarray] = {}
+        self._gap_groups: dict[str, list[Group]] = {}
+
+    def first_copies(self, source: str) -> np.ndarray:
+        """Return, for each row of a data set, the first row among its copies and near-copies."""
+        if source not in self._first_copies:
+            input_set = self._data.input_sets[source]
+            self._first_copies[source] = group_copies(input_set.properties, input_set.table.hash)
+        return self._first_copies[source]
+
+    def count_distinct(self, source: str) -> int:
+        """Count the inputs of a data set that can be searched. Copies of an input count once."""
+        if source not in self._data.input_sets:
+            return 0
+        return len(np.unique(self._hashes(source)))
+
+    @cached_property
+    def labelled_count(self) -> int:
+        """The number of distinct labelled test inputs that can be searched."""
+        return len(np.unique(self._hashes("test")[self._is_labelled]))
+
+    def can_find_slices(self) -> bool:
+        """Return whether the suite has enough labelled inputs to be searched."""
+        return self.labelled_count >= MIN_INPUTS
+
+    def can_find_gaps(self, pool: Pool) -> bool:
+        """Return whether the suite and the pool have features of one kind, and enough inputs to be searched."""
+        counts = [self.count_distinct("test"), self.count_distinct(pool)]
+        if min(counts) < MIN_SIDE or sum(counts) < MIN_INPUTS:
+            return False
+        return self._data.input_sets[pool].layout == self._data.test.layout
+
+    def slices(self) -> list[Slice]:
+        """Return the slices: blind spots first, and last those that are only a class or low confidence."""
+        if not self.can_find_slices():
+            return []
+        test = self._data.test
+        is_labelled = self._is_labelled
+        features = test.features if is_labelled.all() else test.features[is_labelled]
+        failed = test.table.failed[test.has_features][is_labelled]
+        groups = find_slices(Inputs(features, self._hashes("test")[is_labelled]), failed, test.layout, self._data.seed)
+        slices = [self._describe_slice(group) for group in groups]
+        return sorted(slices, key=lambda group: (not group.is_blind_spot, group.only is not None))
+
+    def gaps(self, pool: Pool) -> list[Gap]:
+        """Return the gaps against the training data or the new data, strongest evidence first."""
+        return [self._describe_gap(group, pool) for group in self._find_gap_groups(pool)]
+
+    def shift(self) -> DataShift | None:
+        """Test whether the new data differs from the suite. Return None if there are too few inputs to tell."""
+        data = self._data
+        if data.new is None or data.new.layout != data.test.layout or not data.test.layout.layers:
+            return None
+        gaps = self._find_gap_groups("new")
+        shift = detect_shift(self._inputs("test"), self._inputs("new"), data.test.layout, gaps, data.seed)
+        return shift if shift.views else None
+
+    @cached_property
+    def _is_labelled(self) -> np.ndarray:
+        test = self._data.test
+        return np.asarray(test.table.label[test.has_features] >= 0)
+
+    def _hashes(self, source: str) -> np.ndarray:
+        """Return a hash for each input with features. Near-copies share the lowest of theirs, in any order."""
+        input_set = self._data.input_sets[source]
+        first_copies = self.first_copies(source)
+        hashes = input_set.table.hash.copy()
+        np.minimum.at(hashes, first_copies, input_set.table.hash)
+        return np.asarray(hashes[first_copies][input_set.has_features])
+
+    def _inputs(self, source: str) -> Inputs:
+        return Inputs(self._data.input_sets[source].features, self._hashes(source))
+
+    def _find_gap_groups(self, pool: Pool) -> list[Group]:
+        if not self.can_find_gaps(pool):
+            return []
+        if pool not in self._gap_groups:
+            layout = self._data.test.layout
+            self._gap_groups[pool] = find_gaps(self._inputs("test"), self._inputs(pool), layout, self._data.seed)
+        return self._gap_groups[pool]
+
+    def _attributes(self, source: str) -> Attributes:
+        """Return all that can describe the inputs of a data set."""
+        input_set = self._data.input_sets[source]
+        table = input_set.table
+        properties = input_set.properties
+        return Attributes(
+            properties,
+            metadata=self._data.metadata if source == "test" else {},
+            labels=table.label if (table.label >= 0).any() else None,
+            predicted=table.predicted if self._run.classes else None,
+            confidence=table.scores.get("confidence"),
+            texts=table.names if properties is not None and properties.kind == "text" else None,
+            class_name=self._run.class_name,
+        )
+
+    def _describe_slice(self, group: Group) -> Slice:
+        test = self._data.test
+        new = self._data.new
+        is_member = group.rule.contains(test.features)
+        rows = test.feature_rows[is_member]
+        attributes = self._attributes("test")
+        description = describe_group(attributes.take(rows), attributes.take(test.feature_rows[~is_member]))
+        counts = group.counts
+        interval = Proportion(counts.member_targets, counts.members).interval
+        expected = test.table.expected_error_rate(rows)
+        is_blind_spot = False
+        if expected is not None and description.only != "confidence":
+            is_blind_spot = counts.rate >= BLIND_SPOT_RATIO * expected and interval[0] >= expected + BLIND_SPOT_EXCESS
+        new_share = None
+        if new is not None and len(new.features) and new.layout == test.layout:
+            new_share = float(group.rule.contains(new.features).mean())
+        return Slice(
+            inputs=test.table.index[rows],
+            p=group.p,
+            layers=group.layers,
+            description=description.text,
+            is_described=bool(description.traits),
+            confirmed_on=counts.members,
+            rule=group.rule,
+            error_rate=counts.rate,
+            interval=interval,
+            rest_error_rate=counts.rest_rate,
+            failure_share=counts.target_share,
+            expected_error_rate=expected,
+            is_blind_spot=is_blind_spot,
+            only=_ONLY.get(description.only),
+            new_share=new_share,
+            _description=description,
+        )
+
+    def _describe_gap(self, group: Group, pool: Pool) -> Gap:
+        input_set = self._data.input_sets[pool]
+        rows = input_set.feature_rows[group.members]
+        description = describe_group(self._attributes(pool).take(rows), self._attributes("test"))
+        counts = group.counts
+        share = Proportion(counts.member_targets, counts.member_targets + counts.rest_targets)
+        return Gap(
+            inputs=input_set.table.index[rows],
+            p=group.p,
+            layers=group.layers,
+            description=description.text,
+            is_described=bool(description.traits),
+            confirmed_on=counts.members,
+            rule=group.rule,
+            source=pool,
+            share=counts.target_share,
+            interval=share.interval,
+            test_share=counts.other_share,
+            _description=description,
+        )

@@ -1,0 +1,229 @@
+"""Words the findings as plain sentences with examples and next steps, and chooses the few that a report leads with."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import IntEnum, auto
+
+import numpy as np
+
+from nncov.diagnosis.accuracy_estimate import TYPICAL_ERROR
+from nncov.diagnosis.examples import EXAMPLES, choose_examples, illustrate_group
+from nncov.diagnosis.results import DATA_NOUNS, ConfirmedGroup, Diagnosis, Gap, Headline, Slice
+from nncov.errors import format_count, format_list, option
+
+MAX_HEADLINES = 5
+MAX_OF_ONE_KIND = 2
+# Leaks and duplicates distort the accuracy noticeably from this share of the suite on.
+NOTICEABLE_SHARE = 0.02
+
+
+class _Rank(IntEnum):
+    """These are the kinds of finding, the most important first."""
+
+    MANY_LEAKS = auto()  # They make every other figure wrong.
+    BLIND_SPOT = auto()
+    GAP_IN_NEW_DATA = auto()
+    USER_GROUP = auto()
+    SLICE = auto()
+    SHIFT = auto()
+    GAP_IN_TRAINING_DATA = auto()
+    UNTESTED_CLASSES = auto()
+    MANY_DUPLICATES = auto()
+    UNSURPRISING_SLICE = auto()
+    FEW_LEAKS = auto()
+    SUSPECT_LABELS = auto()
+    SMALL_CLASSES = auto()
+    FEW_DUPLICATES = auto()
+
+
+_Ranked = Iterator[tuple[_Rank, Headline]]
+
+
+def add_headlines(diagnosis: Diagnosis) -> Diagnosis:
+    """Return a diagnosis with its examples and headlines, made from the thumbnails and causes that its run holds."""
+    diagnosis = replace(
+        diagnosis,
+        slices=tuple(illustrate_group(diagnosis, group) for group in diagnosis.slices),
+        gaps=tuple(illustrate_group(diagnosis, group) for group in diagnosis.gaps),
+    )
+    writers = (_leaks, _slices, _gaps, _user_groups, _shift, _classes, _duplicates, _suspect_labels)
+    candidates = [candidate for write in writers for candidate in write(diagnosis)]
+    headlines = []
+    kinds: Counter[str] = Counter()
+    for _, headline in sorted(candidates, key=lambda candidate: candidate[0]):
+        kinds[headline.kind] += 1
+        if kinds[headline.kind] <= MAX_OF_ONE_KIND:
+            headlines.append(headline)
+    return replace(diagnosis, headlines=tuple(headlines[:MAX_HEADLINES]))
+
+
+def _slices(diagnosis: Diagnosis) -> _Ranked:
+    for position, group in enumerate(diagnosis.slices):
+        sentence = (
+            f"The model is wrong on {_percent(group.error_rate)} of a group of {group.size:,} test inputs, "
+            f"against {_percent(group.rest_error_rate)} of the rest. {_describe(group)}"
+        )
+        rank = _Rank.UNSURPRISING_SLICE if group.only else _Rank.SLICE
+        if group.is_blind_spot and group.expected_error_rate is not None:
+            rank = _Rank.BLIND_SPOT
+            sentence += f" It is a blind spot: the model's confidence predicts {_percent(group.expected_error_rate)}."
+        if group.new_share is not None:
+            sentence += f" The group makes up {_percent(group.new_share)} of the new data."
+        yield (
+            rank,
+            Headline("slice", sentence, _advise_on_slice(group), group.examples, group.counterexamples, position),
+        )
+
+
+def _advise_on_slice(group: Slice) -> str:
+    if group.cause and group.cause.reproduces:
+        return f"Train with {group.cause.change} as an augmentation, or on more inputs like these."
+    if group.only == "low confidence":
+        return "The model knows that it is unsure here, so a threshold on its confidence can hold these inputs back."
+    if group.only == "class":
+        return "See which classes these are confused with, check their labels, and train on more of them."
+    if group.is_described:
+        return "Check that the examples are labelled correctly, and train on more inputs like these."
+    return "Look at what the examples share, check their labels, and train on more inputs like these."
+
+
+def _gaps(diagnosis: Diagnosis) -> _Ranked:
+    for position, gap in enumerate(diagnosis.gaps):
+        in_suite = f"only {_percent(gap.test_share)} of" if gap.test_share else "next to none of"
+        sentence = (
+            f"The test set lacks a kind of input that makes up {_percent(gap.share)} of {DATA_NOUNS[gap.source]} "
+            f"and {in_suite} the test set. {_describe(gap)}"
+        )
+        rank = _Rank.GAP_IN_NEW_DATA if gap.source == "new" else _Rank.GAP_IN_TRAINING_DATA
+        yield rank, Headline("gap", sentence, _advise_on_gap(gap), gap.examples, gap.counterexamples, position)
+
+
+def _advise_on_gap(gap: Gap) -> str:
+    if gap.source == "new":
+        advice = f"Label some of these {gap.size:,} new inputs and add them to the test set."
+    else:
+        advice = "Add inputs of this kind to the test set, from data that the model was not trained on."
+    if gap.cause and gap.cause.reproduces:
+        advice += f" Or let {option('tests_out')} make labelled ones, by {gap.cause.change}."
+    return advice
+
+
+def _describe(group: ConfirmedGroup) -> str:
+    if group.is_described:
+        return f"What sets them apart: {group.description}."
+    return "They have no simple description."
+
+
+def _user_groups(diagnosis: Diagnosis) -> _Ranked:
+    for position, group in enumerate(diagnosis.groups):
+        if not group.is_worse or group.error_rate is None or group.rest_error_rate is None:
+            continue
+        # A slice that holds much the same inputs says it already, and with the layers that show it.
+        if any(_overlap(group.inputs, failure_slice.inputs) > 0.5 for failure_slice in diagnosis.slices):
+            continue
+        sentence = (
+            f"The model is wrong on {_percent(group.error_rate)} of the {group.size:,} test inputs whose "
+            f"{group.column} is {group.value}, against {_percent(group.rest_error_rate)} of the rest."
+        )
+        examples = choose_examples(diagnosis, group.inputs, failures_first=True)
+        others = choose_examples(diagnosis, np.setdiff1d(diagnosis.table.index, group.inputs))
+        advice = "Check this group's labels, and how well the training data represents it."
+        yield _Rank.USER_GROUP, Headline("group", sentence, advice, examples, others, position)
+
+
+def _shift(diagnosis: Diagnosis) -> _Ranked:
+    new = diagnosis.new
+    if new is None or not new.differs or diagnosis.data.new is None:
+        return
+    sentence = "The new data differs from the test set, so the measured accuracy may not hold for it."
+    if new.estimated_accuracy is not None:
+        sentence += (
+            f" The model's confidence suggests about {_percent(new.estimated_accuracy)}, a guess that is typically "
+            f"{100 * TYPICAL_ERROR:.0f} points off."
+        )
+    examples = choose_examples(diagnosis, diagnosis.data.new.table.index, "new")
+    advice = "Label a random sample of a few hundred new inputs, and measure the accuracy on it."
+    yield _Rank.SHIFT, Headline("shift", sentence, advice, examples, choose_examples(diagnosis, diagnosis.table.index))
+
+
+def _leaks(diagnosis: Diagnosis) -> _Ranked:
+    if not diagnosis.leaks:
+        return
+    count = len({leak.test for leak in diagnosis.leaks})
+    exact = len({leak.test for leak in diagnosis.leaks if leak.exact})
+    share = count / diagnosis.inputs
+    sentence = f"The training data holds {format_count(count, 'test input')} ({_percent(share)} of the test set)"
+    if exact == count:
+        sentence += "."
+    else:
+        sentence += f", {count - exact:,} of them with small changes." if exact else ", with small changes."
+    advice = "Remove them from the test set, or from the training data and train again."
+    if count == diagnosis.inputs:
+        sentence += " The accuracy therefore says nothing about unseen data."
+        advice = "Test on data that the model was not trained on."
+    elif diagnosis.accuracy is not None and diagnosis.accuracy_without_leaks is not None:
+        sentence += (
+            f" Without them the accuracy is {diagnosis.accuracy_without_leaks:.1%}, with them {diagnosis.accuracy:.1%}."
+        )
+    shown = diagnosis.leaks[:EXAMPLES]
+    examples = tuple(diagnosis.example(leak.test) for leak in shown)
+    originals = tuple(diagnosis.example(leak.train, "train") for leak in shown)
+    rank = _Rank.MANY_LEAKS if share >= NOTICEABLE_SHARE else _Rank.FEW_LEAKS
+    yield rank, Headline("leaks", sentence, advice, examples, originals)
+
+
+def _duplicates(diagnosis: Diagnosis) -> _Ranked:
+    properties = diagnosis.data.test.properties
+    # Two people can well have the same row in a table.
+    if not diagnosis.duplicates or (properties is not None and properties.kind == "table"):
+        return
+    surplus = sum(len(copies.inputs) - 1 for copies in diagnosis.duplicates)
+    conflicts = sum(copies.labels_conflict for copies in diagnosis.duplicates)
+    sentence = (
+        f"The test set has {format_count(surplus, 'copy or near-copy', 'copies or near-copies')} of its own inputs."
+    )
+    advice = "Keep one of each, so that no input counts twice."
+    if conflicts:
+        sentence += f" For {format_count(conflicts, 'input')}, the copies have different labels."
+        advice = "Settle the labels that conflict, and keep one of each."
+    shown = diagnosis.duplicates[:EXAMPLES]
+    examples = tuple(diagnosis.example(copies.inputs[0]) for copies in shown)
+    second_copies = tuple(diagnosis.example(copies.inputs[1]) for copies in shown)
+    rank = _Rank.MANY_DUPLICATES if surplus >= NOTICEABLE_SHARE * diagnosis.inputs else _Rank.FEW_DUPLICATES
+    yield rank, Headline("duplicates", sentence, advice, examples, second_copies)
+
+
+def _suspect_labels(diagnosis: Diagnosis) -> _Ranked:
+    suspects = diagnosis.suspect_labels
+    if suspects:
+        sentence = f"The model is sure of another class than the label for {format_count(len(suspects), 'test input')}."
+        sentence += " Some of these labels may be wrong."
+        advice = "Review them from the top of the list, and stop once the labels turn out to be right."
+        examples = tuple(diagnosis.example(suspect.index) for suspect in suspects[:EXAMPLES])
+        yield _Rank.SUSPECT_LABELS, Headline("suspect_labels", sentence, advice, examples)
+
+
+def _classes(diagnosis: Diagnosis) -> _Ranked:
+    untested = [figures.name for figures in diagnosis.class_figures if not figures.labelled]
+    small = [figures.name for figures in diagnosis.class_figures if figures.labelled and figures.too_small]
+    advice = "Add labelled test inputs of each."
+    if untested:
+        classes = format_count(len(untested), "class", "classes")
+        sentence = f"The test set has no input of {classes}: {format_list(untested)}."
+        yield _Rank.UNTESTED_CLASSES, Headline("classes", sentence, advice)
+    if small:
+        classes = format_count(len(small), "class", "classes")
+        sentence = f"The test set has too few inputs to judge {classes}: {format_list(small)}."
+        yield _Rank.SMALL_CLASSES, Headline("classes", sentence, advice)
+
+
+def _overlap(first: np.ndarray, second: np.ndarray) -> float:
+    return len(np.intersect1d(first, second)) / len(np.union1d(first, second))
+
+
+def _percent(share: float) -> str:
+    """Write a share as a whole percentage, with more digits only where that would round to 0 or 100."""
+    if share in (0, 1) or 0.01 <= share <= 0.99:
+        return f"{share:.0%}"
+    return f"{share:.1%}" if 0.001 <= share <= 0.999 else f"{share:.3%}"

@@ -1,0 +1,167 @@
+"""Propose groups of inputs that stand apart in feature space and may be rich in targets.
+
+Every search starts from the neighbourhoods of single inputs, self-trains them within each view, and refits the best
+on all features. Three kinds of search differ in what they follow:
+
+- Clusters follow the features alone. They find a distinct kind of input on which the model is only a little worse.
+- Enriched clusters are steered by outcomes at first, and then placed by features, which are far less noisy.
+- Contrasts follow the outcomes throughout. They find a group that is no cluster, such as digits in another hand.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nncov.diagnosis.discriminants import Mixtures, WhitenedSample, scan_thresholds, score_enrichment, select_cores
+from nncov.diagnosis.rule import Mask, Rule
+from nncov.diagnosis.whitening import Floats, Whitener, normalise_rows
+from nncov.runs.features import MAX_FEATURES, FeatureLayout
+
+MAX_PROPOSALS = 12
+MAX_OVERLAP = 0.5  # Groups whose intersection over union reaches this count as one.
+
+_MIN_MEMBERS = 8
+_VIEW_COMPONENTS = 300
+
+# In each view: the neighbourhoods of targets that are ranked, and the starts of each kind of search.
+_SEEDS = 256
+_CLUSTER_STARTS = 64
+_ENRICHED_STARTS = 32
+_CONTRAST_STARTS = 15
+
+_VIEW_STEPS = 6
+_VIEW_MIXTURE_STEPS = 3
+_FINAL_STEPS = 5
+
+# The weight that every member has in its group's mean, beside its outcome, which has variance 1.
+_ENRICHED_WEIGHT = 1.5
+_CONTRAST_WEIGHT = 0.2
+# A contrast is fitted to the very outcomes that score it, which flatters it beside a cluster.
+_CONTRAST_DISCOUNT = 0.85
+
+
+@dataclass(frozen=True)
+class _Outcomes:
+    """The outcomes that a search may see: `is_target` has a value for each input of `is_known`."""
+
+    is_known: Mask
+    is_target: Mask
+
+    def standardise(self) -> Floats:
+        """Return the outcomes with mean 0 and variance 1, and 0 where unknown.
+
+        With these as weights, whatever targets and other inputs have in common cancels out of a sum.
+        """
+        values = np.zeros(len(self.is_known), dtype=np.float32)
+        values[self.is_known] = (self.is_target - self.is_target.mean()) / self.is_target.std()
+        return values
+
+    def score(self, members: Mask) -> NDArray[np.float64]:
+        """Return the z-score of each group's enrichment in targets."""
+        known = members[:, self.is_known]
+        return score_enrichment((known & self.is_target).sum(axis=1), known.sum(axis=1), self.is_target)
+
+
+class GroupSearch:
+    """Search a sample of inputs for groups.
+
+    Args:
+        features: The sample's stored features, in random order.
+        layout: The layout of these features.
+    """
+
+    def __init__(self, features: NDArray[np.floating], layout: FeatureLayout) -> None:
+        self.whitener = Whitener(features)
+        self._projection = self.whitener.projection(slice(None), MAX_FEATURES)
+        self._sample = WhitenedSample(self.whitener.standardised @ self._projection)
+        views = (self.whitener.whiten(columns, _VIEW_COMPONENTS) for columns in layout.views.values())
+        self._views = [WhitenedSample(normalise_rows(points)) for points in views if points.size]
+
+    def propose_clusters(self) -> list[Rule]:
+        """Propose the groups that stand apart most clearly, best first, without seeing any outcome."""
+        if not self._views:
+            return []
+        inputs = len(self._sample.points)
+        seeds = np.arange(len(self._views) * _CLUSTER_STARTS).reshape(len(self._views), -1) % inputs
+        starts = [view.find_neighbourhoods(view_seeds) for view, view_seeds in zip(self._views, seeds, strict=True)]
+        clusters = self._fit_clusters(starts, np.ones(inputs, dtype=np.float32))
+        chosen = _select_distinct(clusters.members, clusters.separations)
+        return self._make_rules(clusters.directions[chosen], clusters.thresholds[chosen])
+
+    def propose_enriched(self, is_target: Mask, is_known: Mask) -> list[Rule]:
+        """Propose the groups that are richest in targets, best first.
+
+        Args:
+            is_target: The outcome of each input.
+            is_known: The inputs whose outcomes may be used. The others lend only their features.
+        """
+        outcomes = _Outcomes(is_known, is_target[is_known])
+        if not self._views or outcomes.is_target.all() or not outcomes.is_target.any():
+            return []
+        weights = outcomes.standardise()
+        starts = []
+        for view in self._views:
+            neighbourhoods = view.find_neighbourhoods(np.flatnonzero(weights > 0)[:_SEEDS])
+            richest = np.argsort(-outcomes.score(neighbourhoods), kind="stable")
+            starts.append(neighbourhoods[richest[:_ENRICHED_STARTS]])
+        clusters = self._fit_clusters(starts, weights + _ENRICHED_WEIGHT, outcomes)
+        directions, scores = self._fit_contrasts(starts, outcomes)
+        thresholds, z_scores = scan_thresholds(scores[:, is_known], outcomes.is_target)
+        chosen = _select_distinct(
+            np.vstack([clusters.members, scores > thresholds[:, None]]),
+            np.hstack([outcomes.score(clusters.members), _CONTRAST_DISCOUNT * z_scores]),
+        )
+        return self._make_rules(
+            np.vstack([clusters.directions, directions])[chosen], np.hstack([clusters.thresholds, thresholds])[chosen]
+        )
+
+    def _fit_clusters(self, starts: list[Mask], weights: Floats, outcomes: _Outcomes | None = None) -> Mixtures:
+        """Grow each view's starts into clusters, and refit the richest (without outcomes, the clearest) of them."""
+        fits = [
+            view.fit_mixtures(view.self_train(members, weights, _VIEW_STEPS), _VIEW_MIXTURE_STEPS)
+            for view, members in zip(self._views, starts, strict=True)
+        ]
+        posteriors = np.vstack([fit.posteriors for fit in fits])
+        members = posteriors > 0.5
+        merits = np.hstack([fit.separations for fit in fits]) if outcomes is None else outcomes.score(members)
+        return self._sample.fit_mixtures(posteriors[_select_distinct(members, merits) or [0]], _FINAL_STEPS)
+
+    def _fit_contrasts(self, starts: list[Mask], outcomes: _Outcomes) -> tuple[Floats, Floats]:
+        """Self-train each view's starts on the outcomes. Return the directions of the best, and their scores."""
+        standardised = outcomes.standardise()
+        weights = standardised + _CONTRAST_WEIGHT
+        cores = []
+        for view, members in zip(self._views, starts, strict=True):
+            # One more start is the discriminant of all targets, for a change that is spread over many classes.
+            _, scores = view.fit_discriminants(standardised[None])
+            view_starts = np.vstack([members[:_CONTRAST_STARTS], select_cores(scores)])
+            cores.append(view.self_train(view_starts, weights, _VIEW_STEPS))
+        members = np.vstack(cores)
+        members = members[_select_distinct(members, outcomes.score(members))]
+        return self._sample.fit_discriminants(self._sample.self_train(members, weights, _FINAL_STEPS - 1) * weights)
+
+    def _make_rules(self, directions: Floats, thresholds: Floats) -> list[Rule]:
+        """Express half-spaces of the whitened features in terms of the stored ones."""
+        weights = (directions @ self._projection.T / self.whitener.scale).astype(np.float64)
+        offsets = weights @ self.whitener.mean
+        return [Rule(row, float(threshold)) for row, threshold in zip(weights, thresholds + offsets, strict=True)]
+
+
+def measure_overlaps(members: Mask) -> Floats:
+    """Return the intersection over union of every two groups."""
+    indicators = members.astype(np.float32)
+    intersections = indicators @ indicators.T
+    sizes = np.diag(intersections)
+    overlaps: Floats = intersections / np.maximum(sizes[:, None] + sizes - intersections, 1)
+    return overlaps
+
+
+def _select_distinct(members: Mask, merits: NDArray[np.floating]) -> list[int]:
+    """Return the indices of the best groups, skipping tiny ones and those that overlap a better one."""
+    overlaps = measure_overlaps(members)
+    chosen: list[int] = []
+    for index in np.argsort(-merits, kind="stable"):
+        if members[index].sum() >= _MIN_MEMBERS and (overlaps[index, chosen] < MAX_OVERLAP).all():
+            chosen.append(int(index))
+    return chosen[:MAX_PROPOSALS]
