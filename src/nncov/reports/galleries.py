@@ -10,6 +10,7 @@ from difflib import SequenceMatcher
 from typing import Any, Literal
 
 import numpy as np
+from markupsafe import Markup
 from PIL import Image
 
 from nncov.data.records import Records, RecordValues
@@ -145,6 +146,11 @@ def to_data_uri(unit_image: np.ndarray) -> str:
     file = io.BytesIO()
     image.save(file, file_format, quality=90)
     return f"data:image/{file_format};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def thumbnail_uri(thumbnail: bytes) -> Markup:
+    """Encode a stored JPEG file for an `<img>`. As markup, it is exempt from the limit on the length of a text."""
+    return Markup(f"data:image/jpeg;base64,{base64.b64encode(thumbnail).decode()}")
 
 
 def mark_changes(records: Records, before: RecordValues, after: RecordValues) -> list[TextSpan]:

@@ -7,6 +7,7 @@ import html
 
 from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessResult
 from nncov.capture.layer_list import LayerList
+from nncov.diagnosis.results import Diagnosis
 from nncov.fuzzing.results import Campaign
 from nncov.reports import summaries
 from nncov.reports.summary import Summary
@@ -19,9 +20,8 @@ from nncov.selection.results import Ranking, Subset
 def wrap_in_frame(page: str) -> str:
     """Wrap a whole HTML page in a frame, which keeps it apart from the notebook's styles and scripts."""
     style = "width:100%;height:720px;border:0"
-    return (
-        f'<iframe title="nncov report" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
-    )
+    sandbox = "allow-scripts allow-downloads"
+    return f'<iframe title="nncov report" sandbox="{sandbox}" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def summary_html(summary: Summary) -> str:
@@ -34,6 +34,13 @@ def summary_html(summary: Summary) -> str:
 @notebook_html.register
 def run_html(run: Run) -> str:
     return summary_html(summaries.run_summary(run))
+
+
+@notebook_html.register
+def diagnosis_html(diagnosis: Diagnosis) -> str:
+    from nncov.reports.diagnosis_page import diagnosis_page
+
+    return wrap_in_frame(diagnosis_page(diagnosis, diagnosis.gates))
 
 
 @notebook_html.register

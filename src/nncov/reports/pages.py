@@ -13,7 +13,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from nncov.errors import escape_control_characters, format_count
+from nncov.errors import escape_control_characters, format_count, format_list
 from nncov.findings.folder import REPORT
 from nncov.io.files import PathLike, write_text
 from nncov.reports import galleries, text
@@ -47,21 +47,28 @@ def run_page(run: Run, gates: Sequence[Gate]) -> str:
     return render_page(
         "run.html",
         title=run_title(run),
-        run=run,
         gates=gates,
         region=text.find_region_result(run) if run.inputs else None,
         why_no_region=next((result.reason for result in run.criteria if result.name == "region"), None),
-        growth_panels=render_panels(_growth_charts(run)),
         classes=sorted(largest_classes, key=lambda row: row.index),
         classes_left_out=len(classes) - len(largest_classes),
-        layer_table=build_layer_table(run),
-        mcdc=[result for result in run.criteria if result.name in _MCDC_CRITERIA and result.details.get("pairs")],
         failure_count=len(failed_rows),
         failures=galleries.failure_cards(run, failed_rows),
         surprise_meaning=surprise_meaning,
         surprises=surprises,
-        settings=_run_settings(run),
+        **coverage_values(run),
     )
+
+
+def coverage_values(run: Run) -> dict[str, Any]:
+    """Return what the templates coverage.html and run_settings.html show of a run, apart from its classes."""
+    return {
+        "run": run,
+        "growth_panels": render_panels(_growth_charts(run)),
+        "layer_table": build_layer_table(run),
+        "mcdc": [result for result in run.criteria if result.name in _MCDC_CRITERIA and result.details.get("pairs")],
+        "settings": _run_settings(run),
+    }
 
 
 def _growth_charts(run: Run) -> list[LineChart]:
@@ -189,6 +196,7 @@ def _template_environment() -> Environment:
         "shade_cell": shade_cell,
         "assumption_section": assumption_section,
         "format_count": format_count,
+        "format_list": format_list,
         "version": __version__,
     }
     environment.filters["thousands"] = "{:,}".format

@@ -5,7 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from nncov.diagnosis.results import Diagnosis
 from nncov.io.storage import report_damage
+from nncov.reports.diagnosis_page import diagnosis_page
+from nncov.reports.diagnosis_summary import diagnosis_summary
 from nncov.reports.junit import as_junit
 from nncov.reports.markdown import as_markdown
 from nncov.reports.notebook import wrap_in_frame
@@ -45,12 +48,11 @@ class Report(BaseResult):
     def to_dict(self) -> dict[str, Any]:
         """Return the run with its classes and gates, as `--json` writes it."""
         with _blame_damaged_files(self):
-            return {
-                **self.run.to_dict(),
-                "classes": [row.to_dict() for row in by_class(self.run)],
-                "gates": [gate.to_dict() for gate in self.gates],
-                "passed": self.passed,
-            }
+            values = self.run.to_dict()
+            # A diagnosis lists its classes itself, with more figures.
+            if not isinstance(self.run, Diagnosis):
+                values["classes"] = [row.to_dict() for row in by_class(self.run)]
+            return values | {"gates": [gate.to_dict() for gate in self.gates], "passed": self.passed}
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a row for each criterion of the run."""
@@ -59,7 +61,7 @@ class Report(BaseResult):
 
 @notebook_html.register
 def report_html(report: Report) -> str:
-    return wrap_in_frame(run_page(report.run, report.gates))
+    return wrap_in_frame(_render_html(report))
 
 
 def summarize(result: Report | Diff) -> Summary:
@@ -67,6 +69,8 @@ def summarize(result: Report | Diff) -> Summary:
     with _blame_damaged_files(result):
         if isinstance(result, Diff):
             return diff_summary(result)
+        if isinstance(result.run, Diagnosis):
+            return diagnosis_summary(result.run, result.gates)
         return run_summary(result.run, result.gates)
 
 
@@ -75,7 +79,7 @@ def render_documents(result: Report | Diff, formats: Iterable[str]) -> dict[str,
     run = result.b if isinstance(result, Diff) else result.run
     values = {ACCURACY: run.accuracy, **{criterion.label: criterion.value for criterion in run.criteria}}
     renderers: dict[str, Callable[[], str]] = {
-        "html": lambda: diff_page(result) if isinstance(result, Diff) else run_page(run, result.gates),
+        "html": lambda: _render_html(result),
         "markdown": lambda: as_markdown(summarize(result)),
         "junit": lambda: as_junit(summarize(result), values, result.gates),
         "json": lambda: format_json(result.to_dict()),
@@ -83,6 +87,14 @@ def render_documents(result: Report | Diff, formats: Iterable[str]) -> dict[str,
     wanted = {name: renderers[name] for name in formats}
     with _blame_damaged_files(result):
         return {name: render() for name, render in wanted.items()}
+
+
+def _render_html(result: Report | Diff) -> str:
+    if isinstance(result, Diff):
+        return diff_page(result)
+    if isinstance(result.run, Diagnosis):
+        return diagnosis_page(result.run, result.gates)
+    return run_page(result.run, result.gates)
 
 
 def _blame_damaged_files(result: Report | Diff) -> AbstractContextManager[None]:

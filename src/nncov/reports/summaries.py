@@ -56,11 +56,12 @@ def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Summary:
     if run.origin.reference and (never_active or missed):
         note = f"Neurons never above 0: {never_active:,} on the reference either, {missed:,} on this suite only."
         notes.insert(0, note)
-    sections += [Section("Notes", notes), assumption_section(run.assumptions), _gate_section(gates)]
+    sections += [Section("Notes", notes), assumption_section(run.assumptions), gate_section(gates)]
     return Summary(run_title(run), describe_run(run), sections, run.warnings)
 
 
-def _gate_section(gates: Sequence[Gate]) -> Section:
+def gate_section(gates: Sequence[Gate]) -> Section:
+    """Say of each gate whether it passed, and why."""
     lines = [f"{'passed' if gate.passed else 'FAILED'}: {describe_gate(gate)}" for gate in gates]
     return Section("Gates", lines, failed_lines=[position for position, gate in enumerate(gates) if not gate.passed])
 
@@ -77,7 +78,7 @@ def diff_summary(diff: Diff, max_rows: int = MAX_ROWS) -> Summary:
         if diff.agreement is not None:
             subtitle += f", with the same prediction for {format_percent(diff.agreement, 2)}"
         details = [_class_accuracy_section(diff, max_rows), _new_failure_section(diff, max_rows)]
-    sections = [_change_section(diff), *details, assumption_section(diff.assumptions), _gate_section(diff.gates)]
+    sections = [_change_section(diff), *details, assumption_section(diff.assumptions), gate_section(diff.gates)]
     return Summary(title, subtitle, sections, diff.warnings)
 
 

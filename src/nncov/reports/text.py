@@ -15,6 +15,13 @@ from nncov.runs.run import Run
 DOMINANT_LAYER_FRACTION = 0.5
 NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
 
+# What each gate of `fail_on` counts, in the singular and the plural.
+_FINDING_NOUNS = {
+    "slices": ("group on which the model fails more often", "groups on which the model fails more often"),
+    "gaps": ("kind of input that the test set lacks", "kinds of input that the test set lacks"),
+    "leaks": ("test input that is in the training data", "test inputs that are in the training data"),
+}
+
 
 def format_percent(share: float, digits: int = 1) -> str:
     """Write a share as a percentage, which is 0% or 100% only if the share is exactly that."""
@@ -149,6 +156,8 @@ def collect_notes(run: Run) -> list[str]:
 
 def describe_gate(gate: Gate) -> str:
     """Say how a gate's value compares with its limit."""
+    if gate.rule == "fail-on":
+        return _describe_finding_gate(gate)
     if gate.value is None:
         return f"{gate.name} is undefined, so it cannot meet its limit"
     scale = 100 if gate.kind == "share" else 1
@@ -167,6 +176,18 @@ def describe_gate(gate: Gate) -> str:
         return f"{gate.name} did not change; it may fall by {limit}"
     direction = "fell" if gate.value > 0 else "rose"
     return f"{gate.name} {direction} by {value}; it may fall by {limit}"
+
+
+def _describe_finding_gate(gate: Gate) -> str:
+    """Say whether `check` found the kind of problem that a gate of `fail_on` forbids."""
+    if gate.value is None:
+        return f"{gate.name} could not be looked for in this data, so the gate cannot pass"
+    if gate.name == "shift":
+        return "the new data differs from the test set (shift)" if gate.value else "no shift was found in the new data"
+    singular, plural = _FINDING_NOUNS[gate.name]
+    if not gate.value:
+        return f"found no {plural} ({gate.name})"
+    return f"found {format_count(int(gate.value), singular, plural)} ({gate.name})"
 
 
 def _format_unlike(value: float, limit: str) -> str:

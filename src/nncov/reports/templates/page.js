@@ -1,4 +1,4 @@
-// Sorts the tables of a report, and opens a layer to show its neurons.
+// Sorts the tables of a report, opens a layer to show its neurons, and saves lists of inputs.
 "use strict";
 
 function createElement(tag, properties, ...children) {
@@ -71,13 +71,24 @@ function openLayer(button) {
   button.setAttribute("aria-expanded", "true");
 }
 
+// Unpacks a list that downloads.py put into the page. Fetching a data: address instead would break the page's policy.
+async function saveCsv(name) {
+  const packed = atob(document.getElementById(`csv-${name}`).textContent);
+  const bytes = Uint8Array.from(packed, (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const file = await new Response(stream, { headers: { "Content-Type": "text/csv" } }).blob();
+  createElement("a", { href: URL.createObjectURL(file), download: `${name}.csv` }).click();
+}
+
 document.addEventListener("click", (event) => {
   // Inside a notebook's frame, following a link would load the notebook itself.
-  const link = event.target.closest("nav a");
+  const link = event.target.closest("a[href^='#']");
   if (link && window.top !== window) {
     event.preventDefault();
     document.querySelector(link.getAttribute("href")).scrollIntoView();
   }
+  const saveButton = event.target.closest("[data-csv]");
+  if (saveButton) saveCsv(saveButton.dataset.csv);
   const button = event.target.closest(".sortable th button");
   if (!button) return;
   if (button.dataset.layer === undefined) sortBy(button.parentElement);

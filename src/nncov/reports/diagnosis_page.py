@@ -1,0 +1,138 @@
+"""Renders the page of a diagnosis, which leads with the accuracy and the findings, and ends with the criteria."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nncov.diagnosis.results import ConfirmedGroup, DataName, Diagnosis, Gap, Headline, Interval, Slice, UserGroup
+from nncov.reports import diagnosis_summary, galleries
+from nncov.reports.confusion_matrix import build_confusion_matrix
+from nncov.reports.diagnosis_summary import DATA_NAMES, find_group, name_headline
+from nncov.reports.downloads import CsvPacker
+from nncov.reports.pages import MAX_TABLE_ROWS, coverage_values, render_page
+from nncov.reports.summaries import run_title
+from nncov.runs.gates import Gate
+from nncov.runs.run_warnings import criterion_warnings
+
+# These keep a page small, whatever the model and the data.
+MAX_GROUP_CARDS = 12
+MAX_USER_GROUPS = 100
+MAX_HEALTH_EXAMPLES = 12
+
+# For each kind of finding: the section with its details, and the captions of its examples and of those beside them.
+_HEADLINE_LAYOUTS = {
+    "slice": ("slices", "Typical of this group", "Typical of the other test inputs"),
+    "group": ("groups", "Typical of this group", "Typical of the other test inputs"),
+    "gap": ("gaps", "Typical of what is missing", "Typical of the test set"),
+    "leaks": ("health", "In the test set", "The same in the training data"),
+    "duplicates": ("health", "In the test set", "Their copies"),
+    "suspect_labels": ("health", "The most doubtful labels", ""),
+    "shift": ("new", "From the new data", "From the test set"),
+    "classes": ("classes", "Examples", ""),
+}
+
+
+@dataclass(frozen=True)
+class RateBar:
+    """This is one of two bars, which set a finding's rate beside that of its control."""
+
+    label: str
+    rate: float
+    interval: Interval | None = None
+
+
+@dataclass(frozen=True)
+class FindingCard:
+    """This is a headline with everything that the page shows around it."""
+
+    headline: Headline
+    title: str
+    bars: Sequence[RateBar]
+    cause: str
+    """The outcome of the test for a cause, if one was made."""
+    section: str
+    """The identifier of the section that has the details."""
+    captions: Sequence[str]
+    csv_name: str
+
+
+def diagnosis_page(diagnosis: Diagnosis, gates: Sequence[Gate]) -> str:
+    """Render the report of `check`."""
+    # Warnings about a criterion would puzzle a reader of the first screen, so they go with the criteria.
+    warnings_of_criteria = list(criterion_warnings(diagnosis.criteria))
+    failed_rows = np.flatnonzero(diagnosis.table.failed)
+    return render_page(
+        "check.html",
+        title=run_title(diagnosis),
+        gates=gates,
+        words=diagnosis_summary,
+        warnings=[warning for warning in diagnosis.warnings if warning not in warnings_of_criteria],
+        warnings_of_criteria=warnings_of_criteria,
+        findings=[_make_finding_card(diagnosis, headline) for headline in diagnosis.headlines],
+        finding_numbers={
+            (headline.kind, headline.position): number for number, headline in enumerate(diagnosis.headlines, 1)
+        },
+        compare_rates=compare_rates,
+        layouts=_HEADLINE_LAYOUTS,
+        class_figures=diagnosis_summary.sort_classes(diagnosis)[:MAX_TABLE_ROWS],
+        matrix=build_confusion_matrix(diagnosis),
+        failures=galleries.failure_cards(diagnosis, failed_rows),
+        csv_files=_pack_input_lists(diagnosis).files,
+        max_cards=MAX_GROUP_CARDS,
+        max_user_groups=MAX_USER_GROUPS,
+        max_examples=MAX_HEALTH_EXAMPLES,
+        **coverage_values(diagnosis),
+    )
+
+
+def compare_rates(group: Slice | Gap | UserGroup | None) -> list[RateBar]:
+    """Return the bars of a group and of its control, or none if there is no rate to compare."""
+    if isinstance(group, Gap):
+        return [
+            RateBar(f"Share of the {DATA_NAMES[group.source]}", group.share, group.interval),
+            RateBar("Share of the test set", group.test_share),
+        ]
+    if group is None or group.error_rate is None or group.rest_error_rate is None:
+        return []
+    return [
+        RateBar("Errors in this group", group.error_rate, group.interval),
+        RateBar("Errors elsewhere", group.rest_error_rate),
+    ]
+
+
+def _make_finding_card(diagnosis: Diagnosis, headline: Headline) -> FindingCard:
+    group = find_group(diagnosis, headline)
+    section, *captions = _HEADLINE_LAYOUTS[headline.kind]
+    csv_name = headline.kind.replace("_", "-")
+    if headline.position is not None:
+        csv_name += f"-{headline.position + 1}"
+    return FindingCard(
+        headline=headline,
+        title=name_headline(diagnosis, headline),
+        bars=compare_rates(group),
+        cause=group.cause.sentence if isinstance(group, ConfirmedGroup) and group.cause else "",
+        section=section,
+        captions=captions,
+        csv_name=csv_name,
+    )
+
+
+def _pack_input_lists(diagnosis: Diagnosis) -> CsvPacker:
+    """Pack every list of inputs that the page mentions, the most important first."""
+    packer = CsvPacker()
+
+    def add_inputs(name: str, inputs: np.ndarray, source: DataName = "test") -> None:
+        packer.add(name, (diagnosis._input_row(index, source) for index in inputs.tolist()), len(inputs))
+
+    for table in ("leaks", "duplicates", "suspect_labels"):
+        rows = diagnosis.input_rows(table)
+        packer.add(table.replace("_", "-"), rows, len(rows))
+    for number, failure_slice in enumerate(diagnosis.slices, 1):
+        add_inputs(f"slice-{number}", failure_slice.inputs)
+    for number, gap in enumerate(diagnosis.gaps, 1):
+        add_inputs(f"gap-{number}", gap.inputs, gap.source)
+    add_inputs("errors", diagnosis.table.index[diagnosis.table.failed])
+    for number, group in enumerate(diagnosis.groups[:MAX_USER_GROUPS], 1):
+        add_inputs(f"group-{number}", group.inputs)
+    return packer
