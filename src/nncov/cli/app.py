@@ -13,7 +13,7 @@ from nncov.version import __version__
 # Each command calls the public function of the same name. Its flags come from `config.commands.COMMAND_OPTIONS`.
 COMMANDS = {
     "check": "Find where a model fails, what its test set lacks, and whether that set can be trusted.",
-    "demo": "Train a small network on handwritten digits, measure it and fuzz it. Needs no download.",
+    "demo": "Train a small network on handwritten digits, and check, measure and fuzz it. Needs no download.",
     "layers": "List what is measured in a model, what is skipped, and why.",
     "fit": "Summarise the training data in a profile, so that later runs need not read it.",
     "measure": "Measure a suite's coverage, every criterion in one pass.",

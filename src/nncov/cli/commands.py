@@ -12,13 +12,15 @@ from nncov.api.calls import binary_outputs, check_named_once
 from nncov.cli.terminal import Terminal, print_document, print_problem
 from nncov.config.commands import COMMAND_OPTIONS
 from nncov.config.declarations import Options, SharedSetting, declarations
+from nncov.diagnosis.results import Diagnosis
 from nncov.errors import NncovError, UsageError, format_count
 from nncov.findings.folder import REPORT
 from nncov.reports.attacks import attack_summary, defence_summary
 from nncov.reports.campaigns import campaign_summary, replay_summary, status_line
+from nncov.reports.diagnosis_summary import diagnosis_summary
 from nncov.reports.report import Report, summarize
 from nncov.reports.robustness import robustness_summary
-from nncov.reports.summaries import layer_summary, ranking_summary, run_summary, subset_summary
+from nncov.reports.summaries import layer_summary, ranking_summary, subset_summary
 from nncov.reports.summary import Summary, assumption_section
 from nncov.reports.text import describe_gate, format_percent
 from nncov.results import Assumption
@@ -106,12 +108,15 @@ def _print_gated(terminal: Terminal, result: Any, options: Any) -> None:
         raise typer.Exit(EXIT_GATE_FAILED)
 
 
-def _print_demo(terminal: Terminal, run: Run, options: Any) -> None:
+def _print_demo(terminal: Terminal, diagnosis: Diagnosis, options: Any) -> None:
+    from nncov.api.demo import CHECK_PAGE  # The demo imports torch, which commands on stored runs do not need.
+
     folder = Path(options.out)
     failures = nncov.Campaign.load(folder / "findings").distinct_failures
-    terminal.show(run_summary(run), run.warnings)
+    terminal.show(diagnosis_summary(diagnosis), diagnosis.warnings)
     terminal.show("")
-    terminal.show(f"The suite was given no sevens on purpose. To see the gap, open {folder / REPORT}")
+    terminal.show("The demo darkened a fifth of the test images and left out the sevens, without telling check.")
+    terminal.show(f"To see what it found, open {folder / CHECK_PAGE}")
     terminal.show(f"A short fuzzing campaign found {failures} distinct failures: {folder / 'findings' / REPORT}")
 
 

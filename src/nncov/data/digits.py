@@ -9,6 +9,9 @@ from nncov.io.files import write_bytes
 
 TRAINING_INPUTS = 1200
 FORGOTTEN_DIGIT = 7
+# One in this many of the demo's scans is darkened, to this share of its brightness.
+DARK_SCAN_PERIOD = 5
+DARK_SCAN_BRIGHTNESS = 0.25
 
 
 def write_digits(folder: Path, seed: int = 0, enlarge: int = 1) -> Path:
@@ -23,7 +26,20 @@ def write_digits(folder: Path, seed: int = 0, enlarge: int = 1) -> Path:
     held_out = np.arange(len(y)) >= TRAINING_INPUTS
     splits = {"train": ~held_out, "test": held_out & (y != FORGOTTEN_DIGIT), "full": held_out}
     for name, rows in splits.items():
-        archive = io.BytesIO()
-        np.savez_compressed(archive, x=x[rows], y=y[rows])
-        write_bytes(folder / f"{name}.npz", archive.getvalue())
+        _write_arrays(folder / f"{name}.npz", x[rows], y[rows])
     return folder
+
+
+def write_scans(source: Path, destination: Path) -> None:
+    """Copy a file of digits with every fifth image darkened, as a poor scanner would. Nothing marks those images."""
+    with np.load(source) as arrays:
+        images = arrays["x"]
+        labels = arrays["y"]
+    images[::DARK_SCAN_PERIOD] = (images[::DARK_SCAN_PERIOD] * DARK_SCAN_BRIGHTNESS).round()
+    _write_arrays(destination, images, labels)
+
+
+def _write_arrays(path: Path, images: np.ndarray, labels: np.ndarray) -> None:
+    archive = io.BytesIO()
+    np.savez_compressed(archive, x=images, y=labels)
+    write_bytes(path, archive.getvalue())

@@ -22,8 +22,8 @@ MAX_HEALTH_EXAMPLES = 12
 
 # For each kind of finding: the section with its details, and the captions of its examples and of those beside them.
 _HEADLINE_LAYOUTS = {
-    "slice": ("slices", "Typical of this group", "Typical of the other test inputs"),
-    "group": ("groups", "Typical of this group", "Typical of the other test inputs"),
+    "slice": ("slices", "From this group, errors first", "Typical of the other test inputs"),
+    "group": ("groups", "From this group, errors first", "Typical of the other test inputs"),
     "gap": ("gaps", "Typical of what is missing", "Typical of the test set"),
     "leaks": ("health", "In the test set", "The same in the training data"),
     "duplicates": ("health", "In the test set", "Their copies"),
