@@ -31,8 +31,8 @@ def demo(out: PathLike = "nncov-demo", **keywords: Any) -> Diagnosis:
     """Train a small network, and fill a folder with what `check`, `measure` and `fuzz` say of it. It needs no download.
 
     The test set, test.npz, has no sevens; full.npz has them. scans.npz is test.npz with a fifth of its images
-    darkened. `check` is given scans.npz and is told of neither change. It writes check.html and check.nncov.
-    `measure` is given test.npz, and writes report.html, run.nncov and train.profile.
+    darkened. `check` is given scans.npz and is told of neither change. It writes check.html, check.nncov and
+    train.profile. `measure` is given test.npz, and writes report.html and run.nncov.
 
     Returns:
         The diagnosis of scans.npz, which is a run with findings.
@@ -55,26 +55,22 @@ def demo(out: PathLike = "nncov-demo", **keywords: Any) -> Diagnosis:
     trained = train(MODEL, folder / "train.npz", epochs=EPOCHS, **seed_and_progress)
     write_weights(trained.model.module, weights)
 
-    run = measure(
-        MODEL,
-        folder / "test.npz",
-        weights=weights,
-        train=folder / "train.npz",
-        profile=folder / "train.profile",
-        **seed_and_progress,
-    )
-    run.save(folder / "run.nncov")
-    write_reports(run, GateOptions.parse({"html": folder / "report.html"}))
-
     model = load_model(MODEL, weights=weights)
+    profile = folder / "train.profile"
     diagnosis = check(
         model,
         folder / "scans.npz",
-        profile=folder / "train.profile",
+        train=folder / "train.npz",
+        profile=profile,
         out=folder / "check.nncov",
         html=folder / CHECK_PAGE,
         **seed_and_progress,
     )
+
+    run = measure(MODEL, folder / "test.npz", weights=weights, profile=profile, **seed_and_progress)
+    run.save(folder / "run.nncov")
+    write_reports(run, GateOptions.parse({"html": folder / "report.html"}))
+
     # The demo's own folder is the one place where earlier findings are replaced.
     with atomic_files(folder / "findings") as scratch:
         fuzz(model, folder / "test.npz", budget=BUDGET, control=True, out=scratch, **seed_and_progress)

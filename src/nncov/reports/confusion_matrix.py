@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nncov.diagnosis.results import Diagnosis
 
 MAX_CLASSES = 20
-MAX_MISTAKES = 10
+MAX_MISTAKES = 5
 
 
 @dataclass(frozen=True)

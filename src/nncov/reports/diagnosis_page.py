@@ -1,5 +1,6 @@
 """Renders the page of a diagnosis, which leads with the accuracy and the findings, and ends with the criteria."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from nncov.reports import diagnosis_summary, galleries
 from nncov.reports.confusion_matrix import build_confusion_matrix
 from nncov.reports.diagnosis_summary import DATA_NAMES, find_group, name_headline
 from nncov.reports.downloads import CsvPacker
+from nncov.reports.example_table import build_example_table
 from nncov.reports.pages import MAX_TABLE_ROWS, coverage_values, render_page
 from nncov.reports.summaries import run_title
 from nncov.runs.gates import Gate
@@ -18,7 +20,9 @@ from nncov.runs.run_warnings import criterion_warnings
 # These keep a page small, whatever the model and the data.
 MAX_GROUP_CARDS = 12
 MAX_USER_GROUPS = 100
-MAX_HEALTH_EXAMPLES = 12
+MAX_HEALTH_EXAMPLES = 10
+
+_SENTENCE_BREAK = re.compile(r"(?<=\.) (?=[A-Z])")
 
 # For each kind of finding: the section with its details, and the captions of its examples and of those beside them.
 _HEADLINE_LAYOUTS = {
@@ -48,6 +52,10 @@ class FindingCard:
 
     headline: Headline
     title: str
+    claim: str
+    """The first sentence of the headline, which is its heading."""
+    explanation: str
+    """The rest of the headline."""
     bars: Sequence[RateBar]
     cause: str
     """The outcome of the test for a cause, if one was made."""
@@ -61,19 +69,21 @@ def diagnosis_page(diagnosis: Diagnosis, gates: Sequence[Gate]) -> str:
     """Render the report of `check`."""
     # Warnings about a criterion would puzzle a reader of the first screen, so they go with the criteria.
     warnings_of_criteria = list(criterion_warnings(diagnosis.criteria))
+    shown_elsewhere = {*warnings_of_criteria, *diagnosis.limits}
     failed_rows = np.flatnonzero(diagnosis.table.failed)
     return render_page(
         "check.html",
         title=run_title(diagnosis),
         gates=gates,
         words=diagnosis_summary,
-        warnings=[warning for warning in diagnosis.warnings if warning not in warnings_of_criteria],
+        warnings=[warning for warning in diagnosis.warnings if warning not in shown_elsewhere],
         warnings_of_criteria=warnings_of_criteria,
         findings=[_make_finding_card(diagnosis, headline) for headline in diagnosis.headlines],
         finding_numbers={
             (headline.kind, headline.position): number for number, headline in enumerate(diagnosis.headlines, 1)
         },
         compare_rates=compare_rates,
+        build_example_table=build_example_table,
         layouts=_HEADLINE_LAYOUTS,
         class_figures=diagnosis_summary.sort_classes(diagnosis)[:MAX_TABLE_ROWS],
         matrix=build_confusion_matrix(diagnosis),
@@ -90,8 +100,8 @@ def compare_rates(group: Slice | Gap | UserGroup | None) -> list[RateBar]:
     """Return the bars of a group and of its control, or none if there is no rate to compare."""
     if isinstance(group, Gap):
         return [
-            RateBar(f"Share of the {DATA_NAMES[group.source]}", group.share, group.interval),
-            RateBar("Share of the test set", group.test_share),
+            RateBar(f"In the {DATA_NAMES[group.source]}", group.share, group.interval),
+            RateBar("In the test set", group.test_share),
         ]
     if group is None or group.error_rate is None or group.rest_error_rate is None:
         return []
@@ -107,9 +117,12 @@ def _make_finding_card(diagnosis: Diagnosis, headline: Headline) -> FindingCard:
     csv_name = headline.kind.replace("_", "-")
     if headline.position is not None:
         csv_name += f"-{headline.position + 1}"
+    claim, *explanation = _SENTENCE_BREAK.split(headline.sentence, maxsplit=1)
     return FindingCard(
         headline=headline,
         title=name_headline(diagnosis, headline),
+        claim=claim,
+        explanation="".join(explanation),
         bars=compare_rates(group),
         cause=group.cause.sentence if isinstance(group, ConfirmedGroup) and group.cause else "",
         section=section,

@@ -14,6 +14,7 @@ from nncov.runs.gates import Gate
 
 DATA_NAMES = {"test": "test set", "train": "training data", "new": "new data"}
 MAX_WEAK_CLASSES = 3
+LIMITS_HEADING = "Not found, or not checked"
 
 _HEADLINE_TITLES = {
     "slice": "Weak spot",
@@ -29,6 +30,8 @@ _HEADLINE_TITLES = {
 
 def diagnosis_summary(diagnosis: Diagnosis, gates: Sequence[Gate] = ()) -> Summary:
     """Summarise a diagnosis: the accuracy, the findings with their next steps, and then the details in brief."""
+    # The warnings follow every summary, so those among the limits would be said twice.
+    limits = [sentence for sentence in diagnosis.limits if sentence not in diagnosis.warnings]
     sections = [
         *_headline_sections(diagnosis),
         _slice_section(diagnosis.slices),
@@ -37,7 +40,7 @@ def diagnosis_summary(diagnosis: Diagnosis, gates: Sequence[Gate] = ()) -> Summa
         Section("Test-set health", describe_health(diagnosis)),
         Section("New data", describe_new_data(diagnosis.new) if diagnosis.new else ()),
         Section("Classes", describe_weak_classes(diagnosis)),
-        Section("Limits of this check", diagnosis.limits if diagnosis.headlines else ()),
+        Section(LIMITS_HEADING, limits if diagnosis.headlines else ()),
         assumption_section(diagnosis.assumptions),
         _criteria_section(diagnosis),
         gate_section(gates),
@@ -50,7 +53,7 @@ def format_rate(rate: float | None) -> str:
     """Write a rate in whole percent, or with one decimal near 0 and 100%, where a point matters more."""
     if rate is None:
         return "unknown"
-    if 0 < rate < 0.0995 or 0.99 < rate < 1:
+    if 0 < rate < 0.01 or 0.99 < rate < 1:
         return format_percent(rate)
     return format_percent(rate, 0)
 
@@ -115,10 +118,10 @@ def describe_leaks(diagnosis: Diagnosis) -> str:
     """Count the test inputs that are in the training data, and give the accuracy without them."""
     if not diagnosis.leaks:
         return ""
-    exact = sum(leak.exact for leak in diagnosis.leaks)
-    near = len(diagnosis.leaks) - exact
+    near = sum(not leak.exact for leak in diagnosis.leaks)
     inputs = format_count(len(diagnosis.leaks), "test input is", "test inputs are")
-    sentence = f"{inputs} also in the training data ({exact:,} exactly, {near:,} nearly)."
+    sentence = f"{inputs} also in the training data"
+    sentence += f" ({near:,} with small changes)." if near else "."
     if diagnosis.accuracy_without_leaks is not None:
         sentence += f" Accuracy on the others is {format_percent(diagnosis.accuracy_without_leaks)}."
     return sentence
@@ -150,8 +153,10 @@ def describe_thin_classes(diagnosis: Diagnosis) -> list[str]:
     too_small = [figures.name for figures in diagnosis.class_figures if figures.labelled and figures.too_small]
     sentences = []
     for names, problem in [(untested, "no test inputs"), (too_small, "too few test inputs to be judged")]:
-        if names:
-            sentences.append(f"{format_count(len(names), 'class has', 'classes have')} {problem}: {format_list(names)}.")
+        if len(names) == 1:
+            sentences.append(f"The class {names[0]} has {problem}.")
+        elif names:
+            sentences.append(f"{len(names):,} classes have {problem}: {format_list(names)}.")
     return sentences
 
 
@@ -165,17 +170,11 @@ def describe_shift(new: NewData) -> str:
     return f"No difference was found between the new data ({inputs}) and the test set."
 
 
-def describe_estimate(new: NewData) -> str:
-    """Give the estimated accuracy on the new data, always together with its known error."""
-    if new.estimated_accuracy is None:
-        return ""
-    estimate = format_percent(new.estimated_accuracy, 0)
-    return f"Accuracy on the new data may be about {estimate}. {new.estimate_caveat}"
-
-
 def describe_new_data(new: NewData) -> list[str]:
-    """Return the sentences on the new data."""
-    return [sentence for sentence in (describe_shift(new), describe_estimate(new)) if sentence]
+    """Say whether the new data differs, and give the estimate of its accuracy, which states its own error."""
+    if new.estimated_accuracy is None:
+        return [describe_shift(new)]
+    return [describe_shift(new), new.estimate_caveat]
 
 
 def sort_classes(diagnosis: Diagnosis) -> list[ClassFigures]:
@@ -207,7 +206,7 @@ def _headline_sections(diagnosis: Diagnosis) -> list[Section]:
         lines = [headline.sentence]
         group = find_group(diagnosis, headline)
         if isinstance(group, Slice | Gap) and group.cause:
-            lines.append(group.cause.sentence)
+            lines.append(f"Experiment: {group.cause.sentence}")
         lines.append(f"Next step: {headline.next_step}")
         sections.append(Section(f"{number}. {name_headline(diagnosis, headline)}", lines))
     return sections
