@@ -12,8 +12,8 @@ from nncov.api.studies import train
 from nncov.config.coverage_options import DemoOptions
 from nncov.config.options import GateOptions, SeedOptions
 from nncov.data.digits import write_digits, write_scans
-from nncov.diagnosis.results import Diagnosis
 from nncov.data.formats.findings_folder import atomic_files
+from nncov.diagnosis.results import Diagnosis
 from nncov.findings.folder import check_folder_unused
 from nncov.io.files import PathLike, check_writable, write_text
 from nncov.models.weights import write_weights

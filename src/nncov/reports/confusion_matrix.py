@@ -31,8 +31,9 @@ def build_confusion_matrix(diagnosis: Diagnosis) -> ConfusionMatrix | None:
     is_complete = len(classes) <= MAX_CLASSES
     if not is_complete:
         classes = set()
-        for pair, _ in mistakes:
-            if len(classes.union(pair)) > MAX_CLASSES:
+        for pair, count in mistakes:
+            # Among many classes, a mistake that was made once is no pattern.
+            if count == 1 or len(classes.union(pair)) > MAX_CLASSES:
                 break
             classes.update(pair)
     if not classes:

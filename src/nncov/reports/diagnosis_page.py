@@ -2,11 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nncov.diagnosis.results import ConfirmedGroup, DataName, Diagnosis, Gap, Headline, Interval, Slice, UserGroup
+from nncov.diagnosis.examples import COPIES_SHOWN
+from nncov.diagnosis.results import (
+    ConfirmedGroup,
+    DataName,
+    Diagnosis,
+    Example,
+    Gap,
+    Headline,
+    Interval,
+    Slice,
+    UserGroup,
+)
 from nncov.reports import diagnosis_summary, galleries
 from nncov.reports.confusion_matrix import build_confusion_matrix
 from nncov.reports.diagnosis_summary import DATA_NAMES, find_group, name_headline
@@ -35,6 +46,8 @@ _HEADLINE_LAYOUTS = {
     "shift": ("new", "From the new data", "From the test set"),
     "classes": ("classes", "Examples", ""),
 }
+
+CaptionedPair = tuple[str, list[Example]]
 
 
 @dataclass(frozen=True)
@@ -85,13 +98,18 @@ def diagnosis_page(diagnosis: Diagnosis, gates: Sequence[Gate]) -> str:
         compare_rates=compare_rates,
         build_example_table=build_example_table,
         layouts=_HEADLINE_LAYOUTS,
+        leak_pairs=_pair_leaks(diagnosis),
+        duplicate_pairs=_pair_duplicates(diagnosis),
+        suspects=[
+            replace(diagnosis.example(suspect.index), predicted=suspect.proposed)
+            for suspect in diagnosis.suspect_labels[:MAX_HEALTH_EXAMPLES]
+        ],
         class_figures=diagnosis_summary.sort_classes(diagnosis)[:MAX_TABLE_ROWS],
         matrix=build_confusion_matrix(diagnosis),
         failures=galleries.failure_cards(diagnosis, failed_rows),
         csv_files=_pack_input_lists(diagnosis).files,
         max_cards=MAX_GROUP_CARDS,
         max_user_groups=MAX_USER_GROUPS,
-        max_examples=MAX_HEALTH_EXAMPLES,
         **coverage_values(diagnosis),
     )
 
@@ -129,6 +147,28 @@ def _make_finding_card(diagnosis: Diagnosis, headline: Headline) -> FindingCard:
         captions=captions,
         csv_name=csv_name,
     )
+
+
+def _pair_leaks(diagnosis: Diagnosis) -> list[CaptionedPair]:
+    """Pair the first leaked test inputs with their copies in the training data."""
+    pairs = []
+    for leak in diagnosis.leaks[:MAX_HEALTH_EXAMPLES]:
+        caption = "Exact copy" if leak.exact else "Near copy"
+        pairs.append((caption, [diagnosis.example(leak.test), diagnosis.example(leak.train, "train")]))
+    return pairs
+
+
+def _pair_duplicates(diagnosis: Diagnosis) -> list[CaptionedPair]:
+    """Choose two inputs from each of the first sets of duplicates, with different labels if the set has any."""
+    pairs = []
+    for copies in diagnosis.duplicates[:MAX_HEALTH_EXAMPLES]:
+        first, *others = (diagnosis.example(index) for index in copies.inputs[:COPIES_SHOWN])
+        second = next((other for other in others if other.label != first.label), others[0])
+        caption = f"{len(copies.inputs):,} copies"
+        if copies.labels_conflict:
+            caption += ", whose labels disagree"
+        pairs.append((caption, [first, second]))
+    return pairs
 
 
 def _pack_input_lists(diagnosis: Diagnosis) -> CsvPacker:

@@ -18,7 +18,9 @@ class ExampleTable:
     """The members and then the non-members, each with its cells."""
 
 
-def build_example_table(diagnosis: Diagnosis, sides: Sequence[Sequence[Example]], finding: str) -> ExampleTable | None:
+def build_example_table(
+    diagnosis: Diagnosis, sides: Sequence[Sequence[Example]], finding: str = ""
+) -> ExampleTable | None:
     """Return the table of these examples, or None if they are not rows of a table. `finding` may name columns."""
     properties = diagnosis.data.test.properties
     if properties is None or properties.kind != "table":
