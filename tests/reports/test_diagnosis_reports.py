@@ -17,6 +17,7 @@ from PIL import Image
 from torch import nn
 
 import nncov
+from nncov.diagnosis.headlines import add_headlines
 from nncov.reports import downloads
 from nncov.reports.confusion_matrix import build_confusion_matrix
 from nncov.reports.diagnosis_summary import format_rate
@@ -90,7 +91,9 @@ def test_the_demo_finds_the_dark_images_and_the_missing_sevens(visit, demo):
     assert (np.load(demo / "train.npz")["y"][diagnosis.gaps[0].inputs] == 7).mean() > 0.9
     page = visit(demo / "check.html")
     weakness, gap = page.locator(".finding").all()[:2]
-    assert "darker" in weakness.inner_text() and "Darkening" in weakness.inner_text()
+    assert weakness.locator("h3").inner_text() == "The model fails more often on inputs that are darker."
+    assert gap.locator("h3").inner_text() == "The test set lacks inputs that are labelled 7."
+    assert "Darkening" in weakness.inner_text() and "classes" not in [headline.kind for headline in diagnosis.headlines]
     assert gap.locator("figure").first.locator("li span").all_inner_texts() == ["label: 7"] * 5
     assert weakness.locator("img").count() == 10 and weakness.locator("img").first.bounding_box()["width"] >= 90
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth === 8)")
@@ -148,6 +151,13 @@ def test_every_list_is_saved_with_file_names_that_are_no_formulas(visit, folder,
         assert {row["label"] for row in rows} <= {"left", f"'{HOSTILE}"}
     gap_rows = save_list(page, page.locator("[data-csv=gap-1]").last)
     assert [int(row["index"]) for row in gap_rows] == diagnosis.gaps[0].inputs.tolist()
+
+
+def test_a_slice_that_repeats_a_description_gets_no_second_headline(diagnosis):
+    repeated = add_headlines(replace(diagnosis, slices=diagnosis.slices[:1] * 2))
+    headlines = [headline for headline in repeated.headlines if headline.kind == "slice"]
+    assert [headline.position for headline in headlines] == [0]
+    assert headlines[0].sentence.startswith(f"The model fails more often on inputs whose camera is {HOSTILE}")
 
 
 def test_a_notebook_shows_the_page_and_saves_from_it(visit, diagnosis, tmp_path):

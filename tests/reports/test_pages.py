@@ -29,7 +29,7 @@ def test_the_demo_report_shows_the_gap_and_everything_else(visit, demo):
     shown = [int(text[1:]) for text in gap.locator("li b").all_inner_texts()]
     assert np.load(demo / "train.npz")["y"][shown].tolist() == [7] * 12
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth === 8)")
-    assert page.locator(".criteria li").count() == 11 and page.locator("#growth svg").count() == 10
+    assert page.locator(".criteria li").count() == 12 and page.locator("#growth svg").count() == 11
     assert page.locator("#classes tbody tr").nth(7).inner_text().split()[:3] == ["class", "7", "0"]
     assert page.locator("#failures img").count() == run.table.failed.sum() > 0
     assert page.locator("#surprises li b").first.inner_text() == f"#{run.table.scores['dsa'].argmax()}"

@@ -32,9 +32,17 @@ def illustrate_group(diagnosis: Diagnosis, group: GroupT) -> GroupT:
     return replace(
         group,
         examples=choose_examples(diagnosis, clear_members, source, failures_first=True),
-        counterexamples=choose_examples(diagnosis, list_non_members(diagnosis, group)),
+        counterexamples=choose_examples(diagnosis, _prefer_ordinary(diagnosis, list_non_members(diagnosis, group))),
         cause=None if stored_cause is None else Cause(**stored_cause),
     )
+
+
+def _prefer_ordinary(diagnosis: Diagnosis, indices: np.ndarray) -> np.ndarray:
+    """Drop the test inputs that lie in any slice, which would be a poor contrast, unless too few would remain."""
+    ordinary = indices
+    for failure_slice in diagnosis.slices:
+        ordinary = np.setdiff1d(ordinary, failure_slice.inputs)
+    return ordinary if len(ordinary) >= EXAMPLES else indices
 
 
 def choose_examples(

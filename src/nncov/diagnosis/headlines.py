@@ -1,20 +1,22 @@
 """Words the findings as plain sentences with examples and next steps, and chooses the few that a report leads with."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum, auto
 
 import numpy as np
 
 from nncov.diagnosis.accuracy_estimate import TYPICAL_ERROR
-from nncov.diagnosis.examples import EXAMPLES, choose_examples, illustrate_group
+from nncov.diagnosis.class_metrics import MIN_CLASS_SIZE
+from nncov.diagnosis.examples import EXAMPLES, GroupT, choose_examples, illustrate_group
 from nncov.diagnosis.results import DATA_NOUNS, ConfirmedGroup, Diagnosis, Gap, Headline, Slice
+from nncov.diagnosis.traits import Trait
 from nncov.errors import format_count, format_list, option
 
 MAX_HEADLINES = 5
 MAX_OF_ONE_KIND = 2
-# Leaks and duplicates distort the accuracy noticeably from this share of the suite on.
+# Leaks, duplicates and slices change the accuracy noticeably from this share of the inputs on.
 NOTICEABLE_SHARE = 0.02
 
 
@@ -59,16 +61,18 @@ def add_headlines(diagnosis: Diagnosis) -> Diagnosis:
 
 
 def _slices(diagnosis: Diagnosis) -> _Ranked:
-    for position, group in enumerate(diagnosis.slices):
+    for position, group in _skip_repeats(diagnosis.slices):
         sentence = (
-            f"The model is wrong on {_percent(group.error_rate)} of a group of {group.size:,} test inputs, "
-            f"against {_percent(group.rest_error_rate)} of the rest. {_describe(group)}"
+            f"The model fails more often on {_name_group(group)}. It is wrong on {_percent(group.error_rate)} of "
+            f"this group of {group.size:,}, against {_percent(group.rest_error_rate)} of the rest. {_describe(group)}"
         )
+        if group.only == "class":
+            sentence += " The group is little more than a class."
         rank = _Rank.UNSURPRISING_SLICE if group.only else _Rank.SLICE
         if group.is_blind_spot and group.expected_error_rate is not None:
             rank = _Rank.BLIND_SPOT
-            sentence += f" It is a blind spot: the model's confidence predicts {_percent(group.expected_error_rate)}."
-        if group.new_share is not None:
+            sentence += f" Going by its confidence, the model would be wrong on {_percent(group.expected_error_rate)}."
+        if group.new_share is not None and group.new_share >= NOTICEABLE_SHARE:
             sentence += f" The group makes up {_percent(group.new_share)} of the new data."
         yield (
             rank,
@@ -89,11 +93,12 @@ def _advise_on_slice(group: Slice) -> str:
 
 
 def _gaps(diagnosis: Diagnosis) -> _Ranked:
-    for position, gap in enumerate(diagnosis.gaps):
+    for position, gap in _skip_repeats(diagnosis.gaps):
+        problem = "lacks" if gap.test_share < gap.share / 10 else "is short of"
         in_suite = f"only {_percent(gap.test_share)} of" if gap.test_share else "next to none of"
         sentence = (
-            f"The test set lacks a kind of input that makes up {_percent(gap.share)} of {DATA_NOUNS[gap.source]} "
-            f"and {in_suite} the test set. {_describe(gap)}"
+            f"The test set {problem} {_name_group(gap)}. This group makes up {_percent(gap.share)} of "
+            f"{DATA_NOUNS[gap.source]}, and {in_suite} the test set. {_describe(gap)}"
         )
         rank = _Rank.GAP_IN_NEW_DATA if gap.source == "new" else _Rank.GAP_IN_TRAINING_DATA
         yield rank, Headline("gap", sentence, _advise_on_gap(gap), gap.examples, gap.counterexamples, position)
@@ -109,10 +114,47 @@ def _advise_on_gap(gap: Gap) -> str:
     return advice
 
 
+def _list_traits(group: ConfirmedGroup) -> tuple[Trait, ...]:
+    return group._description.traits if group._description else ()
+
+
+def _skip_repeats(groups: Sequence[GroupT]) -> Iterator[tuple[int, GroupT]]:
+    """Yield groups with their positions, leaving out those whose main trait is that of an earlier one."""
+    seen = set()
+    for position, group in enumerate(groups):
+        traits = _list_traits(group)
+        key = _word_trait(traits[0]) if traits else position
+        if key not in seen:
+            seen.add(key)
+            yield position, group
+
+
+def _name_group(group: ConfirmedGroup) -> str:
+    """Name the members of a group, as in "inputs that are darker"."""
+    traits = _list_traits(group)
+    if not traits:
+        return "one kind of input"
+    return "inputs " + " and ".join(map(_word_trait, traits))
+
+
+def _word_trait(trait: Trait) -> str:
+    """Write a trait without its figures, as words that can follow "inputs"."""
+    phrase = trait.text.rpartition(" (")[0]
+    if trait.source in ("metadata", "table"):
+        condition = phrase.removeprefix(trait.name).removeprefix(" is")
+        return f"whose {trait.name} is{condition}"
+    if trait.source == "confidence":
+        return "that the model is sure of" if trait.direction > 0 else "that the model is unsure of"
+    if phrase.startswith("with"):
+        return phrase
+    return f"that are {phrase}"
+
+
 def _describe(group: ConfirmedGroup) -> str:
-    if group.is_described:
-        return f"What sets them apart: {group.description}."
-    return "They have no simple description."
+    traits = _list_traits(group)
+    if not traits:
+        return "It has no simple description."
+    return f"What sets it apart: {' and '.join(trait.text for trait in traits)}."
 
 
 def _user_groups(diagnosis: Diagnosis) -> _Ranked:
@@ -123,8 +165,9 @@ def _user_groups(diagnosis: Diagnosis) -> _Ranked:
         if any(_overlap(group.inputs, failure_slice.inputs) > 0.5 for failure_slice in diagnosis.slices):
             continue
         sentence = (
-            f"The model is wrong on {_percent(group.error_rate)} of the {group.size:,} test inputs whose "
-            f"{group.column} is {group.value}, against {_percent(group.rest_error_rate)} of the rest."
+            f"The model fails more often on inputs whose {group.column} is {group.value}. It is wrong on "
+            f"{_percent(group.error_rate)} of these {group.size:,}, "
+            f"against {_percent(group.rest_error_rate)} of the rest."
         )
         examples = choose_examples(diagnosis, group.inputs, failures_first=True)
         others = choose_examples(diagnosis, np.setdiff1d(diagnosis.table.index, group.inputs))
@@ -139,8 +182,8 @@ def _shift(diagnosis: Diagnosis) -> _Ranked:
     sentence = "The new data differs from the test set, so the measured accuracy may not hold for it."
     if new.estimated_accuracy is not None:
         sentence += (
-            f" The model's confidence suggests about {_percent(new.estimated_accuracy)}, a guess that is typically "
-            f"{100 * TYPICAL_ERROR:.0f} points off."
+            f" The model's confidence suggests an accuracy of about {_percent(new.estimated_accuracy)}, "
+            f"a guess that is typically {100 * TYPICAL_ERROR:.0f} points off."
         )
     examples = choose_examples(diagnosis, diagnosis.data.new.table.index, "new")
     advice = "Label a random sample of a few hundred new inputs, and measure the accuracy on it."
@@ -153,11 +196,10 @@ def _leaks(diagnosis: Diagnosis) -> _Ranked:
     count = len({leak.test for leak in diagnosis.leaks})
     exact = len({leak.test for leak in diagnosis.leaks if leak.exact})
     share = count / diagnosis.inputs
-    sentence = f"The training data holds {format_count(count, 'test input')} ({_percent(share)} of the test set)"
-    if exact == count:
-        sentence += "."
-    else:
-        sentence += f", {count - exact:,} of them with small changes." if exact else ", with small changes."
+    inputs = format_count(count, "test input is", "test inputs are")
+    sentence = f"{inputs} also in the training data. That is {_percent(share)} of the test set."
+    if exact < count:
+        sentence += f" Of these, {format_count(count - exact, 'has', 'have')} small changes."
     advice = "Remove them from the test set, or from the training data and train again."
     if count == diagnosis.inputs:
         sentence += " The accuracy therefore says nothing about unseen data."
@@ -207,15 +249,29 @@ def _suspect_labels(diagnosis: Diagnosis) -> _Ranked:
 def _classes(diagnosis: Diagnosis) -> _Ranked:
     untested = [figures.name for figures in diagnosis.class_figures if not figures.labelled]
     small = [figures.name for figures in diagnosis.class_figures if figures.labelled and figures.too_small]
-    advice = "Add labelled test inputs of each."
-    if untested:
-        classes = format_count(len(untested), "class", "classes")
-        sentence = f"The test set has no input of {classes}: {format_list(untested)}."
-        yield _Rank.UNTESTED_CLASSES, Headline("classes", sentence, advice)
+    if untested and not _are_shown_by_gaps(diagnosis):
+        sentence = f"The test set has no inputs of {_name_classes(untested)}."
+        yield _Rank.UNTESTED_CLASSES, Headline("classes", sentence, "Add labelled test inputs for what is missing.")
     if small:
-        classes = format_count(len(small), "class", "classes")
-        sentence = f"The test set has too few inputs to judge {classes}: {format_list(small)}."
+        sentence = f"The test set has too few inputs to judge {_name_classes(small)}."
+        advice = f"Add labelled test inputs, so that every class has at least {MIN_CLASS_SIZE}."
         yield _Rank.SMALL_CLASSES, Headline("classes", sentence, advice)
+
+
+def _name_classes(names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return f"the class {names[0]}"
+    return f"{len(names):,} classes: {format_list(names)}"
+
+
+def _are_shown_by_gaps(diagnosis: Diagnosis) -> bool:
+    """Return whether each untested class makes up most of a leading gap, whose headline then says it with examples."""
+    untested = {figures.index for figures in diagnosis.class_figures if not figures.labelled}
+    for gap in diagnosis.gaps[:MAX_OF_ONE_KIND]:
+        table = diagnosis.data.input_sets[gap.source].table
+        labels = Counter(table.label[np.searchsorted(table.index, gap.inputs)].tolist())
+        untested -= {label for label, count in labels.items() if count > gap.size / 2}
+    return not untested
 
 
 def _overlap(first: np.ndarray, second: np.ndarray) -> float:

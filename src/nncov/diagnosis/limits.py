@@ -70,21 +70,21 @@ def _slice_limits(diagnosis: Diagnosis, comparison: Comparison) -> Iterator[str]
         yield ResultWarning("too-few-inputs", message)
         return
     yield (
-        f"No weak spot was confirmed. Among {inputs:,} labelled inputs, a distinct group of about {smallest:,} or more "
-        f"with {kind_of_slice} would most likely have been."
+        f"No weak spot was found. Among {inputs:,} labelled inputs, a distinct group of about {smallest:,} or more "
+        f"with {kind_of_slice} would most likely have been found."
     )
     if failures < MIN_FAILURES:
         needed = _round_up(MIN_FAILURES * inputs / max(failures, 1))
         message = (
-            f"The model has {format_count(failures, 'failure')} on the test set, too few to show a pattern. "
-            f"It takes about {MIN_FAILURES}, which at this rate means {needed:,} inputs or more, or harder ones."
+            f"The model has {format_count(failures, 'failure')} on the test set, too few to show a subtle weak spot. "
+            f"That takes about {MIN_FAILURES}, which at this rate means {needed:,} inputs or more, or harder ones."
         )
         yield ResultWarning("too-few-failures", message)
 
 
 def _training_limits(diagnosis: Diagnosis, comparison: Comparison) -> Iterator[str]:
     train = diagnosis.data.train
-    skipped = "Leaks, and gaps against the training data, were not looked for"
+    skipped = "The test set was not compared with the training data, for copies or for missing kinds of input"
     if train is None and diagnosis.origin.reference:
         message = (
             f"{skipped}, because the profile does not hold the features of its inputs. "
@@ -135,8 +135,8 @@ def _gap_limits(diagnosis: Diagnosis, comparison: Comparison, pool: Pool) -> Ite
         yield ResultWarning("too-few-inputs", message)
     else:
         yield (
-            f"No gap against {noun} was confirmed. A distinct kind of input that the test set lacks would most likely "
-            f"have been, if it made up {smallest / pool_count:.1%} of {noun} or more."
+            f"Nothing in {noun} was found to be missing from the test set. A distinct kind of input would most "
+            f"likely have been found if it made up {smallest / pool_count:.1%} of {noun} or more."
         )
 
 

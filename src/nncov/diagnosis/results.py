@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from nncov.diagnosis.descriptions import Description
 from nncov.diagnosis.rule import Rule
 from nncov.errors import ResultWarning, UsageError, format_count, suggest_choice
 from nncov.io.files import PathLike, write_text
@@ -19,6 +18,9 @@ from nncov.runs.run import Run
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    # It imports SciPy, which the reports of other runs do not need.
+    from nncov.diagnosis.descriptions import Description
 
 DataName = Literal["test", "train", "new"]
 Interval = tuple[float, float]
@@ -104,7 +106,7 @@ class ConfirmedGroup:
     counterexamples: tuple[Example, ...] = field(default=(), repr=False)
     """Typical inputs of the suite that are not members."""
     cause: Cause | None = None
-    _description: Description | None = field(default=None, repr=False)
+    _description: "Description | None" = field(default=None, repr=False)
     """The traits behind `description`, from which the test of causes chooses a mutator."""
 
     @property
