@@ -22,7 +22,7 @@ P = torch.tensor([[0.5, 0.5, 1e-12], [0.6, 0.3, 0.1], [0.65, 0.2, 0.15], [0.5, 0
 
 @pytest.mark.parametrize(("by", "order"), [("gini", (1, 2, 0, 3)), ("margin", (0, 3, 1, 2)), ("entropy", (1, 2, 0, 3))])
 def test_uncertainties_by_hand(by, order):
-    ranking = nncov.rank(identity(3), P.log(), by=by)
+    ranking = nncov.rank(identity(3), P.log(), by=by, keep_copies=True)
     assert ranking.order == order and ranking.apfd is None
     first = {"gini": 0.54, "margin": 0, "entropy": -sum(p * math.log(p) for p in (0.6, 0.3, 0.1))}[by]
     assert ranking.scores[0] == pytest.approx(first)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from nncov.runs.p_values import adjust_p_values
 from nncov.studies.common import statistics
-from nncov.studies.common.statistics import adjust_p_values, bootstrap_correlation, compute_correlation, mean_interval
+from nncov.studies.common.statistics import bootstrap_correlation, compute_correlation, mean_interval
 
 PAIRS = st.lists(st.tuples(st.integers(0, 4), st.integers(-3, 3)), min_size=3, max_size=14)
 

@@ -20,6 +20,9 @@ def rank(model: Any, test: Any = None, **keywords: Any) -> Ranking:
 
     Give a model and a suite, or in place of both a run or its file. A run can be ranked by any score that it holds.
     The method "coverage" goes by `criteria`, which are kmnc if there is a reference, and otherwise nc and tknc.
+    The method "gaps" spreads any budget over what the labelled data in `train` lacks, and where the model fails on it.
+    For a run that `check` wrote with `new`, it ranks that new data against the test set.
+    Every method moves near-copies of a better input back, unless `keep_copies` is set.
 
     Returns:
         The input indices as `order`, with their `scores`. With labels, `apfd` says how good the order is.
@@ -27,11 +30,12 @@ def rank(model: Any, test: Any = None, **keywords: Any) -> Ranking:
     Example:
         to_label = nncov.rank(model, unlabelled_images, by="gini").order[:100]
         nncov.rank("run.nncov", by="dsa", out="next.csv", top=50)
+        nncov.rank(model, unlabelled_images, by="gaps", train=labelled_data, html="next.html")
     """
     if test is None and isinstance(model, Run | str | os.PathLike):
         options = RankOptions(run=model, **keywords)
         start_call(options)
-        ranking = rank_stored_run(as_run(model, options.samples), options.by, options.seed)
+        ranking = rank_stored_run(as_run(model, options.samples), options)
     elif model is None or test is None or isinstance(model, Run):
         raise UsageError(f"Give both {option('model')} and {option('test')}, or a run in place of both.")
     else:
@@ -42,7 +46,13 @@ def rank(model: Any, test: Any = None, **keywords: Any) -> Ranking:
         ranking = rank_suite(options)
     if options.out is not None:
         write_document(options.out, format_csv(ranking.rows()[: options.top]))
-    return finish_call(ranking, options)
+
+    def render(finished: Ranking) -> str:
+        from nncov.reports.ranking_page import ranking_page  # The templates take time to load.
+
+        return ranking_page(finished, options.top)
+
+    return finish_call(ranking, options, render)
 
 
 @takes_options(DiversityOptions)
@@ -56,7 +66,7 @@ def diversity(model: Any, test: Any, **keywords: Any) -> float | None:
         nncov.diversity(model, first_suite) > nncov.diversity(model, second_suite)
     """
     options = DiversityOptions(model=model, test=test, **keywords)
-    return rank(**options.keywords(), by="random").diversity
+    return rank(**options.keywords(), by="random", keep_copies=True).diversity
 
 
 @takes_options(MinimizeOptions)

@@ -12,7 +12,8 @@ from nncov.io.storage import report_damage
 from nncov.reports.report import Report
 from nncov.reports.text import format_json
 from nncov.results import JSON_FORMAT, warnings_to_json
-from nncov.runs.comparison import Diff, compare, comparison_gates
+from nncov.runs.comparison import Diff, compare
+from nncov.runs.comparison_gates import comparison_gates
 from nncov.runs.run import Run, as_run
 
 
@@ -50,6 +51,8 @@ def diff(a: Run | PathLike, b: Run | PathLike, **keywords: Any) -> Diff:
 
     Returns:
         The changes in `criteria`, `accuracy` and `classes`, the inputs that are `newly_failing`, and the `gates`.
+        Two models also get a paired test `overall`, and in `parts` one for each class, and for each slice and group
+        of runs that `check` wrote.
 
     Example:
         assert nncov.diff("main.nncov", "branch.nncov", max_drop="1%").passed
@@ -62,6 +65,10 @@ def diff(a: Run | PathLike, b: Run | PathLike, **keywords: Any) -> Diff:
     candidate_name = "B" if isinstance(b, Run) else str(b)
     with report_damage("run", baseline._file, candidate._file):
         changes = compare(baseline, candidate, f"{baseline_name} and {candidate_name}")
+        if changes.compares == "models" and (baseline._diagnosis_data or candidate._diagnosis_data):
+            from nncov.diagnosis.suite_parts import list_suite_parts  # Other runs do not need what it imports.
+
+            changes = replace(changes, _suite_parts=list_suite_parts(baseline, candidate))
     max_drop = str(options.max_drop) if isinstance(options.max_drop, int | float) else options.max_drop
     gates = comparison_gates(changes, options.fail_under, max_drop, options.max_new_failures, options.min_agreement)
     result = replace(changes, gates=gates)

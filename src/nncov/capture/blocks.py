@@ -33,7 +33,7 @@ class ActivationBlock:
     names: list[str | None]
     thumbnails: list[np.ndarray | None]
     properties: InputProperties | None = None
-    """The plain properties that describe groups of inputs. They are only there for `check`."""
+    """The plain properties that describe groups of inputs. They are only there for `check` and `rank`."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -81,12 +81,12 @@ def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activa
     missing = [None] * len(batch)
     labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
     names = batch.names if extractor.options.samples and batch.names else missing
-    images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails or extractor.diagnoses else None
+    images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails or extractor.describes_inputs else None
     bounds = extractor.options.bounds
     thumbnails = (
         make_thumbnails(images, bounds).numpy() if images is not None and extractor.keeps_thumbnails else missing
     )
-    properties = compute_properties(batch, images, bounds) if extractor.diagnoses else None
+    properties = compute_properties(batch, images, bounds) if extractor.describes_inputs else None
     numbered = replace(activations, indices=batch.indices.to(activations.device))
     return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails], properties)
 

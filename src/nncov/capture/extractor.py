@@ -85,6 +85,8 @@ class ActivationExtractor:
         self.options = options
         self.diagnoses = diagnose
         """Whether to capture what `check` needs besides: the spreads of neurons, and the properties of inputs."""
+        self.describes_inputs = diagnose
+        """Whether blocks hold the properties of their inputs, which also recognise near-copies."""
         self.keeps_thumbnails = thumbnails and options.samples
         patterns = [options.layers] if isinstance(options.layers, str) else options.layers or ()
         self.settings = CaptureSettings(tuple(patterns), options.activations, options.reduce, options.trace)

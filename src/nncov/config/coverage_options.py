@@ -10,6 +10,7 @@ from nncov.config.options import (
     CriteriaOptions,
     FileLayoutOptions,
     GateOptions,
+    HtmlOptions,
     JsonOptions,
     ModelArgument,
     ModelOptions,
@@ -195,16 +196,21 @@ class WitnessOptions(JsonOptions):
     decision: Integer = declare(REQUIRED, "A neuron of the next layer.", argument=True, metavar="J")
 
 
-class RankOutputOptions(SampleOptions, JsonOptions):
+class RankOutputOptions(SampleOptions, HtmlOptions):
     """Holds the options of `rank` that apply to a stored run as well as to a model."""
 
     heading = "Ranking"
     run: FileOrObject = declare(
         None, "A run file to rank, in place of a model and a suite.", argument=True, metavar="RUN", in_python=False
     )
-    by: Text = declare("gini", "The method: gini, margin, entropy, dsa (or surprise), lsa, mdsa, coverage or random.")
+    by: Text = declare(
+        "gini", "The method: gini, margin, entropy, gaps, dsa (or surprise), lsa, mdsa, coverage or random."
+    )
+    keep_copies: Switch = declare(False, "Leave copies and near-copies where their scores put them.")
     out: Document | None = declare(None, "Write the order as CSV.")
-    top: Integer | None = declare(None, "Write only this many rows of the CSV file.", minimum=1, needs=["out"])
+    top: Integer | None = declare(
+        None, "Put only this many inputs in the CSV file and on the page.", minimum=1, needs=["out", "html"]
+    )
 
 
 class RankOptions(CoverageOptions, RankOutputOptions):

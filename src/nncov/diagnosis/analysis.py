@@ -14,7 +14,7 @@ from nncov.diagnosis.leaks import find_duplicates, find_leaks
 from nncov.diagnosis.limits import list_limits
 from nncov.diagnosis.results import ClassFigures, Diagnosis, Duplicates, Leak, NewData, SuspectLabel, UserGroup
 from nncov.diagnosis.suspect_labels import find_suspect_labels
-from nncov.diagnosis.user_groups import compare_user_groups
+from nncov.diagnosis.user_groups import GroupErrors, compare_user_groups
 from nncov.errors import ResultWarning
 from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run, run_fields
@@ -120,16 +120,20 @@ def _compare_new_data(diagnosis: Diagnosis, comparison: Comparison) -> NewData |
     )
 
 
-def _add_user_groups(diagnosis: Diagnosis) -> Diagnosis:
-    data = diagnosis.data
-    table = diagnosis.table
+def find_user_groups(data: DiagnosisData) -> tuple[Sequence[GroupErrors], Sequence[ResultWarning]]:
+    """Return the groups that the metadata and `slice_by` define in the suite, and any warnings about them."""
     columns = dict(data.metadata)
     if data.slice_by and data.test.properties is not None:
         columns = {**data.test.properties.columns, **columns}
     if not columns and not data.slice_by:
-        return diagnosis
-    is_judged = table.label >= 0
-    comparisons, warnings = compare_user_groups(columns, table.failed, is_judged, data.slice_by)
+        return [], []
+    table = data.test.table
+    return compare_user_groups(columns, table.failed, table.label >= 0, data.slice_by)
+
+
+def _add_user_groups(diagnosis: Diagnosis) -> Diagnosis:
+    table = diagnosis.table
+    comparisons, warnings = find_user_groups(diagnosis.data)
     groups = [
         UserGroup(
             column=group.column,

@@ -12,6 +12,7 @@ from nncov.diagnosis.descriptions import Attributes, describe_group
 from nncov.diagnosis.groups import MIN_INPUTS, Group, Inputs, find_gaps, find_slices
 from nncov.diagnosis.results import Gap, Slice
 from nncov.diagnosis.shift import MIN_SIDE, DataShift, detect_shift
+from nncov.diagnosis.split import split_inputs
 from nncov.runs.input_set import DiagnosisData
 from nncov.runs.run import Run
 
@@ -73,6 +74,13 @@ class Comparison:
         groups = find_slices(Inputs(features, self._hashes("test")[is_labelled]), failed, test.layout, self._data.seed)
         slices = [self._describe_slice(group) for group in groups]
         return sorted(slices, key=lambda group: (not group.is_blind_spot, group.only is not None))
+
+    def held_out_rows(self) -> np.ndarray:
+        """Return the rows of the distinct labelled test inputs whose outcomes the search for slices does not see."""
+        test = self._data.test
+        rows = test.feature_rows[self._is_labelled]
+        split = split_inputs(self._hashes("test")[self._is_labelled], test.table.failed[rows], self._data.seed)
+        return np.asarray(rows[split.rows[split.is_held_out]])
 
     def gaps(self, pool: Pool) -> list[Gap]:
         """Return the gaps against the training data or the new data, strongest evidence first."""

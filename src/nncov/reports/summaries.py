@@ -6,6 +6,7 @@ import numpy as np
 
 from nncov.capture.layer_list import LayerList
 from nncov.errors import format_count, format_list, option
+from nncov.reports.paired_sections import paired_sections
 from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import (
     collect_notes,
@@ -25,7 +26,7 @@ from nncov.reports.text import (
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import Gate
 from nncov.runs.run import Run
-from nncov.selection.results import Ranking, Subset
+from nncov.selection.results import RankedGroup, Ranking, Subset
 
 MAX_ROWS = 10
 
@@ -77,7 +78,7 @@ def diff_summary(diff: Diff, max_rows: int = MAX_ROWS) -> Summary:
         subtitle = format_count(diff.b.inputs, "input")
         if diff.agreement is not None:
             subtitle += f", with the same prediction for {format_percent(diff.agreement, 2)}"
-        details = [_class_accuracy_section(diff, max_rows), _new_failure_section(diff, max_rows)]
+        details = [*paired_sections(diff, max_rows), _new_failure_section(diff, max_rows)]
     sections = [_change_section(diff), *details, assumption_section(diff.assumptions), gate_section(diff.gates)]
     return Summary(title, subtitle, sections, diff.warnings)
 
@@ -119,18 +120,6 @@ def _anchor_section(diff: Diff, max_rows: int) -> Section:
     return Section("Training inputs with a test near them", (), ["class", "only in A", "only in B"], rows, [1, 2])
 
 
-def _class_accuracy_section(diff: Diff, max_rows: int) -> Section:
-    """List the classes whose accuracy changed, the largest fall first."""
-    changed = [row for row in diff.classes if row["a"] != row["b"] and None not in (row["a"], row["b"])]
-    changed.sort(key=lambda row: row["b"] - row["a"])
-    rows = []
-    for row in changed[:max_rows]:
-        change = format_change(row["b"] - row["a"], "share")
-        rows.append((format_class(diff.b, row["index"]), format_percent(row["a"]), format_percent(row["b"]), change))
-    lines = [f"The {max_rows} worst changes of {len(changed):,}."] if len(changed) > max_rows else []
-    return Section("Accuracy by class", lines, ["class", "A", "B", "change"], rows, [1, 2, 3])
-
-
 def _new_failure_section(diff: Diff, max_rows: int) -> Section:
     """List the inputs that only B gets wrong. Without labels, count the predictions that changed."""
     run = diff.b
@@ -170,11 +159,48 @@ def layer_summary(layers: LayerList) -> Summary:
 
 
 def ranking_summary(ranking: Ranking, max_rows: int = MAX_ROWS) -> Summary:
-    """List the first inputs of a ranking, and say how early it finds the failures."""
+    """List the first inputs of a ranking and its gaps, and say how early it finds the failures."""
     first_rows = ranking.rows()[:max_rows]
+    for row in first_rows:
+        if "reason" in row:
+            row["reason"] = row["reason"].partition(":")[0]  # The descriptions follow the table.
     titles = [key for key in first_rows[0] if any(row[key] is not None for row in first_rows)]
     rows = [[_format_cell(row[key]) for key in titles] for row in first_rows]
+    numeric = [column for column, key in enumerate(titles) if key in ("rank", "index", "score", "copy_of")]
+    groups = [
+        f"{ranking.name_group(number)}. {describe_ranked_group(group)}" for number, group in enumerate(ranking.groups)
+    ]
+    noun = "new input" if ranking.source == "new" else "input"
+    return Summary(
+        f"{format_count(len(ranking.order), noun)} ranked by {ranking.by}",
+        f"The first {len(rows)} to label:",
+        [
+            Section("", (), titles, rows, numeric),
+            Section("", groups[:max_rows]),
+            Section("", ranking_remarks(ranking)),
+            assumption_section(ranking.assumptions),
+        ],
+        ranking.warnings,
+    )
+
+
+def describe_ranked_group(group: RankedGroup) -> str:
+    """Say why a gap or a slice is worth labelling, beside its control."""
+    rate = format_percent(group.rate)
+    control = format_percent(group.control)
+    if group.kind == "gap":
+        return f"It is {rate} of these inputs, and {control} of the labelled ones."
+    return f"The model fails on {rate} of the labelled inputs of this kind, and on {control} of the rest."
+
+
+def ranking_remarks(ranking: Ranking) -> list[str]:
+    """Say how many near-copies were moved back, how early the failures come, and how varied the inputs are."""
     lines = []
+    if ranking.copy_of:
+        lines.append(
+            f"Moved back as copies or near-copies of a better input: {format_count(len(ranking.copy_of), 'input')}. "
+            f"{option('keep_copies', True)} leaves them in place."
+        )
     if ranking.apfd is not None and ranking.apfd_random:
         low, high = ranking.apfd_random
         failures = format_count(ranking.failures, "failure")
@@ -183,13 +209,7 @@ def ranking_summary(ranking: Ranking, max_rows: int = MAX_ROWS) -> Summary:
         )
     if ranking.diversity is not None:
         lines.append(f"Geometric diversity {ranking.diversity:.5g}; compare it only between suites of this size.")
-    numeric = [column for column, key in enumerate(titles) if key in ("rank", "index", "score")]
-    return Summary(
-        f"{format_count(len(ranking.order), 'input')} ranked by {ranking.by}",
-        f"The first {len(rows)} to label:",
-        [Section("", (), titles, rows, numeric), Section("", lines), assumption_section(ranking.assumptions)],
-        ranking.warnings,
-    )
+    return lines
 
 
 def _format_cell(value: object) -> str:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from nncov.criteria.defaults import MISSING_FROM_FORMAT_1
 from nncov.criteria.result import Result, ValueKind
-from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
+from nncov.errors import NncovError, ResultWarning, format_list, option
 from nncov.results import (
     JSON_FORMAT,
     Assumption,
@@ -19,7 +19,8 @@ from nncov.results import (
     to_json_dict,
     warnings_to_json,
 )
-from nncov.runs.gates import ACCURACY, AGREEMENT, Gate, Limits, fail_under_gates, parse_limits, resolve_limit
+from nncov.runs.gates import ACCURACY, Gate
+from nncov.runs.paired_test import PairedChange, SuitePart, compare_overall, compare_parts, split_by_class
 from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
 
@@ -72,6 +73,7 @@ class Diff(BaseResult):
     Example:
         comparison = nncov.diff("before.nncov", "after.nncov", max_new_failures=0)
         comparison.passed, comparison.newly_failing
+        [change.name for change in comparison.parts if change.verdict == "worse"]
     """
 
     a: Run = field(repr=False)
@@ -86,6 +88,8 @@ class Diff(BaseResult):
     gained_anchors: tuple[int, ...] = field(default=(), repr=False)
     warnings: tuple[str, ...] = ()
     gates: tuple[Gate, ...] = ()
+    _suite_parts: tuple[SuitePart, ...] = field(default=(), repr=False)
+    """The slices and the user's groups of two runs that `check` wrote."""
 
     @property
     def passed(self) -> bool:
@@ -120,11 +124,25 @@ class Diff(BaseResult):
             assumptions += [replace(assumption, message=f"{letter}: {assumption.message}") for assumption in unshared]
         return tuple(assumptions)
 
+    @cached_property
+    def overall(self) -> PairedChange | None:
+        """The paired test of two models' accuracy on all inputs, or None when suites are compared."""
+        return compare_overall(self.a, self.b) if self.compares == "models" else None
+
+    @cached_property
+    def parts(self) -> tuple[PairedChange, ...]:
+        """The paired tests of two models in each class, slice and group. It is empty when suites are compared."""
+        if self.compares == "suites":
+            return ()
+        return compare_parts(self.a, self.b, [*split_by_class(self.a, self.b), *self._suite_parts])
+
     @property
     def classes(self) -> list[dict[str, Any]]:
-        """The number of inputs and the accuracy of each class in both runs."""
+        """The number of inputs and the accuracy of each class in both runs, and for two models the paired test."""
+        tests = {test["index"]: test for test in self._parts_to_json("class")}
         return [
             {
+                **tests.get(a.index, {}),
                 "index": a.index,
                 "name": b.name,
                 "inputs_a": a.inputs,
@@ -150,7 +168,10 @@ class Diff(BaseResult):
                 "changed": self.changed,
                 "lost_anchors": self.lost_anchors,
                 "gained_anchors": self.gained_anchors,
+                "overall": self.overall.to_dict() if self.overall else None,
                 "classes": self.classes,
+                "slices": self._parts_to_json("slice"),
+                "groups": self._parts_to_json("group"),
                 **warnings_to_json(self.warnings),
                 **assumptions_to_json(self.assumptions),
                 "gates": [gate.to_dict() for gate in self.gates],
@@ -163,6 +184,9 @@ class Diff(BaseResult):
         rows = [change.to_dict() for change in self.criteria]
         frame = data_frame(rows, ["label", "name", "kind", "a", "b", "change", "only_a", "only_b"])
         return frame.astype({"a": "float64", "b": "float64", "change": "float64", "only_a": "Int64", "only_b": "Int64"})
+
+    def _parts_to_json(self, kind: str) -> list[dict[str, Any]]:
+        return [change.to_dict() for change in self.parts if change.part.kind == kind]
 
 
 def compare(a: Run, b: Run, names: str) -> Diff:
@@ -250,7 +274,7 @@ def _same_paths(first: Sequence[str], second: Sequence[str]) -> bool:
     return True
 
 
-def _have_same_neurons(a: Run, b: Run) -> bool:
+def have_same_neurons(a: Run, b: Run) -> bool:
     """Return whether two runs measured the same layers. Folding a batch norm into a layer makes it another one."""
 
     def describe(run: Run) -> tuple[set[tuple[str, str, int]], set[str]]:
@@ -262,7 +286,7 @@ def _have_same_neurons(a: Run, b: Run) -> bool:
 
 def _model_warnings(a: Run, b: Run) -> Iterator[ResultWarning]:
     """Warn if two models have different neurons, or were given different pixels."""
-    if not _have_same_neurons(a, b):
+    if not have_same_neurons(a, b):
         yield ResultWarning(
             "neurons-differ",
             "The models have different neurons, as after an export that folds batch norms, so their coverage cannot "
@@ -341,80 +365,3 @@ def _anchors_only_in(run: Run, other: Run, label: str) -> tuple[int, ...]:
     covered = state["anchors"]["indices"][counts > 0].tolist()
     missed_by_other = other_state["anchors"]["indices"][other_counts == 0].tolist()
     return tuple(sorted(set(covered) & set(missed_by_other)))
-
-
-def comparison_gates(
-    diff: Diff, fail_under: Limits, max_drop: Limits, max_new_failures: int | None, min_agreement: float | None = None
-) -> tuple[Gate, ...]:
-    """Return all the gates of a comparison. `fail_under` applies to its second run."""
-    gates = [*fail_under_gates(diff.b, fail_under), *_max_drop_gates(diff, max_drop)]
-    if max_new_failures is not None:
-        if not _have_same_inputs(diff) or diff.b.accuracy is None:
-            raise UsageError(f"{option('max_new_failures')} needs two runs on the same labelled suite.")
-        gates.append(Gate("new failures", "max-new-failures", "count", max_new_failures, len(diff.newly_failing)))
-    if min_agreement is not None:
-        gates.append(_agreement_gate(diff, min_agreement))
-    return tuple(gates)
-
-
-def _agreement_gate(diff: Diff, limit: float) -> Gate:
-    """Return the gate on the share of inputs that both runs predict alike."""
-    if not 0 <= limit <= 1:
-        raise UsageError(f"{option('min_agreement')} is a share from 0 to 1, not {limit:g}.")
-    # A model that has not changed counts as two suites, and must be able to pass.
-    agreement = replace(diff, compares="models").agreement if _have_same_inputs(diff) else None
-    if agreement is None:
-        raise UsageError(f"{option('min_agreement')} needs two runs of classifiers on the same suite.")
-    return Gate(AGREEMENT, "fail-under", "share", limit, agreement)
-
-
-def _have_same_inputs(diff: Diff) -> bool:
-    return diff.compares == "models" or diff.a.table.fingerprint == diff.b.table.fingerprint
-
-
-def _is_missing_from_baseline(diff: Diff, label: str) -> bool:
-    return any(result.label == label for result in diff.b) and all(result.label != label for result in diff.a)
-
-
-def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
-    """Return a gate for each limit on a drop.
-
-    A limit without a name applies to every share that the baseline has on the same scale. A named one overrides it.
-    Between models with different neurons it applies to the accuracy, or without labels to the agreement.
-    """
-    changes = {change.label: change for change in (*diff.criteria, diff.accuracy)}
-    shared_results = [result for result in diff.b if result.label in changes]
-    with_other_bounds = {result.label for result in shared_results if result.params != diff.a[result.label].params}
-    shares = [
-        label
-        for label, change in changes.items()
-        if change.kind == "share" and change.a is not None and label not in with_other_bounds
-    ]
-    # A run that was combined or resumed from files of format 1 has no value for it, which is not a drop.
-    shares = [label for label in shares if label != MISSING_FROM_FORMAT_1 or changes[label].b is not None]
-    only_predictions = diff.compares == "models" and not _have_same_neurons(diff.a, diff.b)
-    if only_predictions:
-        shares = [label for label in shares if label == ACCURACY]
-    gates = {}
-    general_limits = []
-    named_limits = []
-    for name, limit in parse_limits(max_drop, "max_drop"):
-        if name == MISSING_FROM_FORMAT_1 and _is_missing_from_baseline(diff, name):
-            continue  # The warning `criteria-not-compared` says so.
-        if name:
-            named_limits.append((name, limit))
-        elif shares:
-            general_limits += [(label, limit) for label in shares]
-        elif only_predictions and diff.agreement is not None:
-            gates[AGREEMENT] = Gate(AGREEMENT, "max-drop", "share", limit, 1 - diff.agreement)
-        else:
-            raise UsageError(
-                f"{option('max_drop')} without a name applies to shares, and these runs have none to compare. "
-                "Name a criterion."
-            )
-    for name, limit in [*general_limits, *named_limits]:
-        label, kind = resolve_limit(name, limit, shared_results, "max_drop")
-        change = changes[label].change
-        drop = None if change is None else 0.0 - change  # Negation would turn 0.0 into -0.0.
-        gates[label] = Gate(label, "max-drop", kind, limit, drop)
-    return list(gates.values())

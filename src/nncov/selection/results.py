@@ -1,8 +1,9 @@
 """The results of `rank` and `minimize`. They need no model, so reports can show them without importing torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -19,6 +20,43 @@ from nncov.runs.run import Run
 
 if TYPE_CHECKING:
     import pandas as pd
+
+NO_GROUP = -1
+
+SHOWN_BY_DEFAULT = 50
+MAX_SHOWN = 500
+
+
+def count_shown_inputs(top: int | None) -> int:
+    """Return how many inputs the page of a ranking shows."""
+    return min(top or SHOWN_BY_DEFAULT, MAX_SHOWN)
+
+
+@dataclass(frozen=True)
+class RankedGroup:
+    """This is a gap or a slice over which a ranking by gaps spreads the labelling budget."""
+
+    kind: Literal["gap", "slice"]
+    description: str
+    size: int
+    """The number of ranked inputs that lie in it, and in no group before it."""
+    rate: float
+    """A gap's share of the ranked inputs, or a slice's error rate in the labelled data."""
+    control: float
+    """A gap's share of the labelled data, or the error rate in the rest of that data."""
+    p: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the group as plain values."""
+        rate, control = ("share", "labelled_share") if self.kind == "gap" else ("error_rate", "rest_error_rate")
+        return {
+            "kind": self.kind,
+            "description": self.description,
+            "size": self.size,
+            rate: self.rate,
+            control: self.control,
+            "p": self.p,
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +80,15 @@ class Ranking(BaseResult):
     _run: Run = field(repr=False)
     _name_column: str = field(repr=False)
     """The title of the column that names each input: "file" or "text"."""
+    source: Literal["test", "new"] = "test"
+    """The data that was ranked. It is "new" for the gaps of a run that `check` wrote with new data."""
+    copy_of: Mapping[int, int] = field(default_factory=dict, repr=False)
+    """For the index of each near-copy that was moved back, the index of the copy that kept its place."""
+    groups: tuple[RankedGroup, ...] = field(default=(), repr=False)
+    """The gaps and slices of a ranking by gaps."""
+    group_numbers: tuple[int | None, ...] = field(default=(), repr=False)
+    """In a ranking by gaps, the position in `groups` of each input's group, in the order of `order`."""
+    _thumbnails: Mapping[int, bytes] = field(default_factory=dict, repr=False)
 
     @property
     def assumptions(self) -> tuple[Assumption, ...]:
@@ -64,6 +111,10 @@ class Ranking(BaseResult):
                 **assumptions_to_json(self.assumptions),
                 "apfd_random": 0.5 if self.apfd_random else None,
                 "apfd_random_range": self.apfd_random,
+                "source": self.source,
+                "copies": [{"index": index, "of": original} for index, original in self.copy_of.items()],
+                "groups": [group.to_dict() for group in self.groups],
+                "group_numbers": self.group_numbers,
             }
         )
 
@@ -84,7 +135,18 @@ class Ranking(BaseResult):
                     "label": self._class_name(int(table.label[row])),
                 }
             )
+            if self.by == "gaps":
+                number = self.group_numbers[position]
+                rows[-1]["reason"] = "low confidence" if number is None else self.name_group(number)
+            if self.copy_of:
+                rows[-1]["copy_of"] = self.copy_of.get(self.order[position])
         return rows
+
+    def name_group(self, number: int) -> str:
+        """Name the group at this position in `groups`, as in "Gap 1: darker"."""
+        group = self.groups[number]
+        count = sum(earlier.kind == group.kind for earlier in self.groups[: number + 1])
+        return f"{group.kind.capitalize()} {count}: {group.description}"
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a row for each input, in ranked order, with the columns of the CSV file."""

@@ -7,15 +7,10 @@ from typing import Any
 import numpy as np
 
 from nncov.reports.charts import HeatMap, HeatMapCell
+from nncov.runs.p_values import adjust_p_values
 from nncov.studies.common.folder import Row
 from nncov.studies.common.presentation import format_interval
-from nncov.studies.common.statistics import (
-    RESAMPLES,
-    SIGNIFICANCE_LEVEL,
-    Correlation,
-    adjust_p_values,
-    compute_correlation,
-)
+from nncov.studies.common.statistics import RESAMPLES, SIGNIFICANCE_LEVEL, Correlation, compute_correlation
 
 
 @dataclass(frozen=True)

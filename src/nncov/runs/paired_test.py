@@ -1,0 +1,137 @@
+"""Compares two models on the same inputs, overall and in parts of the suite, by McNemar's exact test."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from nncov.runs.p_values import adjust_p_values
+from nncov.runs.run import Run
+
+ALPHA = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class SuitePart:
+    """These are some inputs on which two models are compared."""
+
+    kind: Literal["overall", "class", "slice", "group"]
+    name: str
+    rows: np.ndarray = field(repr=False)
+    """The rows of all members in the table of either run."""
+    tested_rows: np.ndarray = field(repr=False)
+    """The members whose outcomes are compared. For a slice, they played no part in finding it."""
+    identity: dict[str, Any] = field(default_factory=dict)
+    """What the JSON says of the part, such as the column and the value of a group."""
+
+
+@dataclass(frozen=True, eq=False)
+class PairedChange:
+    """This says how the accuracy on one part of a suite changed from the model `a` to the model `b`."""
+
+    part: SuitePart
+    agreement: float | None
+    """The share of the members that both models predict alike."""
+    tested: int
+    """The number of labelled members from which the other figures come."""
+    a: float | None
+    b: float | None
+    newly_failing: int
+    newly_passing: int
+    p: float | None
+    """The two-sided p-value, corrected for the number of parts. It is None without labels."""
+
+    @property
+    def name(self) -> str:
+        """The name of the class or the group, or the description of the slice."""
+        return self.part.name
+
+    @property
+    def verdict(self) -> Literal["worse", "better"] | None:
+        """Whether `b` is worse or better than `a`, or None if chance can explain the change."""
+        if self.p is None or self.p > ALPHA:
+            return None
+        return "worse" if self.newly_failing > self.newly_passing else "better"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the change as plain values, as `--json` writes it."""
+        return {
+            **self.part.identity,
+            "size": len(self.part.rows),
+            "agreement": self.agreement,
+            "tested": self.tested,
+            "a": self.a,
+            "b": self.b,
+            "newly_failing": self.newly_failing,
+            "newly_passing": self.newly_passing,
+            "p": self.p,
+            "verdict": self.verdict,
+        }
+
+
+def compare_overall(a: Run, b: Run) -> PairedChange:
+    """Compare two runs on all their inputs. This is one question, so its p-value needs no correction."""
+    rows = np.arange(b.inputs)
+    return _compare_part(a, b, SuitePart("overall", "all inputs", rows, rows))
+
+
+def compare_parts(a: Run, b: Run, parts: Sequence[SuitePart]) -> tuple[PairedChange, ...]:
+    """Compare two runs on each part, and correct the p-values together by Holm's method."""
+    changes = [_compare_part(a, b, part) for part in parts]
+    # The test is conditional on the number of changed outcomes. A part without any cannot give a false alarm.
+    p_values = [change.p if change.newly_failing or change.newly_passing else None for change in changes]
+    corrected = adjust_p_values(p_values, "holm")
+    return tuple(change if p is None else replace(change, p=p) for change, p in zip(changes, corrected, strict=True))
+
+
+def split_by_class(a: Run, b: Run) -> list[SuitePart]:
+    """Return a part for each class. An input without a label belongs to the class that `a` predicts."""
+    num_classes = min(a.classes or 0, b.classes or 0)
+    table = a.table
+    classes = np.where((table.label >= 0) & (table.label < num_classes), table.label, table.predicted)
+    order = classes.argsort(kind="stable")
+    starts = np.searchsorted(classes[order], np.arange(num_classes + 1))
+    parts = []
+    for index in range(num_classes):
+        rows = order[starts[index] : starts[index + 1]]
+        parts.append(SuitePart("class", b.class_name(index), rows, rows, {"index": index}))
+    return parts
+
+
+def mcnemar_p(newly_failing: int, newly_passing: int) -> float:
+    """Return the chance of so uneven a split, if each changed outcome is as likely to go one way as the other.
+
+    Example:
+        >>> round(mcnemar_p(5, 0), 4)
+        0.0625
+    """
+    if newly_failing == newly_passing:
+        return 1.0
+    from scipy.special import bdtr  # It is slow to import, and most work on stored runs does not need it.
+
+    return min(1.0, 2 * float(bdtr(min(newly_failing, newly_passing), newly_failing + newly_passing, 0.5)))
+
+
+def _compare_part(a: Run, b: Run, part: SuitePart) -> PairedChange:
+    """Count the outcomes in a part, and test them without a correction."""
+    agreement = None
+    if b.classes and len(part.rows):
+        agreement = float((a.table.predicted[part.rows] == b.table.predicted[part.rows]).mean())
+    rows = part.tested_rows[b.table.label[part.tested_rows] >= 0]
+    if not len(rows):
+        return PairedChange(part, agreement, tested=0, a=None, b=None, newly_failing=0, newly_passing=0, p=None)
+    a_passes = ~a.table.failed[rows]
+    b_passes = ~b.table.failed[rows]
+    newly_failing = int((a_passes & ~b_passes).sum())
+    newly_passing = int((b_passes & ~a_passes).sum())
+    return PairedChange(
+        part,
+        agreement,
+        tested=len(rows),
+        a=float(a_passes.mean()),
+        b=float(b_passes.mean()),
+        newly_failing=newly_failing,
+        newly_passing=newly_passing,
+        p=mcnemar_p(newly_failing, newly_passing),
+    )

@@ -1,0 +1,98 @@
+"""Orders unlabelled inputs so that any labelling budget is spread over their gaps and slices. It needs no model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nncov.diagnosis.comparison import Comparison
+from nncov.diagnosis.results import Gap, Slice
+from nncov.errors import ResultWarning
+from nncov.runs.input_set import DiagnosisData, InputSet
+from nncov.runs.run import Run
+from nncov.selection.copy_order import count_earlier_copies
+from nncov.selection.results import NO_GROUP, RankedGroup
+
+# Where there are both, the gaps get this share of the budget and the slices the rest. Nothing is known of a gap yet.
+GAP_SHARE = 0.75
+# This share of a group, which lies nearest to its boundary, comes after the other members.
+BOUNDARY_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class GapOrder:
+    """This is an order of a pool by gaps. Apart from `rows`, each array has a value for each row of the pool."""
+
+    rows: np.ndarray
+    scores: np.ndarray
+    """How far inside its group an input lies. It is 0 outside all groups, and NaN for an input that is not finite."""
+    group_numbers: np.ndarray
+    """The position in `groups` of the first group that holds an input, or `NO_GROUP`."""
+    groups: tuple[RankedGroup, ...]
+    warnings: tuple[ResultWarning, ...]
+
+
+def order_by_gaps(run: Run, labelled: InputSet, pool: InputSet, first_copies: np.ndarray, seed: int) -> GapOrder:
+    """Let the pool's gaps and slices take turns, and put the other inputs after them, the least confident first.
+
+    Args:
+        run: The run that names the classes.
+        labelled: The data against which gaps are found, and in which slices are.
+        pool: The inputs to order.
+        first_copies: For each row of the pool, the first row among its near-copies.
+        seed: The seed of the search.
+    """
+    comparison = Comparison(run, DiagnosisData(labelled, new=pool, seed=seed))
+    candidates: list[Gap | Slice] = [*comparison.gaps("new")]
+    if pool.layout == labelled.layout:
+        # A slice that is only a class or low confidence says nothing about where labels are lacking.
+        candidates += [group for group in comparison.slices() if group.only is None]
+
+    scores = np.where(pool.table.finite, 0.0, np.nan)
+    group_numbers = np.full(len(pool.table), NO_GROUP)
+    groups: list[RankedGroup] = []
+    for candidate in candidates:
+        candidate_scores = candidate.rule.score(pool.features)
+        is_taken = (candidate_scores > 0) & (group_numbers[pool.has_features] == NO_GROUP)
+        if is_taken.any():
+            rows = pool.feature_rows[is_taken]
+            scores[rows] = candidate_scores[is_taken]
+            group_numbers[rows] = len(groups)
+            groups.append(_describe_group(candidate, len(rows)))
+
+    turns = np.where(pool.table.finite, np.inf, -np.inf)
+    for number, weight in enumerate(_share_budget(groups)):
+        rows = _order_members(np.flatnonzero(group_numbers == number), scores, pool.table.hash, first_copies)
+        turns[rows] = np.arange(len(rows)) / weight
+    # New data is stored in single precision. With the same for a suite, both give the same order.
+    confidence = pool.table.scores.get("confidence", np.zeros(len(pool.table))).astype(np.float32)
+    order = np.lexsort([confidence, group_numbers, turns])
+    return GapOrder(order, scores, group_numbers, tuple(groups), () if groups else (_explain_no_gaps(comparison),))
+
+
+def _describe_group(group: Gap | Slice, size: int) -> RankedGroup:
+    if isinstance(group, Gap):
+        return RankedGroup("gap", group.description, size, group.share, group.test_share, group.p)
+    return RankedGroup("slice", group.description, size, group.error_rate, group.rest_error_rate, group.p)
+
+
+def _share_budget(groups: list[RankedGroup]) -> list[float]:
+    """Return each group's weight. The gaps have equal parts of their share, and the slices of theirs."""
+    kinds = [group.kind for group in groups]
+    shares = {"gap": GAP_SHARE, "slice": 1 - GAP_SHARE}
+    return [shares[kind] / kinds.count(kind) for kind in kinds]
+
+
+def _order_members(rows: np.ndarray, scores: np.ndarray, hashes: np.ndarray, first_copies: np.ndarray) -> np.ndarray:
+    """Order a group's members by their hashes, so that the first are typical of it and not its extremes."""
+    is_near_boundary = scores[rows] < np.quantile(scores[rows], BOUNDARY_SHARE)
+    rows = rows[np.lexsort([hashes[rows], is_near_boundary])]
+    # Near-copies are moved back later on, and must not use up the group's turns before that.
+    return np.asarray(rows[count_earlier_copies(first_copies[rows]).argsort(kind="stable")])
+
+
+def _explain_no_gaps(comparison: Comparison) -> ResultWarning:
+    reason = "No gap or slice was found in these inputs against the labelled data"
+    if not comparison.can_find_gaps("new"):
+        counts = f"{comparison.count_distinct('new'):,} distinct inputs and {comparison.count_distinct('test'):,}"
+        reason = f"Gaps could not be looked for with {counts} labelled ones"
+    return ResultWarning("no-gaps-to-rank", f"{reason}, so those that the model is least sure of come first.")
