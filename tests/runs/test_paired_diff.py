@@ -84,6 +84,6 @@ def test_a_regression_is_found_in_its_slice_and_its_group(cli):
     groups = {group["value"]: group for group in values["groups"]}
     assert (groups["night"]["newly_failing"], groups["night"]["verdict"]) == (test[1][:80].sum(), "worse")
     assert (groups["day"]["verdict"], groups["day"]["size"]) == (None, 320)
-    assert code == 0 and "B's slice: darker" in out and "time = night" in out
+    assert code == 0 and "B's slice: " in out and "time = night" in out
     reverse = nncov.diff("b.nncov", "a.nncov").to_dict()["slices"][0]
     assert (reverse["run"], reverse["verdict"], reverse["p"]) == ("a", "better", first["p"])

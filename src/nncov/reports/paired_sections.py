@@ -25,7 +25,7 @@ def _describe_outcome(diff: Diff, overall: PairedChange) -> list[str]:
     counts = f"{overall.newly_failing:,} newly failing and {overall.newly_passing:,} newly passing"
     lines = [f"Overall, chance can explain the change: {counts} (p = {_format_p(overall)})."]
     if overall.verdict:
-        lines = [f"Overall, B is {overall.verdict} than chance explains: {counts} (p = {_format_p(overall)})."]
+        lines = [f"Overall, B is {overall.verdict}, by more than chance explains: {counts} (p = {_format_p(overall)})."]
     for verdict in ("worse", "better"):
         names = [_name_part(diff, change) for change in _sort_by_evidence(diff.parts) if change.verdict == verdict]
         if names:
@@ -49,14 +49,15 @@ def _accuracy_section(diff: Diff, kind: str, changes: Sequence[PairedChange], ma
             format_change(_difference(change), "share"),
             f"{change.tested:,}",
             _format_p(change),
-            change.verdict or "",
+            f"B is {change.verdict}" if change.verdict else "may be chance",
         )
         for change in sorted(shown[:max_rows], key=_difference)
     ]
     lines = [_SLICE_NOTE] if kind == "slice" and rows else []
     if len(changes) > max_rows:
         lines.append(f"The {max_rows} clearest or worst changes of {len(changes):,}.")
-    return Section(f"Accuracy by {kind}", lines, [kind, "A", "B", "change", "inputs", "p", "B is"], rows, range(1, 6))
+    titles = [kind, "A", "B", "change", "inputs", "p", "verdict"]
+    return Section(f"Accuracy by {kind}", lines, titles, rows, range(1, 6))
 
 
 def _agreement_section(diff: Diff, kind: str, changes: Sequence[PairedChange], max_rows: int) -> Section:

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from nncov.errors import format_count
+from nncov.errors import format_count, option
 from nncov.reports.galleries import InputCard
 from nncov.reports.pages import render_page
 from nncov.reports.summaries import describe_ranked_group, ranking_remarks
@@ -28,7 +28,7 @@ _METHODS = {
 def ranking_page(ranking: Ranking, top: int | None) -> str:
     """Render the first `top` inputs of a ranking. Those of one gap or slice are shown together."""
     cards = _make_cards(ranking, count_shown_inputs(top))
-    numbers = ranking.group_numbers or [None] * len(cards)
+    numbers = ranking.group_numbers or (None,) * len(cards)
     sections = []
     for number, group in enumerate(ranking.groups):
         members = [card for card, card_number in zip(cards, numbers, strict=False) if card_number == number]
@@ -40,11 +40,17 @@ def ranking_page(ranking: Ranking, top: int | None) -> str:
         sections.append(("Other inputs", "These are in no gap or slice. The model is least sure of them.", others))
     elif others:
         sections.append(("", "", others))
+    remarks = ranking_remarks(ranking)
+    if any(card.image for card in cards) and not all(card.image for card in cards):
+        remarks.insert(0, f"A run keeps few images. To see them all, rank with {option('model')} and {option('test')}.")
+        sections = [
+            (heading, lead, sorted(members, key=lambda card: not card.image)) for heading, lead, members in sections
+        ]
     return render_page(
         "ranking.html",
         title=f"The first {len(cards):,} of {format_count(len(ranking.order), 'input')} to label",
         method=_METHODS[ranking.by] if ranking.groups or ranking.by != "gaps" else "",
-        remarks=ranking_remarks(ranking),
+        remarks=remarks,
         ranking=ranking,
         sections=sections,
     )
@@ -72,7 +78,7 @@ def _make_cards(ranking: Ranking, count: int) -> list[InputCard]:
         if index in ranking.copy_of:
             lines.append(f"nearly equals #{ranking.copy_of[index]}")
         elif copy_counts[index]:
-            lines.append(f"stands for {copy_counts[index] + 1:,}")
+            lines.append(f"1 of {copy_counts[index] + 1:,} copies")
         thumbnail = ranking._thumbnails.get(index)
         image = base64.b64encode(thumbnail).decode() if thumbnail else None
         cards.append(InputCard(index, table.names[row] if table.names else None, image, lines))

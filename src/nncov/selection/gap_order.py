@@ -26,7 +26,7 @@ class GapOrder:
     scores: np.ndarray
     """How far inside its group an input lies. It is 0 outside all groups, and NaN for an input that is not finite."""
     group_numbers: np.ndarray
-    """The position in `groups` of the first group that holds an input, or `NO_GROUP`."""
+    """The position in `groups` of each input's group, or `NO_GROUP`."""
     groups: tuple[RankedGroup, ...]
     warnings: tuple[ResultWarning, ...]
 
@@ -47,17 +47,14 @@ def order_by_gaps(run: Run, labelled: InputSet, pool: InputSet, first_copies: np
         # A slice that is only a class or low confidence says nothing about where labels are lacking.
         candidates += [group for group in comparison.slices() if group.only is None]
 
-    scores = np.where(pool.table.finite, 0.0, np.nan)
+    scores, candidate_numbers = _assign_inputs(candidates, pool)
     group_numbers = np.full(len(pool.table), NO_GROUP)
     groups: list[RankedGroup] = []
-    for candidate in candidates:
-        candidate_scores = candidate.rule.score(pool.features)
-        is_taken = (candidate_scores > 0) & (group_numbers[pool.has_features] == NO_GROUP)
-        if is_taken.any():
-            rows = pool.feature_rows[is_taken]
-            scores[rows] = candidate_scores[is_taken]
-            group_numbers[rows] = len(groups)
-            groups.append(_describe_group(candidate, len(rows)))
+    for number, candidate in enumerate(candidates):
+        is_member = candidate_numbers == number
+        if is_member.any():
+            group_numbers[is_member] = len(groups)
+            groups.append(_describe_group(candidate, int(is_member.sum())))
 
     turns = np.where(pool.table.finite, np.inf, -np.inf)
     for number, weight in enumerate(_share_budget(groups)):
@@ -67,6 +64,22 @@ def order_by_gaps(run: Run, labelled: InputSet, pool: InputSet, first_copies: np
     confidence = pool.table.scores.get("confidence", np.zeros(len(pool.table))).astype(np.float32)
     order = np.lexsort([confidence, group_numbers, turns])
     return GapOrder(order, scores, group_numbers, tuple(groups), () if groups else (_explain_no_gaps(comparison),))
+
+
+def _assign_inputs(candidates: list[Gap | Slice], pool: InputSet) -> tuple[np.ndarray, np.ndarray]:
+    """Return each input's score and the position of its candidate: its smallest gap, or else its smallest slice.
+
+    A large group often holds a small one and some other kind of input. This way each of the two kinds gets its turns.
+    """
+    scores = np.where(pool.table.finite, 0.0, np.nan)
+    numbers = np.full(len(pool.table), NO_GROUP)
+    precedence = [(isinstance(candidate, Slice), candidate.size) for candidate in candidates]
+    for number in sorted(range(len(candidates)), key=precedence.__getitem__):
+        candidate_scores = candidates[number].rule.score(pool.features)
+        is_taken = (candidate_scores > 0) & (numbers[pool.has_features] == NO_GROUP)
+        scores[pool.feature_rows[is_taken]] = candidate_scores[is_taken]
+        numbers[pool.feature_rows[is_taken]] = number
+    return scores, numbers
 
 
 def _describe_group(group: Gap | Slice, size: int) -> RankedGroup:

@@ -39,7 +39,7 @@ class RankedGroup:
     kind: Literal["gap", "slice"]
     description: str
     size: int
-    """The number of ranked inputs that lie in it, and in no group before it."""
+    """The number of ranked inputs that count towards it. Where groups overlap, an input counts towards one."""
     rate: float
     """A gap's share of the ranked inputs, or a slice's error rate in the labelled data."""
     control: float
