@@ -93,7 +93,7 @@ def test_any_budget_is_spread_over_both_gaps(checked):
         assert kinds[2] == 0 and min(kinds[0], kinds[1]) >= budget // 4
     stored = nncov.rank(checked, by="gaps")
     assert (stored.order, stored.source, ranking.source) == (ranking.order, "new", "test")
-    assert ranking.rows()[0]["reason"].startswith("Gap 1: ") and ranking.rows()[-1]["reason"] == "low confidence"
+    assert ranking.rows()[0]["reason"].startswith("Gap 1: ") and ranking.rows()[-1]["reason"] == "in no gap"
 
 
 def test_the_order_of_the_pool_changes_no_choice():

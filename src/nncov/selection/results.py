@@ -136,8 +136,7 @@ class Ranking(BaseResult):
                 }
             )
             if self.by == "gaps":
-                number = self.group_numbers[position]
-                rows[-1]["reason"] = "low confidence" if number is None else self.name_group(number)
+                rows[-1]["reason"] = self._explain_position(position)
             if self.copy_of:
                 rows[-1]["copy_of"] = self.copy_of.get(self.order[position])
         return rows
@@ -151,6 +150,13 @@ class Ranking(BaseResult):
     def to_frame(self) -> "pd.DataFrame":
         """Return a row for each input, in ranked order, with the columns of the CSV file."""
         return data_frame(self.rows())
+
+    def _explain_position(self, position: int) -> str:
+        """Say what the input at this position of a ranking by gaps was chosen for."""
+        number = self.group_numbers[position]
+        if number is not None:
+            return self.name_group(number)
+        return "not finite" if math.isnan(self.scores[position]) else "in no gap"
 
     def _class_name(self, index: int) -> str | None:
         return None if index < 0 else self._run.class_name(index)
