@@ -94,7 +94,8 @@ def test_own_code_on_the_command_line(as_released):
 
 @pytest.mark.parametrize("job", [{**IMAGES, "test": "photos"}, {**TEXT, "test": "reviews.csv"}], ids=["files", "text"])
 def test_csv_of_rank(job, as_released):
-    code, text, _ = cli("rank", *flags(job), "--out", "-", "--top", 3)
+    # The release ranked identical inputs side by side, which wasted labels. The flag keeps that order.
+    code, text, _ = cli("rank", *flags(job), "--out", "-", "--top", 3, "--keep-copies")
     assert code == 0
     rows = list(csv.reader(text.splitlines()))
     as_released([dict(enumerate(row)) for row in rows[:1]], "columns")
