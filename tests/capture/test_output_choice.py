@@ -157,3 +157,9 @@ def test_training_follows_the_choice():
         nncov.train(module, (X, Y), epochs=1)
     assert torch.equal(model.head.weight, plain.head.weight)
     assert not torch.equal(model.head.weight, Heads(None).head.weight)
+
+
+@pytest.mark.parametrize("key", ["ensemble", "pooled_logits"])
+def test_a_name_that_only_resembles_that_of_a_feature(key):
+    model = Heads(lambda m, h: {"pre_logits": h, key: m.head(h.tanh())})
+    assert measure(model).table.predicted.tolist() == model.logits(X).argmax(1).tolist()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import nncov
-from nncov.data.classes import Classes, read_classes
+from nncov.data.classes import Classes, normalise_class_name, read_classes
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
 from tests.support.awkward import small_cnn
@@ -322,3 +322,58 @@ def test_searchers_and_training_share_the_mapping(reference):
     assert nncov.attack(identity(), (x, [1, 2, 3] * 2), attacks="fgsm").correct == 6
     trained = nncov.train(identity(), (x, names[[0, 1, 2] * 2]), test=(x[1:3], ["dog", "Eel"]), epochs=1)
     assert trained.accuracy == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "stray"),
+    [(["Zebra", "ant", "bee"], "Ant"), (["Zebra", "zorse", "élan"], "e\u0301lan"), (["a_z", "ab", "b"], "A Z")],
+)
+def test_one_label_in_another_spelling_leaves_the_order(names, stray):
+    labels = names * 2
+    labels[[normalise_class_name(name) for name in names].index(normalise_class_name(stray))] = stray
+    assert labels_of(identity(), table([0, 1, 2] * 2, labels)) == [0, 1, 2] * 2
+
+
+def test_two_unicode_forms_are_never_two_classes():
+    run = measure(identity(), table([0, 1, 1], ["cat", "élan", "e\u0301lan"]))
+    assert "labels-ignored" in codes(run)
+
+
+def test_categories_order_numbers_that_are_no_indices(reference):
+    frame = table([0, 1, 2], pd.Categorical([30, 20, 10], [30, 20, 10]))
+    assert labels_of(identity(), frame) == [0, 1, 2]
+    assert labels_of(identity(), (one_hot([0, 1, 2]), frame["label"])) == [0, 1, 2]
+    assert labels_of(identity(), table([2], [10]), **reference(identity(), frame)) == [2]
+    assert labels_of(identity(), table([2, 1, 0], pd.Categorical([2, 1, 0], [2, 1, 0]))) == [2, 1, 0]
+
+
+def test_the_parts_of_a_concat_dataset_are_matched_by_name(reference):
+    torchvision = pytest.importorskip("torchvision")
+    model = nn.Sequential(nn.Conv2d(3, 3, 6), nn.Flatten())
+    complete, partial = (
+        torchvision.datasets.ImageFolder(root, torchvision.transforms.ToTensor())
+        for root in (folders("complete", "cat", "dog", "fox"), folders("partial", "dog", "fox"))
+    )
+    assert measure(model, complete + complete).class_names == {0: "cat", 1: "dog", 2: "fox"}
+    assert labels_of(model, partial + partial, **reference(model, "complete")) == [1, 2, 1, 2]
+    assert labels_of(model, DataLoader(complete + partial, 2)) == [0, 1, 2, 1, 2]
+    assert labels_of(model, Subset(complete + complete + partial, [7, 0, 4])) == [2, 0, 1]
+    with pytest.raises(nncov.NncovError, match="same class different indices"):
+        measure(model, DataLoader(complete + partial, 2, shuffle=True))
+
+
+def test_runs_that_number_a_class_differently_are_not_combined():
+    first = measure(identity(), table([0, 1, 2], ["cat", "dog", "fox"]))
+    second = measure(identity(), (2 * one_hot([0, 1, 2]), ["ant", "cat", "dog"]))
+    with pytest.raises(nncov.NncovError, match="indices of the classes cat, dog"):
+        nncov.combine(first, second)
+
+
+def test_signs_beside_a_frame_are_all_labelled():
+    assert codes(measure(identity(2), (table([0, 1], 0, 2)[["a", "b"]], [-1, 1]))) == []
+
+
+@pytest.mark.parametrize(("classes", "message"), [({"cat", "dog"}, "has no order"), ("cat,dog", "names a file")])
+def test_classes_in_a_wrong_form_name_the_right_one(classes, message):
+    with pytest.raises(nncov.NncovError, match=message):
+        read_classes(classes)

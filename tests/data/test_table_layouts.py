@@ -231,3 +231,25 @@ def test_correlate_reads_a_sheet_and_states_its_guesses(tmp_path):
     result = nncov.correlate(path, sheet="Second", resamples=0)
     assert result.pairs[0]["statistic"] == pytest.approx(-1)
     assert [item["about"] for item in result.to_dict()["assumptions"]] == ["header"]
+
+
+def test_the_header_that_numpy_writes_as_a_comment(tmp_path):
+    np.savetxt(tmp_path / "data.csv", [[1, 0, 0], [0, 1, 1]], delimiter=",", header="a,b,label")
+    assert nncov.measure(nn.Linear(2, 2), tmp_path / "data.csv", criteria="nc").table.label.tolist() == [0, 1]
+    assert rows_of(read(tmp_path, "# by hand, twice\na,b\n1,2\n")) == ["a|b", "1|2"]
+
+
+def test_dummy_columns_as_pandas_writes_them(tmp_path):
+    frame = pandas.get_dummies(pandas.DataFrame({"size": [1.5, 2.0, 3.0], "colour": ["red", "blue", "red"]}))
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    model = nn.Sequential(nn.Linear(3, 2))
+    expected = model(torch.tensor(frame.to_numpy(np.float32))).detach()
+    np.testing.assert_allclose(nncov.extract(model, tmp_path / "data.csv")["0"], expected, atol=1e-6)
+
+
+def test_options_for_files_are_warned_of_without_a_file(tmp_path):
+    (tmp_path / "classes.txt").write_text("cat\ndog\n")
+    options = {"criteria": "nc", "encoding": "cp1251"}
+    run = nncov.measure(nn.Linear(2, 2), torch.rand(3, 2), **options)
+    assert [warning.code for warning in run.warnings] == ["unused-option"]
+    assert not nncov.measure(nn.Linear(2, 2), torch.rand(3, 2), classes=tmp_path / "classes.txt", **options).warnings

@@ -1,5 +1,7 @@
 """The scaling, shapes, types, weights and labels of exported graphs, each compared with plain NumPy or torch."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -257,3 +259,28 @@ def test_a_program_with_a_range_of_batch_sizes(least, most, factor):
         model, (pixels[:9], expected[:9].argmax(1)), attacks="fgsm:eps=0.3", std=1 / 255, channels="first"
     )
     assert len(attacked.examples.x) and np.array_equal(attacked.examples.x, source.examples.x)
+
+
+def test_a_graph_that_scales_its_pixels_does_not_get_another_models_normalisation():
+    w = normal(16, 3)
+    nodes = [("Div", "x half", "shrunk", {}), ("Sub", "shrunk one", "scaled", {}), *DENSE]
+    path = save_graph(nodes, ["N", 1, 4, 4], {"half": np.float32(127.5), "one": np.float32(1), "w": w})
+    source = nn.Sequential(nn.Flatten(), nn.Linear(16, 3, bias=False))
+    source[1].weight.data = torch.tensor(w.T)
+    options = {"mean": 0.5, "std": 0.5, "channels": "first"}
+    campaign = nncov.fuzz(source, PIXELS, against=path, budget=100, **options)
+    assert (campaign.seeds_set_aside, campaign.distinct_failures) == (0, 0)
+    findings = len(nncov.attack(source, PIXELS, attacks="fgsm", eps=0.3, out="findings", **options).findings)
+    replay = nncov.replay("findings", path)
+    assert findings and (replay.still_failing, replay.originals_wrong, replay.warnings) == (findings, 0, ())
+
+
+def test_a_profile_that_may_be_of_pixels_scaled_twice_is_refused():
+    weights = {"top": np.float32(255), "w": normal(16, 3)}
+    path = save_graph([("Div", "x top", "scaled", {}), *DENSE], ["N", 1, 4, 4], weights)
+    profile = nncov.fit(path, PIXELS)
+    assert nncov.measure(path, PIXELS, profile=profile, criteria="nbc")["nbc"].value == 0
+    as_in_format_1 = replace(profile, assumptions=())
+    assert nncov.measure(path, PIXELS.astype(np.float32), profile=as_in_format_1, criteria="nbc")["nbc"].value == 0
+    with pytest.raises(nncov.NncovError, match="scaled twice"):
+        nncov.measure(path, PIXELS, profile=as_in_format_1, criteria="nbc")

@@ -168,3 +168,9 @@ def test_help_and_stored_runs_do_not_import_torch(demo):
 def test_every_public_name_resolves():
     assert all(getattr(nncov, name) is not None for name in nncov.__all__)
     assert callable(nncov.layers) and callable(nncov.measure)
+
+
+def test_a_criterion_is_found_with_its_default_spelt_out():
+    x = torch.randn(6, 3)
+    run = nncov.measure(torch.nn.Linear(3, 3), x, train=x, criteria="kmnc:k=100")
+    assert "kmnc:k=100" in run and run["kmnc:k=100"].params["k"] == 100

@@ -71,3 +71,23 @@ def test_warning_codes_survive_resuming(tmp_path):
     assert "criterion-undefined" in [warning.code for warning in resumed.warnings]
     assert resumed.to_dict()["warning_codes"] == first.to_dict()["warning_codes"]
     assert len(resumed.to_frame()) == len(resumed.rows) > 0
+
+
+def test_a_plan_chooses_among_the_weights_of_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def settings_for(weights):
+        plan = tiny_plan(models=[{"model": model, "weights": weights}])
+        return find_study("depth").load_plan("smoke", None, plan).fixed_settings()
+
+    model = mlp()
+    averaged = {key: value + 1 for key, value in model.state_dict().items()}
+    torch.save({"model": model.state_dict(), "ema": averaged}, "last.pt")
+    settings = settings_for("last.pt:ema")
+    assert settings == settings_for(f"{tmp_path}/last.pt:ema")
+    assert settings != settings_for("last.pt:model")
+    torch.save({"ema": model.state_dict()}, "last.pt")
+    assert settings != settings_for("last.pt:ema")
+    assert not nncov.study(
+        "depth", "out", preset="smoke", plan=tiny_plan(models=[{"model": model, "weights": "last.pt:ema"}])
+    ).failures

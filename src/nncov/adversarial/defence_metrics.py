@@ -50,7 +50,7 @@ def evaluate_defence(options: DefenceOptions) -> DefenceResult:
     defended_report = None
     if attacks:
         original_report = evaluate_attacks(original, original.reader.open(options.test), attacks, options.round)
-        defended_report = evaluate_attacks(defended, defended.reader.open(options.test), attacks, options.round)
+        defended_report = evaluate_attacks(defended, original.reader.open(options.test), attacks, options.round)
         warnings += [*original_report.warnings, *defended_report.warnings]
 
     return DefenceResult(

@@ -27,6 +27,8 @@ ResultT = TypeVar("ResultT")
 _FOLDER_FILES = (MANIFEST, CHECKPOINT, "study.json", "results.csv")
 # A longer list holds inputs rather than paths.
 _MAX_PATHS = 1000
+_FILE_LAYOUT_OPTIONS = frozenset({"encoding", "separator", "header", "sheet"})
+_DATA_OPTIONS = ("test", "train", "extra", "originals", "data", "new", "table", "metadata", "plan")
 
 
 def start_call(options: Options) -> None:
@@ -104,6 +106,8 @@ def unused_option_warnings(options: Options) -> list[ResultWarning]:
         data = [keywords[name] for name in ("test", "train", "extra", "originals", "data") if name in keywords]
         if not any(map(_may_be_table, data)):
             reasons = dict.fromkeys(TABLE_OPTIONS, "the data is not a table") | reasons
+    if _FILE_LAYOUT_OPTIONS.intersection(chosen) and not _may_read_table_file(options):
+        reasons = dict.fromkeys(_FILE_LAYOUT_OPTIONS, "no table or text is read from a file") | reasons
     return [
         ResultWarning("unused-option", f"{option(name)} has no effect, because {reasons[name]}.")
         for name in chosen
@@ -166,6 +170,16 @@ def _files_behind(value: Any, is_result_folder: bool) -> set[Path]:
 
             files |= {sheet for sheet in path.glob("*.[ct]sv") if sheet.name.lower() in LABEL_FILE_NAMES}
     return files
+
+
+def _may_read_table_file(options: Options) -> bool:
+    """Return whether any data, labels or classes are named by a path that is not that of an array file."""
+    for name in (*_DATA_OPTIONS, "labels", "train_labels", "classes"):
+        value = options.keywords().get(name)
+        parts = value[:_MAX_PATHS] if isinstance(value, list | tuple) else [value]
+        if any(not os.fspath(path).lower().endswith((".npz", ".npy")) for path in _paths_in(parts)):
+            return True
+    return False
 
 
 def _may_be_table(data: Any) -> bool:

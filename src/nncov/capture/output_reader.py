@@ -20,7 +20,10 @@ from nncov.models.outputs import SCORE_KEYS, are_distributions, name_tensors, sc
 from nncov.results import Assumption
 from nncov.tasks.base import LabelSummary, ModelOutput, Task
 
-_FEATURE_NAME = re.compile(r"feat|emb|hidden|latent|pool|repr|attn|attention|loss|pre_?logit|penult", re.IGNORECASE)
+# "ensemble" and "member" hold no embedding, and "pooled_logits" are logits.
+_FEATURE_NAME = re.compile(
+    r"(feat|emb(?!l|er)|hidden|latent|pool|repr|penult)(?!.*logits?$)|attn|attention|loss|pre_?logit", re.IGNORECASE
+)
 _AUXILIARY_NAME = re.compile(r"aux", re.IGNORECASE)
 _SCORE_NAME = re.compile(r"logit|prob|score|pred|class|main", re.IGNORECASE)
 

@@ -10,6 +10,7 @@ from nncov.config.specs import split_column_names
 from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper, ClassOrder
 from nncov.data.classes import read_classes
+from nncov.data.formats.findings_folder import findings_folder
 from nncov.data.grid import list_lookup_assumptions
 from nncov.data.labels import LabelKind
 from nncov.data.source import ReadOptions, Source
@@ -64,6 +65,8 @@ class SuiteReader:
     def open(self, data: Any, role: str = "test", shard: str | Shard | None = None) -> Suite:
         """Open the test or the reference ("train") data, with the labels and the limit that the user gave for it."""
         options = self.options
+        if findings_folder(data) is not None:
+            self._runner.preprocessor.has_resized = True  # Findings are stored after the model's resizing.
         if role == "train":
             suite = open_suite(data, self.read_options(role), options.train_labels, options.train_limit)
             self.mapper.training_labels = suite.labels

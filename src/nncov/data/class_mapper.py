@@ -3,8 +3,11 @@
 The user's list of classes decides first, then the model's, then the training data, and last the data set itself.
 """
 
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -141,7 +144,8 @@ class ClassMapper:
             names = list(order.names.names.values()) if order.names else []
             if self._model_classes is not None and _find_names(names, self._model_classes):
                 order = ClassOrder()  # The model's own list decides on these names.
-        return replace(order, values=infer_class_values(numbers, count_outputs), starts_at_zero=0 in numbers)
+        values = _order_numbers(self.training_labels, count_outputs)
+        return replace(order, values=values, starts_at_zero=0 in numbers)
 
     def _look_up_names(self, labels: Labels, peers: Sequence[Labels], count_outputs: CountOutputs) -> _Lookup:
         """Find names in the first list of classes that has them, and else number them in the data's own order."""
@@ -221,7 +225,7 @@ class ClassMapper:
             self._warn_of_other_numbering(labels, numbers, format_list(values))
             values = None
         if values is None:
-            values = infer_class_values(numbers, count_outputs)
+            values = _order_numbers(peers, count_outputs)
         if values is not None and training.starts_at_zero:
             self._warn_of_other_numbering(labels, numbers, "indices from 0")
             values = None
@@ -311,6 +315,15 @@ def infer_class_values(numbers: Collection[int], count_outputs: CountOutputs) ->
     return labelled if len(labelled) == outputs else None
 
 
+def _order_numbers(peers: Sequence[Labels], count_outputs: CountOutputs) -> list[int] | None:
+    """Return the number that labels each class of a suite, in the order of its categories if it has any."""
+    values = infer_class_values(_numbers_of(peers), count_outputs)
+    for labels in peers:
+        if values is not None and sorted(labels.numeric_categories) == values:
+            return labels.numeric_categories
+    return values
+
+
 def _order_names(peers: Sequence[Labels], origin: str, count_outputs: CountOutputs) -> ClassOrder:
     """Return the declared order that holds all the names of a suite, or else their alphabetical order."""
     named = [labels for labels in peers if labels.kind in _NAMED_KINDS and labels.names]
@@ -324,14 +337,32 @@ def _order_names(peers: Sequence[Labels], origin: str, count_outputs: CountOutpu
                 continue  # pandas sorts the categories that it finds, which declares nothing.
             if len(named) == 1 or len(_find_names(names, declared)) == len(names):
                 return ClassOrder(declared)
-    spellings: dict[str, list[str]] = {}
-    for name in names:
-        spellings.setdefault(normalise_class_name(name), []).append(name)
+    classes = _group_spellings(named, partial(unicodedata.normalize, "NFC"))
+    caseless_classes = _group_spellings(named, normalise_class_name)
     # "Dog" and "dog" are one class, unless the model has an output for each, as for capital and small letters.
-    if len(spellings) < len(names) and len(names) != count_outputs():
-        rows = {index: spellings[key] for index, key in enumerate(sorted(spellings))}
-        return ClassOrder(Classes.from_rows(rows, origin), is_alphabetical=True)
-    return ClassOrder(Classes.from_names(names, origin), is_alphabetical=True)
+    if len(caseless_classes) < len(classes) and len(classes) != count_outputs():
+        classes = caseless_classes
+    return ClassOrder(Classes.from_rows(dict(enumerate(classes)), origin), is_alphabetical=True)
+
+
+def _group_spellings(peers: Sequence[Labels], normalise: Callable[[str], str]) -> list[list[str]]:
+    """Return the spellings of each class, with the most frequent first, and the classes sorted by that one.
+
+    A few labels that are spelt differently then leave the order as it would be without them.
+    """
+    counts: Counter[str] = Counter()
+    for labels in peers:
+        counts.update(dict.fromkeys(labels.names, 0))
+        if labels.values is not None:
+            values, frequencies = labels.values.unique(return_counts=True)
+            for value, frequency in zip(values.tolist(), frequencies.tolist(), strict=True):
+                if 0 <= value < len(labels.names):
+                    counts[labels.names[value]] += frequency
+    spellings: dict[str, list[str]] = {}
+    # Of equally frequent spellings, the one that sorts last is in small letters and has composed accents.
+    for name in sorted(counts, key=lambda name: (counts[name], name), reverse=True):
+        spellings.setdefault(normalise(name), []).append(name)
+    return sorted(spellings.values())
 
 
 def _find_names(names: Sequence[str], classes: Classes) -> dict[int, int]:

@@ -1,6 +1,7 @@
 """Read class names and their indices from a file, a list or a dict."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from nncov.data.cells import parse_integer
 from nncov.data.formats.excel import is_workbook
 from nncov.data.grid import SEPARATORS, read_lookup_rows
 from nncov.data.table import TableOptions, normalise_column_name
-from nncov.errors import NncovError, describe_error
+from nncov.errors import NncovError, describe_error, option
 from nncov.io.files import PathLike, read_text
 
 ClassesLike = PathLike | Sequence[str] | Sequence[int] | Mapping[str, int] | Mapping[int, str]
@@ -75,6 +76,11 @@ def read_classes(source: ClassesLike, options: TableOptions | None = None) -> Cl
     if not isinstance(source, str | Path):
         return _classes_from_values(source, "classes")
     path = Path(source)
+    if "," in path.name and not os.path.exists(path):  # noqa: PTH110  # Path.exists raises for a long name.
+        raise NncovError(
+            f"{path} does not exist. {option('classes')} names a file, with one name on each line, "
+            "or a JSON list such as [1, 2, 3]."
+        )
     options = options or TableOptions()
     if is_workbook(path):
         return _classes_from_table(read_lookup_rows(path, options), path)
@@ -110,6 +116,8 @@ def _classes_from_values(values: Any, origin: str) -> Classes:
             pairs = [(index, name) for name, index in pairs]
     elif isinstance(values, list | tuple):
         pairs = list(enumerate(values))
+    elif isinstance(values, set | frozenset):
+        raise NncovError(f"{origin} is a set, which has no order. List the names in the order of the model's outputs.")
     names_by_index: dict[int, list[str]] = {}
     for key, value in pairs:
         index = parse_integer(str(key))

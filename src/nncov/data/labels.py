@@ -59,6 +59,8 @@ class Labels:
     """The targets as they were stored, if they are numbers."""
     assumption: Assumption | None = None
     """What had to be guessed in order to read the targets as classes."""
+    numeric_categories: list[int] = field(default_factory=list)
+    """The order that a dtype gives to labels that are numbers."""
 
     def attach(self, batch: Batch, rows: list[int] | slice) -> Batch:
         """Return `batch` with the stored labels and targets of `rows`."""
@@ -117,9 +119,9 @@ def read_labels(targets: Any, inputs: int, origin: str, is_classifier: bool = Fa
         raise NncovError(f"{origin} has {count} labels for {inputs:,} inputs. Give one label per input.")
     if y.size == inputs:
         y = y.reshape(inputs)
+    categories = [str(name) for name in getattr(getattr(targets, "dtype", None), "categories", ())]
     if y.dtype.kind in "US" and y.ndim == 1:
-        categories = getattr(getattr(targets, "dtype", None), "categories", ())
-        return labels_from_names(_decode_names(y, origin), origin, [str(name) for name in categories])
+        return labels_from_names(_decode_names(y, origin), origin, categories)
     if y.dtype.kind not in "buif":
         raise NncovError(f"{origin} holds {y.dtype} labels. Use class indices or names.")
     if y.ndim != 1:
@@ -132,7 +134,8 @@ def read_labels(targets: Any, inputs: int, origin: str, is_classifier: bool = Fa
         integers = np.nan_to_num(y.astype(np.float64), nan=MISSING)
     kind = LabelKind.BOOLEANS if y.dtype.kind == "b" else LabelKind.NUMBERS
     # Integers may still turn out to be a regression's targets, so they are also kept as they are.
-    return Labels(torch.from_numpy(integers.astype(np.int64)), kind, origin=origin, targets=y)
+    values = torch.from_numpy(integers.astype(np.int64))
+    return Labels(values, kind, origin=origin, targets=y, numeric_categories=_parse_categories(categories))
 
 
 def labels_from_names(names: Sequence[str], origin: str, categories: Sequence[str] = ()) -> Labels:
@@ -151,7 +154,12 @@ def labels_from_names(names: Sequence[str], origin: str, categories: Sequence[st
     if class_names:
         numbers = {name: position for position, name in enumerate(class_names)}
     values = torch.tensor([numbers[name] if name else MISSING for name in names], dtype=torch.long, device="cpu")
-    return Labels(values, kind, class_names, origin)
+    return Labels(values, kind, class_names, origin, numeric_categories=_parse_categories(categories))
+
+
+def _parse_categories(categories: Sequence[str]) -> list[int]:
+    """Return the categories that are integers."""
+    return [number for number in map(parse_integer, categories) if number is not None]
 
 
 def _labels_from_rows(y: np.ndarray, origin: str, is_classifier: bool) -> Labels:

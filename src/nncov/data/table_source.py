@@ -120,7 +120,7 @@ def _count_unlabelled(labels: Labels) -> int:
     if labels.values is None:
         return 0
     unlabelled = labels.values < 0
-    if labels.kind is LabelKind.NUMERALS and labels.distinct_values() == {-1, 1}:
+    if labels.distinct_values() == {-1, 1}:
         unlabelled &= labels.values != -1
     return int(unlabelled.sum())
 
@@ -157,7 +157,16 @@ def _read_records(table: DataTable, label_column: str | None, options: ReadOptio
         columns = [_read_texts(table, name) for name in names]
     else:
         columns = [typed_column(table, name, may_mix=options.takes_missing_values) for name in names]
+        if not options.takes_missing_values:  # The user's encoder gets the cells as they are written.
+            columns = [_parse_booleans(column) for column in columns]
     return Records(tuple(names), list(zip(*columns, strict=True)), is_text, label_column or "label")
+
+
+def _parse_booleans(cells: list[Any]) -> list[Any]:
+    """Read a column of only "True" and "False", as pandas writes its dummy columns. Return any other unchanged."""
+    if all(cell is None or (isinstance(cell, str) and cell.lower() in ("true", "false")) for cell in cells):
+        return [None if cell is None else cell.lower() == "true" for cell in cells]
+    return cells
 
 
 def _list_columns(table: DataTable) -> str:

@@ -1,6 +1,6 @@
 """Sets up a second model beside the one under test, and records how the one under test was fed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
-from nncov.errors import UsageError, option
+from nncov.errors import NncovError, UsageError, format_list, option
 from nncov.io.files import PathLike
 from nncov.models.encoders import NumericEncoder
 from nncov.models.loader import ModelLike, load_model
+from nncov.models.model import Model
 from nncov.runs.origin import Origin
 
 _SHARED_OPTIONS = ("bounds", "channels", "batch_size", "device", "seed", "task", "output")
@@ -23,12 +24,34 @@ def second_model(extractor: ActivationExtractor, model: ModelLike, weights: Path
     second = load_model(model, weights=weights)
     if second.module is first.module:
         raise UsageError(f"Both models are the same object, {first.name}. Name a function that builds a new one.")
-    if second.mean is None and second.std is None:
-        second = replace(second, mean=first.mean, std=first.std)
+    require_same_class_order(second, first.classes.names if first.classes else {}, first.name)
+    # A graph that scales its own pixels takes the place of the first model's normalisation.
+    normalises_itself = second.scales_pixels and not first.scales_pixels
+    if second.mean is None and second.std is None and not normalises_itself:
+        second = replace(second, mean=first.mean, std=first.std, reverses_channels=first.reverses_channels)
+    if first.resize is not None and second.resize is None and second.image_size in (None, first.image_size):
+        second = replace(second, image_size=first.image_size, resize=first.resize)
     if isinstance(second.encoder, NumericEncoder):
         second = replace(second, encoder=first.encoder)
     shared = {name: getattr(extractor.options, name) for name in _SHARED_OPTIONS}
+    if second.name == first.name:  # Another architecture may give logits where the first gives probabilities.
+        shared["scores"] = extractor.options.scores
+    if second.resize is not None and second.image_size == first.image_size:
+        shared["image_size"] = first.image_size  # This confirms the size of images that the first model has resized.
     return ActivationExtractor(second, ModelOptions(**shared))
+
+
+def require_same_class_order(model: Model, class_names: Mapping[int, str], origin: str) -> None:
+    """Raise an error if a model has the classes of `origin` in another order, so that their indices mean others."""
+    if model.classes is None:
+        return
+    indices = [model.classes.index(name) for name in class_names.values()]
+    if None not in indices and indices != list(class_names):
+        raise NncovError(
+            f"The classes of {model.name} are in the order {format_list(model.classes.names.values())}, and those of "
+            f"{origin} in the order {format_list(class_names.values())}. Give a module that returns its scores in "
+            "the latter order."
+        )
 
 
 @contextmanager
@@ -47,10 +70,13 @@ def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, 
     `StoredReplaySettings` is the schema of the keys that `replay` reads.
     """
     origin = Origin.of(extractor)
+    model = extractor.runner.model
+    switches = {"scales_pixels": model.scales_pixels, "reverses_channels": model.reverses_channels}
     return {
         "model": origin.model,
         "weights": origin.weights,
-        **origin.settings,
+        **origin.checkpoint_settings(),
+        **{name: True for name, is_on in switches.items() if is_on},
         "bounds": extractor.options.bounds,
         "channels": inputs.channels or extractor.options.channels,
         "made_for_model": inputs.made_for_model,

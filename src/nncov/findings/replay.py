@@ -1,5 +1,6 @@
 """Runs stored findings through a model again, as a regression test."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from nncov.data.batch import Batch, index_range
 from nncov.data.items import as_tensor
 from nncov.data.records import Records
 from nncov.data.source import chunks, default_chunk_size
-from nncov.errors import NncovError, UsageError, format_list, option
+from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
 from nncov.findings.folder import FindingInputs, read_folder
-from nncov.findings.models import running_together, second_model
+from nncov.findings.models import require_same_class_order, running_together, second_model
 from nncov.findings.oracles import (
     BUILT_IN,
     FiniteOracle,
@@ -27,7 +28,9 @@ from nncov.findings.oracles import (
 from nncov.findings.results import Replay
 from nncov.findings.schemas import StoredManifest, StoredReplaySettings
 from nncov.io.storage import report_damage
+from nncov.models.encoders import NumericEncoder
 from nncov.models.loader import load_model
+from nncov.models.preprocessing_source import copy_preprocessing
 from nncov.runs.origin import Origin
 
 
@@ -43,19 +46,25 @@ def replay_findings(options: ReplayOptions) -> Replay:
         manifest = StoredManifest.parse(content)
     extractor = _create_extractor(options, manifest.settings)
     extractor.expected_classes = manifest.classes
+    has_same_weights = Origin.of(extractor).weights == manifest.settings.weights
+    if not has_same_weights:  # The user's list of classes may have replaced the model's own.
+        require_same_class_order(extractor.runner.model, manifest.class_names, "the findings")
     second = None
     if options.against is not None:
         second = second_model(extractor, options.against, options.against_weights)
     oracles = _recreate_oracles(options, manifest, second)
     with running_together(extractor, second):
         failing, originals_wrong = _judge_findings(extractor, oracles, inputs, manifest)
+    warnings = [*extractor.warnings(), *_encoder_warnings(extractor, manifest.settings)]
+    if second is not None:
+        warnings += second.warnings()
     return Replay(
         findings=len(manifest.findings),
         failing=tuple(failing),
         sources=tuple(inputs.source[failing].tolist()),
         originals_wrong=None if manifest.classes is None else originals_wrong,
-        same_weights=Origin.of(extractor).weights == manifest.settings.weights,
-        warnings=tuple(extractor.warnings()),
+        same_weights=has_same_weights,
+        warnings=tuple(dict.fromkeys(warnings)),
         assumptions=tuple(extractor.assumptions()),
     )
 
@@ -63,16 +72,33 @@ def replay_findings(options: ReplayOptions) -> Replay:
 def _create_extractor(options: ReplayOptions, settings: StoredReplaySettings) -> ActivationExtractor:
     """Load the model with the stored preprocessing, except where the caller or the model itself gives another."""
     model = load_model(options.model, weights=options.weights)
+    if options.preprocessing is not None:
+        model = copy_preprocessing(model, options.preprocessing)
     keywords: dict[str, Any] = {"task": settings.task, "bounds": settings.bounds, "channels": settings.channels}
     keywords |= {"output": settings.output, "scores": settings.scores}
-    if model.mean is None and model.std is None and options.preprocessing is None:
+    # A graph that scales its own pixels takes the place of another model's normalisation.
+    normalises_itself = model.scales_pixels and not settings.scales_pixels
+    if model.mean is None and model.std is None and not normalises_itself:
+        model = replace(model, reverses_channels=model.reverses_channels or settings.reverses_channels)
         keywords["mean"] = settings.mean
         keywords["std"] = settings.std
-    if model.image_size is None and options.preprocessing is None:
+    # Findings have been resized and cropped already, which naming their size confirms.
+    if model.image_size is None or (model.resize is not None and list(model.image_size) == settings.image_size):
         keywords["image_size"] = settings.image_size
     keywords |= options.keywords(ModelOptions)
-    keywords["weights"] = None  # They have been loaded.
+    keywords |= {"weights": None, "preprocessing": None}  # The model has both by now.
     return ActivationExtractor(model, ModelOptions.parse(keywords))
+
+
+def _encoder_warnings(extractor: ActivationExtractor, settings: StoredReplaySettings) -> list[ResultWarning]:
+    """Warn if the findings were made with an encoder, and their rows reach this model as they are."""
+    if settings.encoder is None or not isinstance(extractor.runner.model.encoder, NumericEncoder):
+        return []
+    message = (
+        f"The findings were made with the encoder {settings.encoder.get('name')}, and are replayed without one. "
+        f"Unless the model encodes its own inputs, give it with {option('encode')}."
+    )
+    return [ResultWarning("encoder-missing", message)]
 
 
 def _recreate_oracles(

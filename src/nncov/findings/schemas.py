@@ -43,6 +43,9 @@ class StoredReplaySettings(ManifestSchema):
     tolerance: float | None = None
     output: str | None = None
     scores: str | None = None
+    encoder: dict[str, str | None] | None = None
+    scales_pixels: bool = False
+    reverses_channels: bool = False
 
 
 class StoredFinding(ManifestSchema):
@@ -55,6 +58,7 @@ class StoredManifest(ManifestSchema):
     """This is the part of findings.json that both `fuzz` and `attack` write, and that `replay` needs."""
 
     classes: Count | None
+    class_names: dict[Annotated[int, Strict(False)], str] = Field(default_factory=dict)
     settings: StoredReplaySettings
     findings: list[StoredFinding]
 

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +88,16 @@ def run_campaign(options: FuzzOptions) -> Campaign:
             **_data_settings(suite.names, seeds, profile),
             **_option_settings(options, oracles, second),
         }
-        checkpoint.identify(settings, ignore=_CHANGEABLE_SETTINGS, nouns=_SETTING_NOUNS)
+        with checkpoint.report_damage():
+            differences = Origin.of(extractor).checkpoint_differences(checkpoint.stored_settings)
+        ignored = (*_CHANGEABLE_SETTINGS, "encoder")
+        checkpoint.identify(settings, ignore=ignored, nouns=_SETTING_NOUNS, other_differences=differences)
         with _defer_interrupts() as interrupted:
             runner = SearchRunner(options, dry_run, checkpoint, saved_searches, interrupted)
             search, control, stop_reason = runner.run()
         campaign = build_campaign(dry_run, search, control, stop_reason, judge, settings)
+    if second is not None:
+        campaign = replace(campaign, warnings=tuple(dict.fromkeys([*campaign.warnings, *second.warnings()])))
     if options.out is not None:
         write_campaign(campaign, Path(options.out))
     return campaign

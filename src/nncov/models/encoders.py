@@ -41,7 +41,8 @@ class NumericEncoder(Encoder):
     def __call__(self, records: Records) -> Any:
         if records.is_text:
             raise NncovError(
-                f"This model has no tokenizer. Give a function from texts to its inputs with {option('encode')}."
+                f"This model has no tokenizer. Give a function from texts to its inputs with {option('encode')}. "
+                f"If the data is a table of numbers, check {option('separator')}."
             )
         text_columns = [
             name

@@ -37,18 +37,22 @@ def load_timm_model(name: str, weights: WeightsFile | None) -> Model:
         channels = _count_channels(module, _first_name(module.pretrained_cfg.get("first_conv")), channels, weights)
         if class_count not in (None, module.num_classes) or channels != config["input_size"][0]:
             module = timm.create_model(name, num_classes=class_count, in_chans=channels)
-    steps = timm.data.create_transform(**config).transforms
+    classes = _imagenet_classes(timm, module, name) if weights is None else None
+    model = set_timm_preprocessing(Model(module, f"timm:{name}", classes=classes), config)
+    return _set_channels(model, channels)
+
+
+def set_timm_preprocessing(model: Model, config: dict[str, Any]) -> Model:
+    """Return `model` with the resizing and the normalisation that a data configuration of timm describes."""
+    steps = import_extra("timm", "vision").data.create_transform(**config).transforms
     geometric_steps = [step for step in steps if "Resize" in type(step).__name__ or "Crop" in type(step).__name__]
-    model = Model(
-        module,
-        f"timm:{name}",
+    return replace(
+        model,
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
         image_size=tuple(config["input_size"][1:]),
         resize=import_extra("torchvision.transforms", "vision").Compose(geometric_steps),
-        classes=_imagenet_classes(timm, module, name) if weights is None else None,
     )
-    return _set_channels(model, channels)
 
 
 def _first_name(names: str | tuple[str, ...] | None) -> str:
@@ -117,22 +121,21 @@ def load_torchvision_model(spec: str, weights: WeightsFile | None) -> Model:
         classes = Classes.from_rows({index: [text] for index, text in enumerate(names)}, f"torchvision:{name}")
     else:
         module = _build_for_weights(torchvision, name, weights)
-    preset = published[tag].transforms()
-    side = preset.crop_size[0]
-    transforms = torchvision.transforms
-    steps = [transforms.Resize(preset.resize_size, preset.interpolation), transforms.CenterCrop(side)]
-    model = Model(
-        module,
-        f"torchvision:{spec}",
-        mean=tuple(preset.mean),
-        std=tuple(preset.std),
-        image_size=(side, side),
-        resize=transforms.Compose(steps),
-        classes=classes,
-    )
+    model = Model(module, f"torchvision:{spec}", classes=classes)
+    model = set_torchvision_preprocessing(model, published[tag].transforms())
     if name in _AUXILIARY_HEADS:
         model = _set_transform_input(model, transform_input, weights)
     return _set_channels(model, _list_layers(module)[0][1].weight.shape[1])
+
+
+def set_torchvision_preprocessing(model: Model, preset: Any) -> Model:
+    """Return `model` with the resizing and the normalisation of the transforms of torchvision's weights."""
+    transforms = import_extra("torchvision.transforms", "vision")
+    side = preset.crop_size[0]
+    resize = transforms.Compose(
+        [transforms.Resize(preset.resize_size, preset.interpolation), transforms.CenterCrop(side)]
+    )
+    return replace(model, mean=tuple(preset.mean), std=tuple(preset.std), image_size=(side, side), resize=resize)
 
 
 def _build_for_weights(torchvision: Any, name: str, weights: WeightsFile) -> nn.Module:

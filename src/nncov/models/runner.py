@@ -81,6 +81,8 @@ class ModelRunner:
         """Whether the module is moved to `device` while it runs. A recorder leaves that to the user's code."""
         self.max_batch_size: int | None = None
         """The size that batches were cut to when memory ran out, or None if it never did."""
+        self.has_legacy_profile = False
+        """Whether the profile in use may be of a release that divided 8-bit pixels by 255 for every graph."""
         self._options = options
         self._is_normalised = model.mean is not None
         self._takes_class_input = forward_arity(self.module).least == 2
@@ -300,6 +302,11 @@ class ModelRunner:
         """Return how batches like this one reach the model. The first such batch is used to find out."""
         key = _format_key(batch)
         if key not in self._formats:
+            if self.has_legacy_profile and self._keeps_8_bit_range(batch.inputs):
+                raise NncovError(
+                    f"{self.model.name} scales its own pixels, and the profile may have been fitted on pixels that "
+                    f"were scaled twice. Fit it again with {option('train')}."
+                )
             is_resized = self.preprocessor.has_resized
             self._formats[key] = self._find_format(batch)
             self._note_assumptions(batch, self._formats[key].axis_change, is_resized)

@@ -67,22 +67,30 @@ class _Candidate:
     """The whole paths of the tensors in the same state dict that are not under the path."""
 
 
-def read_weights(source: PathLike) -> WeightsFile:
-    """Read a safetensors file or a torch checkpoint. `FILE:PATH` keeps only what is under that dotted path."""
+def split_weights_name(source: PathLike) -> tuple[Path, str | None]:
+    """Split `FILE:PATH` into the file and the dotted path, which is None if `source` is only a file's name."""
     file_name, _, chosen_path = os.fspath(source).rpartition(":")
     if os.path.exists(source) or not os.path.isfile(file_name):  # noqa: PTH110, PTH113  # These never raise.
-        return WeightsFile(Path(source), read_state_dicts(Path(source)))
-    state_dicts = read_state_dicts(Path(file_name))
+        return Path(source), None
+    return Path(file_name), chosen_path
+
+
+def read_weights(source: PathLike) -> WeightsFile:
+    """Read a safetensors file or a torch checkpoint. `FILE:PATH` keeps only what is under that dotted path."""
+    file, chosen_path = split_weights_name(source)
+    state_dicts = read_state_dicts(file)
+    if chosen_path is None:
+        return WeightsFile(file, state_dicts)
     chosen_path = chosen_path.strip(_TOP_LEVEL)
     chosen = {
         location: {key: value for key, value in state_dict.items() if _is_under(_join(location, key), chosen_path)}
         for location, state_dict in state_dicts.items()
     }
-    weights = WeightsFile(Path(file_name), chosen, chosen_path)
+    weights = WeightsFile(file, chosen, chosen_path)
     if not weights.tensors:
         names = [location or format_list(state_dict, 2) for location, state_dict in state_dicts.items()]
         raise NncovError(
-            f"{file_name} has no weights under '{chosen_path}'. It has {format_list(names)}. Check {option('weights')}."
+            f"{file} has no weights under '{chosen_path}'. It has {format_list(names)}. Check {option('weights')}."
         )
     return weights
 

@@ -83,6 +83,10 @@ def _check_measured_alike(parts: Sequence[Run], names: Sequence[str]) -> None:
         resized = [layer.name for layer in other.layers if widths.get(layer.name, layer.neurons) != layer.neurons]
         if resized:
             differences.append(f"the width of {format_list(resized)}")
+        moved = {name for _, name in first.class_names.items() - other.class_names.items()}
+        moved &= {name for _, name in other.class_names.items() - first.class_names.items()}
+        if moved:
+            differences.append(f"the indices of the classes {format_list(sorted(moved))}")
         if differences:
             raise NncovError(
                 f"{names[0]} and {name} differ in {'; '.join(differences)}. Measure them alike to combine them."

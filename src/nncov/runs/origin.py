@@ -9,13 +9,17 @@ import xxhash
 
 from nncov.config.specs import format_value
 from nncov.errors import option
-from nncov.io.checkpoint import Difference
+from nncov.io.checkpoint import Difference, compare_settings
 from nncov.io.formats import Tree
 from nncov.io.schemas import StoredOrigin
 from nncov.runs.encoder_identity import EncoderIdentity, identify_encoder
 
 if TYPE_CHECKING:
     from nncov.capture.extractor import ActivationExtractor
+
+
+# These keys of `Origin.settings` are left out unless the user gives the option.
+_OPTIONAL_SETTINGS = ("pixel_range", "output", "scores", "preprocessing")
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,22 @@ class Origin:
             differences.append(Difference("encode", f"{option('encode')} ({self.encoder} and {other.encoder})"))
         if reference:
             differences += _compare_reference_data(self.reference or {}, other.reference or {})
+        return differences
+
+    def checkpoint_settings(self) -> dict[str, Any]:
+        """Return the settings that `fuzz`, `attack` and `train` store, with the encoder if the model has one."""
+        if self.encoder is None or not self.encoder.fingerprint:
+            return dict(self.settings)
+        return {**self.settings, "encoder": self.encoder.to_tree()}
+
+    def checkpoint_differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+        """Return what comparing the stored `checkpoint_settings` key by key misses: a new option, another encoder."""
+        if not stored:
+            return []
+        absent = {key: None for key in _OPTIONAL_SETTINGS if key not in stored}
+        differences = compare_settings(absent, self.settings)
+        if "encoder" in stored and self.encoder and EncoderIdentity(**stored["encoder"]).differs_from(self.encoder):
+            differences.append(Difference("encode", option("encode")))
         return differences
 
     def to_tree(self) -> Tree:

@@ -127,6 +127,7 @@ def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) ->
             f"{name} and this run differ in {'; '.join(differences)}. "
             f"Use the same, or fit it again with {option('train')}."
         )
+    extractor.runner.has_legacy_profile = not profile.assumptions  # Format 1 kept no assumptions.
     extractor.trace = profile._trace
     extractor.task = create_task(profile.origin.settings["task"])
     extractor.widths |= profile._reference.widths

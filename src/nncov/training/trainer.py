@@ -19,7 +19,7 @@ from nncov.io.checkpoint import Checkpoint
 from nncov.io.storage import check_replaceable
 from nncov.models.loader import ModelLike
 from nncov.models.module_state import eval_mode
-from nncov.models.weights import write_weights
+from nncov.models.weights import split_weights_name, write_weights
 from nncov.models.wrappers import fingerprint
 from nncov.models.zoo import unset_parameters
 from nncov.results import Assumption
@@ -110,7 +110,10 @@ def _check_options(options: TrainOptions) -> None:
         if name not in AUGMENTATIONS:
             raise UsageError(f"Unknown augmentation '{name}'. {suggest_choice(name, AUGMENTATIONS)}")
     if options.out is not None:
-        if options.weights is not None and Path(options.weights).resolve() == Path(options.out).resolve():
+        if (
+            options.weights is not None
+            and split_weights_name(options.weights)[0].resolve() == Path(options.out).resolve()
+        ):
             raise NncovError(
                 f"{options.out} holds the weights to start from, and is kept. Choose another path for {option('out')}."
             )
@@ -140,6 +143,9 @@ def _identify_training(
     attack: Attack | None,
 ) -> None:
     """Tell the checkpoint all that decides the result, so that it refuses to resume other training."""
+    origin = Origin.of(extractor)
+    with checkpoint.report_damage():
+        differences = origin.checkpoint_differences(checkpoint.stored_settings)
     # The keys are a stored format.
     settings = {
         "inputs": schedule.inputs,
@@ -147,14 +153,16 @@ def _identify_training(
         "batch_size": schedule.batch_size,
         "learning_rate": schedule.peak_learning_rate,
         "seed": schedule.seed,
-        **Origin.of(extractor).settings,
+        **origin.checkpoint_settings(),
         "augment": augmentations,
         "attack": None if attack is None else attack.label,
         "data": data_fingerprint(training_set),
         "weights": fingerprint(extractor.runner.module),
     }
     nouns = {"inputs": "the training data", "data": "the training data", "weights": "the weights to start from"}
-    checkpoint.identify(settings, nouns=nouns, option_names={"attack": "adversarial"})
+    checkpoint.identify(
+        settings, ignore=["encoder"], nouns=nouns, option_names={"attack": "adversarial"}, other_differences=differences
+    )
 
 
 def _fit_zoo_spec_to_data(options: TrainOptions) -> ModelLike:

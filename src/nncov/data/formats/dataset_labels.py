@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, SequentialSampler, Subset, TensorDataset, default_collate
 
 from nncov.data.items import LABEL_KEYS, Arity, is_number, split_item
-from nncov.data.labels import LabelKind, Labels, read_labels
+from nncov.data.labels import LabelKind, Labels, labels_from_names, read_labels
+from nncov.errors import NncovError
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,22 @@ class DatasetView:
             labels.names = names
         return labels
 
+    def labels_by_name(self, origin: str, arity: Arity) -> Labels | None:
+        """Return each input's class name if the parts of a ConcatDataset number their classes differently, or None.
+
+        This happens if one of several ImageFolders lacks a class. The targets that they yield then cannot be used.
+        """
+        indexed_names = {pair for names in self._part_class_names() for pair in enumerate(names)}
+        if len(indexed_names) == len({name for _, name in indexed_names}):
+            return None
+        names = self._label_names(arity) if self.is_in_order and self.has_default_collate else None
+        if names is None:
+            raise NncovError(
+                f"The parts of {origin} give the same class different indices. Give them one class_to_idx, or pass "
+                "the ImageFolders' ConcatDataset itself, or a list of their folders."
+            )
+        return labels_from_names(names, origin)
+
     def file_names(self) -> list[str] | None:
         """Return the file of each input of an ImageFolder, relative to its root."""
         if not self.is_in_order or not self._is_image_folder():
@@ -65,6 +82,9 @@ class DatasetView:
         """Return the names from torchvision's `class_to_idx` or `classes`, or from a Hugging Face ClassLabel."""
         if getattr(self.dataset, "target_transform", None) is not None:
             return []
+        if self._parts():
+            first, *others = self._part_class_names()
+            return first if all(other == first for other in others) else []
         names = getattr(self.dataset, "classes", None)
         indices = getattr(self.dataset, "class_to_idx", None)
         features = getattr(self.dataset, "features", None)
@@ -78,6 +98,32 @@ class DatasetView:
         if isinstance(names, list | tuple | np.ndarray) and all(isinstance(name, str) for name in names):
             return [str(name) for name in names]
         return []
+
+    def _parts(self) -> list["DatasetView"]:
+        """Return the parts of a ConcatDataset. Any other Dataset has none."""
+        if type(self.dataset) is not ConcatDataset:
+            return []
+        return [DatasetView.of(part) for part in self.dataset.datasets]
+
+    def _part_class_names(self) -> list[list[str]]:
+        """Return the class names of each Dataset inside any number of ConcatDatasets."""
+        if not self._parts():
+            return [self._class_names()]
+        return [names for part in self._parts() for names in part._part_class_names()]
+
+    def _label_names(self, arity: Arity) -> list[str] | None:
+        """Return the class name of each input, or None if samples would have to be loaded for that."""
+        if not self._parts():
+            names = self._class_names()
+            targets = self._targets(arity) if names and self._is_image_folder() else None
+            return None if targets is None else [names[target] for target in targets]
+        label_names: list[str] = []
+        for part in self._parts():
+            part_names = part._label_names(arity)
+            if part_names is None:
+                return None
+            label_names += part_names
+        return list(self._select(label_names))
 
     def _targets(self, arity: Arity) -> Any:
         """Return the targets of those Datasets that are known to yield them unchanged, or else None."""

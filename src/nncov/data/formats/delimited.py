@@ -128,6 +128,8 @@ def _count_title_rows(sample: np.ndarray, wanted_names: set[str]) -> int:
     if not candidates:
         return 0
     first = candidates[0]
+    if first and _is_commented_header(sample[first - 1], sample[first]):
+        return first - 1
     if usual_width == 1 or _has_known_name(sample[first], wanted_names):
         return first
     # A title may have several cells, as "Exported,2024-05-01" has. One usual name below it may be a mere label.
@@ -138,6 +140,12 @@ def _count_title_rows(sample: np.ndarray, wanted_names: set[str]) -> int:
         if names & wanted_names or (len(names & _USUAL_NAMES) >= usual_names_needed and not has_number):
             return row
     return first
+
+
+def _is_commented_header(row: Any, next_row: Any) -> bool:
+    """Tell whether a row is the header that `numpy.savetxt` writes: a comment with a title above each number."""
+    has_titles = all(cell and not _NUMBER.fullmatch(cell) for cell in row)
+    return len(row) > 1 and row[0].startswith("# ") and has_titles and all(map(_NUMBER.fullmatch, next_row))
 
 
 def _count_titles_above_one_column(column: Any, grid: Grid, wanted_names: set[str]) -> int:

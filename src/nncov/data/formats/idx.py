@@ -35,7 +35,7 @@ def idx_array(path: Path) -> StoredArray:
     with report_damage(path), opener() as file:
         magic = file.read(4)
         if not _is_idx(magic):
-            raise NncovError(f"{path} is not an IDX file. Unpack it, and give the npy, npz or IDX file inside.")
+            raise NncovError(f"{path} is not an IDX file. Unpack it, and give the table or the arrays inside.")
         type_code, axes = magic[2:]
         sizes = file.read(4 * axes)
         if len(sizes) < 4 * axes:

@@ -99,6 +99,12 @@ class PythonSource(Source):
         """Take over what a Dataset tells of its classes and files."""
         view = DatasetView.of(data)
         self.labels = view.labels(self.name, self._options.arity, self._options.is_classifier)
+        named_labels = None
+        if self._options.labels is None:
+            named_labels = view.labels_by_name(self.name, self._options.arity)
+        if named_labels is not None:
+            self.labels = named_labels
+            self._has_separate_labels = True
         self.has_label_order = view.is_in_order
         self._file_names = view.file_names() if view.has_default_collate else None
 

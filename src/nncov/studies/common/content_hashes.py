@@ -17,6 +17,7 @@ from nncov.errors import NncovError, UsageError
 from nncov.io.files import file_hash
 from nncov.io.storage import checksum
 from nncov.models.model import Model
+from nncov.models.weights import split_weights_name
 from nncov.models.wrappers import fingerprint
 
 
@@ -30,7 +31,8 @@ def replace_with_hashes(value: Any) -> Any:
         file, _, name = value.rpartition(":")
         return [_hash_path(Path(file)), name]
     if isinstance(value, Path):
-        return _hash_path(value)
+        file_path, key = split_weights_name(value)
+        return _hash_path(value) if key is None else [_hash_path(file_path), key]
     if isinstance(value, Model):
         return replace_with_hashes([value.module, [value.mean, value.std, value.image_size]])
     if isinstance(value, nn.Module):

@@ -25,7 +25,7 @@ PlanLike = PathLike | Mapping[str, Any]
 
 _PRESET_FOLDER = Path(__file__).parents[1] / "presets"
 _CODE_KEYS = ("model", "encode")
-_FILE_KEYS = ("train", "test", "labels", "train_labels", "classes", "weights")
+_FILE_KEYS = ("train", "test", "labels", "train_labels", "classes")
 # These lists may grow between runs, because each entry has jobs of its own or is part of their keys.
 _EXTENSIBLE_KEYS = ("extra_criteria", "metrics")
 
@@ -186,6 +186,8 @@ def _resolve_paths(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         is_class_names = key == "classes" and isinstance(value, list)
         if key in _CODE_KEYS and isinstance(value, str):
             resolved[key] = resolve_path(value, folder)
+        elif key == "weights" and isinstance(value, str):
+            resolved[key] = Path(resolve_path(value, folder, "file"))  # FILE:KEY would be taken for a spec.
         elif key in _FILE_KEYS and not is_class_names:
             resolved[key] = _resolve_file(value, folder)
     return resolved
