@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import nncov
 from nncov.criteria.registry import registered_criteria
+from tests.support.planted import sides, sides_classifier
 
 JOBS = {}
 WORDS = ["good", "bad", "film", "plot", "very", "not"]
@@ -107,6 +108,14 @@ def layers_and_extract(model, x, y, device):
 def measure(model, x, y, device):
     criteria = [*registered_criteria(), "nlc:prior=true"]
     return values(nncov.measure(model, (x[:12], y[:12]), train=(x[12:], y[12:]), criteria=criteria, device=device))
+
+
+@job
+def check(model, x, y, device):
+    """The planted model has a blind spot, so the test of its cause runs too."""
+    data = {"train": sides(60, 1), "new": sides(60, 2)[0], "criteria": "nc", "device": device}
+    diagnosis = nncov.check(sides_classifier(), sides(200, 0, dark=50), **data)
+    return numbers([diagnosis.accuracy, diagnosis.slices[0].inputs.tolist(), diagnosis.slices[0].cause.to_dict()])
 
 
 @job

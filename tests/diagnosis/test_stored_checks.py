@@ -65,6 +65,8 @@ def test_combined_shards_give_the_same_findings(whole, tmp_path):
     completed = nncov.check(MODEL, TEST, run=combined, new=NEW)
     assert completed.slices[0].cause == whole.slices[0].cause
     assert all(example.thumbnail for example in completed.gaps[0].examples)
+    with pytest.raises(nncov.UsageError, match="measured without new="):
+        nncov.check(MODEL, TEST, run=FIXTURES / "format-1.nncov", new=NEW)
 
 
 def test_workers_give_the_same_findings(whole):
@@ -128,9 +130,14 @@ def test_a_run_without_features_gives_what_its_table_tells():
 def test_the_fixtures_of_check_open(tmp_path):
     old = nncov.check(FIXTURES / "check-2.nncov")
     again = stored.checking(None, profile=FIXTURES / "check-2.profile")
-    assert findings(old) == findings(again) and len(old.leaks) == 3 and len(old.groups) == 2
+    assert [(leak.test, leak.train) for leak in old.leaks] == [(12, 0), (13, 1), (14, 2)] and old.leaks == again.leaks
+    assert sorted((group.value, group.size) for group in old.groups) == [("a", 5), ("b", 10)]
     (tmp_path / "run.checkpoint").write_bytes((FIXTURES / "checking-2.checkpoint").read_bytes())
-    assert findings(stored.checking(tmp_path / "run", train=stored.reference())) == findings(old)
+    resumed = stored.checking(tmp_path / "run", train=stored.reference())
+    for result in (old, resumed):
+        assert result.leaks == again.leaks
+        for name, input_set in again.data.input_sets.items():
+            np.testing.assert_allclose(result.data.input_sets[name].features, input_set.features, atol=0.01)
 
 
 def test_features_that_do_not_fit_the_table_are_damage(whole, folder, tmp_path):

@@ -55,6 +55,7 @@ def check(model: Any = None, test: Any = None, **keywords: Any) -> Diagnosis:
         run, extractor = _measure(options)
     else:
         run = as_run(options.run, options.samples)
+        _require_same_data(run, options)
     with report_damage("run", run._file):
         diagnosis = diagnose(_apply_options(run, options, extractor))
     if options.model is not None:
@@ -94,6 +95,14 @@ def _check_request(options: CheckOptions) -> None:
         from nncov.data.subset import check_destination
 
         check_destination(Path(options.tests_out), options.test)
+
+
+def _require_same_data(run: Run, options: CheckOptions) -> None:
+    """Refuse data that a run was not measured on. Beside a run and its model, data only supplies examples."""
+    measured = run._diagnosis_data.input_sets if run._diagnosis_data else {}
+    for name in ("train", "new"):
+        if options.model is not None and name in options.chosen() and name not in measured:
+            raise UsageError(f"The run was measured without {option(name)}. Leave out the run to measure again.")
 
 
 def _measure(options: CheckOptions) -> tuple[Run, "ActivationExtractor | None"]:

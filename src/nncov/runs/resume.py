@@ -110,6 +110,7 @@ class MeasureCheckpoint:
         self._checkpoint.identify(
             settings,
             ignore=["criterion"] if has_gained_default else [],
+            nouns={"check": _COMMAND_DIFFERENCE},
             option_names={"criterion": "criteria"},
             other_differences=differences,
         )
