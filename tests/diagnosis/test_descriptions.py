@@ -9,7 +9,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_image_properties
-from nncov.diagnosis.causes import check_cause, read_inputs
+from nncov.diagnosis.causes import check_cause
 from nncov.diagnosis.descriptions import NO_DESCRIPTION, Attributes, describe_group
 
 COUNT = 400
@@ -81,7 +81,7 @@ def test_darkening_is_a_cause_only_if_it_moves_inputs_into_the_group(is_cause):
     extractor = ActivationExtractor(model, ModelOptions())
     suite = extractor.reader.open((images, torch.ones(80, dtype=torch.long)))
     with extractor.running():
-        outsiders = read_inputs(extractor, suite, range(20, 80))
+        outsiders = next(suite.batches(80)).take(slice(20, 80))
         outcome, changed = check_cause(extractor, outsiders, description, contains)
     assert (outcome.change, outcome.inputs, outcome.is_cause) == ("darkening", 60, is_cause)
     assert (outcome.share_before.value, outcome.accuracy_before.value, outcome.accuracy_after.value) == (0, 1, 0)

@@ -103,7 +103,7 @@ def unused_option_warnings(options: Options) -> list[ResultWarning]:
     reasons = options.unused()
     if TABLE_OPTIONS.intersection(chosen):
         keywords = options.keywords()
-        data = [keywords[name] for name in ("test", "train", "extra", "originals", "data") if name in keywords]
+        data = [keywords[name] for name in ("test", "train", "extra", "originals", "data", "new") if name in keywords]
         if not any(map(_may_be_table, data)):
             reasons = dict.fromkeys(TABLE_OPTIONS, "the data is not a table") | reasons
     if _FILE_LAYOUT_OPTIONS.intersection(chosen) and not _may_read_table_file(options):

@@ -29,7 +29,7 @@ _SCORE_NAME = re.compile(r"logit|prob|score|pred|class|main", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate:
+class _OutputCandidate:
     """This is one tensor of a trial pass's output that has a row of numbers for each input."""
 
     name: str
@@ -123,7 +123,7 @@ class OutputReader:
         """Return the reasons to doubt that the model gives one class for each input."""
         return [] if self._options.task == "other" else self._warnings
 
-    def _choose(self, trial: ModelOutput, flow: DataFlow, may_give_up: bool) -> _Candidate | None:
+    def _choose(self, trial: ModelOutput, flow: DataFlow, may_give_up: bool) -> _OutputCandidate | None:
         """Return the tensor that holds the class scores, or None if none does."""
         tensors = name_tensors(self.select(trial.value))
         tensors = {name: x for name, x in tensors.items() if x.is_quantized or (x.is_floating_point() and x.ndim)}
@@ -151,7 +151,7 @@ class OutputReader:
                 self._choice = Assumption("output", message, "output")
         return chosen
 
-    def _report_ambiguity(self, candidates: Sequence[_Candidate], may_go_on: bool) -> None:
+    def _report_ambiguity(self, candidates: Sequence[_OutputCandidate], may_go_on: bool) -> None:
         """Stop, or only warn if the run has no labels and can do without predictions."""
         outputs = " and ".join(f"{candidate.name} (of width {candidate.width:,})" for candidate in candidates[:5])
         choices = " or ".join(option("output", candidate.name) for candidate in candidates[:5])
@@ -161,7 +161,7 @@ class OutputReader:
             raise NncovError(f"{problem}. {remedy}")
         self._warnings.append(ResultWarning("output-unclear", f"{problem}, so nothing is predicted. {remedy}"))
 
-    def _inspect(self, scores: _Candidate, trial: ModelOutput, flow: DataFlow) -> None:
+    def _inspect(self, scores: _OutputCandidate, trial: ModelOutput, flow: DataFlow) -> None:
         """Find out whether the scores are logits, probabilities, independent sigmoids or an embedding."""
         if flow.is_unchanged_from_last_layer(scores.tensor) or self._options.scores is not None:
             self._ended_in_sigmoid = self._are_probabilities and scores.width == 1
@@ -231,14 +231,14 @@ def _resolve_name(choice: str, output: Any) -> str | None:
     raise UsageError(f"{option('output', choice)} is none of the model's outputs. It returns {format_list(names, 12)}.")
 
 
-def _list_candidates(tensors: dict[str, Tensor], inputs: int) -> list[_Candidate]:
+def _list_candidates(tensors: dict[str, Tensor], inputs: int) -> list[_OutputCandidate]:
     candidates = []
     for name, tensor in tensors.items():
         scores = scores_in(tensor, inputs)
         if scores is not None and scores.numel():
             rows = scores.detach().cpu().double()
             first_finite = int(rows.isfinite().all(1).int().argmax())
-            candidates.append(_Candidate(name, tensor, rows[first_finite]))
+            candidates.append(_OutputCandidate(name, tensor, rows[first_finite]))
     return candidates
 
 
@@ -253,9 +253,11 @@ def _filter_by_name(names: list[str]) -> list[str]:
     return [name for name in names if _SCORE_NAME.search(name)] or names
 
 
-def _filter_by_evidence(candidates: list[_Candidate], flow: DataFlow, labels: LabelSummary) -> list[_Candidate]:
+def _filter_by_evidence(
+    candidates: list[_OutputCandidate], flow: DataFlow, labels: LabelSummary
+) -> list[_OutputCandidate]:
     """Return the candidates that may be the class scores and differ from each other, in the model's order."""
-    conditions: list[Callable[[_Candidate], bool]] = [
+    conditions: list[Callable[[_OutputCandidate], bool]] = [
         lambda candidate: candidate.classes >= min(labels.class_counts, default=0),
         lambda candidate: flow.is_head(candidate.tensor),
         lambda candidate: candidate.classes in labels.class_counts,
@@ -279,7 +281,7 @@ def _filter_by_evidence(candidates: list[_Candidate], flow: DataFlow, labels: La
     return [first, *(other for other in candidates[1:] if not _are_same_scores(first, other, flow))]
 
 
-def _are_same_scores(first: _Candidate, second: _Candidate, flow: DataFlow) -> bool:
+def _are_same_scores(first: _OutputCandidate, second: _OutputCandidate, flow: DataFlow) -> bool:
     """Return whether two outputs are forms of the same scores, as logits and their softmax are."""
     if flow.source_layers(first.tensor) != flow.source_layers(second.tensor) or first.width != second.width:
         return False
@@ -289,6 +291,6 @@ def _are_same_scores(first: _Candidate, second: _Candidate, flow: DataFlow) -> b
     return bool(second_follows_first or first_follows_second)
 
 
-def _sums_to_one_exactly(scores: _Candidate) -> bool:
+def _sums_to_one_exactly(scores: _OutputCandidate) -> bool:
     """Return whether sigmoids were made to sum to 1, as in `cat([1 - p, p])`, and did not just learn to."""
     return abs(float(scores.row.sum()) - 1) <= 1e-6 and float(scores.row.max()) < 1

@@ -106,6 +106,9 @@ class CheckOptions(MeasureOptions, FindingGateOptions):
     run: FileOrObject = declare(
         None, "A run that check wrote, or its file, in place of measuring again.", argument=True, metavar="RUN"
     )
+    # A run can stand in for the model and the suite, so they are not required.
+    model: ModelSpec = declare(None, MODEL_HELP)
+    test: Data = declare(None, TEST_HELP)
     new: Data = declare(None, "New data to compare with the suite, in the same forms. It needs no labels.")
     metadata: FileOrObject = declare(None, "A table of further facts about each test input, such as its camera.")
     slice_by: Names | None = declare(
@@ -113,10 +116,6 @@ class CheckOptions(MeasureOptions, FindingGateOptions):
     )
     csv: Folder | None = declare(None, "Write each list of inputs to this folder, as a CSV file.")
     tests_out: File | None = declare(None, "Write labelled tests that fill the gaps to this .npz file.")
-
-    # A run can stand in for these two, so they are not required.
-    model: ModelSpec = declare(None, MODEL_HELP)
-    test: Data = declare(None, TEST_HELP)
 
     def unused(self) -> dict[str, str]:
         reasons = super().unused()

@@ -1,6 +1,6 @@
 """Test whether the trait that describes a group of images is its cause, by giving that trait to other images."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +14,6 @@ from nncov.data.input_range import InputRange
 from nncov.data.mutators.appearance import Blur, Brightness, Contrast, Gamma, Jpeg, Noise, Occlusion
 from nncov.data.mutators.base import DRAWS, Mutator
 from nncov.data.property_extraction import compute_image_properties
-from nncov.data.suite import Suite
 from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.descriptions import CauseTest, Description
 from nncov.diagnosis.traits import Trait
@@ -50,28 +49,12 @@ class _Desaturation(Mutator):
 
 
 @dataclass(frozen=True)
-class _Change:
+class _ImageChange:
     """A change is a mutator with its name in plain words. `sign` fixes the direction of one that can go both ways."""
 
     words: str
     mutator: Mutator
     sign: int | None = None
-
-
-def read_inputs(extractor: ActivationExtractor, suite: Suite, indices: Iterable[int]) -> Batch | None:
-    """Read the inputs with these indices as one batch, or return None if they are not single tensors."""
-    wanted = set(map(int, indices))
-    parts: list[Batch] = []
-    for batch in suite.batches(extractor.options.batch_size):
-        if not isinstance(batch.inputs, Tensor):
-            return None
-        rows = [row for row, index in enumerate(batch.indices.tolist()) if index in wanted]
-        wanted.difference_update(batch.indices.tolist())
-        if rows and (not parts or batch.inputs.shape[1:] == parts[0].inputs.shape[1:]):
-            parts.append(batch.take(rows))
-        if not wanted:
-            break
-    return Batch.join(parts) if parts else None
 
 
 def has_mutator(description: Description) -> bool:
@@ -133,7 +116,7 @@ def check_cause(
     return outcome, changed
 
 
-def _list_changes(trait: Trait) -> list[_Change]:
+def _list_changes(trait: Trait) -> list[_ImageChange]:
     """Return the changes that give images this trait. At full strength, each goes further than a group is likely to."""
     if trait.source != "image":
         return []
@@ -141,22 +124,22 @@ def _list_changes(trait: Trait) -> list[_Change]:
     if trait.name == "brightness":
         words = "brightening" if sign > 0 else "darkening"
         return [
-            _Change(words, _ChannelGain((32.0**sign,))),
-            _Change(words, Brightness(most=1.0), sign),
-            _Change(words, Gamma(most=16.0), -sign),
+            _ImageChange(words, _ChannelGain((32.0**sign,))),
+            _ImageChange(words, Brightness(most=1.0), sign),
+            _ImageChange(words, Gamma(most=16.0), -sign),
         ]
     changes = {
-        ("contrast", -1): _Change("lowering the contrast", Contrast(most=32.0), -1),
-        ("contrast", 1): _Change("raising the contrast", Contrast(most=8.0), 1),
-        ("sharpness", -1): _Change("blurring", Blur(sigma=3.0)),
-        ("noise", 1): _Change("adding noise", Noise(sd=0.5)),
-        ("blockiness", 1): _Change("JPEG compression", Jpeg(quality=5)),
-        ("flatness", 1): _Change("covering a square", Occlusion(side=0.9)),
-        ("saturation", -1): _Change("removing colour", _Desaturation()),
-        ("warmth", -1): _Change("tinting blue", _ChannelGain((0.1, 0.6, 1.5))),
-        ("warmth", 1): _Change("tinting orange", _ChannelGain((1.5, 0.6, 0.1))),
-        ("greenness", -1): _Change("tinting purple", _ChannelGain((1.5, 0.1, 1.5))),
-        ("greenness", 1): _Change("tinting green", _ChannelGain((0.2, 1.5, 0.2))),
+        ("contrast", -1): _ImageChange("lowering the contrast", Contrast(most=32.0), -1),
+        ("contrast", 1): _ImageChange("raising the contrast", Contrast(most=8.0), 1),
+        ("sharpness", -1): _ImageChange("blurring", Blur(sigma=3.0)),
+        ("noise", 1): _ImageChange("adding noise", Noise(sd=0.5)),
+        ("blockiness", 1): _ImageChange("JPEG compression", Jpeg(quality=5)),
+        ("flatness", 1): _ImageChange("covering a square", Occlusion(side=0.9)),
+        ("saturation", -1): _ImageChange("removing colour", _Desaturation()),
+        ("warmth", -1): _ImageChange("tinting blue", _ChannelGain((0.1, 0.6, 1.5))),
+        ("warmth", 1): _ImageChange("tinting orange", _ChannelGain((1.5, 0.6, 0.1))),
+        ("greenness", -1): _ImageChange("tinting purple", _ChannelGain((1.5, 0.1, 1.5))),
+        ("greenness", 1): _ImageChange("tinting green", _ChannelGain((0.2, 1.5, 0.2))),
     }
     change = changes.get((trait.name, sign))
     return [] if change is None else [change]
@@ -170,14 +153,14 @@ class _ImageEditor:
         self._range = input_range
         self._draws = torch.rand(len(images), DRAWS, generator=torch.Generator().manual_seed(seed))
 
-    def imitate(self, trait: Trait, description: Description) -> tuple[_Change, float]:
+    def imitate(self, trait: Trait, description: Description) -> tuple[_ImageChange, float]:
         """Return the change and the strength that give the images the group's mean of the trait."""
         fitted = [(change, self._fit_strength(change, trait)) for change in _list_changes(trait)]
         # Several mutators darken, and differ in what they do to the contrast.
         contrast = description.image_means.get("contrast", 0.0)
         return min(fitted, key=lambda pair: abs(self._measure(pair[0], pair[1], "contrast") - contrast))
 
-    def apply(self, change: _Change, strength: float, count: int) -> Tensor:
+    def apply(self, change: _ImageChange, strength: float, count: int) -> Tensor:
         """Return changed copies of the first `count` images."""
         draws = self._draws[:count].clone()
         if change.sign is not None:
@@ -191,7 +174,7 @@ class _ImageEditor:
             parts.append(self._range.to_valid_input(changed * self._range.span + self._range.low))
         return torch.cat(parts)
 
-    def _fit_strength(self, change: _Change, trait: Trait) -> float:
+    def _fit_strength(self, change: _ImageChange, trait: Trait) -> float:
         """Find by bisection the strength at which the images have the group's mean of the trait."""
         change.mutator.prepare(lambda rows: self._to_unit_range(self._images[rows]), len(self._images))
         weakest = 0.0
@@ -204,7 +187,7 @@ class _ImageEditor:
                 strongest = strength
         return strongest
 
-    def _measure(self, change: _Change, strength: float, name: str) -> float:
+    def _measure(self, change: _ImageChange, strength: float, name: str) -> float:
         """Return the mean of a property over a sample of changed images."""
         images = self.apply(change, strength, _CALIBRATION_INPUTS)
         properties = compute_image_properties(images, (self._range.low, self._range.high))

@@ -72,7 +72,7 @@ def samples_from_stored(stored: StoredSamples) -> Samples:
     return {index: Sample(label, name, files.read(size) or None) for index, label, name, size in rows}
 
 
-class _Candidate(NamedTuple):
+class _PendingSample(NamedTuple):
     label: int
     name: str | None
     pixels: np.ndarray | None
@@ -82,7 +82,7 @@ class ThumbnailStore:
     """Holds the candidates for samples while data is measured. Only those that remain at the end are compressed."""
 
     def __init__(self) -> None:
-        self._candidates: dict[int, _Candidate] = {}
+        self._candidates: dict[int, _PendingSample] = {}
 
     def keep(self, indices: Iterable[int], block: "ActivationBlock") -> None:
         """Keep the thumbnails of `indices` and drop the rest. Those that are not held yet are taken from `block`."""
@@ -97,9 +97,9 @@ class ThumbnailStore:
                 pixels = block.thumbnails[row]
                 if pixels is not None:
                     # Without a copy, one thumbnail would keep its whole batch in memory.
-                    kept[index] = _Candidate(labels[row], block.names[row], pixels.copy())
+                    kept[index] = _PendingSample(labels[row], block.names[row], pixels.copy())
                 elif block.names[row]:
-                    kept[index] = _Candidate(labels[row], block.names[row], None)
+                    kept[index] = _PendingSample(labels[row], block.names[row], None)
         self._candidates = kept
 
     def samples(self) -> Samples:
@@ -119,4 +119,4 @@ class ThumbnailStore:
 
     def load_state(self, state: Iterable[list[Any]]) -> None:
         """Restore what `state` returned."""
-        self._candidates = {index: _Candidate(label, name, pixels) for index, label, name, pixels in state}
+        self._candidates = {index: _PendingSample(label, name, pixels) for index, label, name, pixels in state}
