@@ -55,7 +55,7 @@ class WeightsFile:
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate:
+class _WeightSet:
     """Holds the entries under one path of a file, which may be the model's weights."""
 
     path: str
@@ -150,7 +150,7 @@ def load_weights(module: nn.Module, file: WeightsFile) -> tuple[list[ResultWarni
     return _describe_unused(file, chosen, copy_paths)
 
 
-def _list_candidates(file: WeightsFile, state: StateDict) -> list[_Candidate]:
+def _list_candidates(file: WeightsFile, state: StateDict) -> list[_WeightSet]:
     """Return the paths of a file under which keys match the model's, those with the most matches first."""
     model_keys = {_normalise_key(key): key for key in state} | {key: key for key in state}
 
@@ -168,7 +168,7 @@ def _list_candidates(file: WeightsFile, state: StateDict) -> list[_Candidate]:
 
     candidates = []
     for (location, prefix), _ in matches.most_common(_MAX_CANDIDATES):
-        candidate = _Candidate(_join(location, prefix.removesuffix(".")), {}, [], [])
+        candidate = _WeightSet(_join(location, prefix.removesuffix(".")), {}, [], [])
         for key, value in file.state_dicts[location].items():
             model_key = find_model_key(key.removeprefix(prefix))
             if key.startswith(prefix) and model_key:
@@ -183,7 +183,7 @@ def _list_candidates(file: WeightsFile, state: StateDict) -> list[_Candidate]:
     return candidates
 
 
-def _list_unexpected(candidate: _Candidate, copy_paths: list[str]) -> list[str]:
+def _list_unexpected(candidate: _WeightSet, copy_paths: list[str]) -> list[str]:
     """Return the keys that the model lacks, apart from those of a loss or of a further copy of the model."""
     inner_copies = [path for path in copy_paths if not _is_under(candidate.path, path)]
     return [
@@ -193,7 +193,7 @@ def _list_unexpected(candidate: _Candidate, copy_paths: list[str]) -> list[str]:
     ]
 
 
-def _describe_mismatches(state: StateDict, candidate: _Candidate, unexpected: list[str]) -> list[str]:
+def _describe_mismatches(state: StateDict, candidate: _WeightSet, unexpected: list[str]) -> list[str]:
     """Return a phrase for each way in which a candidate differs from a module's `state`."""
     # safetensors stores a tied weight under one of its names only.
     covered = {_storage_identity(state[key]) for key in candidate.weights}
@@ -210,7 +210,7 @@ def _describe_mismatches(state: StateDict, candidate: _Candidate, unexpected: li
     return [f"{len(keys)} {problem} ({format_list(keys, 2)})" for problem, keys in problems.items() if keys]
 
 
-def _choose_candidate(file: WeightsFile, fitting: list[_Candidate]) -> _Candidate:
+def _choose_candidate(file: WeightsFile, fitting: list[_WeightSet]) -> _WeightSet:
     """Return the candidate that the user named, or else the only one. Copies with equal values count as one."""
     for candidate in fitting:
         if candidate.path == file.chosen_path:
@@ -225,7 +225,7 @@ def _choose_candidate(file: WeightsFile, fitting: list[_Candidate]) -> _Candidat
 
 
 def _describe_unused(
-    file: WeightsFile, chosen: _Candidate, copy_paths: list[str]
+    file: WeightsFile, chosen: _WeightSet, copy_paths: list[str]
 ) -> tuple[list[ResultWarning], list[Assumption]]:
     """Warn of tensors that were not loaded and may matter, and list those that were taken for a part of the loss."""
     other_paths = [path for path in copy_paths if not _is_under(chosen.path, path)]
