@@ -29,12 +29,14 @@ def test_each_format_opens_and_merges(version):
     model = stored.model()
     old = nncov.Run.load(FIXTURES / f"format-{version}.nncov")
     fresh = nncov.measure(model, stored.suite(), train=stored.reference(), criteria=stored.CRITERIA, shard="0/2")
-    assert [r.value for r in old.criteria] == pytest.approx([r.value for r in fresh.criteria])
+    assert stored.values_of_any_fit(old) == pytest.approx(stored.values_of_any_fit(fresh))
     assert old.table.label.tolist() == stored.suite()[1][::2].tolist()
     arguments = {"profile": FIXTURES / f"format-{version}.profile", "criteria": stored.CRITERIA}
     both = nncov.combine(old, nncov.measure(model, stored.suite(), shard="1/2", **arguments))
     whole = nncov.measure(model, stored.suite(), train=stored.reference(), criteria=stored.CRITERIA)
-    assert [r.value for r in both.criteria] == pytest.approx([r.value for r in whole.criteria])
+    assert stored.values_of_any_fit(both) == pytest.approx(stored.values_of_any_fit(whole))
+    from_profile = nncov.measure(model, stored.suite(), **arguments)
+    assert [r.value for r in both.criteria] == pytest.approx([r.value for r in from_profile.criteria])
 
 
 @given(st.floats(0, 1, exclude_max=True), st.booleans())

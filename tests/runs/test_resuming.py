@@ -134,7 +134,7 @@ def test_each_format_is_resumed(tmp_path, version):
     run = stored.measuring(tmp_path / "run", lambda stage, done, total: seen.append((stage, done)))
     assert seen.count(("Suite", 8)) == 2 and seen.count(("Suite", 4)) == 1  # Read, and then started from.
     fresh = stored.measuring(tmp_path / "fresh")
-    assert [r.value for r in run.criteria] == pytest.approx([r.value for r in fresh.criteria])
+    assert stored.values_of_any_fit(run) == pytest.approx(stored.values_of_any_fit(fresh))
 
 
 def test_the_command_resumes_and_guards_its_files(cli, demo, model_flags):

@@ -1,6 +1,5 @@
 """Reduces each layer's output to one value for each input and neuron, while the forward pass is still running."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -130,7 +129,7 @@ class ActivationCollector:
         return None
 
     def _detach_batch_first(self, source: LayerTensor, batch_axis: BatchAxis | None) -> Tensor:
-        return to_batch_first(replace(source, tensor=source.tensor.detach()), batch_axis, self._batch_size)
+        return to_batch_first(source, batch_axis, self._batch_size).detach()
 
     def _collect(self, name: str | None, source: LayerTensor, batch_axis: BatchAxis | None) -> None:
         values = self._detach_batch_first(source, batch_axis)

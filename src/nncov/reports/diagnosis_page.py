@@ -60,7 +60,7 @@ class RateBar:
 
 
 @dataclass(frozen=True)
-class FindingCard:
+class HeadlineCard:
     """This is a headline with everything that the page shows around it."""
 
     headline: Headline
@@ -129,14 +129,14 @@ def compare_rates(group: Slice | Gap | UserGroup | None) -> list[RateBar]:
     ]
 
 
-def _make_finding_card(diagnosis: Diagnosis, headline: Headline) -> FindingCard:
+def _make_finding_card(diagnosis: Diagnosis, headline: Headline) -> HeadlineCard:
     group = find_group(diagnosis, headline)
     section, *captions = _HEADLINE_LAYOUTS[headline.kind]
     csv_name = headline.kind.replace("_", "-")
     if headline.position is not None:
         csv_name += f"-{headline.position + 1}"
     claim, *explanation = _SENTENCE_BREAK.split(headline.sentence, maxsplit=1)
-    return FindingCard(
+    return HeadlineCard(
         headline=headline,
         title=name_headline(diagnosis, headline),
         claim=claim,
