@@ -49,6 +49,31 @@ def test_a_planted_gap_is_reported_with_indices_in_the_pool(planted):
     assert gap.counts.other_share < 0.01
 
 
+def make_varied_inputs(rng, size, planted):
+    """Draw inputs of 20 kinds with 300 features, and move the first `planted` in the first layer."""
+    kinds = np.random.default_rng(0).normal(size=(20, 300))
+    features = rng.normal(size=(size, 300)) + kinds[rng.integers(20, size=size)]
+    features[:planted, :100] += 2
+    return Inputs(features.astype(np.float16), rng.integers(2**64, size=size, dtype=np.uint64))
+
+
+@pytest.mark.parametrize("planted", [200, 500])
+def test_a_large_group_is_reported_whole(planted):
+    rng = np.random.default_rng(5)
+    layout = FeatureLayout(tuple(LayerShape(name, 100) for name in "abc"))
+    inputs = make_varied_inputs(rng, 1000, planted)
+    failed = rng.random(1000) < np.where(np.arange(1000) < planted, 0.5, 0.08)
+    assert f1(find_slices(inputs, failed, layout)[0].members, planted) > 0.95
+    assert f1(find_gaps(make_varied_inputs(rng, 1000, 0), inputs, layout)[0].members, planted) > 0.95
+
+
+def test_a_change_to_all_new_data_is_one_gap():
+    rng = np.random.default_rng(6)
+    layout = FeatureLayout(tuple(LayerShape(name, 100) for name in "abc"))
+    (gap,) = find_gaps(make_varied_inputs(rng, 600, 0), make_varied_inputs(rng, 600, 600), layout)
+    assert f1(gap.members, 600) > 0.95
+
+
 def test_a_search_on_a_sample_still_finds_all_members(monkeypatch):
     monkeypatch.setattr(groups, "MAX_FIT_INPUTS", 1000)
     (group,) = find_slices(*make_suite(np.random.default_rng(2), 6000, 300), LAYOUT)

@@ -14,8 +14,8 @@ from scipy.special import xlogy
 from nncov.diagnosis.rule import Mask
 from nncov.diagnosis.whitening import Floats
 
-_CORE_SHARE = 0.04  # A group holds this share of the inputs until its boundary is placed.
 _MIN_CORE = 24
+_MAX_LEVERAGE = 0.9  # An input that is alone in its direction has a leverage of 1, and no score without itself.
 
 
 @dataclass(frozen=True)
@@ -39,69 +39,77 @@ class Mixtures:
         """Whether each input is more likely a member than not."""
         return self.posteriors > 0.5
 
+    def take(self, groups: Mask | list[int]) -> "Mixtures":
+        """Return the fits of some groups."""
+        return Mixtures(
+            self.directions[groups], self.thresholds[groups], self.posteriors[groups], self.separations[groups]
+        )
+
 
 class WhitenedSample:
-    """A sample of inputs, as points with mean 0 and the identity as their covariance."""
+    """A sample of inputs, as points with mean 0 and the identity as their covariance.
 
-    def __init__(self, points: Floats) -> None:
+    Args:
+        points: The inputs, with shape (inputs, components).
+        core_share: The share of the inputs that a group holds until its boundary is placed.
+    """
+
+    def __init__(self, points: Floats, core_share: float) -> None:
         self.points = points
+        self._core_size = min(max(round(core_share * len(points)), _MIN_CORE), len(points) // 4)
         self._squared_lengths = np.einsum("ij,ij->i", points, points)
+        self._leverages = np.minimum(self._squared_lengths / len(points), _MAX_LEVERAGE)
+
+    def select_cores(self, scores: Floats) -> Mask:
+        """Mark the inputs with the highest scores in each row."""
+        return scores >= np.partition(scores, -self._core_size, axis=1)[:, -self._core_size, None]
 
     def find_neighbourhoods(self, seeds: NDArray[np.intp]) -> Mask:
         """Mark the inputs that lie farthest in the direction of each input of `seeds`."""
-        return select_cores(self.points[seeds] @ self.points.T)
+        return self.select_cores(self.points[seeds] @ self.points.T)
 
     def fit_discriminants(self, weights: Floats) -> tuple[Floats, Floats]:
         """Return the unit direction of each weighted sum of the points, and every point's score along it.
 
-        A score leaves out the point's own part of the sum. In hundreds of dimensions, that part alone would keep any
-        member in its group.
+        The sum is a linear regression of the weights on the points, and a score is its leave-one-out prediction. In
+        hundreds of dimensions, a point's own part of the sum would be enough to keep any member in its group.
         """
         sums = weights @ self.points
         lengths = np.linalg.norm(sums, axis=1, keepdims=True) + np.float32(1e-12)
-        scores = sums @ self.points.T - weights * self._squared_lengths
-        return sums / lengths, scores / lengths
+        directions = sums / lengths
+        scores = directions @ self.points.T
+        scores -= (weights - weights.mean(axis=1, keepdims=True)) / lengths * self._squared_lengths
+        scores /= 1 - self._leverages
+        return directions, scores
 
     def self_train(self, members: Mask, weights: Floats, steps: int) -> Mask:
         """Refit each group's discriminant to its weighted members and reassign them, `steps` times."""
         for _ in range(steps):
             _, scores = self.fit_discriminants(members * weights)
-            members = select_cores(scores)
+            members = self.select_cores(scores)
         return members
 
     def fit_mixtures(self, members: Mask | Floats, steps: int) -> Mixtures:
-        """Fit each group and its rest as two Gaussians along their discriminant, by expectation-maximisation."""
+        """Fit each group and its rest as two Gaussians of one variance, by expectation-maximisation."""
         posteriors = members.astype(np.float32)
         for _ in range(steps):
             directions, scores = self.fit_discriminants(posteriors)
+            # Leave-one-out scores do not have variance 1. If they are taken to, a large group shrinks at every step.
+            centre = scores.mean(axis=1, keepdims=True)
+            scale = scores.std(axis=1, keepdims=True) + np.float32(1e-12)
+            scores = (scores - centre) / scale
             sizes = posteriors.sum(axis=1, keepdims=True) + 0.01
             share = np.clip(sizes / len(self.points), 0.001, 0.9)
             mean = np.maximum((posteriors * scores).sum(axis=1, keepdims=True) / sizes, 0.1)
-            # All scores together have mean 0 and variance 1, which fixes the rest's mean and the pooled variance.
+            # All scores together have mean 0 and variance 1, which fixes the rest's mean and the shared variance.
             rest_mean = -mean * share / (1 - share)
-            pooled_variance = np.maximum(1 + mean * rest_mean, 0.02)
-            # Changed inputs vary more than the rest. With one variance for both, a group shrinks to its extremes.
-            variance = (posteriors * np.square(scores - mean)).sum(axis=1, keepdims=True) / sizes
-            variance = np.maximum(variance, pooled_variance)
-            # Only the facing sides of the Gaussians count, so that the odds rise with the score.
-            log_odds = (
-                np.log(share / (1 - share) * np.sqrt(pooled_variance / variance))
-                - np.square(np.minimum(scores - mean, 0)) / (2 * variance)
-                + np.square(np.maximum(scores - rest_mean, 0)) / (2 * pooled_variance)
-            )
+            variance = np.maximum(1 + mean * rest_mean, 0.02)
+            slope = (mean - rest_mean) / variance
+            boundary = (mean + rest_mean) / 2 - np.log(share / (1 - share)) / slope
             # The tails are cut off where they would give subnormal numbers, which are slow.
-            posteriors = 1 / (1 + np.exp(-np.clip(log_odds, -30, 30)))
-        lowest_inside = np.where(log_odds > 0, scores, scores.max() + 1).min(axis=1)
-        highest_outside = np.where(log_odds > 0, scores.min() - 1, scores).max(axis=1)
-        separations = share * np.log(share) + (1 - share) * np.log(1 - share) - np.log(pooled_variance) / 2
-        return Mixtures(directions, (lowest_inside + highest_outside) / 2, posteriors, separations[:, 0])
-
-
-def select_cores(scores: Floats) -> Mask:
-    """Mark the inputs with the highest scores in each row."""
-    inputs = scores.shape[1]
-    size = min(max(round(_CORE_SHARE * inputs), _MIN_CORE), inputs // 4)
-    return scores >= np.partition(scores, -size, axis=1)[:, -size, None]
+            posteriors = 1 / (1 + np.exp(-np.clip(slope * (scores - boundary), -30, 30)))
+        separations = share * np.log(share) + (1 - share) * np.log(1 - share) - np.log(variance) / 2
+        return Mixtures(directions, (centre + scale * boundary)[:, 0], posteriors, separations[:, 0])
 
 
 def scan_thresholds(scores: Floats, outcomes: Mask) -> tuple[Floats, NDArray[np.float64]]:

@@ -23,8 +23,11 @@ MAX_FIT_INPUTS = 10_000
 # With enough inputs any difference is significant. These ratios of rates make one worth reporting.
 MIN_SLICE_RATIO = 1.25
 MIN_GAP_RATIO = 1.5
+MAX_SLICE_SHARE = 0.6  # Of the suite. A larger group is the ordinary case, and its rest is the exception.
 
 _MAX_SHARED = 0.2
+_MIN_CONTAINED = 0.8  # The share of a group that lies within a larger one, for it to count as a part of that one.
+_MAX_NESTED_RATIO = 2.5  # Of the rate in a group to that in a stronger one that explains it.
 _MAX_LAYERS_NAMED = 5
 _MIN_FINDABLE_SHARE = 0.01  # Of the sample that is fitted on. The search seldom finds a smaller group.
 _MIN_FINDABLE_SIZE = 20
@@ -56,6 +59,11 @@ class Counts:
         inside = is_target[is_member]
         outside = is_target[~is_member]
         return cls(len(inside), int(inside.sum()), len(outside), int(outside.sum()))
+
+    @property
+    def share(self) -> float:
+        """The share of members among all inputs."""
+        return self.members / max(self.members + self.rest, 1)
 
     @property
     def rate(self) -> float:
@@ -133,6 +141,7 @@ def find_slices(suite: Inputs, failed: Mask, layout: FeatureLayout, seed: int = 
     is_unseen = split.is_held_out | (len(sample) == len(split.rows))
     groups += _test_rules(search.propose_clusters(), suite.features, split, is_unseen, families=2)
     groups = [group for group in groups if group.counts.rate >= MIN_SLICE_RATIO * group.counts.rest_rate]
+    groups = [group for group in groups if group.counts.share <= MAX_SLICE_SHARE]
     return _name_layers(_drop_redundant(groups, split), search, split.rows[sample], layout)
 
 
@@ -156,7 +165,7 @@ def find_gaps(suite: Inputs, pool: Inputs, layout: FeatureLayout, seed: int = 0)
         return []
     sample = split.sample(MAX_FIT_INPUTS)
     search = GroupSearch(features[split.rows[sample]], layout)
-    rules = search.propose_enriched(split.is_target[sample], ~split.is_held_out[sample])
+    rules = search.propose_enriched(split.is_target[sample], ~split.is_held_out[sample], overall=True)
     groups = _test_rules(rules, features, split, split.is_held_out, families=1)
     groups = [group for group in groups if group.counts.target_share >= MIN_GAP_RATIO * group.counts.other_share]
     groups = _name_layers(_drop_redundant(groups, split), search, split.rows[sample], layout)
@@ -232,17 +241,35 @@ def _drop_redundant(groups: list[Group], split: Split) -> list[Group]:
     groups = sorted(groups, key=lambda group: (group.p, -group.counts.rate))
     members = np.stack([np.isin(split.rows, group.members) for group in groups])
     overlaps = measure_overlaps(members)
-    kept = [0]
-    for index in range(1, len(groups)):
+    is_part = [any(_is_part_of(small, large, split) for large in members) for small in members]
+    first, *others = np.flatnonzero(np.logical_not(is_part)).tolist()
+    kept = [first]
+    for index in others:
         if (overlaps[index, kept] >= MAX_OVERLAP).any():
             continue
-        is_explained = np.logical_or.reduce(members[kept])
+        # A broad group with a far lower rate does not explain a small one inside it.
+        peers = [other for other in kept if _MAX_NESTED_RATIO * groups[other].counts.rate > groups[index].counts.rate]
+        is_explained = np.logical_or.reduce(members[peers])
         is_left = split.is_held_out & ~is_explained
         remainder = Counts.from_masks(members[index, is_left], split.is_target[is_left])
-        # A group that shares many members with stronger ones must hold without those members.
-        if is_explained[members[index]].mean() < _MAX_SHARED or remainder.p <= ALPHA / MAX_PROPOSALS:
+        # A group that shares many targets with stronger ones must hold without the members of those.
+        if is_explained[members[index] & split.is_target].mean() < _MAX_SHARED or remainder.p <= ALPHA / MAX_PROPOSALS:
             kept.append(index)
     return [groups[index] for index in kept]
+
+
+def _is_part_of(small: Mask, large: Mask, split: Split) -> bool:
+    """Return whether a group lies within a larger one whose other members are much like it in their outcomes.
+
+    By chance, a part can have stronger evidence than the group that it belongs to.
+    """
+    if small.sum() >= large.sum() or large[small].mean() < _MIN_CONTAINED:
+        return False
+    is_left = split.is_held_out & ~small
+    remainder = Counts.from_masks(large[is_left], split.is_target[is_left])
+    part = Counts.from_masks(small[split.is_held_out], split.is_target[split.is_held_out])
+    is_alike = remainder.rate >= (part.rate + remainder.rest_rate) / 2
+    return is_alike and remainder.p <= ALPHA / MAX_PROPOSALS
 
 
 def _name_layers(

@@ -6,14 +6,18 @@ on all features. Three kinds of search differ in what they follow:
 - Clusters follow the features alone. They find a distinct kind of input on which the model is only a little worse.
 - Enriched clusters are steered by outcomes at first, and then placed by features, which are far less noisy.
 - Contrasts follow the outcomes throughout. They find a group that is no cluster, such as digits in another hand.
+
+A start that holds a few percent of the inputs finds only a part of a group that holds a fifth. So enriched clusters
+also grow from large starts in coarse views: a view's leading components, in which a large group stands out.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nncov.diagnosis.discriminants import Mixtures, WhitenedSample, scan_thresholds, score_enrichment, select_cores
+from nncov.diagnosis.discriminants import Mixtures, WhitenedSample, scan_thresholds, score_enrichment
 from nncov.diagnosis.rule import Mask, Rule
 from nncov.diagnosis.whitening import Floats, Whitener, normalise_rows
 from nncov.runs.features import MAX_FEATURES, FeatureLayout
@@ -23,16 +27,26 @@ MAX_OVERLAP = 0.5  # Groups whose intersection over union reaches this count as 
 
 _MIN_MEMBERS = 8
 _VIEW_COMPONENTS = 300
+_COARSE_COMPONENTS = 48
+
+# The share of the inputs that a group holds until its boundary is placed.
+_CORE_SHARE = 0.04
+_COARSE_CORE_SHARE = 0.2
 
 # In each view: the neighbourhoods of targets that are ranked, and the starts of each kind of search.
 _SEEDS = 256
+_COARSE_SEEDS = 64
 _CLUSTER_STARTS = 64
 _ENRICHED_STARTS = 32
+_COARSE_STARTS = 7
 _CONTRAST_STARTS = 15
 
 _VIEW_STEPS = 6
 _VIEW_MIXTURE_STEPS = 3
-_FINAL_STEPS = 5
+_COARSE_MIXTURE_STEPS = 15
+_FINAL_CLUSTER_STEPS = 5
+_FINAL_ENRICHED_STEPS = 15
+_FINAL_CONTRAST_STEPS = 4
 
 # The weight that every member has in its group's mean, beside its outcome, which has variance 1.
 _ENRICHED_WEIGHT = 1.5
@@ -74,9 +88,14 @@ class GroupSearch:
     def __init__(self, features: NDArray[np.floating], layout: FeatureLayout) -> None:
         self.whitener = Whitener(features)
         self._projection = self.whitener.projection(slice(None), MAX_FEATURES)
-        self._sample = WhitenedSample(self.whitener.standardised @ self._projection)
-        views = (self.whitener.whiten(columns, _VIEW_COMPONENTS) for columns in layout.views.values())
-        self._views = [WhitenedSample(normalise_rows(points)) for points in views if points.size]
+        self._sample = WhitenedSample(self.whitener.standardised @ self._projection, _CORE_SHARE)
+        self._views = []
+        self._coarse_views = []
+        for columns in layout.views.values():
+            points = self.whitener.whiten(columns, _VIEW_COMPONENTS)
+            if points.size:
+                self._views.append(WhitenedSample(normalise_rows(points), _CORE_SHARE))
+                self._coarse_views.append(WhitenedSample(points[:, :_COARSE_COMPONENTS].copy(), _COARSE_CORE_SHARE))
 
     def propose_clusters(self) -> list[Rule]:
         """Propose the groups that stand apart most clearly, best first, without seeing any outcome."""
@@ -85,28 +104,35 @@ class GroupSearch:
         inputs = len(self._sample.points)
         seeds = np.arange(len(self._views) * _CLUSTER_STARTS).reshape(len(self._views), -1) % inputs
         starts = [view.find_neighbourhoods(view_seeds) for view, view_seeds in zip(self._views, seeds, strict=True)]
-        clusters = self._fit_clusters(starts, np.ones(inputs, dtype=np.float32))
-        chosen = _select_distinct(clusters.members, clusters.separations)
+        fits = self._grow_clusters(starts, np.ones(inputs, dtype=np.float32))
+        clusters = self._refit(fits, [fit.separations for fit in fits], _FINAL_CLUSTER_STEPS)
+        # The views' order is kept. On all features, the classes stand apart better than any other group.
+        chosen = _select_distinct(clusters.members, -np.arange(len(clusters.members), dtype=float))
         return self._make_rules(clusters.directions[chosen], clusters.thresholds[chosen])
 
-    def propose_enriched(self, is_target: Mask, is_known: Mask) -> list[Rule]:
+    def propose_enriched(self, is_target: Mask, is_known: Mask, overall: bool = False) -> list[Rule]:
         """Propose the groups that are richest in targets, best first.
 
         Args:
             is_target: The outcome of each input.
             is_known: The inputs whose outcomes may be used. The others lend only their features.
+            overall: Whether to propose the plain discriminants of all targets too. For new data they find a change
+                to most of it. For failures they would only find the harder half of any suite.
         """
         outcomes = _Outcomes(is_known, is_target[is_known])
         if not self._views or outcomes.is_target.all() or not outcomes.is_target.any():
             return []
-        weights = outcomes.standardise()
-        starts = []
-        for view in self._views:
-            neighbourhoods = view.find_neighbourhoods(np.flatnonzero(weights > 0)[:_SEEDS])
-            richest = np.argsort(-outcomes.score(neighbourhoods), kind="stable")
-            starts.append(neighbourhoods[richest[:_ENRICHED_STARTS]])
-        clusters = self._fit_clusters(starts, weights + _ENRICHED_WEIGHT, outcomes)
+        starts = [_find_richest_starts(view, outcomes, _SEEDS, _ENRICHED_STARTS) for view in self._views]
+        weights = outcomes.standardise() + _ENRICHED_WEIGHT
+        fits = self._grow_clusters(starts, weights) + self._grow_large_clusters(outcomes, weights)
+        clusters = self._refit(fits, [outcomes.score(fit.members) for fit in fits], _FINAL_ENRICHED_STEPS)
+        # Among versions of one cluster the clearest is the truest, while the richest is often a lucky part.
+        clusters = clusters.take(_select_distinct(clusters.members, clusters.separations))
         directions, scores = self._fit_contrasts(starts, outcomes)
+        if overall:
+            overall_directions, overall_scores = self._fit_overall(outcomes)
+            directions = np.vstack([directions, overall_directions])
+            scores = np.vstack([scores, overall_scores])
         thresholds, z_scores = scan_thresholds(scores[:, is_known], outcomes.is_target)
         chosen = _select_distinct(
             np.vstack([clusters.members, scores > thresholds[:, None]]),
@@ -116,36 +142,69 @@ class GroupSearch:
             np.vstack([clusters.directions, directions])[chosen], np.hstack([clusters.thresholds, thresholds])[chosen]
         )
 
-    def _fit_clusters(self, starts: list[Mask], weights: Floats, outcomes: _Outcomes | None = None) -> Mixtures:
-        """Grow each view's starts into clusters, and refit the richest (without outcomes, the clearest) of them."""
-        fits = [
+    def _grow_clusters(self, starts: list[Mask], weights: Floats) -> list[Mixtures]:
+        """Grow each view's starts into clusters."""
+        return [
             view.fit_mixtures(view.self_train(members, weights, _VIEW_STEPS), _VIEW_MIXTURE_STEPS)
             for view, members in zip(self._views, starts, strict=True)
         ]
+
+    def _grow_large_clusters(self, outcomes: _Outcomes, weights: Floats) -> list[Mixtures]:
+        """Grow clusters from large starts in each coarse view."""
+        clusters = []
+        for view in self._coarse_views:
+            neighbourhoods = _find_richest_starts(view, outcomes, _COARSE_SEEDS, _COARSE_STARTS)
+            scores = _score_overall(view, outcomes)
+            cores = view.self_train(np.vstack([neighbourhoods, view.select_cores(scores)]), weights, _VIEW_STEPS)
+            clusters.append(view.fit_mixtures(cores, _COARSE_MIXTURE_STEPS))
+            # Any suite has a harder half. It counts only if it stands apart from the other half.
+            half = view.fit_mixtures(scores > 0, _COARSE_MIXTURE_STEPS)
+            clusters.append(half.take(half.separations > 0))
+        return clusters
+
+    def _refit(self, fits: list[Mixtures], merits: Sequence[NDArray[np.floating]], steps: int) -> Mixtures:
+        """Refit the best of the views' clusters on all features."""
         posteriors = np.vstack([fit.posteriors for fit in fits])
-        members = posteriors > 0.5
-        merits = np.hstack([fit.separations for fit in fits]) if outcomes is None else outcomes.score(members)
-        return self._sample.fit_mixtures(posteriors[_select_distinct(members, merits) or [0]], _FINAL_STEPS)
+        chosen = _select_distinct(posteriors > 0.5, np.hstack(merits)) or [0]
+        return self._sample.fit_mixtures(posteriors[chosen], steps)
 
     def _fit_contrasts(self, starts: list[Mask], outcomes: _Outcomes) -> tuple[Floats, Floats]:
         """Self-train each view's starts on the outcomes. Return the directions of the best, and their scores."""
-        standardised = outcomes.standardise()
-        weights = standardised + _CONTRAST_WEIGHT
+        weights = outcomes.standardise() + _CONTRAST_WEIGHT
         cores = []
         for view, members in zip(self._views, starts, strict=True):
-            # One more start is the discriminant of all targets, for a change that is spread over many classes.
-            _, scores = view.fit_discriminants(standardised[None])
-            view_starts = np.vstack([members[:_CONTRAST_STARTS], select_cores(scores)])
+            view_starts = np.vstack([members[:_CONTRAST_STARTS], view.select_cores(_score_overall(view, outcomes))])
             cores.append(view.self_train(view_starts, weights, _VIEW_STEPS))
         members = np.vstack(cores)
         members = members[_select_distinct(members, outcomes.score(members))]
-        return self._sample.fit_discriminants(self._sample.self_train(members, weights, _FINAL_STEPS - 1) * weights)
+        members = self._sample.self_train(members, weights, _FINAL_CONTRAST_STEPS)
+        return self._sample.fit_discriminants(members * weights)
+
+    def _fit_overall(self, outcomes: _Outcomes) -> tuple[Floats, Floats]:
+        """Return the discriminant of all targets in each coarse view, expressed in all features, and its scores."""
+        scores = np.vstack([_score_overall(view, outcomes) for view in self._coarse_views])
+        directions, _ = self._sample.fit_discriminants(scores)
+        return directions, directions @ self._sample.points.T
 
     def _make_rules(self, directions: Floats, thresholds: Floats) -> list[Rule]:
         """Express half-spaces of the whitened features in terms of the stored ones."""
         weights = (directions @ self._projection.T / self.whitener.scale).astype(np.float64)
         offsets = weights @ self.whitener.mean
         return [Rule(row, float(threshold)) for row, threshold in zip(weights, thresholds + offsets, strict=True)]
+
+
+def _find_richest_starts(view: WhitenedSample, outcomes: _Outcomes, seeds: int, count: int) -> Mask:
+    """Return the `count` richest in targets among the neighbourhoods of `seeds` targets, richest first."""
+    targets = np.flatnonzero(outcomes.is_known)[outcomes.is_target]
+    neighbourhoods = view.find_neighbourhoods(targets[:seeds])
+    richest = np.argsort(-outcomes.score(neighbourhoods), kind="stable")
+    return neighbourhoods[richest[:count]]
+
+
+def _score_overall(view: WhitenedSample, outcomes: _Outcomes) -> Floats:
+    """Score the inputs by the discriminant of all targets, which finds a change that is spread over many classes."""
+    _, scores = view.fit_discriminants(outcomes.standardise()[None])
+    return scores
 
 
 def measure_overlaps(members: Mask) -> Floats:
