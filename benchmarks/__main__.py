@@ -62,6 +62,7 @@ BENCHMARKS = {
     "audit": audit.resnet20,
     "check-slices": diagnosis.planted_slices,
     "check-gaps": diagnosis.planted_gaps,
+    "check-large-groups": diagnosis.large_groups,
     "check-end-to-end": diagnosis.end_to_end,
     "check-usps": diagnosis.usps,
     "check-imdb": diagnosis.imdb,

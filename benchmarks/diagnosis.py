@@ -8,6 +8,7 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -39,7 +40,7 @@ ADULT_SUBGROUPS = {
 }
 
 TRIALS = 200
-TRIAL_SIZE = 1000
+TRIAL_SIZE = 500
 ALPHA = 0.05
 
 Scores = dict[str, float]
@@ -152,6 +153,22 @@ def report_conditions(kind: str, score, target: float) -> Iterator[Figure]:
 
 planted_slices = partial(report_conditions, "Slices", score_planted_slice, target=0.80)
 planted_gaps = partial(report_conditions, "Gaps", score_planted_gap, target=0.85)
+
+
+def large_groups() -> Iterator[Figure]:
+    """Plant the same images in smaller suites, of which they are then a fifth or a half."""
+    checker = capture_cifar()[0]
+    for size in (5 * PLANTED, 2 * PLANTED):
+        rows = np.arange(size)
+        for name, conditions in {"tuned": TUNED, "held-out": HELD_OUT}.items():
+            slice_trials = []
+            gap_trials = []
+            for condition, seed in product(conditions, SEEDS):
+                planted, clean = (suite.take(rows) for suite in plant(condition, seed))
+                slice_trials.append(score_slices(checker, planted, IS_PLANTED[rows], seed))
+                gap_trials.append(score_gaps(checker, clean, planted, IS_PLANTED[rows], seed))
+            yield summarise(f"Slices of {PLANTED} among {size:,}, {name} conditions", slice_trials)
+            yield summarise(f"Gaps of {PLANTED} among {size:,}, {name} conditions", gap_trials)
 
 
 def end_to_end() -> Iterator[Figure]:
@@ -268,8 +285,10 @@ def false_findings() -> Iterator[Figure]:
         counts["slices"] += bool(diagnosis.slices)
         counts["gaps"] += bool(diagnosis.gaps)
         counts["shift"] += diagnosis.new.differs
-        counts["the user's groups"] += any(group.is_worse for group in diagnosis.groups)
+        counts["groups of the user"] += any(group.is_worse for group in diagnosis.groups)
     # A rate of exactly 5% stays within this count 95 times in 100.
     limit = float(binom.ppf(0.95, TRIALS, ALPHA) / TRIALS)
     for kind, count in counts.items():
-        yield Figure(f"Share of trials with false {kind}", count / TRIALS, f"{count} of {TRIALS}", at_most=limit)
+        yield Figure(
+            f"Share of trials with a false finding, {kind}", count / TRIALS, f"{count} of {TRIALS}", at_most=limit
+        )
