@@ -12,6 +12,7 @@ from torch import nn
 
 import nncov
 from nncov.diagnosis.analysis import diagnose
+from tests.support import outside
 from tests.support.planted import sides, sides_classifier
 
 MODEL = sides_classifier()
@@ -206,6 +207,17 @@ def test_what_cannot_be_answered_is_said_and_the_rest_is_given(test, keywords, c
     assert nncov.check(tmp_path / "run").limits == diagnosis.limits
 
 
+def test_new_inputs_that_give_nan_are_counted():
+    new = CLEAN[0][:, None].astype(np.float32) / 255
+    new[:3] = np.nan
+    assert "3 new inputs gave NaN" in " ".join(check(TRAIN, new=new).warnings)
+
+
+def test_a_model_without_a_suite_is_not_taken_for_a_run():
+    with pytest.raises(nncov.UsageError, match="Give both model= and test="):
+        nncov.check("zoo:digits-cnn")
+
+
 def test_a_gate_on_what_could_not_be_looked_for_fails():
     assert not check(DARK[0], fail_on="slices").passed
     assert not check(CLEAN, train=TRAIN, new=CLEAN[0][:0], fail_on="gaps").passed
@@ -231,3 +243,13 @@ def test_the_rule_of_a_slice_applies_to_another_run(weak):
     other = check(sides(100, 9, dark=50))
     members = np.flatnonzero(diagnose(weak).slices[0].rule.contains(other.data.test.features))
     assert len(members) > 15 and (members < 50).mean() > 0.9
+
+
+def test_a_fifth_of_cifar_taken_at_night_is_one_blind_spot(resnet20):
+    data = np.load(outside.shared("data/cifar10/test.npz"))
+    images = data["x"][:1500]
+    images[:300] //= 5
+    diagnosis = nncov.check(resnet20, (images, data["y"][:1500]), criteria="nc")
+    night = diagnosis.slices[0]
+    assert f1(night.inputs, np.arange(300)) > 0.9 and night.is_blind_spot and night.cause.reproduces
+    assert night.description.startswith("darker") and diagnosis.headlines[0].position == 0

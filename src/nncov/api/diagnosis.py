@@ -41,7 +41,7 @@ def check(model: Any = None, test: Any = None, **keywords: Any) -> Diagnosis:
         [headline.sentence for headline in diagnosis.headlines]
         nncov.check("check.nncov", fail_on="leaks").passed
     """
-    if test is None and "run" not in keywords and isinstance(model, Run | str | os.PathLike):
+    if test is None and "run" not in keywords and _is_run(model):
         keywords["run"] = model
         model = None
     options = CheckOptions(model=model, test=test, **keywords)
@@ -76,6 +76,15 @@ def check(model: Any = None, test: Any = None, **keywords: Any) -> Diagnosis:
             diagnosis.save_csv(name, Path(options.csv, f"{name}.csv"))
     write_reports(diagnosis, options)
     return diagnosis
+
+
+def _is_run(argument: Any) -> bool:
+    """Tell a run, or the path of one, from a model whose suite was forgotten."""
+    if not isinstance(argument, str | os.PathLike):
+        return isinstance(argument, Run)
+    path = Path(argument)
+    is_model_spec = ":" in path.name and not path.exists()
+    return not is_model_spec and path.suffix not in (".onnx", ".pt2")
 
 
 def _check_request(options: CheckOptions) -> None:

@@ -10,7 +10,7 @@ from nncov.config.coverage_options import CheckOptions, MeasureOptions
 from nncov.criteria.base import Criterion
 from nncov.data.formats.findings_folder import findings_folder, originals_of
 from nncov.data.suite import Suite
-from nncov.errors import NncovError, ResultWarning, UsageError, option
+from nncov.errors import NncovError, ResultWarning, UsageError, format_count, option
 from nncov.io.files import PathLike
 from nncov.results import merge_assumptions
 from nncov.runs.input_set_builder import InputSetBuilder
@@ -137,11 +137,17 @@ def _add_new_data(
         builder = InputSetBuilder(extractor, data.test.layout if run.inputs else None)
         for block in checkpoint.blocks(extractor, new, "New data", builder):
             builder.add(block)
+    input_set = builder.finish()
+    warnings = [*run._warnings, *extractor.warnings()]
+    non_finite = int((~input_set.table.finite).sum())
+    if non_finite:
+        message = f"{format_count(non_finite, 'new input')} gave NaN or infinity, and could not be compared."
+        warnings.append(ResultWarning("non-finite-new-data", message))
     return replace(
         run,
         assumptions=merge_assumptions(run.assumptions, extractor.assumptions()),
-        _warnings=tuple(dict.fromkeys([*run._warnings, *extractor.warnings()])),
-        _diagnosis_data=replace(data, new=builder.finish()),
+        _warnings=tuple(dict.fromkeys(warnings)),
+        _diagnosis_data=replace(data, new=input_set),
     )
 
 
