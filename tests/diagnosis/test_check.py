@@ -247,9 +247,9 @@ def test_the_rule_of_a_slice_applies_to_another_run(weak):
 
 def test_a_fifth_of_cifar_taken_at_night_is_one_blind_spot(resnet20):
     data = np.load(outside.shared("data/cifar10/test.npz"))
-    images = data["x"][:1500]
-    images[:300] //= 5
-    diagnosis = nncov.check(resnet20, (images, data["y"][:1500]), criteria="nc")
+    images = data["x"][:2000]
+    images[:400] //= 4
+    diagnosis = nncov.check(resnet20, (images, data["y"][:2000]), criteria="nc")
     night = diagnosis.slices[0]
-    assert f1(night.inputs, np.arange(300)) > 0.9 and night.is_blind_spot and night.cause.reproduces
+    assert f1(night.inputs, np.arange(400)) > 0.9 and night.is_blind_spot and night.cause.reproduces
     assert night.description.startswith("darker") and diagnosis.headlines[0].position == 0

@@ -22,6 +22,10 @@ Pool = Literal["train", "new"]
 BLIND_SPOT_RATIO = 2.0
 BLIND_SPOT_EXCESS = 0.1
 
+# A slice is a fragment of a larger one that holds this share of it, unless it clearly fails this many times as often.
+_FRAGMENT_SHARE = 0.9
+_FRAGMENT_RATIO = 2.0
+
 _ONLY: Mapping[str | None, Literal["class", "low confidence"]] = {"class": "class", "confidence": "low confidence"}
 
 
@@ -73,6 +77,7 @@ class Comparison:
         failed = test.table.failed[test.has_features][is_labelled]
         groups = find_slices(Inputs(features, self._hashes("test")[is_labelled]), failed, test.layout, self._data.seed)
         slices = [self._describe_slice(group) for group in groups]
+        slices = [group for group in slices if not any(_is_fragment(group, other) for other in slices)]
         return sorted(slices, key=lambda group: (not group.is_blind_spot, group.only is not None))
 
     def held_out_rows(self) -> np.ndarray:
@@ -189,3 +194,14 @@ class Comparison:
             test_share=counts.other_share,
             _description=description,
         )
+
+
+def _is_fragment(part: Slice, other: Slice) -> bool:
+    """Return whether a slice only repeats some of a larger blind spot that has a description.
+
+    The search can rank such a part first, because it may be tested on more inputs than the whole is.
+    """
+    if other.size <= part.size or not (other.is_blind_spot and other.is_described and other.only is None):
+        return False
+    is_inside = np.isin(part.inputs, other.inputs).mean() >= _FRAGMENT_SHARE
+    return bool(is_inside and part.interval[0] < _FRAGMENT_RATIO * other.error_rate)
