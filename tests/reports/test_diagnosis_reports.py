@@ -18,6 +18,7 @@ from torch import nn
 
 import nncov
 from nncov.diagnosis.headlines import add_headlines
+from nncov.diagnosis.results import SuspectLabel
 from nncov.reports import downloads
 from nncov.reports.confusion_matrix import build_confusion_matrix
 from nncov.reports.diagnosis_summary import format_rate
@@ -84,16 +85,17 @@ def diagnosis(folder):
     return nncov.check(folder / "check.nncov")
 
 
-def test_the_demo_finds_the_dark_images_and_the_missing_sevens(visit, demo):
+def test_the_demo_finds_the_washed_out_images_and_the_missing_sevens(visit, demo):
     diagnosis = nncov.check(demo / "check.nncov")
-    dark = np.arange(diagnosis.inputs) % 5 == 0
-    assert dark[diagnosis.slices[0].inputs].mean() > 0.9 and diagnosis.slices[0].size > 0.7 * dark.sum()
+    members = diagnosis.slices[0].inputs
+    assert (members % 5 == 0).mean() > 0.9 and len(members) > 0.7 * diagnosis.inputs / 5
     assert (np.load(demo / "train.npz")["y"][diagnosis.gaps[0].inputs] == 7).mean() > 0.9
     page = visit(demo / "check.html")
     weakness, gap = page.locator(".finding").all()[:2]
-    assert weakness.locator("h3").inner_text() == "The model fails more often on inputs that are darker."
+    assert weakness.locator("h3").inner_text() == "The model fails more often on inputs that are brighter."
     assert gap.locator("h3").inner_text() == "The test set lacks inputs that are labelled 7."
-    assert "Darkening" in weakness.inner_text() and "classes" not in [headline.kind for headline in diagnosis.headlines]
+    assert "Brightening" in weakness.inner_text()
+    assert "classes" not in [headline.kind for headline in diagnosis.headlines]
     assert gap.locator("figure").first.locator("li span").all_inner_texts() == ["label: 7"] * 5
     assert weakness.locator("img").count() == 10 and weakness.locator("img").first.bounding_box()["width"] >= 90
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth === 8)")
@@ -158,6 +160,18 @@ def test_a_slice_that_repeats_a_description_gets_no_second_headline(diagnosis):
     headlines = [headline for headline in repeated.headlines if headline.kind == "slice"]
     assert [headline.position for headline in headlines] == [0]
     assert headlines[0].sentence.startswith(f"The model fails more often on inputs whose camera is {HOSTILE}")
+
+
+def test_suspect_labels_inside_a_slice_are_blamed_on_the_model(diagnosis):
+    def list_headlines(indices):
+        suspects = tuple(SuspectLabel(index, 0, 1, 1.0) for index in indices)
+        only_suspects = replace(diagnosis, suspect_labels=suspects, gaps=(), leaks=(), groups=(), new=None)
+        return [headline for headline in add_headlines(only_suspects).headlines if headline.kind == "suspect_labels"]
+
+    member = int(diagnosis.slices[0].inputs[0])
+    (headline,) = list_headlines([member, 300])
+    assert "for 2 test inputs. But 1 of them lies in a weak spot" in headline.sentence
+    assert [example.index for example in headline.examples] == [300] and not list_headlines([member])
 
 
 def test_a_notebook_shows_the_page_and_saves_from_it(visit, diagnosis, tmp_path):

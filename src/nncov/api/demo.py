@@ -31,7 +31,7 @@ def demo(out: PathLike = "nncov-demo", **keywords: Any) -> Diagnosis:
     """Train a small network, and fill a folder with what `check`, `measure` and `fuzz` say of it. It needs no download.
 
     The test set, test.npz, has no sevens; full.npz has them. scans.npz is test.npz with a fifth of its images
-    darkened. `check` is given scans.npz and is told of neither change. It writes check.html, check.nncov and
+    washed out. `check` is given scans.npz and is told of neither change. It writes check.html, check.nncov and
     train.profile. `measure` is given test.npz, and writes report.html and run.nncov.
 
     Returns:

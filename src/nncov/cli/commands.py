@@ -115,7 +115,7 @@ def _print_demo(terminal: Terminal, diagnosis: Diagnosis, options: Any) -> None:
     failures = nncov.Campaign.load(folder / "findings").distinct_failures
     terminal.show(diagnosis_summary(diagnosis), diagnosis.warnings)
     terminal.show("")
-    terminal.show("The demo darkened a fifth of the test images and left out the sevens, without telling check.")
+    terminal.show("The demo washed out a fifth of the test images and left out the sevens, without telling check.")
     terminal.show(f"To see what it found, open {folder / CHECK_PAGE}")
     terminal.show(f"A short fuzzing campaign found {failures} distinct failures: {folder / 'findings' / REPORT}")
 

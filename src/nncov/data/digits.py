@@ -9,9 +9,9 @@ from nncov.io.files import write_bytes
 
 TRAINING_INPUTS = 1200
 FORGOTTEN_DIGIT = 7
-# One in this many of the demo's scans is darkened, to this share of its brightness.
-DARK_SCAN_PERIOD = 5
-DARK_SCAN_BRIGHTNESS = 0.25
+# One in this many of the demo's scans is washed out, and keeps this share of its contrast. A person reads it easily.
+WASHED_OUT_PERIOD = 5
+WASHED_OUT_CONTRAST = 0.3
 
 
 def write_digits(folder: Path, seed: int = 0, enlarge: int = 1) -> Path:
@@ -31,11 +31,12 @@ def write_digits(folder: Path, seed: int = 0, enlarge: int = 1) -> Path:
 
 
 def write_scans(source: Path, destination: Path) -> None:
-    """Copy a file of digits with every fifth image darkened, as a poor scanner would. Nothing marks those images."""
+    """Copy a file of digits with every fifth image washed out, as by too much light. Nothing marks those images."""
     with np.load(source) as arrays:
         images = arrays["x"]
         labels = arrays["y"]
-    images[::DARK_SCAN_PERIOD] = (images[::DARK_SCAN_PERIOD] * DARK_SCAN_BRIGHTNESS).round()
+    distance_from_white = 255 - images[::WASHED_OUT_PERIOD]
+    images[::WASHED_OUT_PERIOD] = (255 - WASHED_OUT_CONTRAST * distance_from_white).round()
     _write_arrays(destination, images, labels)
 
 

@@ -237,13 +237,21 @@ def _duplicates(diagnosis: Diagnosis) -> _Ranked:
 
 
 def _suspect_labels(diagnosis: Diagnosis) -> _Ranked:
-    suspects = diagnosis.suspect_labels
-    if suspects:
-        sentence = f"The model is sure of another class than the label for {format_count(len(suspects), 'test input')}."
-        sentence += " Some of these labels may be wrong."
-        advice = "Review them from the top of the list, and stop once the labels turn out to be right."
-        examples = tuple(diagnosis.example(suspect.index) for suspect in suspects[:EXAMPLES])
-        yield _Rank.SUSPECT_LABELS, Headline("suspect_labels", sentence, advice, examples)
+    suspects = np.array([suspect.index for suspect in diagnosis.suspect_labels], dtype=int)
+    is_in_slice = np.zeros(len(suspects), dtype=bool)
+    for failure_slice in diagnosis.slices:
+        is_in_slice |= np.isin(suspects, failure_slice.inputs)
+    if is_in_slice.all():
+        return
+    sentence = (
+        f"Some labels may be wrong. The model is sure of another class for {format_count(len(suspects), 'test input')}."
+    )
+    if is_in_slice.any():
+        inputs = format_count(int(is_in_slice.sum()), "of them lies", "of them lie")
+        sentence += f" But {inputs} in a weak spot, where the model is more likely to be at fault."
+    advice = "Review them from the top of the list, and stop once the labels turn out to be right."
+    examples = tuple(diagnosis.example(index) for index in suspects[~is_in_slice][:EXAMPLES].tolist())
+    yield _Rank.SUSPECT_LABELS, Headline("suspect_labels", sentence, advice, examples)
 
 
 def _classes(diagnosis: Diagnosis) -> _Ranked:
