@@ -259,6 +259,7 @@ def test_sparse_diagnoses_still_give_every_document(visit, tmp_path, make):
     nncov.report(make(), **paths_in(tmp_path))
     page = visit(tmp_path / "check.html")
     assert page.inner_text("h1").startswith("Accuracy") and "could not be checked" in page.inner_text("#slices")
+    assert "No problem was found" not in page.inner_text("#findings")
 
 
 def test_a_page_of_a_thousand_classes_is_small(visit, tmp_path):

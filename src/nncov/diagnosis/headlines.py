@@ -153,8 +153,8 @@ def _word_trait(trait: Trait) -> str:
 def _describe(group: ConfirmedGroup) -> str:
     traits = _list_traits(group)
     if not traits:
-        return "It has no simple description."
-    return f"What sets it apart: {' and '.join(trait.text for trait in traits)}."
+        return "The group has no simple description."
+    return f"What sets the group apart: {' and '.join(trait.text for trait in traits)}."
 
 
 def _user_groups(diagnosis: Diagnosis) -> _Ranked:

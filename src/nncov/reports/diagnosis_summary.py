@@ -83,6 +83,13 @@ def describe_accuracy(diagnosis: Diagnosis) -> tuple[str, str]:
     return f"Accuracy {format_percent(diagnosis.accuracy)}", f"{basis}."
 
 
+def describe_no_findings(diagnosis: Diagnosis) -> str:
+    """Head a report without findings. It must not reassure a reader whose model could not be judged."""
+    if "slices" in diagnosis.searched:
+        return "No problem was found"
+    return "Nothing was found, but weak spots could not be looked for"
+
+
 def name_headline(diagnosis: Diagnosis, headline: Headline) -> str:
     """Say in a few words what kind of finding a headline is."""
     group = find_group(diagnosis, headline)
@@ -200,7 +207,9 @@ def describe_weak_classes(diagnosis: Diagnosis) -> list[str]:
 def _headline_sections(diagnosis: Diagnosis) -> list[Section]:
     """Make a section for each finding. Without any, say what could have been found."""
     if not diagnosis.headlines:
-        return [Section("No problem was found", diagnosis.limits or ["That does not prove that there is none."])]
+        return [
+            Section(describe_no_findings(diagnosis), diagnosis.limits or ["That does not prove that there is none."])
+        ]
     sections = []
     for number, headline in enumerate(diagnosis.headlines, 1):
         lines = [headline.sentence]
