@@ -12,7 +12,7 @@ from nncov.diagnosis.class_metrics import MIN_CLASS_SIZE
 from nncov.diagnosis.examples import EXAMPLES, GroupT, choose_examples, illustrate_group
 from nncov.diagnosis.results import DATA_NOUNS, ConfirmedGroup, Diagnosis, Gap, Headline, Slice
 from nncov.diagnosis.traits import Trait
-from nncov.errors import format_count, format_list, option
+from nncov.errors import command, format_count, format_list, option
 
 MAX_HEADLINES = 5
 MAX_OF_ONE_KIND = 2
@@ -107,6 +107,7 @@ def _gaps(diagnosis: Diagnosis) -> _Ranked:
 def _advise_on_gap(gap: Gap) -> str:
     if gap.source == "new":
         advice = f"Label some of these {gap.size:,} new inputs and add them to the test set."
+        advice += f" To choose which, give this run to {command('rank')} with {option('by', 'gaps')}."
     else:
         advice = "Add inputs of this kind to the test set, from data that the model was not trained on."
     if gap.cause and gap.cause.reproduces:
