@@ -247,10 +247,11 @@ def _suspect_labels(diagnosis: Diagnosis) -> _Ranked:
     sentence = (
         f"Some labels may be wrong. The model is sure of another class for {format_count(len(suspects), 'test input')}."
     )
+    advice = "Review them from the top of the list, and stop once the labels turn out to be right."
     if is_in_slice.any():
         inputs = format_count(int(is_in_slice.sum()), "of them lies", "of them lie")
         sentence += f" But {inputs} in a weak spot, where the model is more likely to be at fault."
-    advice = "Review them from the top of the list, and stop once the labels turn out to be right."
+        advice = "Review those outside the weak spots first, starting with the examples."
     examples = tuple(diagnosis.example(index) for index in suspects[~is_in_slice][:EXAMPLES].tolist())
     yield _Rank.SUSPECT_LABELS, Headline("suspect_labels", sentence, advice, examples)
 
