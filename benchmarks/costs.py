@@ -7,7 +7,7 @@ from benchmarks import material
 from nncov.capture.blocks import iter_blocks
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
-from nncov.criteria.defaults import DEFAULTS
+from nncov.criteria.names import DEFAULTS
 from nncov.criteria.registry import create_criterion
 from nncov.runs.reference_fit import build_profile, fit_criteria
 

@@ -16,8 +16,8 @@ from nncov.data.batch import Batch, content_hashes
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_properties
 from nncov.data.records import Records
+from nncov.diagnosis.confidence import find_suspect_labels
 from nncov.diagnosis.copies import NO_COPY, find_copies
-from nncov.diagnosis.suspect_labels import find_suspect_labels
 
 SEEDS = (0, 1, 2)
 LEAKS_PER_CHANGE = 100

@@ -20,7 +20,7 @@ from nncov import Activations, Reference, ShareCriterion
 from nncov.capture.blocks import iter_blocks
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
-from nncov.criteria.defaults import DEFAULTS
+from nncov.criteria.names import DEFAULTS
 from nncov.criteria.registry import create_criterion
 
 TUNED = ("blur", "jpeg", "tint", "occlusion", "dark", "noise")

@@ -11,7 +11,7 @@ import torch
 import nncov
 from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
-from nncov.criteria.defaults import DEFAULTS
+from nncov.criteria.names import DEFAULTS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

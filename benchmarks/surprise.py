@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import material
 from benchmarks.figures import Figure, median_seconds
 from nncov.criteria.numerics.densities import ClassDensities
-from nncov.criteria.numerics.dsa import DistanceSurprise
+from nncov.criteria.numerics.neighbours import DistanceSurprise
 
 
 def against_dnn_tip() -> Iterator[Figure]:

@@ -21,9 +21,8 @@ import typer
 
 import nncov
 from nncov.cli.app import program
-from nncov.config.parameters import parameters
 from nncov.config.settings import COMMANDS, KINDS, read_settings
-from nncov.config.specs import NUMERIC_OPTIONS, join_spec, parse_numbers
+from nncov.config.specs import NUMERIC_OPTIONS, join_spec, parameters, parse_numbers
 from nncov.criteria.registry import create_criterion, registered_criteria
 from nncov.data.classes import read_classes
 from nncov.data.source import ReadOptions

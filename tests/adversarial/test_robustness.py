@@ -10,9 +10,8 @@ from scipy import stats
 from torch import nn
 
 import nncov
-from nncov.adversarial.clever import CleverEstimator
+from nncov.adversarial.clever import CleverEstimator, fit_end_point
 from nncov.adversarial.lipschitz import lipschitz_bound
-from nncov.adversarial.weibull import fit_end_point
 from nncov.models.zoo.cifar_resnet import CifarResNet
 from tests.support.awkward import Wired, mlp
 

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from nncov import CannotFit
 from nncov.criteria.numerics.neighbours import NearestNeighbours
-from nncov.criteria.numerics.sampling import Reservoir, sampling_priorities
+from nncov.criteria.numerics.reservoir import Reservoir, sampling_priorities
 from tests.support import naive
 from tests.support.batches import fitted, result_of, traces
 

@@ -14,7 +14,7 @@ from torch import nn
 import nncov
 from nncov.criteria import reference as reference_module
 from nncov.criteria.numerics.densities import ClassDensities
-from nncov.criteria.numerics.sampling import ContentPriorities
+from nncov.criteria.numerics.reservoir import ContentPriorities
 from nncov.criteria.registry import create_criterion
 from tests.support.batches import result_of, traces
 

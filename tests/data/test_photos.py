@@ -10,7 +10,7 @@ from PIL import Image
 
 from nncov import NncovError
 from nncov.data.formats import image_folder as folder
-from nncov.data.prefetch import map_ahead
+from nncov.data.formats.image_folder import map_ahead
 from nncov.data.source import ReadOptions
 from nncov.data.suite import open_suite
 from nncov.errors import option, use_option_formatter

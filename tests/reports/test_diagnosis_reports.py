@@ -19,10 +19,9 @@ from torch import nn
 import nncov
 from nncov.diagnosis.headlines import add_headlines
 from nncov.diagnosis.results import SuspectLabel
-from nncov.reports import downloads
-from nncov.reports.confusion_matrix import build_confusion_matrix
+from nncov.reports import diagnosis_tables
 from nncov.reports.diagnosis_summary import format_rate
-from nncov.reports.example_table import split_row
+from nncov.reports.diagnosis_tables import build_confusion_matrix, split_row
 from nncov.reports.text import describe_gate
 from nncov.runs.gates import Gate
 from tests.reports.test_pages import CONTRAST
@@ -309,10 +308,10 @@ def test_a_stored_row_is_split_into_its_cells(text, cells):
 
 
 def test_a_list_that_is_too_long_is_cut_and_counted(monkeypatch):
-    monkeypatch.setattr(downloads, "MAX_PAGE_CHARACTERS", 150)
-    monkeypatch.setattr(downloads, "MAX_FILE_CHARACTERS", 100)
-    monkeypatch.setattr(downloads, "MIN_FILE_CHARACTERS", 20)
-    packer = downloads.CsvPacker()
+    monkeypatch.setattr(diagnosis_tables, "MAX_PAGE_CHARACTERS", 150)
+    monkeypatch.setattr(diagnosis_tables, "MAX_FILE_CHARACTERS", 100)
+    monkeypatch.setattr(diagnosis_tables, "MIN_FILE_CHARACTERS", 20)
+    packer = diagnosis_tables.CsvPacker()
     for name in "abc":
         packer.add(name, [{"name": "123456789"}] * 50, 50)
     packer.add("empty", [], 0)

@@ -12,7 +12,7 @@ import nncov
 from nncov.capture import blocks
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.options import ModelOptions
-from nncov.criteria.defaults import DEFAULTS
+from nncov.criteria.names import DEFAULTS
 from nncov.data.batch import Batch
 from nncov.results import Assumption
 from nncov.runs import resume as resuming

@@ -14,7 +14,7 @@ from scipy import ndimage
 
 import nncov
 from nncov.selection import ranker
-from nncov.selection.copy_order import move_copies_back
+from nncov.selection.gap_order import move_copies_back
 from tests.support.awkward import identity
 from tests.support.hostile import hostile_folder, hostile_model
 from tests.support.planted import sides, sides_classifier

@@ -9,8 +9,8 @@ from scipy import stats
 
 import nncov
 from nncov.io import files
-from nncov.studies.common.smoke_data import write_smoke_data
 from nncov.studies.correlation import analyses
+from nncov.studies.runner import write_smoke_data
 from tests.fixtures import stored
 from tests.support.studying import file_of, preset_jobs, tasks_run
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from nncov.runs.p_values import adjust_p_values
+from nncov.runs.paired_test import adjust_p_values
 from nncov.studies.common import statistics
 from nncov.studies.common.statistics import bootstrap_correlation, compute_correlation, mean_interval
 

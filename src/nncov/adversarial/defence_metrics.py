@@ -8,7 +8,7 @@ from nncov.adversarial.attacks import create_attacks
 from nncov.adversarial.evaluation import evaluate_attacks
 from nncov.adversarial.results import DefenceResult
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.attack_options import DefenceOptions
+from nncov.config.search_options import DefenceOptions
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
 from nncov.findings.models import second_model

@@ -22,7 +22,7 @@ from nncov.adversarial.norms import NORM_ORDERS, project_to_valid, row_norms
 from nncov.adversarial.results import AttackReport
 from nncov.adversarial.stats import AdversarialExamples, AttackStats, CorrectInputs, ExampleStore, WorstCaseStats
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.attack_options import AttackOptions
+from nncov.config.search_options import AttackOptions
 from nncov.data.image_ops import from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
 from nncov.data.suite import Suite

@@ -82,7 +82,7 @@ def _image_metrics(setup: GradientSetup, x: Tensor, adversarial: Tensor, goal: A
         "ass": ssim(before, after),
         "psd": _perturbation_sensitivity(before, after),
         "rgb": still_succeeds(apply_kernels(after.float(), kernels)),
-        "ric": still_succeeds(jpeg_round_trip(after, [_JPEG_QUALITY] * len(x), full_colour=False)),
+        "ric": still_succeeds(jpeg_round_trip(after, [_JPEG_QUALITY] * len(x), full_chroma=False)),
     }
 
 

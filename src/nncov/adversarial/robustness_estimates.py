@@ -13,7 +13,7 @@ from nncov.adversarial.lipschitz import lipschitz_bound
 from nncov.adversarial.norms import Ball, parse_norm
 from nncov.adversarial.results import CleverScores, RobustnessResult
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.attack_options import RobustnessOptions
+from nncov.config.search_options import RobustnessOptions
 from nncov.data.suite import Suite
 from nncov.errors import ResultWarning, UsageError, format_count, option
 from nncov.tasks.classification import Classification

@@ -9,7 +9,7 @@ from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessRes
 from nncov.adversarial.robustness_estimates import estimate_robustness
 from nncov.api.calls import finish_call, start_call
 from nncov.api.signatures import takes_options
-from nncov.config.attack_options import AttackOptions, DefenceOptions, RobustnessOptions
+from nncov.config.search_options import AttackOptions, DefenceOptions, RobustnessOptions
 from nncov.models.loader import ModelLike
 from nncov.reports.attacks import attack_page, defence_summary
 from nncov.reports.pages import summary_page, write_page

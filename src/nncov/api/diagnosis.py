@@ -59,7 +59,7 @@ def check(model: Any = None, test: Any = None, **keywords: Any) -> Diagnosis:
     with report_damage("run", run._file):
         diagnosis = diagnose(_apply_options(run, options, extractor))
     if options.model is not None:
-        from nncov.diagnosis.second_reading import complete_diagnosis
+        from nncov.diagnosis.second_pass import complete_diagnosis
 
         diagnosis = complete_diagnosis(diagnosis, options, extractor)
     if not options.samples:
@@ -139,7 +139,7 @@ def _apply_options(run: Run, options: CheckOptions, extractor: "ActivationExtrac
     if options.slice_by is not None:
         data = replace(data, slice_by=tuple(split_column_names(options.slice_by)))
     if options.metadata is not None or (options.slice_by and options.test is not None):
-        from nncov.diagnosis.second_reading import read_user_columns  # The readers of data import torch.
+        from nncov.diagnosis.second_pass import read_user_columns  # The readers of data import torch.
 
         metadata = read_user_columns(options, run.table, data.slice_by, extractor)
         stored_columns = data.metadata if options.metadata is None else {}

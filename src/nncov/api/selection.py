@@ -81,7 +81,7 @@ def minimize(model: Any, test: Any, **keywords: Any) -> Subset:
     Example:
         subset = nncov.minimize(model, "test.npz", profile="train.profile", criteria="kmnc:k=10", out="small.npz")
     """
-    from nncov.selection.subset import minimize_suite
+    from nncov.selection.cover import minimize_suite
 
     options = MinimizeOptions(model=model, test=test, **keywords)
     start_call(options)

@@ -1,11 +1,13 @@
 """Holds the neuron values that capture hands to criteria."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from nncov.errors import NncovError
 
 T = TypeVar("T")
 
@@ -152,3 +154,30 @@ class Activations:
         for values in tensors:
             total += (values * 0).sum(1)
         return total == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """Holds what `ActivationExtractor.predict` returns for a batch."""
+
+    outputs: Tensor
+    """The task's decoded outputs on the CPU, with one row for each input."""
+    activations: list[Activations]
+    """The activations of consecutive inputs. There are several parts if inputs took different paths."""
+
+    @staticmethod
+    def join(batches: Iterable[Activations], model_name: str) -> "Predictions":
+        """Join the activations of consecutive batches, which hold the task's decoded outputs."""
+        groups: list[list[Activations]] = []
+        for part in batches:
+            if not groups or not groups[-1][0].fits(part):
+                groups.append([])
+            groups[-1].append(part)
+        parts = [Activations.join(group) for group in groups]
+        outputs = [part.decoded.cpu() for part in parts if part.decoded is not None]
+        if len({output.shape[1] for output in outputs}) != 1 or not outputs[0].shape[1]:
+            raise NncovError(
+                f"{model_name} does not return the same amount of numbers for each input, so its outputs "
+                "cannot be compared. Give a module that calls it and returns one row of a fixed size for each input."
+            )
+        return Predictions(torch.cat(outputs), parts)

@@ -10,10 +10,10 @@ from torch import Tensor
 from nncov.capture.activations import Activations
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.image_ops import make_thumbnails
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_properties
 from nncov.data.suite import Suite
-from nncov.data.thumbnails import make_thumbnails
 
 # A block is complete once it has this many inputs, or this many neuron values.
 BLOCK_INPUTS = 1024

@@ -4,19 +4,18 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
+from nncov.capture.activations import FLOAT32_TOLERANCE, Activations, Predictions
 from nncov.capture.batches import choose_batch_size, group_by_length, restore_order
 from nncov.capture.collector import ActivationCollector
 from nncov.capture.data_flow import DataFlow
 from nncov.capture.layer_output import LayerListener
 from nncov.capture.output_reader import OutputReader, is_multi_label, summarise_labels
-from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, select_layers
+from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, require_width, select_layers
 from nncov.capture.shape_probe import PROBE_ROWS, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
 from nncov.capture.tracer import ForwardTracer
@@ -24,12 +23,11 @@ from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.data.tensors import move_tensors
-from nncov.errors import NncovError, ResultWarning, command, format_count, format_list, option
-from nncov.models.loader import ModelLike, load_model
+from nncov.errors import NncovError, ResultWarning, format_count
+from nncov.models.loader import ModelLike, copy_preprocessing, load_model
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import check_repeatable, depends_on_batch
 from nncov.models.placement import OutOfMemory
-from nncov.models.preprocessing_source import copy_preprocessing
 from nncov.models.runner import ModelRunner
 from nncov.results import (
     Assumption,
@@ -47,16 +45,6 @@ from nncov.tasks.registry import Undecided, create_task, infer_task
 _REPEATABILITY_INPUTS = 16
 
 Extracted = tuple[Batch, Activations]
-
-
-@dataclass(frozen=True, eq=False)
-class Predictions:
-    """Holds what `ActivationExtractor.predict` returns for a batch."""
-
-    outputs: Tensor
-    """The task's decoded outputs on the CPU, with one row for each input."""
-    activations: list[Activations]
-    """The activations of consecutive inputs. There are several parts if inputs took different paths."""
 
 
 class ActivationExtractor:
@@ -294,17 +282,8 @@ class ActivationExtractor:
 
     def require_layers(self) -> None:
         """Raise an error if inputs have run and no layer was measured."""
-        if self.widths:
-            return
-        if self.settings.layers:
-            problem = "No selected layer ran"
-        elif self.settings.activations:
-            problem = "The model ran no non-linearity"
-        else:
-            problem = "The model ran no convolution, linear or recurrent layer"
-        raise NncovError(
-            f"{problem} on these inputs. See {command('layers')}, and choose modules with {option('layers')}."
-        )
+        if not self.widths:
+            raise self.settings.no_layer_error()
 
     def report_progress(self, stage: str, done: int, total: int | None) -> None:
         """Call the user's `progress` function, if there is one."""
@@ -337,12 +316,7 @@ class ActivationExtractor:
 
     def notes(self) -> list[str]:
         """Return remarks on how the model had to be run, which do not affect the results."""
-        notes = []
-        if self.has_plan:
-            mixed_layers = self.plan.mixed_layers or self.plan.layers_known_to_mix()
-            if mixed_layers:
-                layers = format_list(sorted(mixed_layers))
-                notes.append(f"Inputs were run one at a time, because the model routes or reorders rows in {layers}.")
+        notes = self.plan.notes() if self.has_plan else []
         if self.runner.max_batch_size:
             notes.append(f"Memory ran out, so batches were cut to {self.runner.max_batch_size}.")
         return notes
@@ -487,19 +461,8 @@ class ActivationExtractor:
                 return self.runner.call(inputs, batch)
 
     def _predict(self, chunk: Batch, batch_size: int | None = None) -> Predictions:
-        groups: list[list[Activations]] = []
-        for _, part in self.extract(chunk, batch_size=batch_size, decode=True):
-            if not groups or not groups[-1][0].fits(part):
-                groups.append([])
-            groups[-1].append(part)
-        parts = [Activations.join(group) for group in groups]
-        outputs = [part.decoded.cpu() for part in parts if part.decoded is not None]
-        if len({output.shape[1] for output in outputs}) != 1 or not outputs[0].shape[1]:
-            raise NncovError(
-                f"{self.runner.model.name} does not return the same amount of numbers for each input, so its outputs "
-                "cannot be compared. Give a module that calls it and returns one row of a fixed size for each input."
-            )
-        return Predictions(torch.cat(outputs), parts)
+        extracted = self.extract(chunk, batch_size=batch_size, decode=True)
+        return Predictions.join((activations for _, activations in extracted), self.runner.model.name)
 
     def _check_repeatable(self, chunk: Batch) -> None:
         """Refuse a random model, and find out whether an input's output depends on the rest of its batch."""
@@ -514,16 +477,8 @@ class ActivationExtractor:
 
     def _require_same_widths(self, layers: dict[str, Tensor], trace: Tensor | None) -> None:
         for name, values in layers.items():
-            _require_width(name, self.widths.setdefault(name, values.shape[1]), values.shape[1])
+            require_width(name, self.widths.setdefault(name, values.shape[1]), values.shape[1])
         if trace is not None:
             if not self._trace_width:
                 self._trace_width = trace.shape[1]
-            _require_width("The trace", self._trace_width, trace.shape[1])
-
-
-def _require_width(name: str, expected: int, actual: int) -> None:
-    if actual != expected:
-        raise NncovError(
-            f"{name} had {expected:,} neurons and now has {actual:,}. Use inputs of one size, another "
-            f"{option('reduce')} than none, or leave the layer out with {option('layers')}."
-        )
+            require_width("The trace", self._trace_width, trace.shape[1])

@@ -44,6 +44,18 @@ class CaptureSettings:
             return True
         return any(_matches(path, _without_call_number(pattern)) for pattern in self.layers)
 
+    def no_layer_error(self) -> NncovError:
+        """Return the error for inputs on which no layer was measured."""
+        if self.layers:
+            problem = "No selected layer ran"
+        elif self.activations:
+            problem = "The model ran no non-linearity"
+        else:
+            problem = "The model ran no convolution, linear or recurrent layer"
+        return NncovError(
+            f"{problem} on these inputs. See {command('layers')}, and choose modules with {option('layers')}."
+        )
+
 
 class LayerSelection:
     """Says, through `key in selection`, whether a layer is measured.
@@ -146,6 +158,14 @@ class CapturePlan:
             warnings.append(ResultWarning("padding-counted", f"{message} {_MASK_REMEDY}"))
         return warnings
 
+    def notes(self) -> list[str]:
+        """Return a remark on the layers that forced batches of one, if there are any."""
+        mixed_layers = self.mixed_layers or self.layers_known_to_mix()
+        if not mixed_layers:
+            return []
+        layers = format_list(sorted(mixed_layers))
+        return [f"Inputs were run one at a time, because the model routes or reorders rows in {layers}."]
+
 
 def select_layers(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -> LayerSelection:
     """Apply the user's `layers` patterns to a model. A pattern that matches nothing is an error."""
@@ -180,6 +200,15 @@ def find_trace(root: nn.Module, settings: CaptureSettings, shapes: ShapeProbe) -
         f"{option('trace', settings.trace)} is not a layer or module that runs. "
         f"{suggest_choice(settings.trace, choices)}"
     )
+
+
+def require_width(name: str, expected: int, actual: int) -> None:
+    """Raise an error if the number of neurons in a layer has changed since an earlier batch."""
+    if actual != expected:
+        raise NncovError(
+            f"{name} had {expected:,} neurons and now has {actual:,}. Use inputs of one size, another "
+            f"{option('reduce')} than none, or leave the layer out with {option('layers')}."
+        )
 
 
 def _is_default_layer(module: nn.Module, settings: CaptureSettings) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 
-from nncov.config import attack_options, coverage_options, search_options, study_options
+from nncov.config import coverage_options, search_options, study_options
 from nncov.config.declarations import Declaration, Options, command_line_declarations, declarations
 from nncov.config.specs import format_value
 
@@ -20,9 +20,9 @@ COMMAND_OPTIONS: dict[str, type[Options]] = {
     "minimize": coverage_options.MinimizeOptions,
     "fuzz": search_options.FuzzOptions,
     "replay": search_options.ReplayOptions,
-    "attack": attack_options.AttackOptions,
-    "robustness": attack_options.RobustnessOptions,
-    "defence": attack_options.DefenceOptions,
+    "attack": search_options.AttackOptions,
+    "robustness": search_options.RobustnessOptions,
+    "defence": search_options.DefenceOptions,
     "train": study_options.TrainOptions,
     "study": study_options.StudyOptions,
     "audit": study_options.AuditOptions,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
-from nncov.config.parameters import Parameterised
+from nncov.config.specs import Parameterised
 from nncov.criteria.reference import Reference
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import NncovError, option

@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations
-from nncov.criteria.numerics.sampling import ContentPriorities, Reservoir, sampling_priorities
+from nncov.criteria.numerics.reservoir import ContentPriorities, Reservoir, sampling_priorities
 from nncov.criteria.numerics.statistics import (
     NeuronStatistics,
     add_statistics,

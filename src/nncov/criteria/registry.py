@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import TypeVar
 
-from nncov.config.parameters import from_text
-from nncov.config.specs import split_spec
+from nncov.config.specs import from_text, split_spec
 from nncov.criteria.base import Criterion
 from nncov.errors import NncovError, UsageError, describe_error, suggest_choice
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from nncov.capture.activations import Activations
 from nncov.criteria.hits import Hits
 from nncov.criteria.numerics.densities import ClassDensities, rows_by_class, score_held_out
-from nncov.criteria.numerics.dsa import DistanceSurprise
+from nncov.criteria.numerics.neighbours import DistanceSurprise
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import register
 from nncov.criteria.result import Result

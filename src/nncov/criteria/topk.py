@@ -12,7 +12,7 @@ from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion
 from nncov.criteria.hits import Hits
 from nncov.criteria.numerics.growth import growth_curve
-from nncov.criteria.numerics.sampling import splitmix64
+from nncov.criteria.numerics.reservoir import splitmix64
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result
 from nncov.criteria.share import ShareCriterion

@@ -1,4 +1,7 @@
-"""Filter and compare images, which are float (inputs, channels, height, width) in [0, 1]."""
+"""Filter and compare images, shrink them to thumbnails for reports, and encode them as JPEG.
+
+Unless a function says otherwise, images are float (inputs, channels, height, width) in [0, 1].
+"""
 
 import io
 import math
@@ -16,6 +19,9 @@ ChannelAxis = Literal["first", "last", "none"]
 
 SSIM_WINDOW = 7
 MAX_JPEG_SIDE = 65_500
+
+THUMBNAIL_SIDE = 64
+JPEG_QUALITY = 90
 
 
 def ssim(first: Tensor, second: Tensor) -> Tensor:
@@ -62,23 +68,23 @@ def gaussian_kernels(sigma: Tensor, largest: float) -> Tensor:
     return torch.exp(-((torch.arange(-radius, radius + 1) / sigma.view(-1, 1).clamp(min=1e-3)) ** 2) / 2)
 
 
-def jpeg_round_trip(images: Tensor, qualities: Sequence[int], full_colour: bool = True) -> Tensor:
-    """Save each image as JPEG at its quality, and read it again. `full_colour` turns chroma subsampling off."""
+def jpeg_round_trip(images: Tensor, qualities: Sequence[int], full_chroma: bool = True) -> Tensor:
+    """Save each image as JPEG at its quality, and read it again. `full_chroma` turns chroma subsampling off."""
     count, channels, height, width = images.shape
     if channels not in (1, 3):
         planes = images.reshape(-1, 1, height, width)
         return jpeg_round_trip(planes, np.repeat(qualities, channels).tolist()).view_as(images)
-    # With full colour the blocks of 8 pixels are independent, so images of one quality can share a file.
-    padded = F.pad(images, (0, 0, 0, -height % 8), mode="replicate") if full_colour and height % 8 else images
+    # With full chroma the blocks of 8 pixels are independent, so images of one quality can share a file.
+    padded = F.pad(images, (0, 0, 0, -height % 8), mode="replicate") if full_chroma and height % 8 else images
     pixels = (padded * 255).round_().to(torch.uint8).movedim(1, -1).contiguous().cpu().numpy()
-    per_file = max(1, MAX_JPEG_SIDE // pixels.shape[1]) if full_colour else 1
+    per_file = max(1, MAX_JPEG_SIDE // pixels.shape[1]) if full_chroma else 1
     for quality in set(qualities):
         same_quality = [row for row in range(count) if qualities[row] == quality]
         for rows in (same_quality[start : start + per_file] for start in range(0, len(same_quality), per_file)):
             strip = pixels[rows].reshape(-1, width, channels)
             file = io.BytesIO()
             image = Image.fromarray(strip if channels == 3 else strip[..., 0])
-            image.save(file, "JPEG", quality=quality, subsampling=0 if full_colour else -1)
+            image.save(file, "JPEG", quality=quality, subsampling=0 if full_chroma else -1)
             pixels[rows] = np.asarray(Image.open(file, formats=["JPEG"])).reshape(len(rows), *pixels.shape[1:])
     return torch.from_numpy(pixels[:, :height]).movedim(-1, 1).contiguous() / 255
 
@@ -95,3 +101,32 @@ def from_channels_first(x: Tensor, axis: ChannelAxis | None) -> Tensor:
     if axis == "none":
         return x[:, 0]
     return x.movedim(1, -1) if axis == "last" else x
+
+
+def make_thumbnails(images: Tensor, bounds: tuple[float, float] | None) -> Tensor:
+    """Shrink channels-first images to uint8 (inputs, height, width, channels), at most 64 pixels a side."""
+    shrink = THUMBNAIL_SIDE / max(images.shape[2:])
+    is_8_bit = images.dtype == torch.uint8
+    small = images.detach().cpu() if is_8_bit else images.detach().float().cpu().nan_to_num(0, 0, 0)
+    if shrink < 1:
+        size = [max(1, round(side * shrink)) for side in images.shape[2:]]
+        small = F.interpolate(small, size, mode="bilinear", antialias=True)
+    if not is_8_bit:
+        # An image outside the declared range was normalised, and is stretched back to be seen at all.
+        low, high = bounds or (0.0, 1.0)
+        least = small.amin((1, 2, 3), keepdim=True).clamp(max=low)
+        most = small.amax((1, 2, 3), keepdim=True).clamp(min=high)
+        small = ((small - least) * (255 / (most - least))).round().to(torch.uint8)
+    return small.movedim(1, -1).clone(memory_format=torch.contiguous_format)
+
+
+def encode_jpegs(thumbnails: Sequence[np.ndarray | None]) -> list[bytes | None]:
+    """Encode each thumbnail as a JPEG file. An input without a thumbnail gives None."""
+    return [None if pixels is None else _encode_jpeg(pixels) for pixels in thumbnails]
+
+
+def _encode_jpeg(pixels: np.ndarray) -> bytes:
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+    return file.getvalue()

@@ -74,7 +74,7 @@ def compute_image_properties(images: Tensor, bounds: tuple[float, float] | None 
             if pixels.shape[1] == 3:
                 red, green, blue = pixels.swapaxes(0, 1)
                 grey = 0.299 * red + 0.587 * green + 0.114 * blue
-                columns = _measure_colour(red, green, blue)
+                columns = _measure_saturation_and_tint(red, green, blue)
             columns = {name: column.astype(np.float16) for name, column in (_measure_grey(grey) | columns).items()}
             parts.append(InputProperties("image", len(chunk), columns, _compute_image_signatures(grey)))
     return InputProperties.join(parts)
@@ -112,7 +112,7 @@ def _measure_block_edges(steps: np.ndarray) -> np.ndarray:
     return np.asarray((_mean(at_edges) + _TINY) / (_mean(sizes) + _TINY))
 
 
-def _measure_colour(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> dict[str, np.ndarray]:
+def _measure_saturation_and_tint(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> dict[str, np.ndarray]:
     """Measure how colourful images are, and their tint from blue to orange and from purple to green."""
     highest = np.maximum(np.maximum(red, green), blue)
     lowest = np.minimum(np.minimum(red, green), blue)

@@ -5,7 +5,7 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from nncov.data.properties import InputProperties
-from nncov.diagnosis.image_matching import match_images
+from nncov.diagnosis.similar_images import match_images
 
 NO_COPY = -1
 

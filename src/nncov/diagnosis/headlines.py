@@ -7,8 +7,8 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from nncov.diagnosis.accuracy_estimate import TYPICAL_ERROR
 from nncov.diagnosis.class_metrics import MIN_CLASS_SIZE
+from nncov.diagnosis.confidence import TYPICAL_ERROR
 from nncov.diagnosis.examples import EXAMPLES, GroupT, choose_examples, illustrate_group
 from nncov.diagnosis.results import DATA_NOUNS, ConfirmedGroup, Diagnosis, Gap, Headline, Slice
 from nncov.diagnosis.traits import Trait

@@ -29,8 +29,7 @@ from nncov.findings.results import Replay
 from nncov.findings.schemas import StoredManifest, StoredReplaySettings
 from nncov.io.storage import report_damage
 from nncov.models.encoders import NumericEncoder
-from nncov.models.loader import load_model
-from nncov.models.preprocessing_source import copy_preprocessing
+from nncov.models.loader import copy_preprocessing, load_model
 from nncov.runs.origin import Origin
 
 

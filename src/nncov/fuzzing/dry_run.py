@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.capture.extractor import ActivationExtractor, Predictions
+from nncov.capture.activations import Predictions
+from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.base import Criterion
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.data.batch import Batch

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.capture.extractor import ActivationExtractor, Predictions
+from nncov.capture.activations import Predictions
+from nncov.capture.extractor import ActivationExtractor
 from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, apply_oracles
 from nncov.fuzzing.chains import Mutant, MutationEngine
 from nncov.fuzzing.seeds import Seeds

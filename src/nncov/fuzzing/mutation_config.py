@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nncov.config.parameters import from_text
-from nncov.config.specs import split_spec
+from nncov.config.specs import from_text, split_spec
 from nncov.data.mutators import BUILT_IN
 from nncov.data.mutators.base import BaseMutator, Mutator
 from nncov.data.mutators.paper import paper_mutators

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from nncov.config.parameters import Parameterised
+from nncov.config.specs import Parameterised
 from nncov.data.mutators.rows import ColumnSummary
 from nncov.data.mutators.text import find_protected_words
 from nncov.data.records import RecordValues

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import first_bytes
 from nncov.models.model import Model
-from nncov.models.pixel_scaling import InputScaling
+from nncov.models.pixel_scale import InputScaling
 
 # A program that refuses small batches always gets this many inputs, if its range allows that.
 _PREFERRED_BATCH = 32

@@ -1,4 +1,7 @@
-"""Builds a model from a specification such as 'zoo:cifar-resnet20' or 'net.py:build'."""
+"""Builds a model from a specification such as 'zoo:cifar-resnet20' or 'net.py:build'.
+
+A model can take the image preprocessing of another, as an ONNX file needs that of the model it was exported from.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +16,16 @@ from torch import nn
 
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import PathLike, first_bytes
-from nncov.io.user_code import call_factory, load_object, names_user_code
+from nncov.io.user_code import call_factory, import_extra, load_object, names_user_code
 from nncov.models.checkpoint_file import reject_unsupported_format, torchscript_error
 from nncov.models.encoders import Encoder, UserEncoder
 from nncov.models.exported import load_exported_program
-from nncov.models.hubs import load_timm_model, load_torchvision_model
+from nncov.models.hubs import (
+    load_timm_model,
+    load_torchvision_model,
+    set_timm_preprocessing,
+    set_torchvision_preprocessing,
+)
 from nncov.models.huggingface import is_pipeline, load_hf_encoder, load_hf_model, load_pipeline
 from nncov.models.model import Model
 from nncov.models.onnx.loader import load_onnx_model
@@ -183,3 +191,38 @@ def _parse_channel_values(option_name: str, values: ChannelValues | None) -> tup
     if not numbers or not all(map(math.isfinite, numbers)):
         raise UsageError(f"{option(option_name)} needs finite numbers, one for each channel.")
     return numbers
+
+
+def copy_preprocessing(model: Model, source: ModelLike) -> Model:
+    """Return `model` with the resizing and the normalisation of `source`. No timm or torchvision weights are loaded."""
+    prefix, _, name = source.partition(":") if isinstance(source, str) else ("", "", "")
+    if prefix == "timm":
+        return _copy_from_timm(model, name)
+    if prefix == "torchvision":
+        return _copy_from_torchvision(model, name)
+    other = load_model(source)
+    if other.mean is None and other.std is None and other.resize is None:
+        raise NncovError(
+            f"{other.name} brings no preprocessing for {option('preprocessing')} to copy. "
+            f"Use {option('mean')}, {option('std')} and {option('image_size')}."
+        )
+    fields = {key: getattr(other, key) for key in ("mean", "std", "image_size", "resize", "reverses_channels")}
+    return replace(model, **fields)
+
+
+def _copy_from_timm(model: Model, name: str) -> Model:
+    timm = import_extra("timm", "vision")
+    if not timm.is_model(name):
+        raise NncovError(f"timm has no model '{name}'. Check {option('preprocessing')}.")
+    config = timm.data.resolve_data_config({}, pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
+    return set_timm_preprocessing(model, config)
+
+
+def _copy_from_torchvision(model: Model, spec: str) -> Model:
+    torchvision = import_extra("torchvision", "vision")
+    name, _, tag = spec.partition(":")[0].partition(".")
+    try:
+        preset = torchvision.models.get_model_weights(name)[tag.upper() or "DEFAULT"].transforms()
+        return set_torchvision_preprocessing(model, preset)
+    except (ValueError, KeyError, AttributeError):
+        raise NncovError(f"torchvision has no classifier '{spec}'. Check {option('preprocessing')}.") from None

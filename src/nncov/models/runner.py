@@ -13,7 +13,6 @@ from nncov.data.batch import Batch
 from nncov.data.image_ops import ChannelAxis
 from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, format_count, option
-from nncov.models.input_assumptions import describe_axes, describe_image_preprocessing
 from nncov.models.input_layout import (
     MAX_CHANNELS,
     AxisChange,
@@ -28,7 +27,7 @@ from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import outputs_agree
 from nncov.models.placement import DeviceError, OutOfMemory, choose_device, is_out_of_memory, raise_if_device_error
-from nncov.models.preprocessor import Preprocessor
+from nncov.models.preprocessor import Preprocessor, describe_axes, describe_image_preprocessing
 from nncov.models.wrappers import fingerprint, unwrap
 from nncov.results import Assumption
 

@@ -19,10 +19,8 @@ from nncov.diagnosis.results import (
     UserGroup,
 )
 from nncov.reports import diagnosis_summary, galleries
-from nncov.reports.confusion_matrix import build_confusion_matrix
 from nncov.reports.diagnosis_summary import DATA_NAMES, find_group, name_headline
-from nncov.reports.downloads import CsvPacker
-from nncov.reports.example_table import build_example_table
+from nncov.reports.diagnosis_tables import CsvPacker, build_confusion_matrix, build_example_table
 from nncov.reports.pages import MAX_TABLE_ROWS, coverage_values, render_page
 from nncov.reports.summaries import run_title
 from nncov.runs.gates import Gate

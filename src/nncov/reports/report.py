@@ -10,11 +10,10 @@ from nncov.io.storage import report_damage
 from nncov.reports.diagnosis_page import diagnosis_page
 from nncov.reports.diagnosis_summary import diagnosis_summary
 from nncov.reports.junit import as_junit
-from nncov.reports.markdown import as_markdown
 from nncov.reports.notebook import wrap_in_frame
 from nncov.reports.pages import diff_page, run_page
 from nncov.reports.summaries import diff_summary, run_summary
-from nncov.reports.summary import Summary
+from nncov.reports.summary import Summary, as_markdown
 from nncov.reports.text import format_json
 from nncov.results import Assumption, BaseResult, notebook_html
 from nncov.runs.comparison import Diff

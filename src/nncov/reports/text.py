@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nncov.config.specs import format_value
-from nncov.criteria.defaults import BY_EVIDENCE, DEFAULTS, DEFAULTS_OF_FORMAT_1, DEFAULTS_WITHOUT_REFERENCE
+from nncov.criteria.names import BY_EVIDENCE, DEFAULTS, DEFAULTS_OF_FORMAT_1, DEFAULTS_WITHOUT_REFERENCE
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import format_count
 from nncov.runs.gates import Gate

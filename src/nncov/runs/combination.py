@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nncov.criteria.base import Criterion
-from nncov.criteria.defaults import DEFAULTS, DEFAULTS_OF_FORMAT_1
+from nncov.criteria.names import DEFAULTS, DEFAULTS_OF_FORMAT_1
 from nncov.criteria.registry import criterion_class
 from nncov.criteria.result import Result
 from nncov.data.tensors import to_arrays, to_tensors

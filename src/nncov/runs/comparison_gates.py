@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nncov.criteria.defaults import MISSING_FROM_FORMAT_1
+from nncov.criteria.names import MISSING_FROM_FORMAT_1
 from nncov.errors import UsageError, option
 from nncov.runs.comparison import Diff, have_same_neurons
 from nncov.runs.gates import ACCURACY, AGREEMENT, Gate, Limits, fail_under_gates, parse_limits, resolve_limit

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from nncov.config.specs import parse_number
-from nncov.criteria.lookup import CriterionIdentity, find_criterion
+from nncov.criteria.names import CriterionIdentity, find_criterion
 from nncov.criteria.result import Result, ValueKind
 from nncov.errors import UsageError, option
 

@@ -11,7 +11,7 @@ import torch
 from nncov.capture.activations import Activations
 from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
-from nncov.criteria.numerics.sampling import Reservoir, splitmix64
+from nncov.criteria.numerics.reservoir import Reservoir, splitmix64
 from nncov.data.properties import InputProperties
 from nncov.data.tensors import to_arrays, to_tensors
 from nncov.io.schemas import StoredTable

@@ -1,4 +1,4 @@
-"""Compares two models on the same inputs, overall and in parts of the suite, by McNemar's exact test."""
+"""Compares two models on the same inputs by McNemar's exact test, and corrects p-values for the number of tests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nncov.runs.p_values import adjust_p_values
 from nncov.runs.run import Run
 
 ALPHA = 0.05
@@ -135,3 +134,17 @@ def _compare_part(a: Run, b: Run, part: SuitePart) -> PairedChange:
         newly_passing=newly_passing,
         p=mcnemar_p(newly_failing, newly_passing),
     )
+
+
+def adjust_p_values(p_values: Sequence[float | None], correction: str) -> list[float | None]:
+    """Correct p-values by Holm's method, or by Benjamini and Hochberg's. An undefined test does not count."""
+    defined = {index: p for index, p in enumerate(p_values) if p is not None}
+    order = sorted(defined, key=lambda index: defined[index])
+    ascending = np.array([defined[index] for index in order], float)
+    ranks = np.arange(1, len(order) + 1)
+    if correction == "holm":
+        ascending = np.maximum.accumulate(ascending * ranks[::-1])
+    elif correction == "bh":
+        ascending = np.minimum.accumulate((ascending * len(order) / ranks)[::-1])[::-1]
+    adjusted = dict(zip(order, ascending.clip(max=1).tolist(), strict=True))
+    return [adjusted.get(index) for index in range(len(p_values))]

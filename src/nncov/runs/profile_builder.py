@@ -11,7 +11,7 @@ import xxhash
 from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.base import Criterion
-from nncov.criteria.numerics.sampling import ContentPriorities, Reservoir
+from nncov.criteria.numerics.reservoir import ContentPriorities, Reservoir
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.criteria.registry import create_criterion
 from nncov.data.class_mapper import ClassOrder

@@ -22,11 +22,10 @@ from nncov.data.labels import Labels, read_labels
 from nncov.data.tensors import copy_tree, full_precision, map_leaves
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count
 from nncov.models.placement import module_device
-from nncov.runs.generation import Generation, continues_sequence
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
+from nncov.runs.recorded_calls import Generation, continues_sequence, on_scratch_state
 from nncov.runs.reference_fit import adopt_profile, build_profile, choose_criteria
-from nncov.runs.rerun import on_scratch_state
 from nncov.runs.run import Run
 from nncov.runs.run_builder import RunBuilder
 

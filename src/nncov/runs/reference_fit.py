@@ -8,7 +8,7 @@ from typing import Any
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import FitOptions
 from nncov.criteria.base import Criterion
-from nncov.criteria.defaults import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
+from nncov.criteria.names import DEFAULTS, DEFAULTS_WITHOUT_REFERENCE
 from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.reference import Reference
 from nncov.criteria.registry import CriterionLike, create_criteria

@@ -15,7 +15,7 @@ import xxhash
 
 from nncov.capture.blocks import ActivationBlock, iter_blocks
 from nncov.capture.extractor import ActivationExtractor
-from nncov.criteria.defaults import DEFAULTS, DEFAULTS_OF_FORMAT_1
+from nncov.criteria.names import DEFAULTS, DEFAULTS_OF_FORMAT_1
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.io.checkpoint import Checkpoint, Difference, checkpoint_beside

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from nncov.capture.layer_list import SkippedLayer
-from nncov.criteria.lookup import NotMeasured, find_criterion
+from nncov.criteria.names import NotMeasured, find_criterion
 from nncov.criteria.result import LayerResult, Result, ValueKind
 from nncov.errors import ResultWarning
 from nncov.io.files import PathLike

@@ -11,7 +11,7 @@ from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.criteria.base import Criterion
-from nncov.criteria.defaults import MISSING_FROM_FORMAT_1
+from nncov.criteria.names import MISSING_FROM_FORMAT_1
 from nncov.criteria.numerics.statistics import (
     NeuronStatistics,
     add_statistics,

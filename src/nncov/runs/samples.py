@@ -104,7 +104,7 @@ class ThumbnailStore:
 
     def samples(self) -> Samples:
         """Return the inputs that are held, with their thumbnails as JPEG files."""
-        from nncov.data.thumbnails import encode_jpegs  # It imports torch, which reading a stored run must not.
+        from nncov.data.image_ops import encode_jpegs  # It imports torch, which reading a stored run must not.
 
         candidates = sorted(self._candidates.items())
         files = encode_jpegs([candidate.pixels for _, candidate in candidates])

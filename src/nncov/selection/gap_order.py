@@ -1,4 +1,7 @@
-"""Orders unlabelled inputs so that any labelling budget is spread over their gaps and slices. It needs no model."""
+"""Orders unlabelled inputs so that any labelling budget is spread over their gaps and slices. It needs no model.
+
+Near-copies are moved back in an order, so that the budget is not spent on the same input twice.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +12,6 @@ from nncov.diagnosis.results import Gap, Slice
 from nncov.errors import ResultWarning
 from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run
-from nncov.selection.copy_order import count_earlier_copies
 from nncov.selection.results import NO_GROUP, RankedGroup
 
 # Where there are both, the gaps get this share of the budget and the slices the rest. Nothing is known of a gap yet.
@@ -109,3 +111,41 @@ def _explain_no_gaps(comparison: Comparison) -> ResultWarning:
         counts = f"{comparison.count_distinct('new'):,} distinct inputs and {comparison.count_distinct('test'):,}"
         reason = f"Gaps could not be looked for with {counts} labelled ones"
     return ResultWarning("no-gaps-to-rank", f"{reason}, so those that the model is least sure of come first.")
+
+
+def count_earlier_copies(first_copies: np.ndarray) -> np.ndarray:
+    """Return, for each input of a sequence, how many of its copies come before it. Copies have the same value.
+
+    Example:
+        >>> count_earlier_copies(np.array([7, 3, 7, 7, 3])).tolist()
+        [0, 0, 1, 2, 1]
+    """
+    order = first_copies.argsort(kind="stable")
+    grouped = first_copies[order]
+    counts = np.empty(len(order), np.int64)
+    counts[order] = np.arange(len(order)) - grouped.searchsorted(grouped)
+    return counts
+
+
+def move_copies_back(rows: np.ndarray, first_copies: np.ndarray) -> tuple[np.ndarray, dict[int, int]]:
+    """Put the best copy of every input first, then every second copy, and so on. Each round keeps its order.
+
+    Args:
+        rows: All rows, in ranked order.
+        first_copies: For each row, the first row among its near-copies.
+
+    Returns:
+        The rows in their new order, and for each row that was moved back, the row of its best copy.
+
+    Example:
+        >>> rows, copy_of = move_copies_back(np.array([2, 0, 1]), np.array([0, 1, 0]))
+        >>> rows.tolist(), copy_of
+        ([2, 1, 0], {0: 2})
+    """
+    copy_sets = first_copies[rows]
+    rounds = count_earlier_copies(copy_sets)
+    is_best = rounds == 0
+    best_rows = np.empty_like(rows)
+    best_rows[copy_sets[is_best]] = rows[is_best]
+    copy_of = dict(zip(rows[~is_best].tolist(), best_rows[copy_sets[~is_best]].tolist(), strict=True))
+    return rows[rounds.argsort(kind="stable")], copy_of

@@ -21,7 +21,7 @@ from nncov.errors import (
 )
 from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run
-from nncov.selection.copy_order import move_copies_back
+from nncov.selection.gap_order import move_copies_back
 from nncov.selection.results import NO_GROUP, Ranking
 
 UNCERTAINTIES = ("gini", "margin", "entropy")

@@ -10,9 +10,9 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import RankOptions
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import create_criteria, create_criterion
+from nncov.data.image_ops import encode_jpegs
 from nncov.data.properties import InputProperties
 from nncov.data.table_source import TableSource
-from nncov.data.thumbnails import encode_jpegs
 from nncov.errors import NncovError, UsageError, command, option
 from nncov.io.files import PathLike
 from nncov.runs.extraction import require_inputs

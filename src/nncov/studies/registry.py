@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nncov.errors import UsageError, suggest_choice
-from nncov.studies import depth, depth_figures, diversity, faults, fuzzing, suite_orderings
+from nncov.studies import depth, diversity, faults, fuzzing, suite_orderings
 from nncov.studies.common.folder import Row
 from nncov.studies.common.jobs import Job
 from nncov.studies.common.plan import PlanLike, StudyPlan, load_plan
@@ -39,7 +39,7 @@ STUDIES = (
         title="Coverage against depth",
         parameters=depth.DepthParameters,
         build_jobs=depth.build_jobs,
-        present=lambda rows, _: depth_figures.present(rows),
+        present=lambda rows, _: depth.present(rows),
         unique_column="sweep",
     ),
     StudyDefinition(

@@ -7,11 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nncov.config.options import Progress
 from nncov.config.study_options import StudyDataOptions, StudyOptions
+from nncov.data.digits import write_digits
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
 from nncov.io.cluster import ClusterConfig
 from nncov.io.files import write_text
+from nncov.io.spreadsheet import format_csv
 from nncov.io.storage import report_damage
 from nncov.reports.pages import write_page
 from nncov.reports.text import format_json
@@ -19,12 +23,18 @@ from nncov.results import warnings_from_json
 from nncov.studies.common.folder import TABLE_NAME, Row, StudyFolder, align_columns, read_table, short_key, write_table
 from nncov.studies.common.jobs import Job, JobResult, find_pending_jobs, run_jobs
 from nncov.studies.common.plan import PlanLike, StudyPlan
-from nncov.studies.common.smoke_data import write_smoke_data
 from nncov.studies.common.statistics import METHODS, parse_choice
 from nncov.studies.registry import StudyDefinition, find_study
 from nncov.studies.result import Study
 
 SECONDS_BETWEEN_TABLE_SAVES = 15.0
+
+_NOUNS = ("film", "plot", "cast", "score", "ending", "script", "pace", "camera work")
+_ADVERBS = ("rather", "very", "oddly", "mostly", "truly", "often")
+_ADJECTIVES_BY_LABEL = (
+    ("dull", "clumsy", "flat", "tiresome", "shallow"),
+    ("moving", "clever", "warm", "gripping", "fresh"),
+)
 
 
 def run_study(options: StudyOptions) -> Study:
@@ -197,3 +207,20 @@ def _require_table_of(definition: StudyDefinition, path: Path, table: Mapping[st
         raise NncovError(
             f"{path} is not a table of the {definition.name} study, and is kept. Check the name and {option('out')}."
         )
+
+
+def write_smoke_data(folder: Path) -> Path:
+    """Write digits of 32 by 32 pixels and made-up one-line reviews into `folder`, and return it.
+
+    The smoke presets use these files. Their bytes are hashed into job keys, so a change makes finished jobs run again.
+    """
+    rng = np.random.default_rng(0)
+
+    def draw_clause(label: int) -> str:
+        return f"the {rng.choice(_NOUNS)} is {rng.choice(_ADVERBS)} {rng.choice(_ADJECTIVES_BY_LABEL[label])}"
+
+    for split, count in (("train", 200), ("test", 100)):
+        labels = [index % 2 for index in range(count)]
+        rows = [{"text": f"{draw_clause(label)} and {draw_clause(label)}", "label": label} for label in labels]
+        write_text(folder / f"{split}.csv", format_csv(rows))
+    return write_digits(folder, enlarge=4)

@@ -9,8 +9,7 @@ from nncov.adversarial.attacks.base import Attack, AttackFunction, UserAttack
 from nncov.adversarial.attacks.cw import CarliniWagner
 from nncov.adversarial.attacks.jsma import Jsma
 from nncov.adversarial.attacks.pgd import Bim, Fgsm, Pgd
-from nncov.config.parameters import from_text, parameters
-from nncov.config.specs import split_spec
+from nncov.config.specs import from_text, parameters, split_spec
 from nncov.errors import UsageError, option, suggest_choice
 from nncov.io.user_code import load_object, names_user_code
 

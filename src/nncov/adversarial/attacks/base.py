@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nncov.adversarial.gradients import LogitsFunction
 from nncov.adversarial.norms import Ball
-from nncov.config.parameters import Parameterised
+from nncov.config.specs import Parameterised
 from nncov.data.input_range import InputRange
 from nncov.errors import NncovError, UsageError, describe_error
 from nncov.findings.oracles import rounding_margins

@@ -1,10 +1,14 @@
 """Read a folder of images, with labels from its sub-folders, from a table, or none."""
 
+import contextvars
 import itertools
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +18,6 @@ from nncov.data.grid import list_lookup_assumptions
 from nncov.data.images import PixelScaleLog, UnreadableImage, is_greyscale, is_image_name, open_image, to_pixels
 from nncov.data.label_files import read_image_labels, read_separate_labels
 from nncov.data.labels import LabelKind, Labels, labels_from_names
-from nncov.data.prefetch import map_ahead
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.stored_array import MAX_INPUT_BYTES
 from nncov.errors import NncovError, ResultWarning, format_count, format_list, option
@@ -26,6 +29,11 @@ LABEL_FILE_NAMES = ("labels.csv", "labels.tsv", "metadata.csv")
 _SUBSET_HEADER = b"file,label,source"
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 _SYSTEM_FOLDERS = ("__macosx", "__pycache__", "$recycle.bin", "#recycle", "system volume information")
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+MAX_THREADS = 8
 
 
 class ImageFolderSource(Source):
@@ -192,3 +200,20 @@ def _list_images(root: Path) -> Iterator[str]:
         for name in files:
             if not name.startswith(".") and is_image_name(name):
                 yield (relative / name).as_posix()
+
+
+def map_ahead(function: Callable[[Item], Output], items: Iterable[Item], ahead: int) -> Generator[Output, None, None]:
+    """Work like `map`, with results and errors in the same order, but start up to `ahead` items early."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    pool = ThreadPoolExecutor(min(cores, ahead, MAX_THREADS), thread_name_prefix="nncov-ahead")
+    # Each call runs in a copy of the caller's context, so that its errors name options in the caller's terms.
+    futures = (pool.submit(contextvars.copy_context().run, function, item) for item in items)
+    try:
+        pending = deque(itertools.islice(futures, ahead))
+        while pending:
+            output = pending.popleft().result()
+            pending.extend(itertools.islice(futures, 1))
+            yield output
+    finally:
+        # This must not wait: the garbage collector may close an abandoned reader from one of these very threads.
+        pool.shutdown(wait=False, cancel_futures=True)

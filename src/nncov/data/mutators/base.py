@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from nncov.config.parameters import Parameterised
+from nncov.config.specs import Parameterised
 
 # The number of random values that each step of a mutation gets.
 DRAWS = 4

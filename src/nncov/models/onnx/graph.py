@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nncov.io.user_code import import_extra
-from nncov.models.pixel_scaling import InputScaling
+from nncov.models.pixel_scale import InputScaling
 
 # For each weighted operator, this is the position of its weights among its inputs.
 _WEIGHT_POSITION = {

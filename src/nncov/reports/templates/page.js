@@ -71,7 +71,7 @@ function openLayer(button) {
   button.setAttribute("aria-expanded", "true");
 }
 
-// Unpacks a list that downloads.py put into the page. Fetching a data: address instead would break the page's policy.
+// Unpacks a list that diagnosis_tables.py put into the page. Fetching a data: address would break the page's policy.
 async function saveCsv(name) {
   const packed = atob(document.getElementById(`csv-${name}`).textContent);
   const bytes = Uint8Array.from(packed, (character) => character.charCodeAt(0));

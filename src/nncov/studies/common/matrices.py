@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nncov.reports.charts import HeatMap, HeatMapCell
-from nncov.runs.p_values import adjust_p_values
+from nncov.runs.paired_test import adjust_p_values
 from nncov.studies.common.folder import Row
 from nncov.studies.common.presentation import format_interval
 from nncov.studies.common.statistics import RESAMPLES, SIGNIFICANCE_LEVEL, Correlation, compute_correlation

@@ -17,7 +17,7 @@ from nncov.adversarial.results import AttackResult
 from nncov.adversarial.robustness_estimates import estimate_robustness
 from nncov.capture.blocks import iter_blocks
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.attack_options import DefenceOptions, RobustnessOptions
+from nncov.config.search_options import DefenceOptions, RobustnessOptions
 from nncov.criteria.base import Criterion
 from nncov.data.suite import Suite
 from nncov.errors import NncovError, ResultWarning

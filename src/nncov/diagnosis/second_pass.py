@@ -19,10 +19,10 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import CheckOptions
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.formats.image_folder import ImageFolderSource
+from nncov.data.image_ops import encode_jpegs, make_thumbnails
 from nncov.data.subset import write_subset
 from nncov.data.suite import Suite
 from nncov.data.table import TableOptions
-from nncov.data.thumbnails import encode_jpegs, make_thumbnails
 from nncov.diagnosis.causes import check_cause, has_mutator
 from nncov.diagnosis.descriptions import CauseTest
 from nncov.diagnosis.examples import identify_group, list_non_members, list_shown_inputs

@@ -1,4 +1,7 @@
-"""Finds the measured criterion that a text such as "kmnc" refers to. This module does not import torch."""
+"""Names the default criteria, and finds the measured criterion that a text such as "kmnc" refers to.
+
+Reports use this module, so it does not import torch.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeVar
@@ -6,6 +9,17 @@ from typing import Any, Protocol, TypeVar
 from nncov.config.specs import same_value, split_spec
 from nncov.criteria.result import ValueKind
 from nncov.errors import UsageError, format_list
+
+# Scripts may rely on this order, which is that of the JSON.
+DEFAULTS = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc", "mdsc", "nlc", "region", "lrc")
+DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
+
+# Runs and checkpoints of format 1 lack this default. That alone never stops them from being combined, resumed or gated.
+MISSING_FROM_FORMAT_1 = "lrc"
+DEFAULTS_OF_FORMAT_1 = tuple(name for name in DEFAULTS if name != MISSING_FROM_FORMAT_1)
+
+# Reports show the most informative criteria first, going by the results in docs/choosing-a-criterion.md.
+BY_EVIDENCE = ("lrc", "region", "tknc", "nc", "kmnc", "snac", "nbc", "dsc", "lsc", "mdsc", "nlc", "tknp")
 
 
 class CriterionIdentity(Protocol):

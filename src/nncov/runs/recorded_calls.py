@@ -1,10 +1,15 @@
-"""Tells the prompts that a language model is given from the later steps in which it generates tokens."""
+"""Helps the recorder with the calls that a user makes to their model.
 
-from collections.abc import Mapping
+It tells a language model's prompts from the later steps that generate tokens, and lets a call run once more without
+changing the state of the model.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nncov.data.batch import Arguments
 from nncov.data.tensors import map_leaves
@@ -12,6 +17,8 @@ from nncov.data.tensors import map_leaves
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "mems")
 # With these, a pass would change the caller's cache, or leave out all positions but the last.
 _STEP_ARGUMENTS = (*_CACHE_ARGUMENTS, "cache_position", "logits_to_keep", "num_logits_to_keep")
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 @dataclass
@@ -57,3 +64,30 @@ def continues_sequence(kwargs: Mapping[str, Any]) -> bool:
     if isinstance(cache, tuple | list):
         return bool(cache) and cache[0] is not None
     return cache is not None and hasattr(cache, "get_seq_length") and int(cache.get_seq_length()) > 0
+
+
+@contextmanager
+def on_scratch_state(root: nn.Module) -> Iterator[None]:
+    """Inside the block, make modules that keep a hidden state or a history work on copies of them."""
+    # A lazy module has to keep what its first call sets up.
+    modules = [module for module in root.modules() if not isinstance(module, nn.modules.lazy.LazyModuleMixin)]
+    saved = [(module, dict(vars(module))) for module in modules]
+    try:
+        for module, attributes in saved:
+            for name, value in attributes.items():
+                if name not in _BOOKKEEPING and type(value) in (Tensor, tuple, list, dict):
+                    vars(module)[name] = _clone_state(value)
+        yield
+    finally:
+        for module, attributes in saved:
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+def _clone_state(value: Any) -> Any:
+    """Copy a tensor, or a container together with the tensors directly in it."""
+    if type(value) is Tensor:
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: item.clone() if type(item) is Tensor else item for key, item in value.items()}
+    return type(value)(item.clone() if type(item) is Tensor else item for item in value)
