@@ -20,7 +20,6 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
 from nncov.capture import layer_types
-from nncov.capture.feature_axes import FeatureAxisTracker
 from nncov.capture.layer_names import LayerNamer
 from nncov.capture.layer_output import (
     ConvolutionWindow,
@@ -30,6 +29,7 @@ from nncov.capture.layer_output import (
     LayerRole,
     LayerTensor,
 )
+from nncov.capture.layer_types import FeatureAxisTracker
 from nncov.capture.plan import CaptureSettings
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.wrappers import named_modules

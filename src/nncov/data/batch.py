@@ -78,6 +78,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.indices)
 
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one input. It is empty for texts, and for inputs that consist of several tensors."""
+        return tuple(getattr(self.inputs, "shape", ())[1:])
+
     def take(self, rows: Sequence[int] | slice) -> "Batch":
         """Return a batch of the inputs at the positions `rows`."""
         positions = list(range(len(self))[rows]) if isinstance(rows, slice) else list(rows)

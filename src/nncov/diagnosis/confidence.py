@@ -91,7 +91,6 @@ class AccuracyEstimate:
     """This is a guess at the accuracy on new data. It is never a measurement, so show it with its warning."""
 
     value: float
-    typical_error: float
     warning: ResultWarning
 
 
@@ -123,4 +122,4 @@ def estimate_accuracy(
         f"on corrupted images such estimates were off by {100 * TYPICAL_ERROR:.0f} points on average, and they are too "
         "high where the model is wrong and sure. Label some of the new data to measure it."
     )
-    return AccuracyEstimate(value, TYPICAL_ERROR, ResultWarning("accuracy-estimated", message))
+    return AccuracyEstimate(value, ResultWarning("accuracy-estimated", message))

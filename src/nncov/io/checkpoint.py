@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nncov.errors import NncovError, UsageError, option
-from nncov.io.files import PathLike
+from nncov.io.files import PathLike, remove_abandoned
 from nncov.io.formats import Tree
-from nncov.io.scratch import remove_abandoned
 from nncov.io.storage import check_replaceable, read_tree, report_damage, write_tree
 from nncov.results import to_json_dict
 

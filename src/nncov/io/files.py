@@ -1,16 +1,23 @@
-"""Reads the files that users name, and writes files so that half of one is never left behind."""
+"""Reads the files that users name, and writes files so that half of one is never left behind.
+
+An output is written in a hidden scratch folder before it takes its place, and the writer holds a lock on that folder.
+A folder that a killed process left is removed when that output is next written.
+"""
 
 import codecs
+import glob
 import os
 import re
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
 from nncov.errors import NncovError, UsageError, describe_error, option
-from nncov.io.scratch import scratch_beside
 
 PathLike = str | os.PathLike[str]
 
@@ -39,6 +46,11 @@ _FOREIGN_PATTERNS = (
 _FOREIGN_BYTES = re.compile(b"|".join(_FOREIGN_PATTERNS))
 _MAX_FOREIGN_SHARE = 0.2
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+if sys.platform != "win32":
+    import fcntl
+
+_LOCK_FILE = ".lock"
 
 
 def first_bytes(path: Path, count: int = 16) -> bytes:
@@ -232,3 +244,67 @@ def _flush(path: Path) -> None:
 def _is_stream(path: Path) -> bool:
     """Return whether `path` is a pipe or a device, such as /dev/stdout, which renaming over it would destroy."""
     return path.is_char_device() or path.is_fifo()
+
+
+@contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """Yield an unused path on the file system of `target`, and create the folder of `target` if need be.
+
+    The path lies in a folder of its own, because libraries put their own scratch files beside what they write.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(target)
+    folder, lock = _create_locked_folder(target)
+    try:
+        with lock:
+            yield folder / "new"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _create_locked_folder(target: Path) -> tuple[Path, IO[bytes]]:
+    """Create a scratch folder and lock it. Until then it looks abandoned, so another writer may force a retry."""
+    while True:
+        folder = target.parent / f"{_folder_prefix(target)}{os.urandom(4).hex()}.partial"
+        folder.mkdir()
+        try:
+            lock = (folder / _LOCK_FILE).open("ab")
+        except OSError:
+            if not folder.exists():
+                continue
+            folder.rmdir()
+            raise
+        _acquire_lock(lock, wait=True)
+        if (folder / _LOCK_FILE).exists():
+            return folder, lock
+        lock.close()
+
+
+def remove_abandoned(target: Path) -> None:
+    """Remove the scratch folders of `target` that no process has locked.
+
+    Those of other outputs are left, because on some clusters the locks of other machines cannot be seen.
+    """
+    for folder in target.parent.glob(f"{glob.escape(_folder_prefix(target))}{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            if folder.is_symlink() or (folder / _LOCK_FILE).is_symlink():
+                continue
+            with (folder / _LOCK_FILE).open("ab") as lock:
+                if _acquire_lock(lock, wait=False):
+                    shutil.rmtree(folder)
+
+
+def _folder_prefix(target: Path) -> str:
+    return f".{target.name[:48]}."  # Names are limited to 255 bytes.
+
+
+def _acquire_lock(file: IO[bytes], wait: bool) -> bool:
+    """Lock a file until it is closed or its process dies, and return whether that succeeded.
+
+    On a system without locks it never succeeds, so nothing counts as abandoned there.
+    """
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+    return False

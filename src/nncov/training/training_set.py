@@ -44,7 +44,7 @@ def read_labelled_inputs(
             converted = convert(chunk)
             labelled_rows = (chunk.labels >= 0).nonzero()[:, 0].tolist()
             parts.append(converted.take(labelled_rows))
-            if _input_shape(converted) != _input_shape(parts[0]):
+            if converted.input_shape != parts[0].input_shape:
                 raise NncovError(f"The inputs of {name} differ in shape from the rest. Give them all one size.")
             total_bytes += getattr(converted.inputs, "nbytes", 0)
             if total_bytes > MAX_BYTES:
@@ -60,11 +60,6 @@ def read_labelled_inputs(
     if len(dtypes) > 1:  # For example, 8-bit images come with unrounded adversarial examples.
         parts = [replace(part, inputs=InputRange.to_units(part.inputs).float()) for part in parts]
     return replace(Batch.join(parts), names=None)
-
-
-def _input_shape(batch: Batch) -> tuple[int, ...]:
-    """Return the shape of one input. Texts have none."""
-    return tuple(getattr(batch.inputs, "shape", ())[1:])
 
 
 def convert_for_classifier(runner: ModelRunner, chunk: Batch) -> Batch:

@@ -22,9 +22,8 @@ from nncov.data.formats.registry import read_table_file
 from nncov.errors import NncovError, option
 from nncov.findings.folder import check_folder_unused
 from nncov.io.checkpoint import compare_settings, require_same_work
-from nncov.io.files import read_text, write_text
+from nncov.io.files import read_text, remove_abandoned, write_text
 from nncov.io.formats import FORMATS, check_format
-from nncov.io.scratch import remove_abandoned
 from nncov.io.spreadsheet import format_csv
 from nncov.io.storage import damaged_file_error
 from nncov.results import to_json_dict

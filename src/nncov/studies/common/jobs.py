@@ -1,20 +1,32 @@
-"""Defines a study's unit of work, the job, and runs jobs in this process or on Dask.
+"""Defines a study's unit of work, the job, identifies it by its inputs, and runs jobs in this process or on Dask.
 
 Users, and the files in a study folder, call a job a "task". A job that fails is recorded, and the rest go on.
+
+Inputs are identified by their content, so that a moved file is the same input and an edited one is not. Stored results
+are found by these hashes. Changing how anything is hashed makes finished studies run again.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xxhash
+from torch import Tensor, nn
+
 from nncov.config.options import Progress
-from nncov.errors import NncovError, describe_error
+from nncov.errors import NncovError, UsageError, describe_error
 from nncov.io.cluster import ClusterConfig, WorkerDied, connect_cluster
+from nncov.io.files import file_hash
+from nncov.io.storage import checksum
+from nncov.models.model import Model
+from nncov.models.weights import split_weights_name
+from nncov.models.wrappers import fingerprint
 from nncov.results import to_json_dict, warnings_to_json
-from nncov.studies.common.content_hashes import hash_json, replace_with_hashes
 from nncov.studies.common.folder import MANIFEST_NAME, JobRecord, Row, StudyFolder
 
 JobResult = dict[str, Any]
@@ -190,3 +202,60 @@ def _replace_jobs(values: Mapping[str, Any], replacement: Callable[[Job], Any]) 
 def _is_disk_full(error: BaseException) -> bool:
     """Look for the system's own words, because safetensors and torch raise errors that have no `errno`."""
     return any(words in str(error).lower() for words in ("no space left", "quota exceeded", "file too large"))
+
+
+def replace_with_hashes(value: Any) -> Any:
+    """Convert a value to plain JSON, with a hash of the content in place of each file, array and model."""
+    if isinstance(value, Mapping):
+        return {str(key): replace_with_hashes(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [replace_with_hashes(item) for item in value]
+    if isinstance(value, str) and ".py:" in value:
+        file, _, name = value.rpartition(":")
+        return [_hash_path(Path(file)), name]
+    if isinstance(value, Path):
+        file_path, key = split_weights_name(value)
+        return _hash_path(value) if key is None else [_hash_path(file_path), key]
+    if isinstance(value, Model):
+        return replace_with_hashes([value.module, [value.mean, value.std, value.image_size]])
+    if isinstance(value, nn.Module):
+        return fingerprint(value)
+    if isinstance(value, Tensor):
+        return checksum({"": value.detach().cpu().numpy()})
+    if isinstance(value, np.ndarray):
+        return checksum({"": value})
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UsageError(f"A study cannot tell whether a {type(value).__name__} has changed. Give a path or arrays.")
+
+
+def hash_json(value: Any) -> str:
+    """Hash plain JSON values, whatever the order of their keys."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def forget_folder_hashes() -> None:
+    """Make the next hash of each folder look at its files again."""
+    _hash_folder.cache_clear()
+
+
+def _hash_path(path: Path) -> str:
+    if path.is_dir():
+        return _hash_folder(path.resolve())
+    if not path.exists():
+        raise NncovError(f"{path} does not exist. Check the path.")
+    status = path.stat()
+    return _hash_file(path.resolve(), status.st_mtime_ns, status.st_size)
+
+
+# Hundreds of jobs may name one folder of images.
+@lru_cache(maxsize=64)
+def _hash_folder(folder: Path) -> str:
+    files = [path for path in folder.rglob("[!.]*") if path.is_file()]
+    return hash_json({path.relative_to(folder).as_posix(): _hash_path(path) for path in files})
+
+
+@lru_cache(maxsize=2**16)
+def _hash_file(path: Path, modified_ns: int, size: int) -> str:
+    """Hash a file. The time and the size serve only to miss the cache once the file has changed."""
+    return file_hash(path)

@@ -111,7 +111,7 @@ def read_into_memory(extractor: ActivationExtractor, suite: Suite) -> Batch:
         if batch.records is None and not hasattr(batch.inputs, "shape"):
             raise NncovError(f"This study needs one array, texts or a table, and {suite_name} is none of those.")
         batches.append(resize_for_model(extractor, batch))
-        if _input_shape(batches[-1]) != _input_shape(batches[0]):
+        if batches[-1].input_shape != batches[0].input_shape:
             raise NncovError(f"The inputs of {suite_name} differ in size. Give them one with {option('image_size')}.")
         total_bytes += getattr(batches[-1].inputs, "nbytes", 0)
         require_fits_in_memory(total_bytes, suite)
@@ -149,7 +149,3 @@ def load_criteria(specs: Iterable[str]) -> list[Criterion]:
     return [
         create_criterion(load_object(spec) if names_user_code(spec, registered_criteria()) else spec) for spec in specs
     ]
-
-
-def _input_shape(batch: Batch) -> tuple[int, ...]:
-    return tuple(getattr(batch.inputs, "shape", ())[1:])

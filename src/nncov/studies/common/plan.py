@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from nncov.config.settings import read_toml, resolve_path
 from nncov.errors import UsageError, format_list, option, suggest_choice
 from nncov.io.files import PathLike
-from nncov.studies.common.content_hashes import forget_folder_hashes, replace_with_hashes
+from nncov.studies.common.jobs import forget_folder_hashes, replace_with_hashes
 from nncov.studies.common.plan_schema import (
     ModelEntry,
     PlanTables,
