@@ -15,7 +15,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
 faults: .venv/.dev
@@ -40,6 +40,10 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/.core
+
+.venv/.bench: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	touch $@
 
 .venv/.stress: .venv/.dev
 	$(BIN)/python -m pip install --quiet --editable ".[stress]"

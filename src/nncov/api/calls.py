@@ -41,7 +41,8 @@ def start_call(options: Options) -> None:
     for path in _paths_in(files.values()):
         check_writable(path)
     # The profile of `measure` is not locked, because shards that are given the same training data all write it alike.
-    lock_outputs(_paths_in([options.keywords().get("out"), *files.values(), *documents.values()]))
+    keywords = options.keywords()
+    lock_outputs(_paths_in([keywords.get("out"), keywords.get("csv"), *files.values(), *documents.values()]))
     if isinstance(options, PluginOptions):
         for plugin in options.plugins or ():
             load_module(os.fspath(plugin))

@@ -115,7 +115,7 @@ class CheckOptions(MeasureOptions, FindingGateOptions):
         None, "Give the error rate for each value of this column of the metadata or the suite.", metavar="COLUMN"
     )
     csv: Folder | None = declare(None, "Write each list of inputs to this folder, as a CSV file.")
-    tests_out: File | None = declare(None, "Write labelled tests that fill the gaps to this .npz file.")
+    tests_out: OutputFile | None = declare(None, "Write labelled tests that fill the gaps to this .npz file.")
 
     def unused(self) -> dict[str, str]:
         reasons = super().unused()

@@ -216,6 +216,7 @@ def _quiet_transformers(name: str) -> Iterator[Any]:
     except NncovError:
         raise
     except Exception as error:
+        # transformers raises a plain ValueError for this, which only the name of its argument tells apart.
         if "trust_remote_code" in str(error):
             raise NncovError(
                 f"hf:{name} needs code of its own, which nncov never runs unasked. If you trust it, load it "
