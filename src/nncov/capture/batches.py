@@ -9,7 +9,7 @@ from nncov.capture.plan import CapturePlan
 from nncov.data.batch import Batch
 
 # These bound the values in a batch's largest layer. A CPU is fastest when they stay in its cache.
-CPU_BATCH_VALUES = 2**21
+CPU_BATCH_VALUES = 5 * 2**18
 DEVICE_BATCH_VALUES = 2**26
 MAX_BATCH_SIZE = 256
 # This bounds neurons times inputs. Only reduce="none" comes near it.
