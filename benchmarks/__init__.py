@@ -1,1 +1,1 @@
-"""Speed and memory targets, each a ratio measured within one run. See docs/performance.md."""
+"""Speed and memory targets, each a ratio measured within one run. See docs/explanation/performance.md."""

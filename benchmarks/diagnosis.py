@@ -1,6 +1,7 @@
 """How well `check` finds planted slices, planted gaps and real shifts, and how often it finds what is not there.
 
-docs/check-benchmarks.md has the method and the figures. cleanlab's Datalab needs `pip install "cleanlab[datalab]"`.
+docs/explanation/check-benchmarks.md has the method and the figures.
+cleanlab's Datalab needs `pip install "cleanlab[datalab]"`.
 """
 
 import contextlib

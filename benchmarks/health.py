@@ -1,4 +1,7 @@
-"""Leaks and suspect labels, planted over three seeds, beside cleanlab. docs/test-set-health.md has the figures."""
+"""Leaks and suspect labels, planted over three seeds, beside cleanlab.
+
+docs/how-to/test-set-health.md has the figures.
+"""
 
 import csv
 import io

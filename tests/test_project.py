@@ -15,7 +15,7 @@ import pytest
 import nncov
 from tests.support.outside import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|toml|csv)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -54,7 +54,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_api_page_lists_every_public_name():
-    text = (ROOT / "docs/api.md").read_text("utf-8")
+    text = (ROOT / "docs/reference/api.md").read_text("utf-8")
     assert [name for name in nncov.__all__ if f"`{name}" not in text] == ["__version__"]
 
 
@@ -80,5 +80,6 @@ def test_no_class_name_is_used_twice():
 def test_the_warnings_page_lists_exactly_the_codes_in_use():
     calls = [node for node in source_nodes(ast.Call) if getattr(node.func, "id", "") == "ResultWarning"]
     in_use = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)}
-    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", (ROOT / "docs/warnings.md").read_text("utf-8"), re.MULTILINE)
+    page = (ROOT / "docs/reference/warnings.md").read_text("utf-8")
+    listed = re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)
     assert sorted(listed) == sorted(in_use)

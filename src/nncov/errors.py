@@ -26,7 +26,7 @@ class ResultWarning(str):
     """A warning on a result is a string with a stable `code`.
 
     The wording may change between releases and the code never does, so programs should test the code.
-    docs/warnings.md lists the codes.
+    docs/reference/warnings.md lists the codes.
     """
 
     code: str

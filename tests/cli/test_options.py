@@ -32,8 +32,8 @@ def unused(result):
 
 
 def test_the_reference_page_is_current():
-    """To make it again: python -m nncov.config.commands > docs/options.md"""
-    assert (ROOT / "docs/options.md").read_text("utf-8") == reference_page()
+    """To make it again: python -m nncov.config.commands > docs/reference/options.md"""
+    assert (ROOT / "docs/reference/options.md").read_text("utf-8") == reference_page()
     assert COMMANDS.keys() == COMMAND_OPTIONS.keys()
 
 

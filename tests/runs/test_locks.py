@@ -31,6 +31,8 @@ def model():
         *((name, "out") for name in ("measure", "fuzz", "attack", "train", "minimize", "rank")),
         ("fit", "profile"),
         ("layers", "json"),
+        ("check", "csv"),
+        ("check", "tests_out"),
     ],
 )
 def test_a_second_thread_is_refused(name, keyword, tmp_path):

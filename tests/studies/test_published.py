@@ -14,7 +14,7 @@ from tests.support import outside
 from tests.support.studying import preset_jobs
 
 FOLDER = outside.ROOT / "docs" / "correlation"
-PAGE = (outside.ROOT / "docs" / "coverage-and-robustness.md").read_text("utf-8")
+PAGE = (outside.ROOT / "docs" / "explanation" / "coverage-and-robustness.md").read_text("utf-8")
 
 
 @pytest.fixture(scope="module")

@@ -56,7 +56,7 @@ class AttackResult:
     median_l2: float | None
     """The median L2 distance of the successes."""
     metrics: Mapping[str, Any] = field(repr=False)
-    """The attack metrics of docs/attacks.md. `ald` and `distance` hold a value for each norm."""
+    """The attack metrics of docs/how-to/attacks.md. `ald` and `distance` hold a value for each norm."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attack's entry in the JSON of `attack`."""

@@ -31,7 +31,7 @@ class SkippedLayer:
     reason: str
     """Why it was skipped, for people. The wording may change between releases."""
     code: str
-    """Why it was skipped, for programs, such as "never-ran". docs/stored-formats.md lists the codes."""
+    """Why it was skipped, for programs, such as "never-ran". docs/reference/stored-formats.md lists the codes."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the layer as plain values, for JSON results and for run files."""

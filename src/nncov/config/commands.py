@@ -39,14 +39,16 @@ PYTHON_ONLY_OPTIONS: dict[str, type[Options]] = {
 _REFERENCE_INTRODUCTION = """\
 # Options
 
-An option has one name. It is a keyword in Python, a key in the [settings](ci.md#settings), and with hyphens a flag.
+An option has one name. It is a keyword in Python, a key in the [settings](../how-to/ci.md#settings), and
+with hyphens a flag.
 A switch is turned off with `--no-NAME`. In Python, `None` means the default. A text output is standard output if it is
 `-` on the command line, and may be an open file in Python.
 
 An option that cannot apply to a call gives the warning `unused-option`, unless it comes from the top level of the
 settings.
 
-This page is made from the declarations in `nncov/config/`, by `python -m nncov.config.commands > docs/options.md`.
+This page is made from the declarations in `nncov/config/`, by
+`python -m nncov.config.commands > docs/reference/options.md`.
 """
 
 
@@ -76,7 +78,7 @@ def format_flag(name: str, value: object) -> str:
 
 
 def reference_page() -> str:
-    """Return the text of docs/options.md. Options that several commands share are explained once, at the end."""
+    """Return the text of the options page. Options that several commands share are explained once, at the end."""
     functions = COMMAND_OPTIONS | PYTHON_ONLY_OPTIONS
     users: dict[str, int] = {}
     for options in functions.values():

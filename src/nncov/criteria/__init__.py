@@ -16,5 +16,6 @@ criterion knows of the training data) and `result`. The criteria themselves have
 `numerics` holds the computations that they build on, and `registry` creates a criterion from its name.
 
 To add a criterion, write it in a new file here with the `@register` decorator, and add the file's name to
-`BUILT_IN_MODULES` in `registry.py`. `nc.py` is the shortest model, and docs/adding-a-criterion.md has the details.
+`BUILT_IN_MODULES` in `registry.py`. `nc.py` is the shortest model, and
+docs/how-to/adding-a-criterion.md has the details.
 """

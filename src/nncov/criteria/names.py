@@ -18,7 +18,7 @@ DEFAULTS_WITHOUT_REFERENCE = ("nc", "tknc", "tknp", "nlc")
 MISSING_FROM_FORMAT_1 = "lrc"
 DEFAULTS_OF_FORMAT_1 = tuple(name for name in DEFAULTS if name != MISSING_FROM_FORMAT_1)
 
-# Reports show the most informative criteria first, going by the results in docs/choosing-a-criterion.md.
+# Reports show the most informative criteria first, going by the results in docs/explanation/choosing-a-criterion.md.
 BY_EVIDENCE = ("lrc", "region", "tknc", "nc", "kmnc", "snac", "nbc", "dsc", "lsc", "mdsc", "nlc", "tknp")
 
 

@@ -147,7 +147,7 @@ def sort_best_first(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def choose_verdict(entry: Entry) -> str:
-    """Sum up a criterion's entry in the word that docs/audit.md explains."""
+    """Sum up a criterion's entry in the word that docs/how-to/audit.md explains."""
     if entry["reason"]:
         return "saturated" if entry["saturated"] else "undefined"
     if (entry["score"]["low"] or 0) <= 0 or entry["score"]["value"] < MIN_USEFUL_TAU:

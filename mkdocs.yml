@@ -1,0 +1,45 @@
+site_name: nncov
+strict: true
+theme:
+  name: material
+nav:
+  - How-to:
+      - how-to/check.md
+      - how-to/test-set-health.md
+      - how-to/choosing-inputs.md
+      - how-to/ci.md
+      - how-to/fuzzing.md
+      - how-to/attacks.md
+      - how-to/training.md
+      - how-to/recording.md
+      - how-to/runs.md
+      - how-to/cluster.md
+      - how-to/deployed.md
+      - how-to/text-and-tables.md
+      - how-to/adding-a-criterion.md
+      - how-to/audit.md
+      - how-to/studies.md
+      - how-to/correlate.md
+      - how-to/coming-from.md
+  - Tasks:
+      - tasks/index.md
+  - Reference:
+      - reference/api.md
+      - reference/options.md
+      - reference/criteria.md
+      - reference/models.md
+      - reference/data.md
+      - reference/devices.md
+      - reference/assumptions.md
+      - reference/warnings.md
+      - reference/limits.md
+      - reference/stored-formats.md
+      - reference/reports.md
+  - Explanation:
+      - explanation/architecture.md
+      - explanation/choosing-a-criterion.md
+      - explanation/check-benchmarks.md
+      - explanation/performance.md
+      - explanation/nlc-experiments.md
+      - explanation/coverage-and-robustness.md
+      - explanation/depth.md
