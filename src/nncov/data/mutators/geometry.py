@@ -3,7 +3,10 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +14,50 @@ from torch import Tensor
 from nncov.data.mutators.base import Mutator, Size, draw_sign
 
 Matrix = tuple[float, float, float, float, float, float]
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+@dataclass(frozen=True)
+class Motion:
+    """Says where a geometric step takes an image's content, so that masks and boxes can go with it."""
+
+    inverse: Matrix
+    """The 2x3 matrix from a pixel's (x, y, 1), counted from the centre, to where its value comes from."""
+    size: Size
+
+    def move_mask(self, mask: Array, fill: Any) -> Array:
+        """Move a (..., height, width) mask of any resolution. What comes into view gets the value `fill`."""
+        values = np.asarray(mask)
+        height, width = values.shape[-2:]
+        a, b, right, c, d, down = self.inverse
+        x_scale = self.size[1] / width
+        y_scale = self.size[0] / height
+        x = (np.arange(width) + 0.5 - width / 2) * x_scale
+        y = (np.arange(height)[:, None] + 0.5 - height / 2) * y_scale
+        columns = np.floor((a * x + b * y + right) / x_scale + width / 2).astype(np.intp)
+        rows = np.floor((c * x + d * y + down) / y_scale + height / 2).astype(np.intp)
+        moved = values[..., rows.clip(0, height - 1), columns.clip(0, width - 1)]
+        moved[..., (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)] = fill
+        return torch.from_numpy(moved) if isinstance(mask, Tensor) else moved
+
+    def move_boxes(self, boxes: Array) -> tuple[Array, Array]:
+        """Move (boxes, 4) corners x1, y1, x2, y2 in pixels. Return them cut to the frame, and the share left of each.
+
+        A turned box is replaced by the box around its inscribed ellipse, which fits objects better than the box
+        around its corners.
+        """
+        corners = np.asarray(boxes, np.float64).reshape(-1, 2, 2)
+        frame = np.array(self.size[::-1], np.float64)
+        inverse = np.reshape(self.inverse, (2, 3))
+        forward = np.linalg.inv(inverse[:, :2])
+        centres = (corners.mean(1) - frame / 2 - inverse[:, 2]) @ forward.T + frame / 2
+        half_sides = np.sqrt(((corners[:, 1] - corners[:, 0]) / 2) ** 2 @ (forward**2).T)
+        clipped = np.stack([centres - half_sides, centres + half_sides], 1).clip(0, frame)
+        shares = (clipped[:, 1] - clipped[:, 0]).prod(1) / np.maximum((2 * half_sides).prod(1), 1e-12)
+        moved = clipped.reshape(-1, 4).astype(np.float32)
+        if isinstance(boxes, Tensor):
+            return torch.from_numpy(moved), torch.from_numpy(shares)
+        return moved, shares
 
 
 class Affine(Mutator):
@@ -21,6 +68,10 @@ class Affine(Mutator):
     @abstractmethod
     def inverse_matrix(self, strength: float, draws: Sequence[float], size: Size) -> Matrix:
         """Return the 2x3 matrix from a pixel's (x, y, 1), counted from the centre, to where its value comes from."""
+
+    def motion(self, strength: float, draws: Sequence[float], size: Size) -> Motion:
+        """Return how one step moves the labels of an image of this size."""
+        return Motion(self.inverse_matrix(strength, draws, size), size)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
         height, width = images.shape[2:]
