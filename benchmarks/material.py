@@ -20,7 +20,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def data_path(name: str) -> Path:
     if not (DATA / name).exists():
-        sys.exit(f"{DATA / name} is missing. Set NNCOV_DATA to the folder that docs/explanation/performance.md describes.")
+        sys.exit(f"{DATA / name} is missing. Set NNCOV_DATA as docs/explanation/performance.md describes.")
     return DATA / name
 
 

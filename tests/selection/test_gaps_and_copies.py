@@ -133,7 +133,8 @@ def test_the_command_writes_reasons_and_a_page(cli, checked):
     values, html = json.loads(Path("next.json").read_text()), Path("next.html").read_text()
     assert [int(row["index"]) for row in rows] == values["order"][:12]
     assert values["groups"][0]["share"] > 0.05 > values["groups"][0]["labelled_share"]
-    assert html.count("<img") == 12 and "Gap 2: " in html
+    assert sum(group["size"] for group in values["groups"]) == pytest.approx(180, abs=10)
+    assert html.count("<img") == 12 and f"Gap {len(values['groups'])}: " in html
 
 
 @pytest.mark.parametrize(("samples", "images"), [(True, 50), (False, 0)])
