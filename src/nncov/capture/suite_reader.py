@@ -157,6 +157,7 @@ class SuiteReader:
             is_classifier="classification" in (self.options.task, self.model.task),
             skip_unreadable=self.options.skip_unreadable,
             resize=None if self.model.resize is None else self._runner.preprocessor.resize_image,
+            mixed_sizes=self._takes_mixed_sizes(),
             channels=self._channels if self._channels in (1, 3, 4) else None,
             arity=self.arity,
             batch_axis=self.options.batch_axis,
@@ -168,6 +169,11 @@ class SuiteReader:
             takes_text=self.model.encoder.takes_text,
             takes_missing_values=self.model.encoder.takes_missing_values,
         )
+
+    def _takes_mixed_sizes(self) -> bool:
+        """Return whether images of different sizes are to be expected. For a plain classifier they are a mistake."""
+        tasks = {self.options.task, self.model.task} - {"auto", "classification", "other"}
+        return bool(tasks) or self.model.resize is not None or self.model.processor is not None
 
     def collect_warnings(self, suite: Suite) -> None:
         """Keep the warnings and assumptions that came up while the suite was read."""

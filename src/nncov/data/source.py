@@ -38,6 +38,8 @@ class ReadOptions:
     """Whether a damaged image, or a row with an empty cell, is skipped rather than an error."""
     resize: Callable[[Image.Image], Image.Image] | None = None
     """Brings a decoded image to the model's size."""
+    mixed_sizes: bool = False
+    """Whether images may differ in size. Only neighbours of one size share a batch, so none is padded."""
     channels: int | None = None
     """The number of channels that the model takes, if it is known."""
     arity: Arity = field(default_factory=Arity)

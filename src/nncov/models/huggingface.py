@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nncov.data.classes import Classes
 from nncov.errors import NncovError, ResultWarning, describe_error, format_list, option
 from nncov.io.user_code import import_extra
+from nncov.models.detectors import add_detector_processor, is_hub_detector
 from nncov.models.encoders import Encoder
 from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
@@ -89,7 +90,7 @@ def load_hf_model(name: str, weights: WeightsFile | None) -> Model:
         is_dual = isinstance(model.module, DualEncoder)
         if module.main_input_name == "pixel_values" or is_dual:
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            model = add_image_processor(model, processor, _count_channels(module.config))
+            model = _add_image_processor(model, processor, module)
         if module.main_input_name == "input_ids":
             encoder = _load_tokenizer(transformers, name, module.config)
             text_config.pad_token_id = encoder.pad_id
@@ -126,7 +127,7 @@ def load_pipeline(pipeline: Any, name: str) -> Model:
     model = _read_configuration(module, name or type(module).__name__)
     with _quiet_transformers(model.name):
         if pipeline.image_processor is not None:
-            model = add_image_processor(model, pipeline.image_processor, _count_channels(module.config))
+            model = _add_image_processor(model, pipeline.image_processor, module)
         if module.main_input_name in _AUDIO_INPUTS:
             return _add_feature_extractor(model, pipeline.feature_extractor, module.main_input_name)
         if module.main_input_name != "input_ids" or pipeline.tokenizer is None:
@@ -161,6 +162,13 @@ def _read_class_names(labels: Mapping[Any, str], model_name: str) -> Classes | N
         return None
     rows = {int(index): [text.split(",")[0], text] for index, text in labels.items()}
     return Classes.from_rows(rows, model_name)
+
+
+def _add_image_processor(model: Model, processor: Any, module: Any) -> Model:
+    if is_hub_detector(module):
+        classes = _read_class_names(module.config.id2label, model.name)
+        return add_detector_processor(replace(model, classes=classes), processor)
+    return add_image_processor(model, processor, _count_channels(module.config))
 
 
 def _count_channels(config: Any) -> int:

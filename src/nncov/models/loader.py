@@ -18,6 +18,7 @@ from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import PathLike, first_bytes
 from nncov.io.user_code import call_factory, import_extra, load_object, names_user_code
 from nncov.models.checkpoint_file import reject_unsupported_format, torchscript_error
+from nncov.models.detectors import mark_torchvision_detector
 from nncov.models.encoders import Encoder, UserEncoder
 from nncov.models.exported import load_exported_program
 from nncov.models.hubs import (
@@ -138,7 +139,7 @@ def _wrap_object(value: object, name: str, description: str) -> Model:
         return value
     if is_pipeline(value):
         return load_pipeline(value, name)
-    return Model(_require_module(value, description), name)
+    return mark_torchvision_detector(Model(_require_module(value, description), name))
 
 
 def _reject_path(spec: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from PIL import Image
 from torch import Tensor, nn
@@ -11,6 +12,16 @@ from nncov.models.encoders import Encoder, NumericEncoder
 from nncov.results import Assumption
 
 Resize = Callable[[Image.Image], Image.Image]
+
+
+class Processor(Protocol):
+    """Does all of a model's work before and after the forward pass, on images at their own size."""
+
+    def preprocess(self, images: Tensor) -> dict[str, Tensor]:
+        """Return the module's keyword arguments for (inputs, channels, height, width) images."""
+
+    def postprocess(self, output: Any, size: tuple[int, int]) -> Any:
+        """Return the module's output with its positions in pixels of images of this height and width."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,3 +67,5 @@ class Model:
     """Turns (inputs, samples) waveforms into the module's input."""
     is_variant: bool = False
     """Whether `name` has parameters that change what the module computes, but not its weights."""
+    processor: Processor | None = field(default=None, kw_only=True)
+    """Takes the place of `mean` and `std` for a model whose outputs have positions, such as a hub detector."""

@@ -49,6 +49,8 @@ class Preprocessor:
         if not isinstance(batch.inputs, Tensor) or batch.time_first:
             return map_leaves(self._convert_leaf, batch.original_inputs())
         x = self.resize(change_axes(batch.inputs, axis_change))
+        if self._model.processor is not None:
+            return self._run_processor(x, channels_last)
         if self._model.feature_extractor is not None and x.ndim == 2:
             x = self._model.feature_extractor(x)
         if self.takes_tokens(x):
@@ -83,6 +85,19 @@ class Preprocessor:
         assert self._model.resize is not None
         self.has_resized = True
         return self._model.resize(image)
+
+    def _run_processor(self, x: Tensor, channels_last: bool) -> dict[str, Tensor]:
+        """Return the keyword arguments that the model's own processor makes of channels-first images."""
+        model = self._model
+        assert model.processor is not None
+        if model.mean is not None or model.std is not None:
+            raise NncovError(f"{model.name} has its own processor. Leave out {option('mean')} and {option('std')}.")
+        if x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise NncovError(f"{model.name} takes grey or RGB images, not inputs of shape {tuple(x.shape[1:])}.")
+        arguments = {name: tensor.to(self.device) for name, tensor in model.processor.preprocess(x).items()}
+        memory_format = torch.channels_last if channels_last else torch.contiguous_format
+        arguments["pixel_values"] = arguments["pixel_values"].to(self.dtype).contiguous(memory_format=memory_format)
+        return arguments
 
     def _convert_leaf(self, leaf: Any) -> Any:
         """Convert one item of a tuple or dict of inputs. Only items with four axes are taken for images."""
@@ -154,7 +169,7 @@ def describe_image_preprocessing(
 
     `is_resized` says that the images have been through the model's resizing already, as those from files have.
     """
-    if not isinstance(batch.inputs, Tensor) or batch.time_first:
+    if not isinstance(batch.inputs, Tensor) or batch.time_first or model.processor is not None:
         return [], []
     images = change_axes(batch.inputs, axis_change)
     if images.ndim != 4 or images.shape[1] not in (1, 3) or images.dtype != torch.uint8:

@@ -285,7 +285,11 @@ class ModelRunner:
 
     def _call(self, input_format: InputFormat, inputs: Any, batch: Batch) -> Any:
         try:
-            return input_format.call(self.module, inputs)
+            processor = self.model.processor
+            if processor is None or not isinstance(batch.inputs, Tensor):
+                return input_format.call(self.module, inputs)
+            height, width = change_axes(batch.inputs, input_format.axis_change).shape[2:]
+            return processor.postprocess(self.module(**inputs), (height, width))
         except NncovError:
             raise
         except Exception as error:

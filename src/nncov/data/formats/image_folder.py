@@ -52,7 +52,7 @@ class ImageFolderSource(Source):
         self._options = options
         self._channels = options.channels
         self._first_image: tuple[str, tuple[int, ...]] | None = None
-        """The file name and shape of the first image that was read. All others must have that shape."""
+        """The file name and shape of the first image that was read. Without `mixed_sizes`, all have that shape."""
         self._scale_log = PixelScaleLog()
         self._sizes = np.zeros((len(self.files), 2), dtype=np.int32)
         self.labels = self._read_labels(path)
@@ -89,8 +89,8 @@ class ImageFolderSource(Source):
             for chunk in chunks(rows, size):
                 images = {row: image for row, image in zip(chunk, all_images, strict=False) if image is not None}
                 skipped_files += [self.files[row] for row in chunk if row not in images]
-                if images:
-                    yield self._make_batch(images)
+                for _, same_size in itertools.groupby(images.items(), lambda item: item[1].shape):
+                    yield self._make_batch(dict(same_size))
 
     def _make_batch(self, images: dict[int, np.ndarray]) -> Batch:
         rows = list(images)
@@ -170,7 +170,7 @@ class ImageFolderSource(Source):
         if self._options.pixel_range is None:
             self._scale_log.add(image, pixels)
         first_file, shape = self._first_image or (file, pixels.shape)
-        if pixels.shape != shape:
+        if pixels.shape != shape and not self._options.mixed_sizes:
             raise NncovError(
                 f"The images in {self.name} differ in size: {first_file} is {shape[0]}x{shape[1]}, {file} is "
                 f"{pixels.shape[0]}x{pixels.shape[1]}. Give the model's size with {option('image_size')}."
