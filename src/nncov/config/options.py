@@ -15,6 +15,7 @@ from nncov.config.value_types import (
     ModelSpec,
     Modules,
     Names,
+    Number,
     NumberOrText,
     Numbers,
     Range,
@@ -138,8 +139,22 @@ class DeviceOptions(Options):
     device: TextOrObject = declare(None, "The device: cpu, cuda, cuda:N or mps. By default, the best one present.")
 
 
+class TaskOptions(Options):
+    """Holds the options that only some tasks read. Each is None unless the user gives it."""
+
+    heading = "Task"
+    tolerance: Number | None = declare(None, "An input fails if its error is larger than this.", minimum=0)
+
+
 class ModelOptions(
-    WeightsOptions, PreprocessingOptions, DataOptions, SampleOptions, LayerOptions, DeviceOptions, SeedOptions
+    WeightsOptions,
+    PreprocessingOptions,
+    DataOptions,
+    SampleOptions,
+    LayerOptions,
+    TaskOptions,
+    DeviceOptions,
+    SeedOptions,
 ):
     """Holds all that `ActivationExtractor` needs to load a model, read data and run the one on the other."""
 

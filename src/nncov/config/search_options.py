@@ -68,7 +68,7 @@ class FuzzOptions(
     free: Names | None = declare(None, "Columns whose category may be swapped.", metavar="A,B,...")
     freeze: Names | None = declare(None, "Columns of numbers that must not change.", metavar="A,B,...")
     shrink: Switch = declare(True, "Make each finding as close to its seed as possible before storing it.")
-    tolerance: Number | None = declare(None, "An input fails if an output moves by more than this.")
+    tolerance: Number | None = declare(None, "An input fails if its error, or else an output's change, is larger.")
     judge: ModelSpec = declare(None, "A second model that rates how natural the findings are.")
     judge_weights: File | None = declare(None, "The weights of the judge.", needs=["judge"])
     out: Folder | None = declare(None, "A new folder for the findings and a report.", command_default="nncov-findings")

@@ -44,8 +44,8 @@ class Batch:
     """Whether the channels come 'first' or 'last', if the reader knows."""
     time_first: tuple[bool, ...] = ()
     """For each leaf of `inputs`, whether it came as (steps, batch, ...) and has been transposed."""
-    targets: np.ndarray | None = None
-    """The targets as they came, where they are one array of numbers."""
+    targets: Any = None
+    """The targets as they came: an array, or a list with an object for each input and None where it has none."""
     records: Records | None = None
     """Sentences or rows. `inputs` is None until the model's encoder has turned them into tensors."""
     image_sizes: np.ndarray | None = None
@@ -58,7 +58,7 @@ class Batch:
 
     @staticmethod
     def join(parts: Sequence["Batch"]) -> "Batch":
-        """Concatenate batches that each hold one tensor, or records, of one kind. Targets and sizes are dropped."""
+        """Concatenate batches that each hold one tensor, or records, of one kind. Image sizes are dropped."""
         first = parts[0]
         has_labels = any(part.labels is not None for part in parts)
         has_names = all(part.names for part in parts)
@@ -70,7 +70,7 @@ class Batch:
             indices=torch.cat([part.indices for part in parts]),
             labels=torch.cat(labels) if has_labels else None,
             names=[name for part in parts for name in part.names or ()] if has_names else None,
-            targets=None,
+            targets=_join_targets(parts),
             image_sizes=None,
             records=None if first.records is None else replace(first.records, rows=rows),
         )
@@ -102,7 +102,7 @@ class Batch:
             inputs=map_leaves(select_rows, self.inputs),
             indices=self.indices[selection],
             labels=None if self.labels is None else self.labels[selection],
-            targets=None if self.targets is None else self.targets[selection],
+            targets=take_targets(self.targets, selection),
             image_sizes=None if self.image_sizes is None else self.image_sizes[selection],
             names=None if self.names is None else [self.names[row] for row in positions],
             records=None if self.records is None else self.records.take(positions),
@@ -119,6 +119,21 @@ class Batch:
     def original_inputs(self) -> Any:
         """Return the inputs with their axes in the order in which the user gave them."""
         return transpose_leaves(self.inputs, self.time_first) if self.time_first else self.inputs
+
+
+def take_targets(targets: Any, rows: list[int] | slice) -> Any:
+    """Select some rows of an array, or of any other sequence of targets, which may load each one when it is asked."""
+    if targets is None:
+        return None
+    if isinstance(targets, np.ndarray | Tensor):
+        return targets[rows]
+    return [targets[row] for row in (range(len(targets))[rows] if isinstance(rows, slice) else rows)]
+
+
+def _join_targets(parts: Sequence[Batch]) -> list[Any] | None:
+    if all(part.targets is None for part in parts):
+        return None
+    return [target for part in parts for target in ([None] * len(part) if part.targets is None else part.targets)]
 
 
 def transpose_leaves(inputs: Any, time_first: Sequence[bool]) -> Any:

@@ -103,13 +103,13 @@ def from_channels_first(x: Tensor, axis: ChannelAxis | None) -> Tensor:
     return x.movedim(1, -1) if axis == "last" else x
 
 
-def make_thumbnails(images: Tensor, bounds: tuple[float, float] | None) -> Tensor:
-    """Shrink channels-first images to uint8 (inputs, height, width, channels), at most 64 pixels a side."""
-    shrink = THUMBNAIL_SIDE / max(images.shape[2:])
+def make_thumbnails(images: Tensor, bounds: tuple[float, float] | None, side: int = THUMBNAIL_SIDE) -> Tensor:
+    """Shrink channels-first images to uint8 (inputs, height, width, channels), at most `side` pixels a side."""
+    shrink = side / max(images.shape[2:])
     is_8_bit = images.dtype == torch.uint8
     small = images.detach().cpu() if is_8_bit else images.detach().float().cpu().nan_to_num(0, 0, 0)
     if shrink < 1:
-        size = [max(1, round(side * shrink)) for side in images.shape[2:]]
+        size = [max(1, round(length * shrink)) for length in images.shape[2:]]
         small = F.interpolate(small, size, mode="bilinear", antialias=True)
     if not is_8_bit:
         # An image outside the declared range was normalised, and is stretched back to be seen at all.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.data.batch import Batch
+from nncov.data.batch import Batch, take_targets
 from nncov.data.cells import parse_integer
 from nncov.errors import NncovError, option
 from nncov.results import Assumption
@@ -55,8 +55,8 @@ class Labels:
     """What messages call the labels."""
     has_other_targets: bool = False
     """Whether the data has targets that are not classes."""
-    targets: np.ndarray | None = None
-    """The targets as they were stored, if they are numbers."""
+    targets: Any = None
+    """The targets as they were stored: an array, or a sequence with an object for each input."""
     assumption: Assumption | None = None
     """What had to be guessed in order to read the targets as classes."""
     numeric_categories: list[int] = field(default_factory=list)
@@ -68,7 +68,7 @@ class Labels:
             batch,
             labels=None if self.values is None else self.values[rows],
             has_other_targets=self.has_other_targets,
-            targets=None if self.targets is None else self.targets[rows],
+            targets=take_targets(self.targets, rows),
         )
 
     def distinct_values(self) -> set[int]:

@@ -34,6 +34,8 @@ class ReadOptions:
     """The model's own class names. A table's labels are checked against them."""
     is_classifier: bool = False
     """Whether the user or the model's configuration says that the model is a classifier."""
+    task: str = "auto"
+    """The task that the user or the model's configuration states."""
     skip_unreadable: bool = False
     """Whether a damaged image, or a row with an empty cell, is skipped rather than an error."""
     resize: Callable[[Image.Image], Image.Image] | None = None
@@ -59,6 +61,11 @@ class ReadOptions:
     """Whether the model has a tokenizer."""
     takes_missing_values: bool = False
     """Whether the user's encoder deals with the empty cells of a table."""
+
+    @property
+    def keeps_targets(self) -> bool:
+        """Whether the task reads the labels itself, so that they are passed on as they are and not as classes."""
+        return self.task not in ("auto", "classification", "other")
 
 
 class Source(ABC):

@@ -9,6 +9,7 @@ from nncov.data.tensors import tensors_in, to_float64
 from nncov.errors import NncovError, option
 from nncov.models.outputs import as_logits, scores_in
 from nncov.tasks.base import NO_LABEL, ModelOutput, Task
+from nncov.tasks.outcomes import Metric
 
 # A probability that was computed as a difference may lie this far below zero.
 _ROUNDING = 1e-3
@@ -18,8 +19,13 @@ class Classification(Task):
     """The model returns logits or probabilities for each class, or one score for the second of two classes."""
 
     name = "classification"
+    metric_kinds = (Metric("accuracy"),)
+    option_names = ()
+    has_outcomes = False
+    reads_scores = True
 
     def __init__(self) -> None:
+        super().__init__()
         self.returns_probabilities = False
         """Whether the model's scores are probabilities."""
 

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 
 from nncov.data.tensors import tensors_in
-from nncov.tasks.base import NO_LABEL, ModelOutput, Task
+from nncov.tasks.base import ModelOutput, Task
 
 
 class Other(Task):
     """There are no predictions, so only the fuzzer's oracles can say that an input fails."""
 
     name = "other"
+    metric_kinds = ()
+    option_names = ()
+    has_outcomes = False
 
     def decode(self, output: ModelOutput) -> Tensor:
         """Return all the numbers that the model gave for each input, flattened and on the CPU."""
@@ -20,12 +23,3 @@ class Other(Task):
             if count == 1 or tensor.shape[:1] == (count,):
                 columns.append(tensor.detach().reshape(count, -1).float().cpu())
         return torch.cat(columns, dim=1)
-
-    def predict(self, outputs: Tensor) -> Tensor:
-        return torch.full((len(outputs),), NO_LABEL, device=outputs.device)
-
-    def expected(self, labels: Tensor | None, outputs: Tensor) -> Tensor:
-        return self.predict(outputs)
-
-    def failed(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        return torch.zeros_like(predictions, dtype=torch.bool)
