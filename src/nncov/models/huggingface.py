@@ -17,6 +17,7 @@ from nncov.models.encoders import Encoder
 from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
 from nncov.models.tokenizer import TokenizerEncoder
+from nncov.models.transformers_logging import quiet_logging
 from nncov.models.weights import WeightsFile
 from nncov.results import Assumption
 
@@ -214,13 +215,9 @@ def _add_warning(model: Model, warning: ResultWarning) -> Model:
 def _quiet_transformers(name: str) -> Iterator[Any]:
     """Yield the transformers package with its logging off, and turn its many errors into an `NncovError`."""
     transformers = import_extra("transformers", "text")
-    logging = transformers.utils.logging
-    previous_level = logging.get_verbosity()
-    had_progress_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     try:
-        yield transformers
+        with quiet_logging():
+            yield transformers
     except NncovError:
         raise
     except Exception as error:
@@ -234,7 +231,3 @@ def _quiet_transformers(name: str) -> Iterator[Any]:
             f"Could not load hf:{name}: {describe_error(error)}. "
             "Check the name and the network, or give a local folder."
         ) from error
-    finally:
-        logging.set_verbosity(previous_level)
-        if had_progress_bars:
-            logging.enable_progress_bar()
