@@ -13,10 +13,11 @@ from nncov.capture.activations import FLOAT32_TOLERANCE, Activations, Prediction
 from nncov.capture.batches import choose_batch_size, group_by_length, restore_order
 from nncov.capture.collector import ActivationCollector
 from nncov.capture.data_flow import DataFlow
+from nncov.capture.embedding import find_embedding, find_named_output, read_embedding
 from nncov.capture.layer_output import LayerListener
 from nncov.capture.output_reader import OutputReader, is_multi_label, summarise_labels
 from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, require_width, select_layers
-from nncov.capture.shape_probe import PROBE_ROWS, probe_shapes
+from nncov.capture.shape_probe import PROBE_ROWS, ShapeProbe, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
 from nncov.capture.tracer import ForwardTracer
 from nncov.config.options import ModelOptions
@@ -164,12 +165,14 @@ class ActivationExtractor:
             sample = batch.take(slice(fixed_size or PROBE_ROWS))
         sample = self.runner.pad_to_fixed_size(self.runner.encode(sample))
         trials: list[tuple[ModelOutput, DataFlow]] = []
+        outputs: list[tuple[Any, int]] = []
 
         def forward(trial_batch: Batch, listener: LayerListener) -> None:
             if trials or self.output_reader.is_decided:
-                self._forward(trial_batch, listener)
+                outputs[:] = [(self._forward(trial_batch, listener), len(trial_batch))]
             else:
                 trials.append(self._follow_data_flow(trial_batch, listener))
+                outputs[:] = [(trials[0][0].value, len(trial_batch))]
 
         shapes = probe_shapes(forward, sample, may_compare=not fixed_size)
         if trials:
@@ -177,7 +180,7 @@ class ActivationExtractor:
         if self._plan is None:
             module = self.runner.module
             if self.trace is None:
-                self.trace = find_trace(module, self.settings, shapes)
+                self.trace = self._find_output_trace(*outputs[0], shapes) or find_trace(module, self.settings, shapes)
             selection = select_layers(module, self.settings, shapes)
             plan = CapturePlan(shapes, selection, self.settings.reduce, self.trace)
             if self.check_widths:
@@ -263,6 +266,8 @@ class ActivationExtractor:
             collector.rows_were_mixed = True
             return None
         layers, trace = collector.finish()
+        if self.trace is not None and self.trace.is_model_output:
+            trace = read_embedding(output, len(batch), self.trace)
         self._require_same_widths(layers, trace)
         self._decide_task(output, batch)
         model_output = self.output_reader.read(output, batch, self.task)
@@ -349,6 +354,14 @@ class ActivationExtractor:
         self._restored_assumptions = assumptions_from_json(state)
         self.reader.warnings = list(warnings_from_json(state["data_warnings"]))
         self.runner.warnings = list(warnings_from_json(state["input_warnings"]))
+
+    def _find_output_trace(self, output: Any, inputs: int, shapes: ShapeProbe) -> TraceLayer | None:
+        """Return the output that the user named as the trace, or else the embedding of a model without a task."""
+        if self.settings.trace is not None:
+            return find_named_output(self.settings.trace, output, inputs, shapes)
+        if self.task.name == "other" or (self.task.name == "auto" and self.output_reader.rules_out_classes):
+            return find_embedding(output, inputs, shapes)
+        return None
 
     def _decide_task(self, output: Any, batch: Batch) -> None:
         """Infer the task from the first output, unless it is known."""

@@ -10,13 +10,14 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from nncov.capture import layer_types
 from nncov.data.tensors import leaves
 
-LayerRole = Literal["weighted", "activation", "module", "tokens"]
+LayerRole = Literal["weighted", "activation", "module", "tokens", "output"]
 """Why an output is reported. Profiles store these words.
 
 - "weighted": it comes from a convolution, a linear map, or a recurrent or attention module.
 - "activation": it comes from a non-linearity.
 - "module": it comes from a module that the user named.
 - "tokens": it marks the tokens of an embedding's input that are not padding, and is never measured.
+- "output": the model returns it. Only a trace is taken there.
 """
 
 LayerKey = tuple[LayerRole, str]

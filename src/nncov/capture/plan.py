@@ -87,6 +87,11 @@ class TraceLayer:
     is_input: bool
     """Whether the trace is the layer's input rather than its output."""
 
+    @property
+    def is_model_output(self) -> bool:
+        """Whether the trace is something that the model returns, such as an embedding."""
+        return self.key[0] == "output"
+
     def __str__(self) -> str:
         name = self.key[1]
         return f"{name} (input)" if self.is_input else name

@@ -16,6 +16,7 @@ from nncov.models.detectors import add_detector_processor, is_hub_detector
 from nncov.models.encoders import Encoder
 from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
+from nncov.models.sentence_embedding import add_sentence_pooling
 from nncov.models.tokenizer import TokenizerEncoder
 from nncov.models.transformers_logging import quiet_logging
 from nncov.models.weights import WeightsFile
@@ -95,7 +96,7 @@ def load_hf_model(name: str, weights: WeightsFile | None) -> Model:
         if module.main_input_name == "input_ids":
             encoder = _load_tokenizer(transformers, name, module.config)
             text_config.pad_token_id = encoder.pad_id
-            model = _add_tokenizer(model, encoder)
+            model = add_sentence_pooling(_add_tokenizer(model, encoder), name)
         if module.main_input_name in _AUDIO_INPUTS:
             try:
                 extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)

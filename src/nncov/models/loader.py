@@ -30,6 +30,7 @@ from nncov.models.hubs import (
 from nncov.models.huggingface import is_pipeline, load_hf_encoder, load_hf_model, load_pipeline
 from nncov.models.model import Model
 from nncov.models.onnx.loader import load_onnx_model
+from nncov.models.sentence_embedding import is_sentence_transformer, load_sentence_transformer
 from nncov.models.weights import WeightsFile, load_weights, read_weights
 from nncov.models.wrappers import unwrap
 from nncov.models.zoo import load_zoo_model
@@ -139,6 +140,8 @@ def _wrap_object(value: object, name: str, description: str) -> Model:
         return value
     if is_pipeline(value):
         return load_pipeline(value, name)
+    if is_sentence_transformer(value):
+        return load_sentence_transformer(value, name)
     return mark_torchvision_detector(Model(_require_module(value, description), name))
 
 
