@@ -25,7 +25,7 @@ from tests.support.planted import sides, sides_classifier
 JOBS = {}
 WORDS = ["good", "bad", "film", "plot", "very", "not"]
 ATTACKS = ["fgsm", "bim:steps=2,norm=2", "pgd:steps=2,stop=true,target=random", "jsma:gamma=0.02"]
-ATTACKS += ["cw:steps=10,searches=1"]
+ATTACKS += ["cw:steps=10,searches=1", "auto:steps=2,queries=3", "square:queries=3,norm=2"]
 
 
 def job(function):

@@ -1,6 +1,6 @@
 """Compares a defended model with the original on clean inputs, and attacks both if that is asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -51,6 +51,8 @@ def evaluate_defence(options: DefenceOptions) -> DefenceResult:
     if attacks:
         original_report = evaluate_attacks(original, original.reader.open(options.test), attacks, options.round)
         defended_report = evaluate_attacks(defended, original.reader.open(options.test), attacks, options.round)
+        original_report = replace(original_report, quick_look=not options.attacks)
+        defended_report = replace(defended_report, quick_look=not options.attacks)
         warnings += [*original_report.warnings, *defended_report.warnings]
 
     return DefenceResult(

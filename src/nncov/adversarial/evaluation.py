@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks import create_attacks
+from nncov.adversarial.attacks.auto import Auto
 from nncov.adversarial.attacks.base import Attack, AttackGoal
 from nncov.adversarial.gradients import (
     GradientSetup,
+    NoGradientsError,
     compute_gradients,
     compute_logits,
     require_gradients,
@@ -43,6 +45,7 @@ def attack_model(options: AttackOptions) -> AttackReport:
     if options.out is not None:
         check_folder_unused(Path(options.out))
     report = evaluate_attacks(extractor, extractor.reader.open(options.test), attacks, options.round)
+    report = replace(report, quick_look=not options.attacks)
     if options.out is not None:
         manifest = {**report.to_dict(), "class_names": report.class_names, "findings": report.findings}
         del manifest["format"]  # The folder has a format number of its own.
@@ -55,9 +58,8 @@ def evaluate_attacks(
 ) -> AttackReport:
     """Run every attack on each input that the model gets right. With `rounding`, 8-bit data stays 8-bit."""
     model_name = extractor.runner.model.name
-    needs_gradients = any(attack.needs_gradients for attack in attacks)
-    attack_stats = [AttackStats(attack) for attack in attacks]
-    worst_case = WorstCaseStats()
+    attack_stats: list[AttackStats] = []
+    worst_case = WorstCaseStats(attacks)
     store = ExampleStore(keep_inputs=extractor.options.samples)
     has_labels = False
     with open_clean_inputs(extractor, suite, "Attacking") as (setup, chunks):
@@ -65,8 +67,9 @@ def evaluate_attacks(
         if not isinstance(task, Classification) or task.classes is None:
             raise NncovError(f"Attacks need a classifier, and {model_name} has no classes. Try {command('fuzz')}.")
         for chunk in chunks:
-            if needs_gradients and not worst_case.inputs:
-                require_gradients(setup, chunk.x, model_name)
+            if not attack_stats:
+                attack_stats = [AttackStats(attack) for attack in _fit_to_model(attacks, setup, chunk.x, model_name)]
+            needs_gradients = any(stats.attack.needs_gradients for stats in attack_stats)
             if chunk.batch.labels is not None and extractor.labels_are_usable(suite):
                 has_labels = True
             input_range = _choose_example_range(chunk.input_range, rounding)
@@ -104,12 +107,26 @@ def evaluate_attacks(
         warnings=(
             *extractor.warnings(),
             *_model_warnings(worst_case, attacks, has_labels),
+            *_auto_warnings(attack_stats, model_name),
+            *_score_warnings(attack_stats),
             *_budget_warnings(attacks, input_range),
             *_storage_warnings(store),
         ),
         findings=findings,
         examples=finding_inputs,
     )
+
+
+def _fit_to_model(attacks: Sequence[Attack], setup: GradientSetup, x: Tensor, model_name: str) -> Sequence[Attack]:
+    """Return the attacks to run. Without gradients, `auto` keeps only Square, and a gradient attack is an error."""
+    if any(attack.needs_gradients for attack in attacks):
+        try:
+            require_gradients(setup, x, model_name)
+        except NoGradientsError:
+            attacks = [attack.without_gradients() if isinstance(attack, Auto) else attack for attack in attacks]
+            if any(attack.needs_gradients for attack in attacks):
+                raise
+    return attacks
 
 
 def _choose_example_range(data_range: InputRange, rounding: bool) -> InputRange:
@@ -153,7 +170,11 @@ def _run_attack(
     goal = goal.take(rows)
 
     start = time.perf_counter()
-    proposed = attack.propose(setup.logits_of, x, goal, setup.batch_size)
+    stage_positions = None
+    if isinstance(attack, Auto):
+        proposed, stage_positions = attack.search_in_stages(setup.logits_of, x, goal, setup.batch_size)
+    else:
+        proposed = attack.propose(setup.logits_of, x, goal, setup.batch_size)
     proposed = project_to_valid(proposed, x, goal.input_range, attack.ball)
     stored = goal.input_range.to_valid_input(from_channels_first(proposed, setup.channel_axis).cpu()).contiguous()
     seconds = time.perf_counter() - start
@@ -165,6 +186,12 @@ def _run_attack(
     broken = goal.task.failed(predictions, goal.labels)
     succeeded = goal.is_reached(logits)
     stats.update(succeeded, broken, correct.has_zero_gradient[rows], seconds)
+    if attack.searches_without_gradients:
+        is_changed = (adversarial != x).flatten(1).any(1)
+        stats.unresponsive += int((is_changed & (logits == correct.logits[rows]).all(1)).sum())
+    if stage_positions is not None:
+        # A success that was too narrow to end the search is the first stage's best try.
+        stats.count_stages(stage_positions[succeeded].clamp(min=0))
     if succeeded.any():
         stats.metrics.update(setup, x[succeeded], adversarial[succeeded], logits[succeeded], goal.take(succeeded))
 
@@ -209,7 +236,7 @@ def _model_warnings(worst_case: WorstCaseStats, attacks: Sequence[Attack], has_l
         yield ResultWarning(
             "zero-gradient",
             f"The gradient is zero at {format_count(worst_case.undecided, 'unbroken input')}, so gradient attacks say "
-            f"nothing there. They are not counted as robust. Try {command('fuzz')}, or an attack of your own.",
+            f"nothing there. They are not counted as robust. Try {option('attacks', 'auto')}, or {command('fuzz')}.",
         )
     exact_settings = {attack.params["exact"] for attack in attacks if "exact" in attack.params}
     if worst_case.saturated and exact_settings == {False}:
@@ -217,6 +244,40 @@ def _model_warnings(worst_case: WorstCaseStats, attacks: Sequence[Attack], has_l
             "saturated-loss",
             f"The model is so sure of {format_count(worst_case.saturated, 'unbroken input')} that rounding distorts "
             "the cross-entropy's gradient, here as in other tools. Add exact=true to the attack for a stronger one.",
+        )
+
+
+def _auto_warnings(attack_stats: Sequence[AttackStats], model_name: str) -> Iterator[ResultWarning]:
+    """Warn where the model's gradients were missing, or led `auto` astray."""
+    auto_stats = [stats for stats in attack_stats if isinstance(stats.attack, Auto)]
+    if any(not stats.attack.needs_gradients for stats in auto_stats):
+        yield ResultWarning(
+            "square-only",
+            f"{model_name} has no gradients, so auto ran only square, which usually breaks fewer inputs than the "
+            "gradient attacks do. Attack the model's float PyTorch version too, if you have it.",
+        )
+        return
+    missed = [
+        f"{stats.stage_successes['square']:,} in {stats.attack.label}"
+        for stats in auto_stats
+        if stats.stage_successes["square"]
+    ]
+    if missed:
+        yield ResultWarning(
+            "misleading-gradients",
+            f"Square, which uses no gradients, broke inputs that both gradient attacks left: {format_list(missed)}. "
+            f"The gradients of {model_name} mislead there. If that is more than a few inputs, do not trust gradient "
+            "attacks on this model, and expect its true robust accuracy to be lower still.",
+        )
+
+
+def _score_warnings(attack_stats: Sequence[AttackStats]) -> Iterator[ResultWarning]:
+    if unresponsive := max(stats.unresponsive for stats in attack_stats):
+        yield ResultWarning(
+            "constant-scores",
+            f"The model's scores did not respond to the attack at {format_count(unresponsive, 'unbroken input')}, so "
+            "the search had nothing to follow, and the robust accuracy may be far too high. If the model returns "
+            "labels or rounded probabilities, give one that returns logits.",
         )
 
 

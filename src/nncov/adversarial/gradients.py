@@ -12,7 +12,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
 from nncov.data.image_ops import ChannelAxis, from_channels_first
 from nncov.data.input_range import InputRange
-from nncov.errors import NncovError, command, describe_error
+from nncov.errors import NncovError, command, describe_error, option
 from nncov.models.outputs import as_logits, scores_in
 from nncov.models.placement import DeviceError, raise_if_device_error
 from nncov.models.runner import ModelRunner
@@ -117,17 +117,22 @@ def compute_gradients(
     return torch.cat(all_logits), [torch.cat(parts) for parts in gradients]
 
 
+class NoGradientsError(NncovError):
+    """No gradient reaches the model's inputs."""
+
+
 def require_gradients(setup: GradientSetup, x: Tensor, model_name: str) -> None:
-    """Raise an error if no gradient reaches the first inputs of `x`."""
+    """Raise `NoGradientsError` if no gradient reaches the first inputs of `x`."""
     sample = x[: min(2, setup.batch_size)]
     try:
         compute_gradients(setup.logits_of, sample, [lambda logits, rows: logits], setup.batch_size)
     except DeviceError:
         raise
     except (RuntimeError, NncovError) as error:
-        raise NncovError(
+        raise NoGradientsError(
             f"{model_name} has no gradients ({describe_error(error.__cause__ or error)}). It may be an ONNX file, be "
-            f"quantised, or use no_grad, detach or NumPy. Use its float PyTorch version, or try {command('fuzz')}."
+            f"quantised, or use no_grad, detach or NumPy. Use its float PyTorch version, or try {command('fuzz')}, "
+            f"or {command('attack')} with {option('attacks', 'square')}, which needs no gradients."
         ) from error
 
 

@@ -57,6 +57,8 @@ class AttackResult:
     """The median L2 distance of the successes."""
     metrics: Mapping[str, Any] = field(repr=False)
     """The attack metrics of docs/how-to/attacks.md. `ald` and `distance` hold a value for each norm."""
+    stages: Mapping[str, int] | None = field(default=None, kw_only=True)
+    """For `auto`, the successes of each attack that it ran, in their order."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attack's entry in the JSON of `attack`."""
@@ -71,6 +73,7 @@ class AttackResult:
             "robust_accuracy": self.robust_accuracy,
             "median_l2": self.median_l2,
             "metrics": self.metrics,
+            **({} if self.stages is None else {"stages": self.stages}),
         }
 
 
@@ -96,6 +99,8 @@ class AttackReport(BaseResult):
     warnings: tuple[ResultWarning, ...]
     assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What nncov had to guess about the model and the data."""
+    quick_look: bool = field(default=False, kw_only=True, repr=False)
+    """Whether the attack was the default one, which is fast and leaves the robust accuracy too high."""
     findings: tuple[Mapping[str, Any], ...] = field(repr=False)
     examples: FindingInputs | None = field(repr=False)
     """`examples.x[i]` is the input of `findings[i]`. It is None if no samples are kept."""
@@ -115,6 +120,7 @@ class AttackReport(BaseResult):
             "robust_correct": self.robust_correct,
             "robust_accuracy": self.robust_accuracy,
             "attacks": [attack.to_dict() for attack in self.attacks],
+            "quick_look": self.quick_look,
             "curves": self.curves,
             "classes": self.classes,
             "settings": self.settings,

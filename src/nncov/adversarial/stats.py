@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.adversarial.attacks.auto import Auto
 from nncov.adversarial.attacks.base import Attack, AttackGoal
 from nncov.adversarial.metrics import AttackMetrics
-from nncov.adversarial.norms import NORM_ORDERS
+from nncov.adversarial.norms import NORM_ORDERS, Ball
 from nncov.adversarial.results import AttackResult
 from nncov.data.batch import Batch
 from nncov.data.input_range import InputRange
@@ -56,6 +57,9 @@ class AttackStats:
     def __init__(self, attack: Attack) -> None:
         self.attack = attack
         self.metrics = AttackMetrics()
+        self.stage_successes = {stage.name: 0 for stage in attack.stages} if isinstance(attack, Auto) else {}
+        self.unresponsive = 0
+        """The number of unbroken inputs whose logits stayed exactly the same when a search changed the input."""
         self._attacked = 0
         self._successes = 0
         self._broken = 0
@@ -67,9 +71,14 @@ class AttackStats:
         self._attacked += len(succeeded)
         self._successes += int(succeeded.sum())
         self._broken += int(broken.sum())
-        if self.attack.needs_gradients:
+        if self.attack.needs_gradients and not self.attack.searches_without_gradients:
             self._undecided += int((has_zero_gradient & ~broken).sum())
         self._seconds += seconds
+
+    def count_stages(self, positions: Tensor) -> None:
+        """Count some successes of `auto`, given the position of the stage that each came from."""
+        for position, name in enumerate(self.stage_successes):
+            self.stage_successes[name] += int((positions == position).sum())
 
     def result(self, inputs: int, correct: int) -> AttackResult:
         """Return the attack's figures, for a suite of `inputs` of which the model gets `correct` right."""
@@ -93,13 +102,15 @@ class AttackStats:
             robust_accuracy=None if robust_correct is None else robust_correct / inputs,
             median_l2=self.metrics.median_l2(),
             metrics={"mr": success_rate, **self.metrics.means(), "cc": seconds_per_input},
+            stages=self.stage_successes or None,
         )
 
 
 class WorstCaseStats:
     """This counts an input as broken if any attack breaks it, and keeps the distance of its closest example."""
 
-    def __init__(self) -> None:
+    def __init__(self, attacks: Sequence[Attack]) -> None:
+        self._relies_on_gradients = _rely_on_gradients(attacks)
         self.inputs = 0
         self.correct = 0
         self.broken = 0
@@ -122,7 +133,8 @@ class WorstCaseStats:
         self.inputs += len(correct.chunk)
         self.correct += len(correct.x)
         self.broken += int(broken.sum())
-        self.undecided += int((correct.has_zero_gradient.cpu() & ~broken).sum())
+        if self._relies_on_gradients:
+            self.undecided += int((correct.has_zero_gradient.cpu() & ~broken).sum())
         self.saturated += int(((first - second > _SATURATION_LEAD) & ~broken).sum())
 
     @property
@@ -143,6 +155,19 @@ class WorstCaseStats:
         budgets = sorted({0.0, *budgets})
         broken = np.searchsorted(distances, np.array(budgets) * (1 + _BUDGET_TOLERANCE), side="right")
         return {"budgets": budgets, "accuracy": ((self.correct - self.undecided - broken) / self.inputs).tolist()}
+
+
+def _rely_on_gradients(attacks: Sequence[Attack]) -> bool:
+    """Return whether a gradient attack has a budget that no untargeted search without gradients covers."""
+    searched = [attack.ball for attack in attacks if attack.searches_without_gradients and attack.target is None]
+
+    def is_covered(ball: Ball | None) -> bool:
+        return any(ball and other and other.norm == ball.norm and other.radius >= ball.radius for other in searched)
+
+    return any(
+        attack.needs_gradients and not attack.searches_without_gradients and not is_covered(attack.ball)
+        for attack in attacks
+    )
 
 
 class ExampleStore:

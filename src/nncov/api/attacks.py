@@ -20,13 +20,14 @@ from nncov.reports.robustness import robustness_page
 def attack(model: ModelLike, test: Any, **keywords: Any) -> AttackReport:
     """Attack every input that the model gets right, and give the robust accuracy and the attack metrics.
 
-    An attack is text such as "pgd:eps=8/255", or a function from (model, x, y) to the changed x.
+    An attack is text such as "auto:eps=8/255", or a function from (model, x, y) to the changed x. The default attack
+    is a quick look. For a robust accuracy to report, use "auto".
 
     Returns:
         The `robust_accuracy`, the figures of each of the `attacks`, and the `examples`.
 
     Example:
-        result = nncov.attack(model, test_loader, attacks=["fgsm", "pgd"], eps=[2 / 255, 8 / 255])
+        result = nncov.attack(model, test_loader, attacks="auto", eps=[2 / 255, 8 / 255])
         result.robust_accuracy
     """
     options = AttackOptions(model=model, test=test, **keywords)

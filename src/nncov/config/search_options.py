@@ -94,7 +94,10 @@ class AttackChoiceOptions(Options):
 
     heading = "Attacks"
     attacks: Specs = declare(
-        None, "An attack: fgsm, bim, pgd, jsma, cw, or a function as file.py:function.", flags=["--attack", "-a"]
+        None,
+        "An attack: auto (recommended), apgd, apgd-t, square, fgsm, bim, pgd, jsma, cw, or a function as "
+        "file.py:function. The default is a quick look with pgd.",
+        flags=["--attack", "-a"],
     )
     eps: Numbers | None = declare(None, "The budgets of the attacks that name none, such as 2/255,8/255.")
     round: Switch = declare(True, "Round examples of 8-bit data to 8 bits, so that they can be saved as images.")

@@ -42,7 +42,7 @@ def attack_summary(report: AttackReport) -> Summary:
         [
             _accuracy_section(report),
             _metric_section(report),
-            Section("", [UPPER_BOUND_NOTE]),
+            Section("", _accuracy_notes(report)),
             assumption_section(report.assumptions),
         ],
         report.warnings,
@@ -57,6 +57,25 @@ def _accuracy_section(report: AttackReport) -> Section:
     if len(rows) > 1:
         rows.append(["worst case", format_share(report.robust_accuracy), "", ""])
     return Section("", (), ["attack", "robust accuracy", "successes", "median L2"], rows, [1, 2, 3])
+
+
+def _accuracy_notes(report: AttackReport) -> list[str]:
+    """Say which stages of `auto` had the successes, and how far the robust accuracy can be trusted."""
+    notes = []
+    for attack in report.attacks:
+        if attack.stages and attack.successes:
+            counts = ", ".join(f"{name} {count:,}" for name, count in attack.stages.items())
+            notes.append(f"The successes of {attack.label} by stage: {counts}.")
+    return [*notes, _strength_note(report)]
+
+
+def _strength_note(report: AttackReport) -> str:
+    if not report.quick_look:
+        return UPPER_BOUND_NOTE
+    return (
+        "The default attack is a quick look, and a stronger one may break many more. "
+        f"For a robust accuracy to report, use {option('attacks', 'auto')}."
+    )
 
 
 def _metric_section(report: AttackReport) -> Section:
@@ -95,7 +114,7 @@ def defence_summary(result: DefenceResult) -> Summary:
 
 def _defended_accuracy_section(result: DefenceResult) -> Section:
     if not (result.original and result.defended):
-        remedy = option("attacks", "pgd")
+        remedy = option("attacks", "auto")
         return Section("", [f"None of these measures robustness. To attack both models too, add {remedy}."])
     rows = [
         [original.label, format_share(original.robust_accuracy), format_share(defended.robust_accuracy)]
@@ -103,7 +122,8 @@ def _defended_accuracy_section(result: DefenceResult) -> Section:
     ]
     worst_cases = [format_share(report.robust_accuracy) for report in (result.original, result.defended)]
     rows.append(["worst case", *worst_cases])
-    return Section("Robust accuracy", [UPPER_BOUND_NOTE], ["attack", "original", "defended"], rows, [1, 2])
+    notes = [_strength_note(result.defended)]
+    return Section("Robust accuracy", notes, ["attack", "original", "defended"], rows, [1, 2])
 
 
 def attack_page(report: AttackReport) -> str:
@@ -115,7 +135,7 @@ def attack_page(report: AttackReport) -> str:
         "attack.html",
         title=summary.title,
         summary=summary,
-        accuracy_sections=[_accuracy_section(report), Section("", [UPPER_BOUND_NOTE])],
+        accuracy_sections=[_accuracy_section(report), Section("", _accuracy_notes(report))],
         assumptions=report.assumptions,
         metric_section=_metric_section(report),
         meanings=METRIC_MEANINGS,

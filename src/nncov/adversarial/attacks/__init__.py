@@ -5,17 +5,22 @@ To add an attack, write a subclass of `Attack` in a file of its own, and list it
 
 from collections.abc import Iterable, Sequence
 
+from nncov.adversarial.attacks.apgd import Apgd, TargetedApgd
+from nncov.adversarial.attacks.auto import Auto
 from nncov.adversarial.attacks.base import Attack, AttackFunction, UserAttack
 from nncov.adversarial.attacks.cw import CarliniWagner
 from nncov.adversarial.attacks.jsma import Jsma
 from nncov.adversarial.attacks.pgd import Bim, Fgsm, Pgd
+from nncov.adversarial.attacks.square import Square
 from nncov.config.specs import from_text, parameters, split_spec
 from nncov.errors import UsageError, option, suggest_choice
 from nncov.io.user_code import load_object, names_user_code
 
 AttackLike = str | AttackFunction
 
-BUILT_IN_ATTACKS: dict[str, type[Attack]] = {attack.name: attack for attack in (Fgsm, Bim, Pgd, Jsma, CarliniWagner)}
+BUILT_IN_ATTACKS: dict[str, type[Attack]] = {
+    attack.name: attack for attack in (Auto, Apgd, TargetedApgd, Square, Fgsm, Bim, Pgd, Jsma, CarliniWagner)
+}
 DEFAULT_ATTACK = "pgd:exact=true"
 # These are multiplied by the width of the input range.
 DEFAULT_BUDGETS = {
@@ -58,8 +63,8 @@ def create_attacks(
             attacks.append(from_text(attack_class, {**params, "eps": repr(float(budget))}))
     if eps and not eps_applies:
         raise UsageError(
-            f"{option('eps')} is for fgsm, bim and pgd where they name no budget, and no such attack was chosen. "
-            "Leave it out."
+            f"{option('eps')} is for attacks that take a budget and name none, such as auto or pgd, and no such "
+            "attack was chosen. Leave it out."
         )
     return attacks
 

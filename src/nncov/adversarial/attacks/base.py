@@ -109,6 +109,8 @@ class Attack(Parameterised, ABC):
     ball: Ball | None = None
     """The budget, if the attack has one."""
     needs_gradients = True
+    searches_without_gradients = False
+    """Whether the attack is a real test even of an input at which the gradient is zero."""
 
     @abstractmethod
     def propose(self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int) -> Tensor:
