@@ -1,8 +1,35 @@
 site_name: nncov
 strict: true
+site_description: Find where a neural network fails and what its test set lacks.
+use_directory_urls: false # The built site then opens from disk, without a server.
 theme:
   name: material
+  font: false # Fonts would be fetched from another host.
+  features: [navigation.tabs, navigation.footer, content.code.copy]
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}} # These anchors are GitHub's too.
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            force_inspection: true # Signatures and their descriptions are assembled at import, from the declared options.
+            show_source: false
+            show_root_toc_entry: false
+            show_signature: false
 nav:
+  - Home: index.md
+  - Tutorials:
+      - tutorials/first-check.md
+      - tutorials/failure-to-fix.md
   - How-to:
       - how-to/check.md
       - how-to/test-set-health.md
@@ -25,6 +52,7 @@ nav:
       - tasks/index.md
   - Reference:
       - reference/api.md
+      - reference/functions.md
       - reference/options.md
       - reference/criteria.md
       - reference/models.md

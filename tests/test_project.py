@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import json
 import re
 import shlex
 import shutil
@@ -15,7 +16,7 @@ import pytest
 import nncov
 from tests.support.outside import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|toml|csv)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -26,11 +27,12 @@ def test_the_commands_of_a_page_run(page, demo, cli, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / "nncov-demo")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.setattr(sys, "path", list(sys.path))
+    variables = {"__name__": "page"}
     for language, options, body in BLOCK.findall(page.read_text("utf-8")):
         if title := re.search(r'title="(.+)"', options):
             (tmp_path / title[1]).write_text(body)
         elif language == "python":
-            exec(compile(body, page.name, "exec"), {"__name__": "page"})
+            exec(compile(body, page.name, "exec"), variables)
         else:
             commands = [shlex.split(line) for line in body.replace("\\\n", " ").splitlines()]
             for command in commands:
@@ -41,6 +43,15 @@ def test_the_commands_of_a_page_run(page, demo, cli, tmp_path, monkeypatch):
                     done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
                     code, said = done.returncode, [done.stdout, done.stderr]
                 assert code == expected, (command, said)
+
+
+def test_the_notebook_finds_what_it_plants():
+    variables = {}
+    for cell in json.loads((ROOT / "docs/tutorials/first-check.ipynb").read_text("utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), variables)
+    assert len(variables["washed_out"]) > 0.8 * len(variables["weak_spot"].inputs)
+    assert any("7" in gap.description for gap in variables["diagnosis"].gaps)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

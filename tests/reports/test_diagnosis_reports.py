@@ -326,4 +326,4 @@ def test_a_rate_is_never_rounded_to_all_or_nothing(rate, text):
 
 
 def test_help_lists_check_first(cli):
-    assert re.search(r"Commands\W+(\w+)", cli("--help")[1])[1] == "check"
+    assert re.search(r"Find where a model fails:\W+(\w+)", cli("--help")[1])[1] == "check"

@@ -3,43 +3,68 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from nncov.errors import NncovError, UsageError, describe_error
 from nncov.version import __version__
 
 # Each command calls the public function of the same name. Its flags come from `config.commands.COMMAND_OPTIONS`.
-COMMANDS = {
-    "check": "Find where a model fails, what its test set lacks, and whether that set can be trusted.",
-    "demo": "Train a small network on handwritten digits, and check, measure and fuzz it. Needs no download.",
-    "layers": "List what is measured in a model, what is skipped, and why.",
-    "fit": "Summarise the training data in a profile, so that later runs need not read it.",
-    "measure": "Measure a suite's coverage, every criterion in one pass.",
-    "combine": "Merge shards, or runs on different suites, into one run.",
-    "report": "Show a stored run, write its reports and check gates. Needs no model.",
-    "diff": "Compare two suites on one model, or two versions of a model on one suite.",
-    "witness": "Name two inputs that meet an MC/DC obligation. Needs no model.",
-    "rank": "Order inputs for labelling, those likeliest to fail first.",
-    "minimize": "Find a small part of the suite that covers all that the suite does.",
-    "fuzz": "Mutate images, texts or rows in search of failures, and store them for replay.",
-    "replay": "Run stored findings through a model. Exits with 3 if any still fails.",
-    "attack": "Attack a classifier, and give its robust accuracy and the attack metrics.",
-    "robustness": "Estimate each input's distance to another class (CLEVER), and bound the Lipschitz constant.",
-    "defence": "Compare a defended model with the original, on clean inputs and, with -a, under attack.",
-    "train": "Train a classifier, from the zoo or your own, and write its weights.",
-    "study": "Run a paper's experiment, on the reference networks or on your own.",
-    "audit": "Find out which criterion, if any, follows your model's failures.",
-    "correlate": "Correlate the columns of a table, with corrected p-values and intervals.",
+COMMANDS_BY_JOB = {
+    "Find where a model fails": {
+        "check": "Find where a model fails, what its test set lacks, and whether that set can be trusted.",
+        "demo": "Train a small network on handwritten digits, and check, measure and fuzz it. Needs no download.",
+        "fuzz": "Mutate images, texts, rows or clips in search of failures, and store them for replay.",
+        "replay": "Run stored findings through a model. Exits with 3 if any still fails.",
+    },
+    "Choose what to label, and train": {
+        "rank": "Order inputs for labelling, those likeliest to fail first.",
+        "minimize": "Find a small part of the suite that covers all that the suite does.",
+        "train": "Train a classifier, from the zoo or your own, and write its weights.",
+    },
+    "Compare, report and gate": {
+        "diff": "Compare two suites on one model, or two versions of a model on one suite.",
+        "report": "Show a stored run, write its reports and check gates. Needs no model.",
+    },
+    "Measure coverage": {
+        "measure": "Measure a suite's coverage, every criterion in one pass.",
+        "fit": "Summarise the training data in a profile, so that later runs need not read it.",
+        "layers": "List what is measured in a model, what is skipped, and why.",
+        "combine": "Merge shards, or runs on different suites, into one run.",
+        "witness": "Name two inputs that meet an MC/DC obligation. Needs no model.",
+    },
+    "Measure robustness": {
+        "attack": "Attack a classifier, and give its robust accuracy and the attack metrics.",
+        "robustness": "Estimate each input's distance to another class (CLEVER), and bound the Lipschitz constant.",
+        "defence": "Compare a defended model with the original, on clean inputs and, with -a, under attack.",
+    },
+    "Compare criteria": {
+        "audit": "Find out which criterion, if any, follows your model's failures.",
+        "study": "Run a paper's experiment, on the reference networks or on your own.",
+        "correlate": "Correlate the columns of a table, with corrected p-values and intervals.",
+    },
 }
+COMMANDS = {name: summary for commands in COMMANDS_BY_JOB.values() for name, summary in commands.items()}
 _EPILOG = "An output named - is standard output. A failed gate exits with 3, wrong usage with 2 and an error with 1."
+
+
+class _CommandsByJobGroup(TyperGroup):
+    """This group's help lists the commands under the jobs that they do."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(len(name) for name in COMMANDS)
+        for job, commands in COMMANDS_BY_JOB.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
 
 def build_program(words: Sequence[str]) -> typer.Typer:
     """Build as much of the program as these words need. Declaring every flag would double the time to start."""
     is_overview = list(words) in ([], ["--help"], ["--version"])
     app = typer.Typer(
+        cls=_CommandsByJobGroup,
         callback=_global_flags,
         no_args_is_help=True,
         add_completion=False,
@@ -98,4 +123,4 @@ def _global_flags(
         bool, typer.Option("--debug", help="Show the traceback of an error. Works after any command.")
     ] = False,
 ) -> None:
-    """Measure what a test set exercises in a neural network, and act on it."""
+    """Find where a neural network fails and what its test set lacks. Start with `nncov demo` or `nncov check`."""
