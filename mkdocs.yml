@@ -6,6 +6,7 @@ theme:
   name: material
   font: false # Fonts would be fetched from another host.
   features: [navigation.tabs, navigation.footer, content.code.copy]
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn
@@ -22,6 +23,9 @@ plugins:
         python:
           options:
             force_inspection: true # Signatures and their descriptions are assembled at import, from the declared options.
+            docstring_options: {warn_missing_types: false}
+            docstring_section_style: list
+            extensions: [docs/examples_as_code.py]
             show_source: false
             show_root_toc_entry: false
             show_signature: false

@@ -65,7 +65,7 @@ def one_seed(seed: int, conditions: tuple[str, ...], changes: dict[str, list[tup
     is_weak = untouched_names != "clean"
     before = score(material.resnet20())
     weak_accuracy, clean_accuracy = (1 - before.table.failed[rows].mean() for rows in (is_weak, ~is_weak))
-    yield f"Seed {seed}: the accuracy is {weak_accuracy:.1%} on weak conditions and {clean_accuracy:.1%} on clean images"
+    yield f"Seed {seed}: {weak_accuracy:.1%} right on weak conditions, and {clean_accuracy:.1%} on clean images"
 
     for by in CHOICES:
         chosen = np.array(nncov.rank(diagnosis, by=by, seed=seed).order[:BUDGET])

@@ -34,9 +34,10 @@ def test_the_commands_of_a_page_run(page, demo, cli, tmp_path, monkeypatch):
         elif language == "python":
             exec(compile(body, page.name, "exec"), variables)
         else:
-            commands = [shlex.split(line) for line in body.replace("\\\n", " ").splitlines()]
-            for command in commands:
-                expected = int(options.partition("exit=")[2] or 0) if command is commands[-1] else 0
+            for line in body.replace("\\\n", " ").splitlines():
+                command = shlex.split(line, comments=True)
+                stated = re.search(r"# This exits with (\d)\.", line)
+                expected = int(stated[1]) if stated else 0
                 if command[0] == "nncov":
                     code, *said = cli(*command[1:])
                 else:

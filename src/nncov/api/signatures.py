@@ -50,7 +50,8 @@ def takes_options(options: type[Options], shown_as_required: Collection[str] = (
 def _args_section(options: type[Options], names: Collection[str]) -> str:
     declared = declarations(options)
     entries = [f"{name}: {declared[name].describe()}" for name in names if name not in options.ignored]
-    if options.ignored:
-        entries.append(f"{', '.join(sorted(options.ignored))}: These are accepted, and do not apply here.")
     lines = [textwrap.fill(entry, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8) for entry in entries]
+    if options.ignored:
+        remark = f"These are accepted, and do not apply here: {', '.join(sorted(options.ignored))}."
+        lines += ["", textwrap.fill(remark, _WIDTH)]
     return "\n".join(["Args:", *lines])
