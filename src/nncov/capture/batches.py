@@ -19,6 +19,8 @@ KEPT_BATCH_VALUES = 2**25
 CPU_BATCH_TOKENS = 1024
 DEVICE_BATCH_TOKENS = 8192
 _VALUES_PER_PART = 2**22
+# This bounds the samples in a batch of clips. It is about half a minute of speech.
+_BATCH_SAMPLES = 2**19
 
 
 def choose_batch_size(plan: CapturePlan, device: torch.device, hidden_values: int) -> int:
@@ -51,6 +53,19 @@ def group_by_length(
             rows = []
         rows.append(row)
     yield rows
+
+
+def group_clips(lengths: Sequence[int], batch_size: int) -> Iterator[list[int]]:
+    """Yield the rows of each batch. Only clips of one length share a batch, because padding changes most audio models.
+
+    Long clips come in smaller batches, whatever `batch_size` allows.
+    """
+    rows_by_length: dict[int, list[int]] = {}
+    for row, length in enumerate(lengths):
+        rows_by_length.setdefault(length, []).append(row)
+    for length, rows in rows_by_length.items():
+        size = max(1, min(batch_size, _BATCH_SAMPLES // max(1, length)))
+        yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def restore_order(chunk: Batch, order: list[int], parts: list[Activations]) -> Iterator[tuple[Batch, Activations]]:

@@ -4,13 +4,14 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nncov.capture.activations import FLOAT32_TOLERANCE, Activations, Predictions
-from nncov.capture.batches import choose_batch_size, group_by_length, restore_order
+from nncov.capture.batches import choose_batch_size, group_by_length, group_clips, restore_order
 from nncov.capture.collector import ActivationCollector
 from nncov.capture.data_flow import DataFlow
 from nncov.capture.embedding import find_embedding, find_named_output, read_embedding
@@ -163,6 +164,8 @@ class ActivationExtractor:
         sample = batch
         if fixed_size or batch.inputs is None:  # Texts may be long, so only a few are encoded.
             sample = batch.take(slice(fixed_size or PROBE_ROWS))
+        if batch.sampling_rate and self.runner.model.audio:  # Trial passes keep every layer, so clips are cut to 1 s.
+            sample = replace(sample, inputs=sample.inputs[:, : batch.sampling_rate])
         sample = self.runner.pad_to_fixed_size(self.runner.encode(sample))
         trials: list[tuple[ModelOutput, DataFlow]] = []
         outputs: list[tuple[Any, int]] = []
@@ -212,6 +215,9 @@ class ActivationExtractor:
         size = self.runner.model.fixed_batch or batch_size or self.options.batch_size
         if chunk.inputs is None and chunk.records is not None and chunk.records.is_text:
             yield from self._extract_texts(chunk, on_progress, size, decode)
+            return
+        if chunk.sampling_rate and not self.runner.model.fixed_batch:
+            yield from self._extract_clips(chunk, on_progress, size, decode)
             return
         done = 0
         for batch in self.runner.encode(chunk).split(size or self.fast_batch_size()):
@@ -435,6 +441,20 @@ class ActivationExtractor:
         # No mask fits a layer whose tokens are routed or reordered.
         may_pad = encoder.may_pad and not self.plan.layers_known_to_mix()
         for rows in group_by_length(truncated_lengths, size, self.runner.device, may_pad):
+            parts += [activations for _, activations in self.extract_batch(chunk.take(rows), decode)]
+            order += rows
+            on_progress(len(order))
+        yield from restore_order(chunk, order, parts)
+
+    def _extract_clips(
+        self, chunk: Batch, on_progress: Callable[[int], None], size: int | None, decode: bool
+    ) -> Iterator[Extracted]:
+        """Run clips in batches that need no padding of nncov's, and yield them in their original order."""
+        audio = self.runner.model.audio
+        lengths = [0] * len(chunk) if audio and audio.has_fixed_length else list(map(len, chunk.clips()))
+        order: list[int] = []
+        parts: list[Activations] = []
+        for rows in group_clips(lengths, size or self.fast_batch_size() or 1):
             parts += [activations for _, activations in self.extract_batch(chunk.take(rows), decode)]
             order += rows
             on_progress(len(order))

@@ -10,6 +10,7 @@ from nncov.config.specs import split_column_names
 from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper, ClassOrder
 from nncov.data.classes import read_classes
+from nncov.data.formats.audio_folder import AudioFolderSource
 from nncov.data.formats.findings_folder import findings_folder
 from nncov.data.grid import list_lookup_assumptions
 from nncov.data.labels import LabelKind
@@ -104,12 +105,23 @@ class SuiteReader:
     def _share(self, suite: Suite, decides_columns: bool) -> Suite:
         """Give a suite the classes and the order of columns that all data of this model has."""
         tables = [source for source in suite.sources if source.columns]
-        suite = replace(suite, mapper=self.mapper, count_outputs=self._count_outputs)
+        suite = replace(suite, mapper=self.mapper, count_outputs=self._count_outputs, sampling_rate=self._array_rate(suite))
         self.suites.append(suite)
         if tables and (decides_columns or self.table_columns is None):
             self.table_columns = column_keys(tables[0].columns or ())
         self._align_columns()
         return suite
+
+    def _array_rate(self, suite: Suite) -> int | None:
+        """Return the sampling rate of arrays, which do not state one, if they are to be read as waveforms."""
+        audio = self.model.audio
+        if self.options.sampling_rate is not None or audio is None:
+            return self.options.sampling_rate
+        message = f"Waveforms are sampled at {audio.sampling_rate:,} Hz, as the model's feature extractor expects."
+        for source in suite.sources:
+            if not isinstance(source, AudioFolderSource):
+                source.assumptions.append(Assumption("sampling-rate", message, "sampling_rate"))
+        return audio.sampling_rate
 
     def _align_columns(self) -> None:
         """Put the columns of all tables into one order. Without an encoder, they must also be the same columns."""
@@ -150,6 +162,7 @@ class SuiteReader:
 
     def read_options(self, role: str) -> ReadOptions:
         """Return what the readers of all file formats need to know of the model and of the user's options."""
+        audio = self.model.audio
         return ReadOptions(
             role=role,
             classes=self.classes,
@@ -168,6 +181,9 @@ class SuiteReader:
             pixel_range=self.options.pixel_range,
             takes_text=self.model.encoder.takes_text,
             takes_missing_values=self.model.encoder.takes_missing_values,
+            takes_audio=bool(audio or self.options.sampling_rate or self.options.task == "transcription"),
+            sampling_rate=audio.sampling_rate if audio else self.options.sampling_rate,
+            max_seconds=audio.max_seconds if audio and audio.tokenizer is not None else None,
         )
 
     def _takes_mixed_sizes(self) -> bool:

@@ -31,7 +31,7 @@ MODEL_HELP = (
     "a .onnx or .pt2 file, or in Python a module."
 )
 TEST_HELP = (
-    "The suite: .npz, .npy, IDX, an image folder, a table, .txt, file.py:factory, "
+    "The suite: .npz, .npy, IDX, a folder of images or audio, a table, .txt, file.py:factory, "
     "or in Python arrays, (x, y), a Dataset or a DataLoader."
 )
 CRITERION_FLAGS = ["--criterion", "-c"]
@@ -103,7 +103,14 @@ class DataOptions(FileLayoutOptions):
     train_limit: Integer | None = declare(None, "Use only this many training inputs.", needs=["train"])
     channels: Text | None = declare(None, "Where arrays have their channels, if that is unclear.", metavar="first|last")
     pixel_range: Range | None = declare(None, "The values of black and white in 16-bit, 32-bit and float images.")
-    skip_unreadable: Switch = declare(False, "Name unreadable images and rows with empty cells, and go on.")
+    sampling_rate: Integer | None = declare(
+        None,
+        "The rate of waveforms in arrays, and the rate that audio files are resampled to if the model states none.",
+        metavar="HZ",
+        minimum=1_000,
+        maximum=384_000,
+    )
+    skip_unreadable: Switch = declare(False, "Name unreadable images, clips and rows with empty cells, and go on.")
 
 
 class LayerOptions(Options):

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from nncov.data.records import Records
 from nncov.data.tensors import leaves, map_leaves
+from nncov.data.waveforms import pad_clips, unpad_clips
 from nncov.errors import NncovError
 
 UNLABELLED = -1
@@ -50,6 +51,8 @@ class Batch:
     """Sentences or rows. `inputs` is None until the model's encoder has turned them into tensors."""
     image_sizes: np.ndarray | None = None
     """The width and height of each image file, before it was resized."""
+    sampling_rate: int | None = None
+    """The samples in a second, if the inputs are audio. They are then (inputs, samples), and padded with NaN."""
 
     @classmethod
     def of_records(cls, records: Records, indices: Tensor) -> "Batch":
@@ -66,7 +69,7 @@ class Batch:
         rows = [row for part in parts if part.records is not None for row in part.records.rows]
         return replace(
             first,
-            inputs=None if first.inputs is None else torch.cat([part.inputs for part in parts]),
+            inputs=None if first.inputs is None else _join_inputs(parts),
             indices=torch.cat([part.indices for part in parts]),
             labels=torch.cat(labels) if has_labels else None,
             names=[name for part in parts for name in part.names or ()] if has_names else None,
@@ -116,6 +119,11 @@ class Batch:
         for start in range(0, len(self), size):
             yield self.take(slice(start, start + size))
 
+    def clips(self) -> list[np.ndarray]:
+        """Return each clip of a batch of audio as float32 samples, without its padding."""
+        samples = self.inputs.detach().cpu().float()
+        return unpad_clips(samples / 2**15 if self.inputs.dtype == torch.int16 else samples)
+
     def original_inputs(self) -> Any:
         """Return the inputs with their axes in the order in which the user gave them."""
         return transpose_leaves(self.inputs, self.time_first) if self.time_first else self.inputs
@@ -136,6 +144,13 @@ def _join_targets(parts: Sequence[Batch]) -> list[Any] | None:
     return [target for part in parts for target in ([None] * len(part) if part.targets is None else part.targets)]
 
 
+def _join_inputs(parts: Sequence[Batch]) -> Tensor:
+    tensors = [part.inputs for part in parts]
+    if parts[0].sampling_rate and len({tensor.shape[1] for tensor in tensors}) > 1:
+        return torch.from_numpy(pad_clips([clip for part in parts for clip in part.clips()]))
+    return torch.cat(tensors)
+
+
 def transpose_leaves(inputs: Any, time_first: Sequence[bool]) -> Any:
     """Swap the first two axes of each leaf whose flag in `time_first` is set."""
     flags = iter(time_first)
@@ -153,6 +168,8 @@ def content_hashes(batch: Batch) -> np.ndarray:
         return np.array(
             [xxhash.xxh3_64_intdigest(text.encode()) for text in batch.records.to_json_rows()], dtype=np.uint64
         )
+    if batch.sampling_rate:
+        return np.array([xxhash.xxh3_64_intdigest(clip.tobytes()) for clip in batch.clips()], dtype=np.uint64)
     hashes = [0] * len(batch)
     for leaf in leaves(batch.inputs):
         rows = pad_packed_sequence(leaf, batch_first=True)[0] if isinstance(leaf, PackedSequence) else leaf

@@ -61,6 +61,17 @@ class ReadOptions:
     """Whether the model has a tokenizer."""
     takes_missing_values: bool = False
     """Whether the user's encoder deals with the empty cells of a table."""
+    takes_audio: bool = False
+    """Whether the model is known to take audio, so that a folder is read as clips and a table as a list of them."""
+    sampling_rate: int | None = None
+    """The rate to which audio files are resampled, if the model or the user states one."""
+    max_seconds: float | None = None
+    """The longest clip that the model can transcribe, if it has a limit."""
+
+    @property
+    def takes_transcripts(self) -> bool:
+        """Whether the labels of audio are what is said in it."""
+        return self.task == "transcription"
 
     @property
     def keeps_targets(self) -> bool:

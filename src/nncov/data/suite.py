@@ -13,6 +13,7 @@ from typing import Any
 from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper
+from nncov.data.formats.audio_folder import AudioFolderSource, holds_audio
 from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.formats.python import open_python_data
@@ -23,6 +24,7 @@ from nncov.data.items import is_number
 from nncov.data.labels import LabelKind, Labels
 from nncov.data.source import ReadOptions, Source
 from nncov.data.table_source import TableSource
+from nncov.data.waveforms import is_audio_name
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import first_bytes
 from nncov.io.user_code import call_factory, load_object
@@ -49,6 +51,8 @@ class Suite:
     """Returns the number of scores that the model gives for each input of a batch, if that can be told."""
     ignores_labels: bool = False
     """Whether the batches come without labels, whatever the sources hold."""
+    sampling_rate: int | None = field(default=None, kw_only=True)
+    """If it is set, inputs that are one row of numbers each are waveforms of this rate."""
     _started: Iterator[Batch] | None = None
     """The batches, if reading has begun already."""
 
@@ -123,6 +127,8 @@ class Suite:
         """Yield the batches of one source, with class indices for labels."""
         count_outputs = None
         for batch in source.read(rows, size):
+            if self.sampling_rate and not batch.sampling_rate and getattr(batch.inputs, "ndim", 0) == 2:
+                batch = replace(batch, sampling_rate=self.sampling_rate)
             if self.ignores_labels:
                 yield replace(batch, labels=None, has_other_targets=False)
                 continue
@@ -207,7 +213,17 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         if source.labels.kind is not LabelKind.NAMES and options.labels is None:
             source.labels.kind = LabelKind.INDICES
         return source
+    if _is_audio(path, options):
+        return AudioFolderSource(path, options)
     return ImageFolderSource(path, options) if path.is_dir() else _open_file(path, options)
+
+
+def _is_audio(path: Path, options: ReadOptions) -> bool:
+    """Tell whether a path is an audio file, a folder of them, or a table that lists them for an audio model."""
+    if path.is_dir():
+        return options.takes_audio or holds_audio(path)
+    is_list = options.takes_audio and path.suffix.lower() in TABLE_FORMATS
+    return path.is_file() and (is_list or is_audio_name(path.name))
 
 
 def _open_file(path: Path, options: ReadOptions) -> Source:

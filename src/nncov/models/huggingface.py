@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nncov.data.classes import Classes
 from nncov.errors import NncovError, ResultWarning, describe_error, format_list, option
 from nncov.io.user_code import import_extra
+from nncov.models.audio_models import add_audio_processor, load_audio_processor
 from nncov.models.detectors import add_detector_processor, is_hub_detector
 from nncov.models.encoders import Encoder
 from nncov.models.image_processor import add_image_processor
@@ -22,7 +23,7 @@ from nncov.models.transformers_logging import quiet_logging
 from nncov.models.weights import WeightsFile
 from nncov.results import Assumption
 
-_CLASSIFIER_ARCHITECTURE = re.compile("For(Sequence|Image)Classification")
+_CLASSIFIER_ARCHITECTURE = re.compile("For(Sequence|Image|Audio)Classification")
 _AUDIO_INPUTS = ("input_values", "input_features")
 
 
@@ -45,29 +46,6 @@ class DualEncoder(nn.Module):
         if "input_ids" not in inputs:
             return model.get_image_features(**inputs)
         return model(**inputs)
-
-
-@dataclass(frozen=True, eq=False)
-class WaveformFeatures:
-    """Runs a transformers feature extractor on a batch of waveforms."""
-
-    extractor: Any
-    input_name: str
-
-    def __call__(self, waveforms: Tensor) -> Tensor:
-        if waveforms.requires_grad:
-            raise NncovError(
-                "The model's feature extractor passes no gradients to the waveforms. Do its work inside a module of "
-                f"your own, and pass that as {option('model')}."
-            )
-        samples = waveforms.cpu().float()
-        if waveforms.dtype == torch.int16:
-            samples = samples / 2**15
-        rate = self.extractor.sampling_rate
-        features: Tensor = self.extractor(list(samples.numpy()), sampling_rate=rate, return_tensors="pt")[
-            self.input_name
-        ]
-        return features
 
 
 def load_hf_model(name: str, weights: WeightsFile | None) -> Model:
@@ -98,11 +76,7 @@ def load_hf_model(name: str, weights: WeightsFile | None) -> Model:
             text_config.pad_token_id = encoder.pad_id
             model = add_sentence_pooling(_add_tokenizer(model, encoder), name)
         if module.main_input_name in _AUDIO_INPUTS:
-            try:
-                extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-            except OSError:
-                extractor = None
-            model = _add_feature_extractor(model, extractor, module.main_input_name)
+            model = load_audio_processor(model, transformers, name)
         return model
 
 
@@ -131,7 +105,7 @@ def load_pipeline(pipeline: Any, name: str) -> Model:
         if pipeline.image_processor is not None:
             model = _add_image_processor(model, pipeline.image_processor, module)
         if module.main_input_name in _AUDIO_INPUTS:
-            return _add_feature_extractor(model, pipeline.feature_extractor, module.main_input_name)
+            return add_audio_processor(model, pipeline.feature_extractor, pipeline.tokenizer)
         if module.main_input_name != "input_ids" or pipeline.tokenizer is None:
             return model
         model = _add_tokenizer(model, TokenizerEncoder(pipeline.tokenizer, module.config))
@@ -193,19 +167,6 @@ def _add_tokenizer(model: Model, encoder: TokenizerEncoder) -> Model:
         # The sample may be too short for this model. Not padding is always right, and real errors come up again.
         encoder.may_pad = False
     return replace(model, encoder=encoder)
-
-
-def _add_feature_extractor(model: Model, extractor: Any, input_name: str) -> Model:
-    if extractor is None:
-        message = f"{model.name} has no feature extractor saved with it, so inputs reach it as they are."
-        return _add_warning(model, ResultWarning("processor-not-run", message))
-    message = f"Waveforms are sampled at {extractor.sampling_rate:,} Hz, as the model's feature extractor expects."
-    model = replace(model, assumptions=(Assumption("sampling-rate", message, "model"),))
-    features = WaveformFeatures(extractor, input_name)
-    sample = torch.linspace(0, 0.5, extractor.sampling_rate)[None]
-    if torch.equal(features(sample), sample):
-        return model  # An extractor that changes nothing would only stop the gradients of attacks.
-    return replace(model, feature_extractor=features)
 
 
 def _add_warning(model: Model, warning: ResultWarning) -> Model:

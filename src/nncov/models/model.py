@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from nncov.data.classes import Classes
+from nncov.models.audio_processor import AudioProcessor
 from nncov.models.encoders import Encoder, NumericEncoder
 from nncov.results import Assumption
 
@@ -63,8 +64,8 @@ class Model:
     """The number of image channels, if the model's configuration states it."""
     reverses_channels: bool = False
     """Whether the module takes BGR images, which are then made from the data's RGB."""
-    feature_extractor: Callable[[Tensor], Tensor] | None = None
-    """Turns (inputs, samples) waveforms into the module's input."""
+    audio: AudioProcessor | None = None
+    """Turns clips into the module's inputs, and knows their sampling rate."""
     is_variant: bool = False
     """Whether `name` has parameters that change what the module computes, but not its weights."""
     processor: Processor | None = field(default=None, kw_only=True)

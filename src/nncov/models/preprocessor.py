@@ -15,6 +15,7 @@ from nncov.config.options import ModelOptions
 from nncov.data.batch import Arguments, Batch
 from nncov.data.tensors import copy_tree, map_leaves, narrow_float64
 from nncov.errors import NncovError, ResultWarning, option
+from nncov.models.audio_processor import prepare_clips
 from nncov.models.input_layout import MAX_CHANNELS, AxisChange, change_axes, input_channels
 from nncov.models.model import Model
 from nncov.models.wrappers import unwrap
@@ -36,6 +37,7 @@ class Preprocessor:
         self.has_resized = False
         """Whether any image has gone through the model's resizing."""
         self._model = model
+        self._first_rate: int | None = None
         self._is_recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
 
     def takes_tokens(self, x: Tensor) -> bool:
@@ -48,11 +50,11 @@ class Preprocessor:
             return copy_tree(batch.original_inputs())
         if not isinstance(batch.inputs, Tensor) or batch.time_first:
             return map_leaves(self._convert_leaf, batch.original_inputs())
+        if batch.sampling_rate:
+            return self._convert_clips(batch.inputs, batch.sampling_rate, axis_change)
         x = self.resize(change_axes(batch.inputs, axis_change))
         if self._model.processor is not None:
             return self._run_processor(x, channels_last)
-        if self._model.feature_extractor is not None and x.ndim == 2:
-            x = self._model.feature_extractor(x)
         if self.takes_tokens(x):
             return x.to(self.device, torch.long, copy=True)
         memory_format = torch.channels_last if channels_last and x.ndim == 4 else torch.contiguous_format
@@ -98,6 +100,19 @@ class Preprocessor:
         memory_format = torch.channels_last if channels_last else torch.contiguous_format
         arguments["pixel_values"] = arguments["pixel_values"].to(self.dtype).contiguous(memory_format=memory_format)
         return arguments
+
+    def _convert_clips(self, padded: Tensor, rate: int, axis_change: AxisChange) -> Any:
+        """Return the model's inputs for clips. A model that states no rate has to get all its data at one."""
+        self._first_rate = self._first_rate or rate
+        if self._model.audio is None and rate != self._first_rate:
+            raise NncovError(
+                f"Some clips have {self._first_rate:,} Hz and others {rate:,} Hz. "
+                f"Give the model's rate with {option('sampling_rate')}."
+            )
+        inputs = prepare_clips(padded, rate, self._model.audio)
+        if not isinstance(inputs, Tensor):
+            return map_leaves(self._convert_leaf, inputs)
+        return self._normalise_in_place(self._convert_leaf(change_axes(inputs, axis_change)))
 
     def _convert_leaf(self, leaf: Any) -> Any:
         """Convert one item of a tuple or dict of inputs. Only items with four axes are taken for images."""
@@ -150,7 +165,7 @@ def _has_embedding(module: nn.Module) -> bool:
 
 def describe_axes(batch: Batch, axis_change: AxisChange, options: ModelOptions) -> list[Assumption]:
     """Return the assumption behind a change of a batch's axes, unless the data or the user called for it."""
-    if axis_change == "unchanged":
+    if axis_change == "unchanged" or batch.sampling_rate:
         return []
     shape = tuple(batch.inputs.shape[1:])
     if axis_change == "flatten":

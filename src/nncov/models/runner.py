@@ -285,6 +285,8 @@ class ModelRunner:
 
     def _call(self, input_format: InputFormat, inputs: Any, batch: Batch) -> Any:
         try:
+            if batch.sampling_rate and isinstance(inputs, dict):
+                return self.module(**inputs)
             processor = self.model.processor
             if processor is None or not isinstance(batch.inputs, Tensor):
                 return input_format.call(self.module, inputs)
@@ -295,6 +297,11 @@ class ModelRunner:
         except Exception as error:
             raise_if_device_error(error, self.device, len(batch))
             message = f"The model fails on inputs of shape {_describe_shapes(batch)}: {describe_error(error)}."
+            if batch.sampling_rate:
+                raise NncovError(
+                    f"The model fails on audio of {batch.sampling_rate:,} Hz: {describe_error(error)}. It is given "
+                    f"(inputs, samples) floats, so check that it takes those, and {option('sampling_rate')}."
+                ) from error
             if self.preprocessor.channels:
                 message += f" Its first convolution takes {format_count(self.preprocessor.channels, 'channel')}."
             raise NncovError(
@@ -365,6 +372,8 @@ class ModelRunner:
         x = sample.inputs
         if not isinstance(x, Tensor) or sample.time_first:
             return [["unchanged"]]
+        if sample.sampling_rate:
+            return [["unchanged"], ["add channel"]]
         groups = list_axis_changes(x, self.preprocessor.channels, sample.channels or self._options.channels)
         if sum(size != 1 for size in self.model.input_shape or ()) > 1:
             # The graph would fold flattened inputs into its own shape, whatever their axes meant.
@@ -445,7 +454,7 @@ def _format_key(batch: Batch) -> str:
     if not isinstance(x, Tensor):
         return str((type(x), list(x) if isinstance(x, dict) else len(leaves(x))))
     short_axes = [size if size <= MAX_CHANNELS else 0 for size in x.shape[1:]] if x.ndim > 3 else []
-    return str((x.dtype, x.ndim, short_axes, batch.channels, batch.made_for_model))
+    return str((x.dtype, x.ndim, short_axes, batch.channels, batch.made_for_model, batch.sampling_rate))
 
 
 def _describe_shapes(batch: Batch) -> str:

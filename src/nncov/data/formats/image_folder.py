@@ -42,7 +42,7 @@ class ImageFolderSource(Source):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         if path.is_dir():
             self.root = path
-            self.files = sorted(_list_images(path), key=lambda file: file.split("/"))
+            self.files = sorted(list_files(path, is_image_name), key=lambda file: file.split("/"))
         else:
             self.root = path.parent
             self.files = [path.name]
@@ -184,8 +184,8 @@ def _is_subset_table(path: Path) -> bool:
         return file.read(len(_SUBSET_HEADER)) == _SUBSET_HEADER
 
 
-def _list_images(root: Path) -> Iterator[str]:
-    """Yield the relative paths of all images, except in hidden folders and those of archivers and file servers."""
+def list_files(root: Path, is_wanted: Callable[[str], bool]) -> Iterator[str]:
+    """Yield the relative paths of the wanted files, except in hidden folders and those of archivers and servers."""
 
     def raise_error(error: OSError) -> None:
         raise NncovError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
@@ -198,7 +198,7 @@ def _list_images(root: Path) -> Iterator[str]:
             name for name in subfolders if not name.startswith((".", "@")) and name.lower() not in _SYSTEM_FOLDERS
         ]
         for name in files:
-            if not name.startswith(".") and is_image_name(name):
+            if not name.startswith(".") and is_wanted(name):
                 yield (relative / name).as_posix()
 
 
