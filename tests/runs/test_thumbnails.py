@@ -15,4 +15,4 @@ def test_each_thumbnail_is_the_file_that_pillow_writes():
 
     rng, shapes = np.random.default_rng(0), [(28, 28, 1), (32, 32, 3), (13, 64, 3), (1, 2, 1)]
     images = [rng.integers(256, size=shape, dtype=np.uint8) for shape in shapes]
-    assert image_ops.encode_jpegs([None, *images]) == [None, *map(alone, images)]
+    assert image_ops.encode_thumbnails([None, *images]) == [None, *map(alone, images)]

@@ -14,6 +14,7 @@ from nncov.data.image_ops import make_thumbnails
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_properties
 from nncov.data.suite import Suite
+from nncov.data.waveforms import make_preview
 
 # A block is complete once it has this many inputs, or this many neuron values.
 BLOCK_INPUTS = 1024
@@ -86,6 +87,8 @@ def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activa
     thumbnails = (
         make_thumbnails(images, bounds).numpy() if images is not None and extractor.keeps_thumbnails else missing
     )
+    if batch.sampling_rate and extractor.keeps_thumbnails:
+        thumbnails = [make_preview(clip, batch.sampling_rate) for clip in batch.clips()]
     properties = compute_properties(batch, images, bounds) if extractor.describes_inputs else None
     numbered = replace(activations, indices=batch.indices.to(activations.device))
     return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails], properties)

@@ -105,7 +105,9 @@ class SuiteReader:
     def _share(self, suite: Suite, decides_columns: bool) -> Suite:
         """Give a suite the classes and the order of columns that all data of this model has."""
         tables = [source for source in suite.sources if source.columns]
-        suite = replace(suite, mapper=self.mapper, count_outputs=self._count_outputs, sampling_rate=self._array_rate(suite))
+        suite = replace(
+            suite, mapper=self.mapper, count_outputs=self._count_outputs, sampling_rate=self._array_rate(suite)
+        )
         self.suites.append(suite)
         if tables and (decides_columns or self.table_columns is None):
             self.table_columns = column_keys(tables[0].columns or ())

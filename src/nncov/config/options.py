@@ -158,6 +158,12 @@ class TaskOptions(Options):
     chat_template: Text | None = declare(
         None, "A Jinja file with the chat template, or 'none'. By default, the model's own.", metavar="FILE"
     )
+    normalise: TextOrObject = declare(
+        None, "How transcripts are spelled for comparing: basic, english, none or file.py:function.", metavar="HOW"
+    )
+    language: Text | None = declare(
+        None, "The language that Whisper transcribes, such as en. By default it detects it."
+    )
 
 
 class ModelOptions(

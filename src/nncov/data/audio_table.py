@@ -47,24 +47,24 @@ class AudioTable:
         self.assumptions = list(self.data.assumptions)
         self.is_from_nncov = SUBSET_COLUMN in self.data.columns
         file_index = FileIndex(files)
-        self._file_column = self._choose_file_column(file_index, files[0])
-        self._label_column = self._choose_label_column()
+        self.file_column = self._choose_file_column(file_index, files[0])
+        self.label_column = self._choose_label_column()
         self.rows_by_file: dict[str, int] = {}
         """The row of each file that is listed, in the table's order."""
         self._match_rows(file_index, must_all_exist)
 
     def labels(self, files: Sequence[str]) -> list[str] | None:
         """Return each file's label, with "" for none, or None if the table has no column of labels."""
-        if self._label_column is None:
+        if self.label_column is None:
             return None
         return [self._label(self.rows_by_file[file]) if file in self.rows_by_file else "" for file in files]
 
     def _label(self, row: int) -> str:
-        if self._label_column is None:
+        if self.label_column is None:
             return ""
-        cell = self.data.columns[self._label_column][row]
+        cell = self.data.columns[self.label_column][row]
         if isinstance(cell, list | dict):
-            raise NncovError(f"{self.data.where(row)}: {self._label_column} holds a {type(cell).__name__}, not a text.")
+            raise NncovError(f"{self.data.where(row)}: {self.label_column} holds a {type(cell).__name__}, not a text.")
         return (format_cell(cell) or "").strip()
 
     def _find_columns(self, usual_names: Sequence[str]) -> list[str]:
@@ -89,7 +89,7 @@ class AudioTable:
     def _choose_label_column(self) -> str | None:
         """Return the column that the user named, or else the first with a usual title."""
         options = self._options
-        others = [title for title in self.data.columns if title != self._file_column]
+        others = [title for title in self.data.columns if title != self.file_column]
         if options.role == "new" or (options.label or "").lower() == "none":
             return None
         if options.label is not None:
@@ -115,7 +115,7 @@ class AudioTable:
 
     def _match_rows(self, file_index: FileIndex, must_all_exist: bool) -> None:
         missing = {}
-        for row, cell in enumerate(self.data.columns[self._file_column]):
+        for row, cell in enumerate(self.data.columns[self.file_column]):
             name = format_cell(cell) or ""
             matches = file_index.find(name)
             if len(matches) > 1:

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from nncov.data.waveforms import PREVIEW_RATE, encode_mp3
+
 ChannelAxis = Literal["first", "last", "none"]
 """Where the data has its channel axis. Greyscale images may have none."""
 
@@ -120,12 +122,14 @@ def make_thumbnails(images: Tensor, bounds: tuple[float, float] | None, side: in
     return small.movedim(1, -1).clone(memory_format=torch.contiguous_format)
 
 
-def encode_jpegs(thumbnails: Sequence[np.ndarray | None]) -> list[bytes | None]:
-    """Encode each thumbnail as a JPEG file. An input without a thumbnail gives None."""
-    return [None if pixels is None else _encode_jpeg(pixels) for pixels in thumbnails]
+def encode_thumbnails(thumbnails: Sequence[np.ndarray | None]) -> list[bytes | None]:
+    """Encode each thumbnail as a JPEG file, or as MP3 if it is a clip's preview. An input without one gives None."""
+    return [None if pixels is None else _encode_thumbnail(pixels) for pixels in thumbnails]
 
 
-def _encode_jpeg(pixels: np.ndarray) -> bytes:
+def _encode_thumbnail(pixels: np.ndarray) -> bytes:
+    if pixels.ndim == 1:
+        return encode_mp3(pixels, PREVIEW_RATE)
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     file = io.BytesIO()
     image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)

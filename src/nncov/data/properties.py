@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-InputKind = Literal["image", "text", "table", "other"]
+InputKind = Literal["image", "text", "table", "audio", "other"]
 
 SIGNATURE_SIDE = 11
 """An image's signature is a grey thumbnail with this many values a side."""

@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from nncov.data.audio_properties import compute_audio_properties
 from nncov.data.batch import Batch
 from nncov.data.properties import SIGNATURE_SIDE, InputProperties, format_cell, make_column
 from nncov.data.records import Records
@@ -45,6 +46,8 @@ def compute_properties(batch: Batch, images: Tensor | None, bounds: tuple[float,
         if batch.records.is_text:
             return _compute_text_properties(batch.records)
         return _compute_table_properties(batch.records)
+    if batch.sampling_rate:
+        return compute_audio_properties(batch.clips(), batch.sampling_rate)
     if images is not None and min(images.shape[2:]) >= _MIN_IMAGE_SIDE:
         properties = compute_image_properties(images, bounds)
         if batch.image_sizes is None:

@@ -213,12 +213,12 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         if source.labels.kind is not LabelKind.NAMES and options.labels is None:
             source.labels.kind = LabelKind.INDICES
         return source
-    if _is_audio(path, options):
+    if is_audio(path, options):
         return AudioFolderSource(path, options)
     return ImageFolderSource(path, options) if path.is_dir() else _open_file(path, options)
 
 
-def _is_audio(path: Path, options: ReadOptions) -> bool:
+def is_audio(path: Path, options: ReadOptions) -> bool:
     """Tell whether a path is an audio file, a folder of them, or a table that lists them for an audio model."""
     if path.is_dir():
         return options.takes_audio or holds_audio(path)

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from nncov.data.cells import parse_integer, typed_column
+from nncov.data.formats.audio_folder import AudioFolderSource
 from nncov.data.formats.registry import TABLE_FORMATS, read_table_file
 from nncov.data.images import is_image_name
 from nncov.data.label_files import FileIndex
 from nncov.data.properties import format_cell, make_column
 from nncov.data.table import DataTable, TableOptions, normalise_column_name, table_from_frame
+from nncov.data.waveforms import is_audio_name
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, option
 
 _FILE_COLUMNS = ("file", "filename", "path", "filepath", "image", "imagename", "imagepath", "img")
@@ -84,6 +86,24 @@ def read_other_columns(
         rows = np.arange(len(index))
     names = [column for name in wanted for column in table.match_columns(name)]
     return Metadata({name: _select_cells(table, name, rows) for name in names})
+
+
+def read_clip_columns(folders: Sequence[AudioFolderSource], index: np.ndarray) -> Metadata:
+    """Return the columns, other than the file names, that the tables of some folders of audio all have."""
+    tables = [folder.table for folder in folders if folder.table is not None]
+    if not tables or len(tables) < len(folders):
+        return Metadata()
+    columns = {}
+    for name in tables[0].data.columns:
+        if name == tables[0].file_column or not all(name in table.data.columns for table in tables):
+            continue
+        cells = []
+        for folder, table in zip(folders, tables, strict=True):
+            rows = np.array([table.rows_by_file.get(file, _NO_ROW) for file in folder.files])
+            selected = _select_cells(table.data, name, rows).tolist()
+            cells += [None if format_cell(cell) is None else cell for cell in selected]
+        columns[name] = make_column(cells)[index]
+    return Metadata(columns)
 
 
 def _read_table(source: Any, options: TableOptions | None) -> DataTable | None:
@@ -160,10 +180,14 @@ def _find_columns(table: DataTable, usual_names: Sequence[str]) -> list[str]:
     return [name for name in table.columns if normalise_column_name(name) in usual_names]
 
 
+def _is_file_name(name: str) -> bool:
+    return is_image_name(name) or is_audio_name(name)
+
+
 def _find_file_columns(table: DataTable) -> list[str]:
     """Return the columns whose title or first cell shows that they name files."""
-    with_images = [name for name, cells in table.columns.items() if cells and is_image_name(str(cells[0]))]
-    return list(dict.fromkeys(_find_columns(table, _FILE_COLUMNS) + with_images))
+    with_files = [name for name, cells in table.columns.items() if cells and _is_file_name(str(cells[0]))]
+    return list(dict.fromkeys(_find_columns(table, _FILE_COLUMNS) + with_files))
 
 
 def _match_names(table: DataTable, names: Sequence[str | None] | None) -> _Key | None:
@@ -174,7 +198,7 @@ def _match_names(table: DataTable, names: Sequence[str | None] | None) -> _Key |
             positions.setdefault(name, []).append(position)
     if not positions:
         return None
-    if not is_image_name(next(iter(positions))):
+    if not _is_file_name(next(iter(positions))):
         # Texts are a key only if all are there. Long ones are stored cut short, and would be left without a row.
         for column, cells in table.columns.items():
             if positions.keys() <= set(map(str, cells)) and len(positions) == len(names or ()):
@@ -237,7 +261,7 @@ def _match_by_key(
     unmatched = np.flatnonzero(rows == _NO_ROW)
     if len(unmatched):
         example = f"the one with the index {index[unmatched[0]]}"
-        if names and is_image_name(names[unmatched[0]] or ""):
+        if names and _is_file_name(names[unmatched[0]] or ""):
             example = str(names[unmatched[0]])
         if len(unmatched) == len(index):
             message = (

@@ -18,16 +18,20 @@ import torch
 from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import CheckOptions
 from nncov.data.batch import Batch, content_hashes
+from nncov.data.formats.audio_folder import AudioFolderSource
 from nncov.data.formats.image_folder import ImageFolderSource
-from nncov.data.image_ops import encode_jpegs, make_thumbnails
+from nncov.data.image_ops import encode_thumbnails, make_thumbnails
+from nncov.data.records import RESERVED_PREFIX
+from nncov.data.source import ReadOptions
 from nncov.data.subset import write_subset
-from nncov.data.suite import Suite
-from nncov.data.table import TableOptions
+from nncov.data.suite import Suite, is_audio, open_suite
+from nncov.data.table import TableOptions, normalise_column_name
+from nncov.data.waveforms import PREVIEW_RATE, encode_mp3, make_preview
 from nncov.diagnosis.causes import check_cause, has_mutator
 from nncov.diagnosis.descriptions import CauseTest
 from nncov.diagnosis.examples import identify_group, list_non_members, list_shown_inputs
 from nncov.diagnosis.headlines import add_headlines
-from nncov.diagnosis.metadata import Metadata, load_metadata, read_other_columns
+from nncov.diagnosis.metadata import Metadata, load_metadata, read_clip_columns, read_other_columns
 from nncov.diagnosis.results import Cause, ConfirmedGroup, DataName, Diagnosis, Gap
 from nncov.errors import NncovError, ResultWarning, option
 from nncov.runs.input_set_builder import encode_features
@@ -48,8 +52,8 @@ def complete_diagnosis(diagnosis: Diagnosis, options: CheckOptions, extractor: A
     """
     data = diagnosis.data
     groups = _choose_groups(diagnosis)
-    is_of_images = data.test.properties is not None and data.test.properties.kind == "image"
-    missing = _list_missing_thumbnails(diagnosis) if is_of_images and options.samples else {}
+    has_thumbnails = data.test.properties is not None and data.test.properties.kind in ("image", "audio")
+    missing = _list_missing_thumbnails(diagnosis) if has_thumbnails and options.samples else {}
     tests: list[Batch] = []
     if groups or any(missing.values()):
         extractor = extractor or _load_model(diagnosis, options)
@@ -85,7 +89,11 @@ def read_user_columns(
     options: CheckOptions, table: InputTable, slice_by: Sequence[str], extractor: ActivationExtractor | None
 ) -> Metadata:
     """Return the columns of `metadata`, and those of the test data itself that `slice_by` names."""
-    test_columns = read_other_columns(options.test, table.index, slice_by, TableOptions.of(options, "test")).columns
+    folders = _open_audio_folders(options, extractor)
+    if folders:
+        test_columns = _choose_clip_columns(folders, table, slice_by, options.samples)
+    else:
+        test_columns = read_other_columns(options.test, table.index, slice_by, TableOptions.of(options, "test")).columns
     if options.metadata is None:
         return Metadata(test_columns)
     private_names = None if options.samples or extractor is None else _list_file_names(extractor, options, table)
@@ -100,13 +108,42 @@ def read_user_columns(
     return Metadata(test_columns | metadata.columns, tuple(warnings))
 
 
+def _open_audio_folders(options: CheckOptions, extractor: ActivationExtractor | None) -> list[AudioFolderSource]:
+    """Open the test data again if all of it is audio files. Nothing is decoded."""
+    paths = options.test if isinstance(options.test, list) else [options.test]
+    if not all(isinstance(path, str | Path) and os.path.exists(path) for path in paths):  # noqa: PTH110
+        return []
+    if extractor is None:
+        read_options = ReadOptions(label="none", skip_unreadable=True, table=TableOptions.of(options, "test"))
+    else:
+        read_options = extractor.reader.read_options("test")
+    if not paths or not all(is_audio(Path(path), read_options) for path in paths):
+        return []
+    sources = open_suite(options.test, read_options, options.labels).sources
+    return [source for source in sources if isinstance(source, AudioFolderSource)]
+
+
+def _choose_clip_columns(
+    folders: Sequence[AudioFolderSource], table: InputTable, slice_by: Sequence[str], keeps_samples: bool
+) -> dict[str, np.ndarray]:
+    """Return the columns that `slice_by` names, and unless the data is private all others but the labels."""
+    wanted = set(map(normalise_column_name, slice_by))
+    label_columns = {folder.table.label_column for folder in folders if folder.table}
+    return {
+        name: values
+        for name, values in read_clip_columns(folders, table.index).columns.items()
+        if normalise_column_name(name) in wanted
+        or (keeps_samples and name not in label_columns and not name.startswith(RESERVED_PREFIX))
+    }
+
+
 def _list_file_names(extractor: ActivationExtractor, options: CheckOptions, table: InputTable) -> list[str] | None:
     """Return the file name of each test image. A run without samples has none, and metadata is matched by them."""
     paths = options.test if isinstance(options.test, list) else [options.test]
     if not all(isinstance(path, str | Path) and os.path.isdir(path) for path in paths):  # noqa: PTH112
         return None
     sources = extractor.reader.open(options.test).sources
-    folders = [source for source in sources if isinstance(source, ImageFolderSource)]
+    folders = [source for source in sources if isinstance(source, ImageFolderSource | AudioFolderSource)]
     if not folders or len(folders) < len(sources):
         return None
     files = [file for folder in folders for file in folder.files]
@@ -177,8 +214,8 @@ def _read_again(
 
 
 def _read_batches(suite: Suite, indices: Sequence[int], batch_size: int | None) -> Iterator[Batch]:
-    """Yield batches that hold at least these inputs. Of image folders, no other file is decoded."""
-    if all(isinstance(source, ImageFolderSource) for source in suite.sources):
+    """Yield batches that hold at least these inputs. Of folders, no other file is decoded."""
+    if all(isinstance(source, ImageFolderSource | AudioFolderSource) for source in suite.sources):
         for index in indices:
             yield from replace(suite, shard=(index, sys.maxsize), limit=index + 1).batches(None)
     else:
@@ -190,8 +227,10 @@ def _make_thumbnails(extractor: ActivationExtractor, inputs: Mapping[int, Batch 
     for index, batch in inputs.items():
         images = None if batch is None else extractor.runner.as_images(batch)
         if images is not None:
-            (file,) = encode_jpegs([make_thumbnails(images, extractor.options.bounds)[0].numpy()])
+            (file,) = encode_thumbnails([make_thumbnails(images, extractor.options.bounds)[0].numpy()])
             thumbnails[index] = file or b""
+        elif batch is not None and batch.sampling_rate:
+            thumbnails[index] = encode_mp3(make_preview(batch.clips()[0], batch.sampling_rate), PREVIEW_RATE)
     return thumbnails
 
 

@@ -15,7 +15,7 @@ from scipy.stats import hypergeom
 from nncov.data.properties import encode_categories, format_cell, is_numeric
 from nncov.diagnosis.user_groups import MAX_NUMERIC_VALUES
 
-TraitSource = Literal["image", "text", "table", "metadata", "class", "predicted", "confidence", "words"]
+TraitSource = Literal["image", "text", "table", "audio", "metadata", "class", "predicted", "confidence", "words"]
 
 _ALPHA = 0.01
 _THRESHOLDS = 32
@@ -52,9 +52,16 @@ _PHRASES = {
     "length": ("shorter", "longer"),
     "negation": ("without a negation", "with a negation"),
     "capitals": ("with fewer capital letters", "with more capital letters"),
+    "duration": ("shorter", "longer"),
+    "loudness": ("quieter", "louder"),
+    "noise floor": ("with a lower noise floor", "with a higher noise floor"),
+    "pauses": ("with a lower share of pauses", "with a higher share of pauses"),
+    "clipping": (None, "with a higher share of clipped samples"),
+    "bandwidth": ("narrower in bandwidth", "wider in bandwidth"),
     "confidence": ("low confidence", "high confidence"),
 }
 _UNITS = {"length": " words", "width": " pixels", "height": " pixels"}
+_UNITS |= {"duration": " s", "loudness": " dB", "noise floor": " dB", "bandwidth": " Hz"}
 
 
 @dataclass(frozen=True)
@@ -149,7 +156,7 @@ class TraitSearch:
         """Yield the best upper limit and the best lower limit of each numeric column."""
         for (source, name), values in self._numbers.items():
             for direction in (-1, 1):
-                if source in ("image", "text", "confidence") and _find_phrase(name, direction) is None:
+                if source in ("image", "text", "audio", "confidence") and _find_phrase(name, direction) is None:
                     continue
                 signed = direction * values
                 inside = np.sort(signed[among & self.is_member & np.isfinite(values)])

@@ -36,8 +36,8 @@ def add_audio_processor(model: Model, extractor: Any, tokenizer: Any) -> Model:
     # Without its files, a tokenizer may still load, and know only its special tokens.
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise NncovError(f"{model.name} has no tokenizer. Save one beside the model, with tokenizer.save_pretrained.")
-    # Whisper pads each clip to 30 s. Trial passes on several of those would take far more memory than the model.
-    fixed_batch = 1 if processor.has_fixed_length else None
+    # Whisper pads each clip to 30 s, and trial passes on several of those take far more memory than the model does.
+    fixed_batch = None if start_id is None else 1
     return replace(model, audio=replace(processor, tokenizer=tokenizer), task="transcription", fixed_batch=fixed_batch)
 
 

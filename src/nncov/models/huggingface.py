@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nncov.data.classes import Classes
@@ -21,7 +20,6 @@ from nncov.models.sentence_embedding import add_sentence_pooling
 from nncov.models.tokenizer import TokenizerEncoder
 from nncov.models.transformers_logging import quiet_logging
 from nncov.models.weights import WeightsFile
-from nncov.results import Assumption
 
 _CLASSIFIER_ARCHITECTURE = re.compile("For(Sequence|Image|Audio)Classification")
 _AUDIO_INPUTS = ("input_values", "input_features")

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from nncov.data.records import Records, RecordValues
+from nncov.data.waveforms import is_mp3
 from nncov.reports.text import format_percent
 from nncov.runs.run import Run
 from nncov.runs.samples import Sample, top_indices
@@ -45,9 +46,13 @@ class InputCard:
     index: int
     name: str | None
     image: str | None
-    """A JPEG file in base64."""
+    """A JPEG file, or for a clip an MP3 file, in base64."""
     lines: list[str]
     failed: bool = False
+
+    @property
+    def is_clip(self) -> bool:
+        return self.image is not None and is_mp3(base64.b64decode(self.image[:4]))
 
 
 def reference_cards(run: Run, indices: Iterable[int], limit: int = MAX_INPUTS_PER_GAP) -> list[InputCard]:
@@ -149,8 +154,9 @@ def to_data_uri(unit_image: np.ndarray) -> str:
 
 
 def thumbnail_uri(thumbnail: bytes) -> Markup:
-    """Encode a stored JPEG file for an `<img>`. As markup, it is exempt from the limit on the length of a text."""
-    return Markup(f"data:image/jpeg;base64,{base64.b64encode(thumbnail).decode()}")
+    """Encode a stored JPEG or MP3 file for a page. As markup, it is exempt from the limit on the length of a text."""
+    media_type = "audio/mpeg" if is_mp3(thumbnail) else "image/jpeg"
+    return Markup(f"data:{media_type};base64,{base64.b64encode(thumbnail).decode()}")
 
 
 def mark_changes(records: Records, before: RecordValues, after: RecordValues) -> list[TextSpan]:

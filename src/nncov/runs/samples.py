@@ -28,7 +28,7 @@ class Sample:
     label: int
     name: str | None
     thumbnail: bytes | None
-    """A JPEG file of at most 64 pixels a side."""
+    """A JPEG file of at most 64 pixels a side, or an MP3 file of the start of a clip."""
 
 
 Samples = Mapping[int, Sample]
@@ -104,10 +104,10 @@ class ThumbnailStore:
 
     def samples(self) -> Samples:
         """Return the inputs that are held, with their thumbnails as JPEG files."""
-        from nncov.data.image_ops import encode_jpegs  # It imports torch, which reading a stored run must not.
+        from nncov.data.image_ops import encode_thumbnails  # It imports torch, which reading a stored run must not.
 
         candidates = sorted(self._candidates.items())
-        files = encode_jpegs([candidate.pixels for _, candidate in candidates])
+        files = encode_thumbnails([candidate.pixels for _, candidate in candidates])
         return {
             index: Sample(candidate.label, candidate.name, file)
             for (index, candidate), file in zip(candidates, files, strict=True)

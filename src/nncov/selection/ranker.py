@@ -10,7 +10,7 @@ from nncov.capture.extractor import ActivationExtractor
 from nncov.config.coverage_options import RankOptions
 from nncov.criteria.base import Criterion
 from nncov.criteria.registry import create_criteria, create_criterion
-from nncov.data.image_ops import encode_jpegs
+from nncov.data.image_ops import encode_thumbnails
 from nncov.data.properties import InputProperties
 from nncov.data.table_source import TableSource
 from nncov.errors import NncovError, UsageError, command, option
@@ -81,7 +81,7 @@ class _ThumbnailSpool:
 
     def add(self, block: ActivationBlock) -> None:
         """Store the thumbnails of a block, if it has any."""
-        for index, jpeg in zip(block.indices.tolist(), encode_jpegs(block.thumbnails), strict=True):
+        for index, jpeg in zip(block.indices.tolist(), encode_thumbnails(block.thumbnails), strict=True):
             if jpeg is not None:
                 self._spans[index] = (self._file.tell(), len(jpeg))
                 self._file.write(jpeg)
