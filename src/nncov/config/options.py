@@ -162,7 +162,7 @@ class TaskOptions(Options):
         None, "How transcripts are spelled for comparing: basic, english, none or file.py:function.", metavar="HOW"
     )
     language: Text | None = declare(
-        None, "The language that Whisper transcribes, such as en. By default it detects it."
+        None, "The language that Whisper transcribes, such as en. By default it guesses."
     )
 
 

@@ -4,6 +4,7 @@ from nncov.errors import UsageError, suggest_choice
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
 from nncov.tasks.other import Other
+from nncov.tasks.transcription import Transcription
 
 
 class Undecided(Other):
@@ -12,7 +13,7 @@ class Undecided(Other):
     name = "auto"
 
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Undecided, Classification, Other)}
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Undecided, Classification, Transcription, Other)}
 """All tasks by name. `infer_task` asks them in this order."""
 
 
