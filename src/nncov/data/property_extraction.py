@@ -17,6 +17,7 @@ from torch import Tensor
 
 from nncov.data.audio_properties import compute_audio_properties
 from nncov.data.batch import Batch
+from nncov.data.chats import full_text
 from nncov.data.properties import SIGNATURE_SIDE, InputProperties, format_cell, make_column
 from nncov.data.records import Records
 
@@ -157,7 +158,7 @@ def _compute_text_properties(records: Records) -> InputProperties:
         "negation": np.array([_NEGATION.search(text.lower()) is not None for text in texts], dtype=np.float16),
         "capitals": np.array(capitals, dtype=np.float16),
     }
-    signatures = _hash_rows(map(_normalise_text, row) for row in records.rows)
+    signatures = _hash_rows((_normalise_text(full_text(text)) for text in row) for row in records.rows)
     return InputProperties("text", len(records), columns, signatures)
 
 

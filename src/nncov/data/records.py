@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from nncov.data.chats import Chat
+
 RecordValues = tuple[Any, ...]
 """The values of one record: strings, numbers, and None for an empty cell."""
 
@@ -57,11 +59,18 @@ class Records:
 
     def to_json_rows(self) -> np.ndarray:
         """Encode each record as a JSON list, so that all fit in one array. Content hashes are made of these."""
-        return np.array([json.dumps(row) for row in self.rows], dtype=object)
+        return np.array([json.dumps(self._plain(row)) for row in self.rows], dtype=object)
 
     def with_json_rows(self, json_rows: Iterable[str | bytes]) -> "Records":
         """Return records with the same columns as these, and with rows decoded from JSON lists."""
-        return replace(self, rows=[tuple(json.loads(text)) for text in json_rows])
+        rows = [tuple(json.loads(text)) for text in json_rows]
+        if self.is_text:
+            rows = [tuple(Chat.of(cell) if isinstance(cell, list) else cell for cell in row) for row in rows]
+        return replace(self, rows=rows)
+
+    def _plain(self, row: RecordValues) -> RecordValues:
+        """Return a record as JSON values, in which a chat is its list of messages."""
+        return tuple(cell.messages if isinstance(cell, Chat) else cell for cell in row) if self.is_text else row
 
     def schema(self) -> dict[str, Any]:
         """Return everything but the rows, as it is stored in a findings folder."""
@@ -77,7 +86,7 @@ class Records:
         added = {self.label: labels, **{RESERVED_PREFIX + name: values for name, values in extra_columns.items()}}
         names = (*self.columns, *added)
         return [
-            dict(zip(names, (*row, *added_values), strict=True))
+            dict(zip(names, (*self._plain(row), *added_values), strict=True))
             for row, *added_values in zip(self.rows, *added.values(), strict=True)
         ]
 

@@ -8,12 +8,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from nncov.errors import NncovError, ResultWarning, UsageError, option
+from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
 from nncov.results import Assumption
 
 MAX_CELLS = 2**26
 TEXT_COLUMN_NAMES = ("text", "sentence", "prompt", "review", "comment", "content", "input", "question", "message")
 LABEL_COLUMN_NAMES = ("label", "labels", "class", "target", "y")
+CHAT_COLUMN_NAMES = ("messages", "conversations", "conversation", "chat")
+# If a table has several of these, the first holds the prompts.
+PROMPT_COLUMN_NAMES = (*CHAT_COLUMN_NAMES, "prompt", "instruction", "question", "query", "input", *TEXT_COLUMN_NAMES)
+ANSWER_COLUMN_NAMES = (
+    *("expected", "expectedanswer", "expectedoutput", "answer", "answers", "ideal", "reference", "references"),
+    *("groundtruth", "completion", "response", "output"),
+)
 # A subset that nncov wrote has this column. In CSV it has the symbol for each NUL, which no CSV reader takes.
 SUBSET_COLUMN = "nncov_source"
 NUL_SYMBOL = "\N{SYMBOL FOR NULL}"
@@ -78,6 +85,18 @@ class DataTable:
         if name in self.columns:
             return [name]
         return [column for column in self.columns if normalise_column_name(column) == normalise_column_name(name)]
+
+    def find_column(self, name: str, option_name: str) -> str:
+        """Return the one column that the user meant by `name` in the option `option_name`."""
+        matches = self.match_columns(name)
+        if len(matches) != 1:
+            problem = f"several columns like '{name}'" if matches else f"no column '{name}'"
+            raise NncovError(f"{self.name} has {problem}. Give {option(option_name)} one of: {self.list_columns()}.")
+        return matches[0]
+
+    def list_columns(self) -> str:
+        """Name the columns, for a message."""
+        return format_list((name[:40] for name in self.columns), 30)
 
     def warn(self, warning: ResultWarning) -> None:
         """Add a warning about how the table was read."""

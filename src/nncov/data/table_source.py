@@ -10,10 +10,12 @@ import torch
 
 from nncov.data.batch import Batch
 from nncov.data.cells import parse_integer, typed_column
+from nncov.data.chats import Chat
 from nncov.data.class_mapper import infer_class_values
 from nncov.data.classes import Classes
 from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import LabelKind, Labels, labels_from_names, read_labels
+from nncov.data.prompts import read_prompts
 from nncov.data.records import RESERVED_PREFIX, Records
 from nncov.data.source import ReadOptions, Source, chunks
 from nncov.data.table import LABEL_COLUMN_NAMES, TEXT_COLUMN_NAMES, DataTable, normalise_column_name
@@ -33,6 +35,8 @@ class TableSource(Source):
         super().__init__(table.name, len(table.lines))
         if not table.lines:
             raise NncovError(f"{table.name} has no rows of data. Give at least one input.")
+        if options.task == "generation":
+            table, options = read_prompts(table, options)
         label_column = _choose_label_column(table, options)
         self._records = _read_records(table, label_column, options)
         self._skipped_rows = self._find_incomplete_rows(table, options)
@@ -146,12 +150,12 @@ def _read_records(table: DataTable, label_column: str | None, options: ReadOptio
     if is_text:
         names = _choose_text_columns(table, candidates, options)
     elif options.columns:
-        names = [_find_column(table, name, "columns") for name in options.columns]
+        names = [table.find_column(name, "columns") for name in options.columns]
     else:
         names = candidates
     if label_column in names or not names:
         raise UsageError(
-            f"{table.name} needs inputs in other columns than the label's. It has: {_list_columns(table)}."
+            f"{table.name} needs inputs in other columns than the label's. It has: {table.list_columns()}."
         )
     if is_text:
         columns = [_read_texts(table, name) for name in names]
@@ -169,32 +173,19 @@ def _parse_booleans(cells: list[Any]) -> list[Any]:
     return cells
 
 
-def _list_columns(table: DataTable) -> str:
-    return format_list((name[:40] for name in table.columns), 30)
-
-
-def _find_column(table: DataTable, name: str, option_name: str) -> str:
-    """Return the one column that the user meant by `name` in the option `option_name`."""
-    matches = table.match_columns(name)
-    if len(matches) != 1:
-        problem = f"several columns like '{name}'" if matches else f"no column '{name}'"
-        raise NncovError(f"{table.name} has {problem}. Give {option(option_name)} one of: {_list_columns(table)}.")
-    return matches[0]
-
-
 def _choose_label_column(table: DataTable, options: ReadOptions) -> str | None:
     """Return the column that the user named, or else the one with a usual name for labels, if there is one."""
     if options.label is not None:
         if table.is_plain or options.label.lower() == "none":
             return None
-        return _find_column(table, options.label, "label")
+        return table.find_column(options.label, "label")
     input_names = set(map(normalise_column_name, (*options.columns, *options.text)))
     usual_names = set(LABEL_COLUMN_NAMES) - input_names
     matches = [name for name in table.columns if normalise_column_name(name) in usual_names]
     if len(matches) > 1:
         raise NncovError(
             f"The labels of {table.name} could be in {format_list(matches)}. "
-            f"Give {option('label')} one of: {_list_columns(table)}."
+            f"Give {option('label')} one of: {table.list_columns()}."
         )
     return matches[0] if matches else None
 
@@ -204,14 +195,14 @@ def _choose_text_columns(table: DataTable, candidates: list[str], options: ReadO
     if len(options.text) > 2:
         raise UsageError(f"{option('text')} takes one column, or two for pairs of texts.")
     if options.text and not table.is_plain:
-        return [_find_column(table, name, "text") for name in options.text]
+        return [table.find_column(name, "text") for name in options.text]
     matches = [name for name in candidates if normalise_column_name(name) in TEXT_COLUMN_NAMES]
     if not matches:
         matches = [name for name in candidates if any(map(_has_letters, table.columns[name][:_SAMPLE_ROWS]))]
     if len(matches) != 1:
         raise NncovError(
             f"Cannot tell which column of {table.name} holds the text. "
-            f"Give {option('text')} one of: {_list_columns(table)}."
+            f"Give {option('text')} one of: {table.list_columns()}."
         )
     return matches
 
@@ -228,7 +219,8 @@ def _read_texts(table: DataTable, name: str) -> list[str | None]:
         raise NncovError(
             f"{table.where(row)}: {name} holds a {type(cells[row]).__name__}. Give {option('text')} a column of text."
         )
-    return [None if cell is None or not str(cell).strip() else str(cell) for cell in cells]
+    texts = [cell if cell is None or isinstance(cell, Chat) else str(cell) for cell in cells]
+    return [text if text and text.strip() else None for text in texts]
 
 
 def _read_labels(table: DataTable, name: str, options: ReadOptions) -> Labels:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.data.chats import Chat
 from nncov.data.image_ops import ssim
 from nncov.data.mutators.base import BaseMutator, Mutator
 from nncov.data.mutators.rows import CategorySwap, ColumnSummary, RowMutator
@@ -135,6 +136,8 @@ class TextMutationEngine(RecordMutationEngine):
             text = mutator.apply(record[column], step.strength, step.draws)
         if not isinstance(text, str):
             raise NncovError(f"The mutator {mutator.name} returned a {type(text).__name__}. Return the changed text.")
+        if isinstance(record[column], Chat):
+            text = record[column].with_text(text)
         return (*record[:column], text, *record[column + 1 :])
 
     def _is_valid(self, record: RecordValues, original: RecordValues) -> bool:

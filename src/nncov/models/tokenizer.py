@@ -49,6 +49,11 @@ class TokenizerEncoder(Encoder):
             start_id = getattr(config, "decoder_start_token_id", None)
             self._decoder_start_id = self.pad_id if start_id is None else start_id
 
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer from transformers."""
+        return self._tokenizer
+
     def __call__(self, records: Records) -> Any:
         require_text(records)
         inputs = self._pad(self._tokenize(*self._encoder_texts(records)))

@@ -19,6 +19,7 @@ from nncov.data.images import is_greyscale, to_pixels
 from nncov.data.items import as_tensor, is_number, split_item, unzip_samples
 from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import Labels, read_labels
+from nncov.data.prompts import table_of_prompts
 from nncov.data.records import Records
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.table import DataTable, table_from_frame, table_from_texts
@@ -37,6 +38,8 @@ def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
     is_pair = isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], str)
     x, y = data if is_pair else (data, None)
     table = _to_table(x, name)
+    if table is None and options.task == "generation":
+        table = table_of_prompts(x, name)
     if table is not None:
         if options.labels is None and y is not None:
             options = replace(options, labels=list(y) if isinstance(y, Iterator) else y)
