@@ -1,5 +1,6 @@
 """Decode one audio file to a single channel, and say why if that cannot be done."""
 
+import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,16 +41,17 @@ class Clip:
     channels: int
 
 
-def read_clip(path: Path, max_seconds: float | None = None) -> Clip:
+def read_clip(path: Path, max_seconds: float | None = None, data: bytes | None = None) -> Clip:
     """Decode a file. Its header is checked first, so that a long recording is refused without being read.
 
-    `max_seconds` is the most that the model hears of a clip, if it has such a limit.
+    `max_seconds` is the most that the model hears of a clip, if it has such a limit. If the file's `data` is given,
+    `path` only names it in messages.
     """
     soundfile = import_extra("soundfile", "audio")
     try:
-        if not path.stat().st_size:
+        if not (path.stat().st_size if data is None else data):
             raise UnusableClip(path, "is empty")
-        with soundfile.SoundFile(path) as file:
+        with soundfile.SoundFile(path if data is None else io.BytesIO(data)) as file:
             rate = file.samplerate
             if not MIN_RATE <= rate <= MAX_RATE or file.channels > MAX_CHANNELS:
                 limits = f"{MIN_RATE:,} to {MAX_RATE:,} Hz and {MAX_CHANNELS} channels"
