@@ -37,8 +37,8 @@ class Activations:
     """True classes where they are known, else -1. They only break results down by class."""
     indices: Tensor | None = None
     """Each input's position in its suite, where it has one."""
-    decoded: Tensor | None = None
-    """The task's outputs, which searchers judge. They are only there if they were asked for."""
+    decoded: Any = None
+    """The task's outputs, as a tensor or a list with an item for each input, if they were asked for."""
     spreads: Mapping[str, Tensor] = field(default_factory=dict)
     """By layer, each neuron's standard deviation over positions. They are only there for `check`."""
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
@@ -89,7 +89,13 @@ class Activations:
         layers = {name: values[rows] for name, values in self.layers.items()}
         others = {name: values[rows] for name, values in self._optional_tensors().items()}
         spreads = {name: values[rows] for name, values in self.spreads.items()}
-        return Activations(layers, spreads=spreads, **others)
+        decoded = self.decoded
+        if isinstance(decoded, list):
+            positions = torch.arange(len(decoded))[rows.cpu() if isinstance(rows, Tensor) else rows]
+            decoded = [decoded[position] for position in positions.tolist()]
+        elif decoded is not None:
+            decoded = decoded[rows.to(decoded.device) if isinstance(rows, Tensor) else rows]
+        return Activations(layers, spreads=spreads, decoded=decoded, **others)
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute something once for this batch, however many criteria need it.
@@ -126,7 +132,8 @@ class Activations:
         layers = {name: torch.cat([part.layers[name] for part in parts]) for name in first.layers}
         others = {name: torch.cat([getattr(part, name) for part in parts]) for name in first._optional_tensors()}
         spreads = {name: torch.cat([part.spreads[name] for part in parts]) for name in first.spreads}
-        return Activations(layers, spreads=spreads, **others)
+        decoded = None if first.decoded is None else _join_decoded([part.decoded for part in parts])
+        return Activations(layers, spreads=spreads, decoded=decoded, **others)
 
     def _optional_tensors(self) -> dict[str, Tensor]:
         tensors = {
@@ -134,12 +141,12 @@ class Activations:
             "outputs": self.outputs,
             "labels": self.labels,
             "indices": self.indices,
-            "decoded": self.decoded,
         }
         return {name: values for name, values in tensors.items() if values is not None}
 
     def _optional_shapes(self) -> dict[str, torch.Size]:
-        return {name: values.shape[1:] for name, values in self._optional_tensors().items()}
+        shapes = {name: values.shape[1:] for name, values in self._optional_tensors().items()}
+        return shapes | ({"decoded": self.decoded.shape[1:]} if isinstance(self.decoded, Tensor) else {})
 
     def _float_tensors(self) -> list[Tensor]:
         return [values for values in (*self.layers.values(), self.trace, self.outputs) if values is not None]
@@ -160,8 +167,8 @@ class Activations:
 class Predictions:
     """Holds what `ActivationExtractor.predict` returns for a batch."""
 
-    outputs: Tensor
-    """The task's decoded outputs on the CPU, with one row for each input."""
+    outputs: Any
+    """The task's decoded outputs on the CPU, as a tensor or a list with an item for each input."""
     activations: list[Activations]
     """The activations of consecutive inputs. There are several parts if inputs took different paths."""
 
@@ -174,6 +181,8 @@ class Predictions:
                 groups.append([])
             groups[-1].append(part)
         parts = [Activations.join(group) for group in groups]
+        if parts and isinstance(parts[0].decoded, list):
+            return Predictions(_join_decoded([part.decoded for part in parts]), parts)
         outputs = [part.decoded.cpu() for part in parts if part.decoded is not None]
         if len({output.shape[1] for output in outputs}) != 1 or not outputs[0].shape[1]:
             raise NncovError(
@@ -181,3 +190,7 @@ class Predictions:
                 "cannot be compared. Give a module that calls it and returns one row of a fixed size for each input."
             )
         return Predictions(torch.cat(outputs), parts)
+
+
+def _join_decoded(parts: Sequence[Any]) -> Any:
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else [item for part in parts for item in part]

@@ -1,6 +1,7 @@
 """Gathers batches into blocks, because small batches suit the model and large ones suit the criteria."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from nncov.capture.activations import Activations
 from nncov.capture.extractor import ActivationExtractor
+from nncov.capture.judging import Judge, Judgement
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.image_ops import make_thumbnails
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_properties
 from nncov.data.suite import Suite
 from nncov.data.waveforms import make_preview
+from nncov.tasks.outcomes import Outcomes
 
 # A block is complete once it has this many inputs, or this many neuron values.
 BLOCK_INPUTS = 1024
@@ -35,6 +38,8 @@ class ActivationBlock:
     thumbnails: list[np.ndarray | None]
     properties: InputProperties | None = None
     """The plain properties that describe groups of inputs. They are only there for `check` and `rank`."""
+    judgement: Judgement | None = None
+    """What the task made of each input, if it judges them one by one and was asked to."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -74,10 +79,20 @@ class BlockBuffer:
                 [name for part in parts for name in part.names],
                 [thumbnail for part in parts for thumbnail in part.thumbnails],
                 InputProperties.join(properties) if properties else None,
+                _join_judgements([part.judgement for part in parts if part.judgement is not None]),
             )
 
 
-def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activations) -> ActivationBlock:
+def _join_judgements(parts: list[Judgement]) -> Judgement | None:
+    if not parts:
+        return None
+    drawings = {index: drawing for part in parts for index, drawing in part.drawings.items()}
+    return Judgement(Outcomes.join([part.outcomes for part in parts]), drawings)
+
+
+def make_block(
+    extractor: ActivationExtractor, batch: Batch, activations: Activations, judge: Judge | None = None
+) -> ActivationBlock:
     """Join a batch's activations with the labels, hashes, names and thumbnails of its inputs."""
     missing = [None] * len(batch)
     labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
@@ -90,19 +105,29 @@ def make_block(extractor: ActivationExtractor, batch: Batch, activations: Activa
     if batch.sampling_rate and extractor.keeps_thumbnails:
         thumbnails = [make_preview(clip, batch.sampling_rate) for clip in batch.clips()]
     properties = compute_properties(batch, images, bounds) if extractor.describes_inputs else None
-    numbered = replace(activations, indices=batch.indices.to(activations.device))
-    return ActivationBlock(numbered, batch.indices, labels, content_hashes(batch), [*names], [*thumbnails], properties)
+    hashes = content_hashes(batch)
+    judgement = None
+    if judge is not None and extractor.task.has_outcomes:
+        judgement = judge.judge(extractor.task, batch, activations.decoded, hashes)
+    numbered = replace(activations, indices=batch.indices.to(activations.device), decoded=None)
+    return ActivationBlock(numbered, batch.indices, labels, hashes, [*names], [*thumbnails], properties, judgement)
 
 
 def iter_blocks(
-    extractor: ActivationExtractor, suite: Suite, stage: str, batches: Iterator[Batch] | None = None, done: int = 0
+    extractor: ActivationExtractor,
+    suite: Suite,
+    stage: str,
+    batches: Iterator[Batch] | None = None,
+    done: int = 0,
+    judges: bool = False,
 ) -> Iterator[ActivationBlock]:
     """Run a suite through the model, and yield its activations in blocks.
 
     `stage` names the work in progress reports. To go on from the middle of the suite, give the remaining `batches`
-    and the number of inputs that are `done`.
+    and the number of inputs that are `done`. With `judges`, the task judges each input.
     """
     buffer = BlockBuffer()
+    judge = Judge(extractor.options.samples) if judges else None
 
     def on_progress(done_in_chunk: int) -> None:
         extractor.report_progress(stage, done + done_in_chunk, suite.estimate)
@@ -110,12 +135,13 @@ def iter_blocks(
     on_progress(0)
     if batches is None:
         batches = extractor.batches(suite)
-    for chunk in batches:
-        for batch, activations in extractor.extract(chunk, on_progress):
-            if not extractor.labels_are_usable(suite):
-                activations = replace(activations, labels=None)
-            yield from buffer.add(make_block(extractor, batch, activations))
-        done += len(chunk)
+    with extractor.judging() if judges else nullcontext():
+        for chunk in batches:
+            for batch, activations in extractor.extract(chunk, on_progress):
+                if not extractor.labels_are_usable(suite):
+                    activations = replace(activations, labels=None)
+                yield from buffer.add(make_block(extractor, batch, activations, judge))
+            done += len(chunk)
     yield from buffer.flush()
     extractor.reader.collect_warnings(suite)
     if done:

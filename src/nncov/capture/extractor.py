@@ -1,5 +1,6 @@
 """Runs batches through a model, and returns the activations of its layers. The package docstring has an overview."""
 
+import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,17 +16,18 @@ from nncov.capture.batches import choose_batch_size, group_by_length, group_clip
 from nncov.capture.collector import ActivationCollector
 from nncov.capture.data_flow import DataFlow
 from nncov.capture.embedding import find_embedding, find_named_output, read_embedding
+from nncov.capture.judging import report_task_errors
 from nncov.capture.layer_output import LayerListener
 from nncov.capture.output_reader import OutputReader, is_multi_label, summarise_labels
 from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, require_width, select_layers
 from nncov.capture.shape_probe import PROBE_ROWS, ShapeProbe, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
 from nncov.capture.tracer import ForwardTracer
-from nncov.config.options import ModelOptions
+from nncov.config.options import ModelOptions, TaskOptions
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
 from nncov.data.tensors import move_tensors
-from nncov.errors import NncovError, ResultWarning, format_count
+from nncov.errors import NncovError, ResultWarning, format_count, option
 from nncov.models.loader import ModelLike, copy_preprocessing, load_model
 from nncov.models.onnx.module import OnnxModule
 from nncov.models.outputs import check_repeatable, depends_on_batch
@@ -39,9 +41,8 @@ from nncov.results import (
     warnings_from_json,
     warnings_to_json,
 )
-from nncov.tasks.base import ModelOutput
-from nncov.tasks.other import Other
-from nncov.tasks.registry import Undecided, create_task, infer_task
+from nncov.tasks.base import ModelOutput, Task
+from nncov.tasks.registry import TASKS, Undecided, built_in_name, create_task, infer_task
 
 # `predict` checks on this many inputs that the model is deterministic.
 _REPEATABILITY_INPUTS = 16
@@ -102,6 +103,11 @@ class ActivationExtractor:
         self.runner = ModelRunner(loaded, options)
         self.output_reader = OutputReader(options, config)
         self.reader = SuiteReader(self.runner, options, self._select_output)
+        self.use_task(self.task)
+        self.judges = False
+        """Whether passes decode their outputs for a task that judges each input."""
+        self._has_judged = False
+        self._may_classify = True
         self.tracer = ForwardTracer(self.runner.module, self.settings)
         self.widths: dict[str, int] = {}
         """The number of neurons in every layer measured so far, in the order first seen."""
@@ -136,6 +142,28 @@ class ActivationExtractor:
     def tolerance(self) -> float:
         """The relative difference that rounding alone can cause in the model's precision."""
         return max(FLOAT32_TOLERANCE, 4 * torch.finfo(self.runner.dtype).eps)
+
+    def use_task(self, task: Task) -> None:
+        """Let this task read the outputs and the labels from now on."""
+        self.task = task
+        self.reader.task_name = built_in_name(task)
+        with report_task_errors(task):
+            task.attach(self.runner, self.options, dict(self.reader.class_names))
+
+    def follow_task(self, name: str) -> None:
+        """Use the task of a stored profile or checkpoint, unless one is known. A user's code is never loaded here."""
+        if isinstance(self.task, Undecided) and name in TASKS and name != "other":
+            self.use_task(create_task(name))
+        self._may_classify = name in ("auto", "classification")
+
+    @contextmanager
+    def judging(self) -> Iterator[None]:
+        """Make the passes inside the block decode their outputs, if the task judges each input."""
+        self.judges = self._has_judged = True
+        try:
+            yield
+        finally:
+            self.judges = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -179,7 +207,7 @@ class ActivationExtractor:
 
         shapes = probe_shapes(forward, sample, may_compare=not fixed_size)
         if trials:
-            self.output_reader.decide(*trials[0], self.task.name)
+            self.output_reader.decide(*trials[0], self.task)
         if self._plan is None:
             module = self.runner.module
             if self.trace is None:
@@ -279,8 +307,9 @@ class ActivationExtractor:
         model_output = self.output_reader.read(output, batch, self.task)
         logits = self.task.logits(model_output)
         decoded = None
-        if decode:
-            decoded = self.task.decode(model_output) if logits is None else logits
+        if decode or (self.judges and self.task.has_outcomes):
+            with report_task_errors(self.task):
+                decoded = self.task.decode(model_output) if logits is None else logits
         if not layers and trace is None and logits is None:
             trace = torch.zeros(len(batch), 0, device=self.runner.device)  # This keeps count of the inputs.
         # The parts of a split model, and a recorded model that has moved, compute on other devices.
@@ -304,7 +333,7 @@ class ActivationExtractor:
     def warnings(self) -> list[ResultWarning]:
         """Return everything seen so far that may make the results mislead."""
         model = self.runner.model
-        warnings = [*self.reader.warnings, *self.runner.warnings, *self.output_reader.warnings()]
+        warnings = [*self.reader.warnings, *self.runner.warnings, *self.output_reader.warnings(self.task)]
         if self.has_plan:
             # `predict` has shown that the model is deterministic, and has dealt with any dependence on the batch.
             warnings += self.plan.warnings(include_unstable=not self._checked_repeatable)
@@ -313,7 +342,9 @@ class ActivationExtractor:
             message = f"{texts} truncated to {model.encoder.max_length:,} tokens."
             warnings.append(ResultWarning("texts-truncated", message))
         warnings += self.reader.class_list_warnings(self.task.classes)
-        warnings += self.reader.unused_label_warnings(self.task.classes)
+        if not self.task.has_outcomes:
+            warnings += self.reader.unused_label_warnings(self.task.classes)
+        warnings += [*self.task.warnings, *self._unused_option_warnings()]
         if self.one_at_a_time:
             message = f"The outputs of {model.name} depend on the rest of the batch, so it ran one input at a time."
             warnings.append(ResultWarning("one-input-at-a-time", message))
@@ -321,7 +352,7 @@ class ActivationExtractor:
 
     def assumptions(self) -> list[Assumption]:
         """Return everything that had to be guessed so far about the model and the data."""
-        about_outputs = [*self._task_assumptions(), *self.output_reader.assumptions(self.task)]
+        about_outputs = [*self._task_assumptions(), *self.output_reader.assumptions(self.task), *self.task.assumptions]
         groups = [about_outputs, self._restored_assumptions, self.reader.assumptions, self.runner.assumptions]
         return list(merge_assumptions(*groups))
 
@@ -335,6 +366,8 @@ class ActivationExtractor:
     def state(self) -> dict[str, Any]:
         """Return what the passes so far have shown, as JSON values. The keys are part of the checkpoint format."""
         capture: dict[str, Any] = {"widths": dict(self.widths), "task": self.task.name, "classes": self.task.classes}
+        if self.task.has_outcomes:
+            capture |= {"facts": copy.deepcopy(self.task.facts), "task_warnings": warnings_to_json(self.task.warnings)}
         if self.has_plan:
             capture |= {"kinds": dict(self.plan.type_names), "used_weights": dict(self.tracer.names.used_weights)}
             capture |= {key: sorted(names) for key, names in self._name_sets().items()}
@@ -350,8 +383,17 @@ class ActivationExtractor:
         """Restore what `state` returned. Call `probe` first."""
         capture = state["capture"]
         self.widths |= capture["widths"]
-        self.task = create_task(capture["task"])
+        if isinstance(self.task, Undecided) and capture["task"] in TASKS:
+            self.use_task(create_task(capture["task"]))
+        if self.task.name != capture["task"]:
+            raise NncovError(
+                f"The interrupted work has the task {capture['task']}, and this has {self.task.name}. "
+                f"Go on with {option('task', capture['task'])}, or start again without {option('resume', True)}."
+            )
         self.task.classes = capture["classes"]
+        if "facts" in capture:
+            self.task.facts |= capture["facts"]
+            self.task.warnings = list(warnings_from_json(capture["task_warnings"]))
         self.plan.type_names |= capture.get("kinds", {})
         self.tracer.names.used_weights |= capture.get("used_weights", {})
         for key, names in self._name_sets().items():
@@ -373,14 +415,25 @@ class ActivationExtractor:
         """Infer the task from the first output, unless it is known."""
         if not isinstance(self.task, Undecided):
             return
-        if self.output_reader.rules_out_classes:
-            self.task = Other()
-        else:
-            self.task = infer_task(self.output_reader.read(output, batch, self.task))
+        may_classify = self._may_classify and not self.output_reader.rules_out_classes
+        self.use_task(infer_task(self.output_reader.read(output, batch, self.task), may_classify))
+
+    def _unused_option_warnings(self) -> list[ResultWarning]:
+        """Warn of options that were given for another task than the model's."""
+        if not self._has_judged or not self.has_plan:
+            return []
+        given = [name for name in TaskOptions.model_fields if getattr(self.options, name) is not None]
+        return [
+            ResultWarning("option-unused", f"{option(name)} is not used, because the task is {self.task.name}.")
+            for name in given
+            if name not in self.task.option_names
+        ]
 
     def _task_assumptions(self) -> list[Assumption]:
         if self._task_is_stated or not self.has_plan or isinstance(self.task, Undecided):
             return []
+        if self.task.has_outcomes:
+            return [Assumption("task", f"The task is taken to be {self.task.name}.", "task")]
         if self.task.classes is None:
             return [Assumption("task", "The outputs are not taken as class scores, so nothing is predicted.", "task")]
         return [Assumption("task", f"The model is taken as a classifier with {self.task.classes:,} classes.", "task")]
@@ -402,7 +455,7 @@ class ActivationExtractor:
         """Return the part of an output that holds the scores. Labels may need it before any batch has been probed."""
         if not self.output_reader.is_decided and not isinstance(output, Tensor):
             with self._hooks_installed():
-                self.output_reader.decide(*self._follow_data_flow(batch, None), self.task.name)
+                self.output_reader.decide(*self._follow_data_flow(batch, None), self.task)
         return self.output_reader.select(output)
 
     def _follow_data_flow(self, batch: Batch, listener: LayerListener | None) -> tuple[ModelOutput, DataFlow]:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nncov.capture.data_flow import DataFlow
 from nncov.config.options import ModelOptions
-from nncov.data.batch import Batch
+from nncov.data.batch import Batch, take_targets
 from nncov.data.source import Source
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
 from nncov.models.outputs import SCORE_KEYS, are_distributions, name_tensors, scores_in
@@ -26,6 +27,9 @@ _FEATURE_NAME = re.compile(
 )
 _AUXILIARY_NAME = re.compile(r"aux", re.IGNORECASE)
 _SCORE_NAME = re.compile(r"logit|prob|score|pred|class|main", re.IGNORECASE)
+# A task is inferred from this many targets.
+_ARRAY_TARGETS = 256
+_OTHER_TARGETS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +76,16 @@ class OutputReader:
         self._choice: Assumption | None = None
         self._warnings: list[ResultWarning] = []
 
-    def decide(self, trial: ModelOutput, flow: DataFlow, task_name: str) -> None:
+    def decide(self, trial: ModelOutput, flow: DataFlow, task: Task) -> None:
         """Choose the tensor with the scores, and find out what they are, for a task that may still be "auto"."""
         self._labels = trial.labels
         self._warnings = []
         if self._name is not None:
             self._name = _resolve_name(self._name, trial.value)
         is_regression = getattr(self._config, "problem_type", None) == "regression"
-        if task_name == "auto" and (is_regression or trial.label_summary.has_other_targets):
+        task_name = task.name
+        if task.has_outcomes or (task_name == "auto" and (is_regression or trial.label_summary.has_other_targets)):
+            self._ended_in_sigmoid = self._are_probabilities or _ends_in_sigmoid(self.select(trial.value), trial, flow)
             self.rules_out_classes = True
         elif is_multi_label(self._config):
             self.rules_out_classes = True
@@ -106,7 +112,7 @@ class OutputReader:
 
     def read(self, output: Any, batch: Batch, task: Task) -> ModelOutput:
         """Describe a pass's output for a task. A task without classes gets all of it, unless the user chose."""
-        if task.name != "other" or self._options.output is not None:
+        if task.reads_scores or task.name == "auto" or self._options.output is not None:
             output = self.select(output)
         return ModelOutput(output, batch, self._ended_in_sigmoid, self._are_probabilities, self._labels)
 
@@ -119,9 +125,9 @@ class OutputReader:
             assumptions.append(Assumption("scores", "The scores are taken as probabilities, not logits.", "scores"))
         return assumptions
 
-    def warnings(self) -> list[ResultWarning]:
+    def warnings(self, task: Task) -> list[ResultWarning]:
         """Return the reasons to doubt that the model gives one class for each input."""
-        return [] if self._options.task == "other" else self._warnings
+        return [] if self._options.task == "other" or task.has_outcomes else self._warnings
 
     def _choose(self, trial: ModelOutput, flow: DataFlow, may_give_up: bool) -> _OutputCandidate | None:
         """Return the tensor that holds the class scores, or None if none does."""
@@ -190,6 +196,19 @@ class OutputReader:
         self._warnings.append(ResultWarning("multi-label", f"{finding}, {consequence}"))
 
 
+def _ends_in_sigmoid(output: Any, trial: ModelOutput, flow: DataFlow) -> bool:
+    """Return whether the scores in a trial pass's output are probabilities that a sigmoid has made."""
+    tensors = name_tensors(output)
+    scores = scores_in(output, len(trial.batch))
+    if scores is None or not tensors:
+        return False
+    tensor = tensors[_filter_by_name(list(tensors))[0]]
+    if flow.is_unchanged_from_last_layer(tensor) or bool(((scores < 0) | (scores > 1)).any()):
+        return False
+    lineage = flow.lineage(tensor)
+    return trial.ended_in_sigmoid if lineage is None else lineage.after_sigmoid
+
+
 def is_multi_label(config: Any) -> bool:
     """Return whether the configuration of a model from transformers says that several classes can hold at once."""
     return getattr(config, "problem_type", None) == "multi_label_classification"
@@ -216,7 +235,14 @@ def summarise_labels(sources: Sequence[Source], listed_classes: int) -> LabelSum
         has_classes=bool(numbers or name_count) or any(source.gave_labels for source in sources),
         has_other_targets=any(source.labels.has_other_targets for source in sources),
         class_counts=frozenset(counts),
+        targets=next((_first_targets(source) for source in sources if source.labels.targets is not None), None),
     )
+
+
+def _first_targets(source: Source) -> Any:
+    targets = source.labels.targets
+    # Other sequences than arrays may read a file for each item.
+    return take_targets(targets, slice(_ARRAY_TARGETS if isinstance(targets, np.ndarray) else _OTHER_TARGETS))
 
 
 def _resolve_name(choice: str, output: Any) -> str | None:

@@ -36,6 +36,8 @@ class SuiteReader:
         self._select_output = select_output
         self.options = options
         self.model = runner.model
+        self.task_name = "auto"
+        """The built-in task that reads the labels, or the name of a user's own."""
         self._runner = runner
         self._channels = runner.preprocessor.channels
         self.arity = forward_arity(runner.module)
@@ -106,7 +108,11 @@ class SuiteReader:
         """Give a suite the classes and the order of columns that all data of this model has."""
         tables = [source for source in suite.sources if source.columns]
         suite = replace(
-            suite, mapper=self.mapper, count_outputs=self._count_outputs, sampling_rate=self._array_rate(suite)
+            suite,
+            mapper=self.mapper,
+            count_outputs=self._count_outputs,
+            keeps_targets=self._keeps_targets,
+            sampling_rate=self._array_rate(suite),
         )
         self.suites.append(suite)
         if tables and (decides_columns or self.table_columns is None):
@@ -124,6 +130,9 @@ class SuiteReader:
             if not isinstance(source, AudioFolderSource):
                 source.assumptions.append(Assumption("sampling-rate", message, "sampling_rate"))
         return audio.sampling_rate
+
+    def _keeps_targets(self) -> bool:
+        return ReadOptions(task=self.task_name).keeps_targets
 
     def _align_columns(self) -> None:
         """Put the columns of all tables into one order. Without an encoder, they must also be the same columns."""
@@ -169,7 +178,8 @@ class SuiteReader:
             role=role,
             classes=self.classes,
             model_classes=self.model.classes,
-            is_classifier="classification" in (self.options.task, self.model.task),
+            is_classifier=self.task_name == "classification",
+            task=self.task_name,
             skip_unreadable=self.options.skip_unreadable,
             resize=None if self.model.resize is None else self._runner.preprocessor.resize_image,
             mixed_sizes=self._takes_mixed_sizes(),
@@ -204,7 +214,7 @@ class SuiteReader:
         is_training = bool(suite.sources) and suite.labels[0] in self.mapper.training_labels
         if not is_training:
             self._read_sources += suite.sources
-        left_out = suite.classes_left_out()
+        left_out = [] if self._keeps_targets() else suite.classes_left_out()
         if left_out:
             message = (
                 f"{option('train_limit' if is_training else 'limit', suite.limit)} leaves out "

@@ -161,9 +161,7 @@ class TaskOptions(Options):
     normalise: TextOrObject = declare(
         None, "How transcripts are spelled for comparing: basic, english, none or file.py:function.", metavar="HOW"
     )
-    language: Text | None = declare(
-        None, "The language that Whisper transcribes, such as en. By default it guesses."
-    )
+    language: Text | None = declare(None, "The language that Whisper transcribes, such as en. By default it guesses.")
 
 
 class ModelOptions(
@@ -179,7 +177,7 @@ class ModelOptions(
     """Holds all that `ActivationExtractor` needs to load a model, read data and run the one on the other."""
 
     heading = "Running"
-    task: Text = declare("auto", "What the output means: auto, classification, or other for no classes.")
+    task: TextOrObject = declare("auto", "What the output means: a task such as regression, or file.py:Name.")
     output: NumberOrText = declare(
         None, "Which of several outputs holds the scores: its key, or its position from 0.", metavar="KEY"
     )

@@ -11,6 +11,7 @@ from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import LabelKind, read_labels
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.stored_array import MAX_INPUT_BYTES, StoredArray
+from nncov.data.targets import keep_targets
 from nncov.errors import NncovError, ResultWarning, format_list
 
 # nncov writes these beside the inputs of findings and subsets, so they are no labels under another name.
@@ -42,6 +43,9 @@ def open_array_file(path: Path, array_format: ArrayFormat, options: ReadOptions)
         options = replace(options, labels=array_format.find_label_file(path))
     if options.labels is not None:
         source.labels = read_separate_labels(options, inputs, str(path))
+        return source
+    if file.labels is not None and options.keeps_targets:
+        source.labels = keep_targets(file.labels.load_labels(), inputs, file.labels.name)
         return source
     if file.labels is not None:
         source.labels = read_labels(file.labels.load_labels(), inputs, file.labels.name, options.is_classifier)

@@ -12,6 +12,7 @@ from nncov.data.images import is_image_name
 from nncov.data.labels import Labels, read_labels
 from nncov.data.source import ReadOptions
 from nncov.data.table import LABEL_COLUMN_NAMES, TableOptions, normalise_column_name
+from nncov.data.targets import keep_targets
 from nncov.errors import NncovError, format_list
 from nncov.io.files import first_bytes
 
@@ -23,6 +24,12 @@ _SAMPLE_ROWS = 1000
 
 def read_separate_labels(options: ReadOptions, inputs: int, data_name: str) -> Labels:
     """Read the labels that the user gave apart from the data `data_name`, in a file or in memory."""
+    if options.keeps_targets:
+        if not isinstance(options.labels, Path):
+            return keep_targets(options.labels, inputs, data_name)
+        y = read_label_array(options.labels, options.table)
+        cells = [cell or None for cell in y.tolist()] if y.dtype.kind == "U" and y.ndim == 1 else y
+        return keep_targets(cells, inputs, str(options.labels))
     if isinstance(options.labels, Path):
         y = read_label_array(options.labels, options.table)
         return read_labels(y, inputs, str(options.labels), options.is_classifier)

@@ -170,7 +170,7 @@ def _labels_from_rows(y: np.ndarray, origin: str, is_classifier: bool) -> Labels
     sums = y.sum(1, dtype=np.float64)
     classes = y.argmax(1)
     if np.allclose(sums, 1, atol=_EXACT_SUM_TOLERANCE):
-        return Labels(torch.from_numpy(classes), LabelKind.INDICES, origin=origin, targets=classes)
+        return Labels(torch.from_numpy(classes), LabelKind.INDICES, origin=origin, targets=y)
     # Rows of only 0 and 1 mark several classes at once. Counts with unequal sums may be a regression's targets.
     are_counts = y.max() > 1 and (y == np.round(y)).all()
     has_equal_sums = len(y) > 1 and (sums == sums[0]).all()

@@ -117,7 +117,7 @@ def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
             raise UsageError(f"Only text and tables can be written as {path.suffix}. Give a name that ends in .npz.")
         row_labels = [label_by_index[index] if label_by_index[index] >= 0 else None for index in part.indices.tolist()]
         if part.targets is not None and labels.max() < 0:
-            row_labels = [None if np.isnan(value) else value for value in part.targets.tolist()]
+            row_labels = [_to_cell(target) for target in part.targets]
         rows += part.records.as_dicts(row_labels, source=part.indices.tolist())
     if len(rows) != len(indices):
         raise NncovError("The data differs on a second reading, as a generator does. Use the indices in `kept`.")
@@ -127,6 +127,12 @@ def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
         separator = "," if path.suffix.lower() == ".csv" else "\t"
         rows = [{column: _replace_nul(cell) for column, cell in row.items()} for row in rows]
         write_text(path, format_csv(rows, separator, exact=True))
+
+
+def _to_cell(target: Any) -> Any:
+    """Return a target as plain values, with None for a missing one."""
+    value = target.tolist() if hasattr(target, "tolist") else target
+    return None if isinstance(value, float) and np.isnan(value) else value
 
 
 def _replace_nul(cell: Any) -> Any:

@@ -24,6 +24,7 @@ from nncov.data.items import is_number
 from nncov.data.labels import LabelKind, Labels
 from nncov.data.source import ReadOptions, Source
 from nncov.data.table_source import TableSource
+from nncov.data.targets import classes_to_targets
 from nncov.data.waveforms import is_audio_name
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import first_bytes
@@ -49,6 +50,8 @@ class Suite:
     """Makes class indices of the stored labels. All suites of one model share it."""
     count_outputs: Callable[[Batch], int | None] = lambda batch: None
     """Returns the number of scores that the model gives for each input of a batch, if that can be told."""
+    keeps_targets: Callable[[], bool] = lambda: False
+    """Returns whether the task reads the labels itself. That may be known only once the model has run."""
     ignores_labels: bool = False
     """Whether the batches come without labels, whatever the sources hold."""
     sampling_rate: int | None = field(default=None, kw_only=True)
@@ -130,7 +133,11 @@ class Suite:
             if self.sampling_rate and not batch.sampling_rate and getattr(batch.inputs, "ndim", 0) == 2:
                 batch = replace(batch, sampling_rate=self.sampling_rate)
             if self.ignores_labels:
-                yield replace(batch, labels=None, has_other_targets=False)
+                yield replace(batch, labels=None, targets=None, has_other_targets=False)
+                continue
+            if self.keeps_targets():
+                count_outputs = None
+                yield classes_to_targets(batch, source.labels)
                 continue
             source.gave_other_targets |= batch.has_other_targets
             if batch.labels is not None:

@@ -19,6 +19,7 @@ from nncov.data.prompts import read_prompts
 from nncov.data.records import RESERVED_PREFIX, Records
 from nncov.data.source import ReadOptions, Source, chunks
 from nncov.data.table import LABEL_COLUMN_NAMES, TEXT_COLUMN_NAMES, DataTable, normalise_column_name
+from nncov.data.targets import keep_targets
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
 from nncov.results import Assumption
 
@@ -122,7 +123,7 @@ def column_keys(titles: Sequence[str]) -> list[str]:
 def _count_unlabelled(labels: Labels) -> int:
     """Count the rows without a label. Beside only 1, the label -1 is the other class."""
     if labels.values is None:
-        return 0
+        return sum(target is None for target in labels.targets) if isinstance(labels.targets, list) else 0
     unlabelled = labels.values < 0
     if labels.distinct_values() == {-1, 1}:
         unlabelled &= labels.values != -1
@@ -225,6 +226,9 @@ def _read_texts(table: DataTable, name: str) -> list[str | None]:
 
 def _read_labels(table: DataTable, name: str, options: ReadOptions) -> Labels:
     """Read a column of class names, class indices, truth values or regression targets."""
+    if options.keeps_targets:
+        written = [None if isinstance(cell, str) and not cell.strip() else cell for cell in table.columns[name]]
+        return keep_targets(written, len(written), table.name)
     cells = typed_column(table, name)
     if all(cell is None for cell in cells):
         return Labels(None)
@@ -260,8 +264,8 @@ def _read_label_rows(cells: list[Any], origin: str, options: ReadOptions) -> Lab
     """Read a column of lists, which are labels if each has one number for every class."""
     are_numbers = all(isinstance(cell, list) and all(isinstance(x, int | float) for x in cell) for cell in cells)
     if are_numbers and len(set(map(len, cells))) == 1 and len(cells[0]) > 1:
-        return replace(read_labels(cells, len(cells), origin, options.is_classifier), targets=None)
-    return Labels(None, has_other_targets=True)
+        return read_labels(cells, len(cells), origin, options.is_classifier)
+    return keep_targets(cells, len(cells), origin)
 
 
 def _spell_label(cell: Any) -> str:

@@ -38,7 +38,6 @@ from nncov.runs.input_set_builder import encode_features
 from nncov.runs.origin import Origin
 from nncov.runs.reference_fit import follow_reference
 from nncov.runs.table import InputTable
-from nncov.tasks.registry import create_task
 
 # A cause is tested on this many inputs, for this many of the slices and of the gaps.
 CAUSE_INPUTS = 200
@@ -176,7 +175,7 @@ def _load_model(diagnosis: Diagnosis, options: CheckOptions) -> ActivationExtrac
     """Load the model of a run that was measured elsewhere, and check that it is the same."""
     extractor = ActivationExtractor(options.model, options, thumbnails=True, diagnose=True)
     follow_reference(extractor, options.train, options.profile)
-    extractor.task = create_task(diagnosis.task)
+    extractor.follow_task(diagnosis.task)
     differences = diagnosis.origin.differences(Origin.of(extractor), reference=False)
     if differences:
         raise NncovError(

@@ -34,6 +34,14 @@ _COLUMN_TYPES = {
     "finite": np.bool_,
     "hash": np.uint64,
 }
+_OUTCOME_TYPES = {
+    "labelled": np.bool_,
+    "error": np.float64,
+    "weight": np.float64,
+    "keys": np.uint64,
+    "label_keys": np.uint64,
+    "row_counts": np.int64,
+}
 
 Integer = Annotated[int, Field(gt=-(2**64), lt=2**64)]
 Count = Annotated[int, Field(ge=0, lt=2**64)]
@@ -123,6 +131,71 @@ class StoredSamples(Schema):
     thumbnails: np.ndarray
 
 
+class StoredOutcomes(Schema):
+    """This is the stored form of `Outcomes`, less the failures and scores that the table holds."""
+
+    labelled: np.ndarray
+    error: np.ndarray
+    weight: np.ndarray
+    keys: np.ndarray
+    label_keys: np.ndarray
+    rows: np.ndarray
+    row_counts: np.ndarray
+    predicted_texts: list[str] | None
+    expected_texts: list[str] | None
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> "StoredOutcomes":
+        inputs = self.labelled.size
+        for name, dtype in _OUTCOME_TYPES.items():
+            column = getattr(self, name)
+            _require(column.shape == (inputs,) and column.dtype == dtype, f"{name} has the wrong shape or type")
+        _require(self.rows.ndim == 2 and self.rows.dtype.kind == "f", "rows must be a matrix")
+        are_counts = ((self.row_counts >= 0) & (self.row_counts <= len(self.rows))).all()
+        _require(are_counts and self.row_counts.sum() == len(self.rows), "each row must belong to an input")
+        for texts in (self.predicted_texts, self.expected_texts):
+            _require(texts is None or len(texts) == inputs, "there must be a text for each input")
+        return self
+
+
+class StoredPanel(Schema):
+    """This is the stored form of `Panel`. The image is in Base64."""
+
+    spans: list[Annotated[tuple[str, str, bool], Strict(False)]]
+    image: str | None
+
+
+class StoredDrawing(Schema):
+    """This is the stored form of `Drawing`, with the index of its input. The sound is in Base64."""
+
+    index: Count
+    expected: StoredPanel
+    predicted: StoredPanel
+    sound: str | None
+
+
+class StoredMetricTable(Schema):
+    """This is the stored form of `MetricTable`."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str | Number | None]]
+
+
+class StoredTaskRecord(Schema):
+    """This is the stored form of `TaskRecord`."""
+
+    metric_kinds: list[Annotated[tuple[str, bool, bool], Strict(False)]]
+    error_name: str
+    slices_test_error: bool
+    has_failures: bool
+    has_own_metrics: bool
+    settings: dict[str, JsonValue]
+    facts: dict[str, JsonValue]
+    tables: list[StoredMetricTable]
+    drawings: list[StoredDrawing]
+
+
 class StoredTable(Schema):
     """This is the stored form of `InputTable`."""
 
@@ -134,6 +207,7 @@ class StoredTable(Schema):
     hash: np.ndarray
     scores: dict[str, np.ndarray]
     names: list[str | None] | None
+    outcomes: StoredOutcomes | None = None
 
     @model_validator(mode="after")
     def _check_columns(self) -> "StoredTable":
@@ -144,6 +218,7 @@ class StoredTable(Schema):
         for name, scores in self.scores.items():
             _require(scores.shape == shape and scores.dtype.kind == "f", f"{name} has the wrong shape or type")
         _require(not self.names or len(self.names) == self.index.size, "there must be a name for each input")
+        _require(self.outcomes is None or self.outcomes.labelled.shape == shape, "each input must have an outcome")
         _require(self.index.min(initial=0) >= 0, "indices must not be negative")
         _require((self.index[1:] >= self.index[:-1]).all(), "indices must ascend")
         return self
@@ -278,6 +353,7 @@ class StoredRun(StoredWarnings):
     notes: list[str]
     assumptions: list[StoredAssumption] = []
     diagnosis: StoredDiagnosisData | None = None
+    task_record: StoredTaskRecord | None = None
 
     @model_validator(mode="after")
     def _check_parts(self) -> "StoredRun":
@@ -286,6 +362,7 @@ class StoredRun(StoredWarnings):
         # The size of the file bounds the other layers, because it holds their ranges.
         unreached = sum(layer.neurons for layer in self.layers if layer.range is None and layer.reference_range is None)
         _require(unreached <= MAX_UNREACHED_NEURONS, f"at most {MAX_UNREACHED_NEURONS:,} neurons may be unreached")
+        _require(self.table.outcomes is None or self.task_record is not None, "outcomes must have a task")
         _require(all(index < count for index, count in self.shards), "a shard's index must be below the count")
         _require(len(self.states) == len(self.criteria), "there must be a state for each criterion")
         return self

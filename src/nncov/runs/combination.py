@@ -22,7 +22,9 @@ from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run, as_run
 from nncov.runs.samples import Sample, choose_sample_rows
 from nncov.runs.table import InputTable
-from nncov.tasks.registry import create_task
+from nncov.runs.task_record import TaskRecord, setting_differences
+from nncov.tasks.base import Task
+from nncov.tasks.registry import create_task, find_task_class
 
 
 def combine(*runs: Run | PathLike | list[Run | PathLike], out: PathLike | None = None, samples: bool = True) -> Run:
@@ -87,10 +89,22 @@ def _check_measured_alike(parts: Sequence[Run], names: Sequence[str]) -> None:
         moved &= {name for _, name in other.class_names.items() - first.class_names.items()}
         if moved:
             differences.append(f"the indices of the classes {format_list(sorted(moved))}")
+        differences += _task_differences(next((part for part in parts if part.inputs), first), other)
         if differences:
             raise NncovError(
                 f"{names[0]} and {name} differ in {'; '.join(differences)}. Measure them alike to combine them."
             )
+
+
+def _task_differences(first: Run, second: Run) -> list[str]:
+    """Return how the tasks of two runs differ, besides what their origins show."""
+    if not (first.inputs and second.inputs) or "classification" in (first.task, second.task):
+        return []
+    if first.task != second.task:
+        return [f"{option('task')} ({first.task} and {second.task})"]
+    if (first.table.outcomes is None) != (second.table.outcomes is None):
+        return ["their predictions (a recording has none)"]
+    return setting_differences(first._task_record, second._task_record)
 
 
 def _has_default_criteria(run: Run) -> bool:
@@ -161,6 +175,8 @@ def _merge_runs(parts: Sequence[Run]) -> Run:
         shards = sorted(shard for part in parts for shard in part.shards)
     # A run without inputs knows neither the task nor the skipped layers.
     template = next((part for part in parts if part.inputs), parts[0])
+    class_names = {index: name for part in reversed(parts) for index, name in part.class_names.items()}
+    metrics, record = _summarise(template, parts, offsets, table, class_names)
     return replace(
         template,
         criteria=tuple(result for result, _ in criteria),
@@ -169,8 +185,9 @@ def _merge_runs(parts: Sequence[Run]) -> Run:
         table=table,
         sources=_distinct_items(part.sources for part in parts),
         shards=tuple(shards),
-        metrics=create_task(template.task).metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label)),
-        class_names={index: name for part in reversed(parts) for index, name in part.class_names.items()},
+        metrics=metrics,
+        class_names=class_names,
+        _task_record=record,
         notes=_distinct_items(part.notes for part in parts),
         gates=(),
         assumptions=merge_assumptions(*(part.assumptions for part in parts)),
@@ -180,6 +197,28 @@ def _merge_runs(parts: Sequence[Run]) -> Run:
         _diagnosis_data=_merge_diagnosis_data(parts, offsets, table),
         _file=" or ".join(part._file for part in parts if part._file) or None,
     )
+
+
+def _summarise(
+    template: Run, parts: Sequence[Run], offsets: Sequence[int], table: InputTable, class_names: dict[int, str]
+) -> tuple[Mapping[str, float | None], TaskRecord | None]:
+    """Have the task compute its metrics over the joined table. It gets no model."""
+    record = template._task_record
+    task_class = find_task_class(template.task) if record is None or record.has_own_metrics else Task
+    if task_class is None:
+        raise NncovError(
+            f"The metrics of the task {template.task} need its code. Load that with {option('plugins')}, or import it."
+        )
+    task = create_task(task_class)
+    if record is None:
+        return task.metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label)), None
+    drawings = {}
+    for part, offset in zip(parts, offsets, strict=True):
+        if part._task_record is not None:
+            task.facts = {**part._task_record.facts, **task.facts}
+            drawings |= {index + offset: drawing for index, drawing in part._task_record.drawings.items()}
+    task.class_names = class_names
+    return replace(record, facts=task.facts).summarise(task, table, drawings)
 
 
 def _merge_diagnosis_data(parts: Sequence[Run], offsets: Sequence[int], table: InputTable) -> DiagnosisData | None:

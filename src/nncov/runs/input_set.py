@@ -59,7 +59,7 @@ class InputSet:
     def without_samples(self) -> "InputSet":
         """Return a copy that has no pixels, text, table values or file names."""
         properties = None if self.properties is None else self.properties.without_samples()
-        return replace(self, table=replace(self.table, names=None), properties=properties, thumbnails={})
+        return replace(self, table=self.table.without_samples(), properties=properties, thumbnails={})
 
     def renumber(self, offset: int) -> "InputSet":
         """Return a copy with `offset` added to every index."""

@@ -49,7 +49,7 @@ class InputSetBuilder:
             self._layout = _find_layout(self._extractor, block.activations)
         table = tabulate_block(self._extractor.task, block)
         confidence = {name: scores.astype(np.float32) for name, scores in table.scores.items() if name == "confidence"}
-        table = replace(table, scores=confidence)
+        table = replace(table, scores=confidence, outcomes=None)
         self._tables.append(table)
         self._properties.append(block.properties)
         self._label_probabilities.append(_label_probabilities(block))
@@ -113,7 +113,7 @@ def tabulate_block(task: Task, block: ActivationBlock) -> InputTable:
     if len(activations) and activations.outputs is not None:
         predicted[finite] = task.predict(activations.outputs).cpu().numpy()
         scores = task.uncertainty(activations.outputs)
-    return InputTable(
+    table = InputTable(
         index=block.indices.numpy(),
         label=block.labels.numpy(),
         predicted=predicted,
@@ -123,6 +123,10 @@ def tabulate_block(task: Task, block: ActivationBlock) -> InputTable:
         scores={name: fill_with_nan(values, finite) for name, values in scores.items()},
         names=block.names if any(block.names) else None,
     )
+    if block.judgement is None:
+        return table
+    outcomes = block.judgement.outcomes
+    return replace(table, failed=outcomes.failed, scores=outcomes.scores, outcomes=replace(outcomes, scores={}))
 
 
 def fill_with_nan(scores: torch.Tensor, finite: np.ndarray) -> np.ndarray:

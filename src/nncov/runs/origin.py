@@ -179,8 +179,9 @@ def _to_list(values: Sequence[Any] | None) -> list[Any] | None:
 
 
 def _settings_conflict(key: str, first: Any, second: Any) -> bool:
-    if key == "task" and "auto" in (first, second):
-        return False  # The task stays "auto" until the model has run, as in an empty shard.
+    if key == "task":
+        # The task stays "auto" until the model has run, as in an empty shard. Criteria see only its classes.
+        return "auto" not in (first, second) and (first == "classification") != (second == "classification")
     if key == "columns" and not (first and second):
         return False  # Arrays have no columns.
     return bool(first != second)

@@ -20,7 +20,6 @@ from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.profile_builder import ProfileBuilder
 from nncov.runs.resume import MeasureCheckpoint
-from nncov.tasks.registry import create_task
 
 CriteriaLike = CriterionLike | Iterable[CriterionLike]
 
@@ -129,7 +128,7 @@ def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) ->
         )
     extractor.runner.has_legacy_profile = not profile.assumptions  # Format 1 kept no assumptions.
     extractor.trace = profile._trace
-    extractor.task = create_task(profile.origin.settings["task"])
+    extractor.follow_task(profile.origin.settings["task"])
     extractor.widths |= profile._reference.widths
     extractor.reader.class_names = extractor.reader.class_names or dict(profile._class_names)
     return profile

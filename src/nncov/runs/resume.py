@@ -15,9 +15,12 @@ import xxhash
 
 from nncov.capture.blocks import ActivationBlock, iter_blocks
 from nncov.capture.extractor import ActivationExtractor
+from nncov.config.options import TaskOptions
 from nncov.criteria.names import DEFAULTS, DEFAULTS_OF_FORMAT_1
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
+from nncov.data.targets import hash_targets
+from nncov.errors import option
 from nncov.io.checkpoint import Checkpoint, Difference, checkpoint_beside
 from nncov.io.files import PathLike
 from nncov.io.formats import Tree
@@ -97,6 +100,10 @@ class MeasureCheckpoint:
             value = getattr(extractor.options, name)
             # A function has no name that lasts from one process to the next.
             settings[name] = "a function" if callable(value) else value
+        for name in TaskOptions.model_fields:
+            value = getattr(extractor.options, name)
+            if value is not None or name in self._checkpoint.stored_settings:
+                settings[name] = "a function" if callable(value) else value
         if extractor.diagnoses:
             settings["check"] = True
         origin = replace(Origin.of(extractor), reference=reference)
@@ -105,6 +112,11 @@ class MeasureCheckpoint:
         first_stage = next(iter(self._stored_stages.values()), None)
         if extractor.diagnoses and first_stage and "inputs" not in first_stage.builder:
             differences.append(Difference("check", _COMMAND_DIFFERENCE))
+        if self._stored_origin:
+            added = [
+                name for name in TaskOptions.model_fields if name in settings.keys() - self._checkpoint.stored_settings
+            ]
+            differences += [Difference(name, option(name)) for name in added]
         stored_criteria = tuple(self._checkpoint.stored_settings.get("criterion", ()))
         has_gained_default = stored_criteria == DEFAULTS_OF_FORMAT_1 and tuple(settings["criterion"]) == DEFAULTS
         self._checkpoint.identify(
@@ -127,16 +139,17 @@ class MeasureCheckpoint:
 
         Add each block to the builder before asking for the next, because that is when the checkpoint is saved.
         """
+        judges = name == "Suite"  # Only the suite's predictions are reported, and decoding may be slow.
         if self._checkpoint.path is None:
-            yield from iter_blocks(extractor, suite, name, batches)
+            yield from iter_blocks(extractor, suite, name, batches, judges=judges)
             return
         stage = _Stage(builder)
         self._stages[name] = stage
         if name in self._stored_stages:
             batches = self._restore_stage(extractor, suite, name, batches or extractor.batches(suite))
-        for block in iter_blocks(extractor, suite, name, batches, stage.done):
+        for block in iter_blocks(extractor, suite, name, batches, stage.done, judges):
             yield block
-            stage.count(block.hashes, block.labels.numpy())
+            stage.count(block.hashes, block.judgement.outcomes.label_keys if block.judgement else block.labels.numpy())
             self._checkpoint.save_if_due(partial(self._state, extractor))
         stage.final_extractor_state = extractor.state()
 
@@ -158,7 +171,7 @@ class MeasureCheckpoint:
                     extractor.load_state(stored.extractor)
             to_skip = stored.done - stage.done
             if to_skip:
-                stage.count(*_hashes_and_labels(extractor, suite, batch.take(slice(to_skip))))
+                stage.count(*_hashes_and_labels(extractor, suite, batch.take(slice(to_skip)), name == "Suite"))
                 extractor.report_progress(name, stage.done, suite.estimate)
             if to_skip < len(batch):
                 remainder = [batch.take(slice(to_skip, None))]
@@ -184,10 +197,14 @@ class MeasureCheckpoint:
         return {"origin": self._origin, "stages": stages}
 
 
-def _hashes_and_labels(extractor: ActivationExtractor, suite: Suite, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+def _hashes_and_labels(
+    extractor: ActivationExtractor, suite: Suite, batch: Batch, judges: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the hashes and labels that a block of these inputs would have, without running the model."""
     if batch.records is None:
         batch = extractor.runner.encode(batch)
+    if judges and extractor.task.has_outcomes:
+        return content_hashes(batch), hash_targets(batch.targets, len(batch))
     if extractor.task.classes and extractor.labels_are_usable(suite) and batch.labels is not None:
         return content_hashes(batch), batch.labels.cpu().numpy()
     return content_hashes(batch), np.full(len(batch), NO_LABEL)

@@ -30,6 +30,8 @@ from nncov.runs.input_set import DiagnosisData
 from nncov.runs.origin import Origin
 from nncov.runs.samples import Samples, samples_from_stored, samples_to_tree
 from nncov.runs.table import InputTable
+from nncov.runs.task_record import TaskRecord
+from nncov.tasks.outcomes import Metric, MetricTable
 from nncov.version import __version__
 
 if TYPE_CHECKING:
@@ -79,6 +81,18 @@ class Run(BaseResult):
     """What nncov had to guess about the model and the data."""
     _diagnosis_data: DiagnosisData | None = field(default=None, kw_only=True)
     """What `check` needs of each input. `measure` does not gather it."""
+    _task_record: TaskRecord | None = field(default=None, kw_only=True)
+    """It is None for classification, and for a model whose outputs are not interpreted."""
+
+    @property
+    def metric_kinds(self) -> tuple[Metric, ...]:
+        """How each of `metrics` is read, with the main one first."""
+        return tuple(map(Metric, self.metrics)) if self._task_record is None else self._task_record.metric_kinds
+
+    @property
+    def metric_tables(self) -> tuple[MetricTable, ...]:
+        """The task's metrics broken down, for example by class."""
+        return () if self._task_record is None else self._task_record.tables
 
     @property
     def inputs(self) -> int:
@@ -188,7 +202,8 @@ class Run(BaseResult):
                 "neurons": self.neurons,
                 "accuracy": self.accuracy,
                 "metrics": self.metrics,
-                "labelled": (self.table.label >= 0).sum(),
+                **({"metric_tables": [table.to_dict() for table in self.metric_tables]} if self._task_record else {}),
+                "labelled": self.table.labelled.sum(),
                 "correct": self.table.correct.sum(),
                 "non_finite": self.table.index[~self.table.finite],
                 "criteria": [result.to_dict() for result in self.criteria],
@@ -228,6 +243,8 @@ class Run(BaseResult):
         }
         if self._diagnosis_data is not None:
             tree["diagnosis"] = self._diagnosis_data.to_tree()
+        if self._task_record is not None:
+            tree["task_record"] = self._task_record.to_tree()
         write_tree(path, "run", tree)
 
     @classmethod
@@ -260,6 +277,7 @@ class Run(BaseResult):
                 _file=str(path),
                 assumptions=assumptions_from_json(dict(stored)),
                 _diagnosis_data=DiagnosisData.from_stored(stored.diagnosis, table) if stored.diagnosis else None,
+                _task_record=TaskRecord.from_stored(stored.task_record) if stored.task_record else None,
             )
 
 
@@ -271,7 +289,9 @@ def as_run(source: Run | PathLike, samples: bool = True) -> Run:
     if samples:
         return run
     data = None if run._diagnosis_data is None else run._diagnosis_data.without_samples()
-    return replace(run, table=replace(run.table, names=None), _samples={}, _reference_samples={}, _diagnosis_data=data)
+    record = None if run._task_record is None else replace(run._task_record, drawings={})
+    table = run.table.without_samples()
+    return replace(run, table=table, _samples={}, _reference_samples={}, _diagnosis_data=data, _task_record=record)
 
 
 def run_fields(run: Run) -> dict[str, Any]:

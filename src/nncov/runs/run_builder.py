@@ -9,6 +9,7 @@ import torch
 
 from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
+from nncov.capture.judging import report_task_errors
 from nncov.capture.skipped_layers import skipped_layers
 from nncov.criteria.base import Criterion
 from nncov.criteria.names import MISSING_FROM_FORMAT_1
@@ -20,7 +21,7 @@ from nncov.criteria.numerics.statistics import (
 )
 from nncov.data.suite import Shard
 from nncov.data.tensors import to_arrays, to_tensors
-from nncov.io.schemas import StoredTable
+from nncov.io.schemas import StoredDrawing, StoredTable
 from nncov.results import merge_assumptions
 from nncov.runs.activity import LayerActivity
 from nncov.runs.input_set import DiagnosisData
@@ -31,6 +32,8 @@ from nncov.runs.reference_fit import fit_criteria
 from nncov.runs.run import Run
 from nncov.runs.samples import ThumbnailStore, choose_sample_rows
 from nncov.runs.table import InputTable
+from nncov.runs.task_record import TaskRecord, drawings_from_stored, drawings_to_tree, keep_best_drawings
+from nncov.tasks.drawings import Drawing
 
 
 class RunBuilder:
@@ -52,6 +55,8 @@ class RunBuilder:
         self._tables: list[InputTable] = []
         self._thumbnail_rows = InputTable.join([])
         self._thumbnails = ThumbnailStore()
+        self._drawn_rows = InputTable.join([])
+        self._drawings: dict[int, Drawing] = {}
         self._training_set = profile._input_set if profile else None
         layout = self._training_set.layout if self._training_set else None
         self._input_set = InputSetBuilder(extractor, layout) if extractor.diagnoses else None
@@ -70,7 +75,9 @@ class RunBuilder:
                     scores[name] = fill_with_nan(values, table.finite)
         table = replace(table, scores=scores)
         self._tables.append(table)
-        candidates = InputTable.join([self._thumbnail_rows, table])
+        if block.judgement is not None and block.judgement.drawings:
+            self._keep_drawings(table, block.judgement.drawings)
+        candidates = InputTable.join([self._thumbnail_rows, replace(table, outcomes=None)])
         self._thumbnail_rows = candidates.take(choose_sample_rows(candidates))
         self._thumbnails.keep(self._thumbnail_rows.index.tolist(), block)
         if self._input_set is not None:
@@ -93,6 +100,8 @@ class RunBuilder:
             "thumbnails": self._thumbnails.state(),
             "without_originals": self.without_originals,
         }
+        if self._drawings:
+            state["drawings"] = drawings_to_tree(self._drawings)
         if self._input_set is not None:
             state["inputs"] = self._input_set.state()
         return state
@@ -109,6 +118,8 @@ class RunBuilder:
         self._tables = [InputTable.from_stored(StoredTable.parse(state["table"]))]
         self._thumbnail_rows = InputTable.from_stored(StoredTable.parse(state["thumbnail_rows"]))
         self._thumbnails.load_state(state["thumbnails"])
+        drawings = drawings_from_stored([StoredDrawing.parse(drawing) for drawing in state.get("drawings", ())])
+        self._keep_drawings(self._tables[0], drawings)
         self.without_originals = state["without_originals"]
         if self._input_set is not None:
             self._input_set.load_state(state["inputs"])
@@ -128,6 +139,12 @@ class RunBuilder:
                 states.append({"params": criterion.params, "state": to_arrays(criterion.state())})
         table = InputTable.join(self._tables)
         profile_warnings = profile.warnings if profile else ()
+        task = extractor.task
+        metrics = task.metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label))
+        record = None
+        if task.has_outcomes:
+            with report_task_errors(task):
+                metrics, record = TaskRecord.of(task).summarise(task, table, self._drawings)
         return Run(
             criteria=tuple(results),
             layers=tuple(self._layer_activities()),
@@ -137,9 +154,9 @@ class RunBuilder:
             sources=tuple(sources),
             shards=(shard,) if shard else (),
             task=extractor.task.name,
-            metrics=extractor.task.metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label)),
+            metrics=metrics,
             classes=extractor.task.classes,
-            class_names=extractor.reader.class_names,
+            class_names=task.class_names if task.has_outcomes else extractor.reader.class_names,
             trace=str(extractor.trace) if extractor.trace else None,
             notes=tuple(extractor.notes()),
             assumptions=merge_assumptions(extractor.assumptions(), profile.assumptions if profile else ()),
@@ -148,7 +165,16 @@ class RunBuilder:
             _reference_samples=profile._samples if profile and extractor.options.samples else {},
             _states=tuple(states),
             _diagnosis_data=self._diagnosis_data(table),
+            _task_record=record,
         )
+
+    def _keep_drawings(self, table: InputTable, drawings: Mapping[int, Drawing]) -> None:
+        """Add the drawings of some of a table's inputs, and drop those that are no longer among the best."""
+        candidates = InputTable.join(
+            [self._drawn_rows, table.take(np.flatnonzero(np.isin(table.index, list(drawings))))]
+        )
+        self._drawings = keep_best_drawings(candidates, {**self._drawings, **drawings})
+        self._drawn_rows = candidates.take(np.flatnonzero(np.isin(candidates.index, list(self._drawings))))
 
     def _diagnosis_data(self, table: InputTable) -> DiagnosisData | None:
         if self._input_set is None:

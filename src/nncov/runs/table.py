@@ -1,15 +1,16 @@
 """The table in which a run keeps a row for each input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
 from nncov.io.formats import Tree
-from nncov.io.schemas import StoredTable
+from nncov.io.schemas import StoredOutcomes, StoredTable
 from nncov.results import data_frame
+from nncov.tasks.outcomes import Outcomes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,14 +51,26 @@ class InputTable:
     """The task's scores, such as confidence and gini, and those of criteria, such as dsa. NaN means undefined."""
     names: Sequence[str | None] | None = None
     """The file name or the text of each input, if it has one."""
+    outcomes: Outcomes | None = None
+    """Each input's error, and its prediction and label in words, for a task other than classification."""
 
     def __len__(self) -> int:
         return len(self.index)
 
     @property
+    def labelled(self) -> np.ndarray:
+        """Whether each input has a label."""
+        return self.label >= 0 if self.outcomes is None else self.outcomes.labelled
+
+    @property
+    def prediction_keys(self) -> np.ndarray:
+        """A number for each prediction. Two runs agree on an input where theirs are equal."""
+        return self.predicted if self.outcomes is None else self.outcomes.keys
+
+    @property
     def correct(self) -> np.ndarray:
         """Whether each input has a label and did not fail."""
-        return np.asarray((self.label >= 0) & ~self.failed)
+        return np.asarray(self.labelled & ~self.failed)
 
     @property
     def fingerprint(self) -> str:
@@ -77,6 +90,12 @@ class InputTable:
         if self.names:
             columns["name"] = list(self.names)
         columns |= {"label": self.label, "predicted": self.predicted, "failed": self.failed, "finite": self.finite}
+        if self.outcomes is not None:
+            missing = [None] * len(self)
+            labels = zip(self.outcomes.expected_texts or missing, self.labelled, strict=True)
+            columns["label"] = [text if has_label else None for text, has_label in labels]
+            columns["predicted"] = list(self.outcomes.predicted_texts or missing)
+            columns["error"] = self.outcomes.error
         return data_frame({**columns, **self.scores})
 
     def describe(self, row: int) -> str:
@@ -89,7 +108,12 @@ class InputTable:
         columns = {key: getattr(self, key)[rows] for key in _COLUMN_TYPES}
         scores = {key: values[rows] for key, values in self.scores.items()}
         names = [self.names[row] for row in rows] if self.names else None
-        return InputTable(**columns, scores=scores, names=names)
+        outcomes = None if self.outcomes is None else self.outcomes.take(rows)
+        return InputTable(**columns, scores=scores, names=names, outcomes=outcomes)
+
+    def without_samples(self) -> "InputTable":
+        """Return the table without file names, and without the words of inputs, predictions and labels."""
+        return replace(self, names=None, outcomes=None if self.outcomes is None else self.outcomes.without_texts())
 
     @staticmethod
     def join(tables: Sequence["InputTable"]) -> "InputTable":
@@ -105,14 +129,18 @@ class InputTable:
         names = None
         if any(table.names for table in tables):
             names = [name for table in tables for name in table.names or [None] * len(table)]
-        joined = InputTable(**columns, scores=scores, names=names)
+        parts = [table.outcomes for table in tables if table.outcomes is not None]
+        is_complete = parts and sum(map(len, parts)) == len(columns["index"])
+        joined = InputTable(
+            **columns, scores=scores, names=names, outcomes=Outcomes.join(parts) if is_complete else None
+        )
         if (np.diff(joined.index) > 0).all():
             return joined
         return joined.take(joined.index.argsort(kind="stable"))
 
     def to_tree(self) -> Tree:
         """Return the values of a `StoredTable`."""
-        return {
+        tree: Tree = {
             "index": self.index,
             "label": self.label,
             "predicted": self.predicted,
@@ -122,6 +150,9 @@ class InputTable:
             "scores": self.scores,
             "names": self.names,
         }
+        if self.outcomes is not None:
+            tree["outcomes"] = {name: getattr(self.outcomes, name) for name in StoredOutcomes.model_fields}
+        return tree
 
     @classmethod
     def from_stored(cls, stored: StoredTable) -> "InputTable":
@@ -135,4 +166,5 @@ class InputTable:
             hash=stored.hash,
             scores=stored.scores,
             names=stored.names,
+            outcomes=None if stored.outcomes is None else Outcomes(**vars(stored.outcomes), failed=stored.failed),
         )

@@ -15,7 +15,7 @@ from nncov.data.image_ops import make_thumbnails
 from nncov.data.tensors import map_leaves
 from nncov.errors import NncovError, ResultWarning
 from nncov.models.runner import ModelRunner
-from nncov.results import Assumption
+from nncov.results import Assumption, to_json_dict
 from nncov.tasks.drawings import Drawing, Panel
 from nncov.tasks.fuzzing import FuzzRules
 from nncov.tasks.outcomes import Metric, MetricTable, Outcome, Outcomes
@@ -87,6 +87,8 @@ class Task(FuzzRules):
     """What reports call the mean error of a group of inputs."""
     slices_test_error: bool = False
     """Whether groups of inputs are compared by their error, rather than by their share of failures."""
+    has_failures: bool = True
+    """Whether an input can fail. It cannot where there is only an error, and no tolerance for it."""
     tolerance: float | None = None
     """The largest error that is no failure, for the default `judge`. The option of this name replaces it."""
     option_names: tuple[str, ...] = ("tolerance",)
@@ -116,6 +118,35 @@ class Task(FuzzRules):
         A task that does not override this is used only when the user or the model's configuration names it.
         """
         return False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that the task reads and the user gave, as JSON values. A function is known by its name."""
+        given = {name: getattr(self.options, name, None) for name in self.option_names}
+        return to_json_dict(
+            {
+                name: getattr(value, "__name__", "a function") if callable(value) else value
+                for name, value in given.items()
+                if value is not None
+            }
+        )
+
+    @property
+    def has_own_metrics(self) -> bool:
+        """Whether the task has other metrics than the mean error."""
+        return type(self).summarise is not Task.summarise or type(self).tabulate is not Task.tabulate
+
+    def attach(self, runner: ModelRunner, options: ModelOptions, class_names: dict[int, str]) -> None:
+        """Give the task its model and the user's options."""
+        self.runner = runner
+        self.options = options
+        self.class_names = class_names
+        if "tolerance" in self.option_names and options.tolerance is not None:
+            self.tolerance = options.tolerance
+        if self.tolerance is None and type(self).judge is Task.judge:
+            self.has_failures = False
+            self.slices_test_error = True
+        self.prepare()
 
     def prepare(self) -> None:
         """Check the options and the model. It is called once, when `options`, `runner` and `class_names` are set."""
@@ -166,7 +197,9 @@ class Task(FuzzRules):
     def draw(self, batch: Batch, output: Any, label: Any) -> Drawing | None:
         """Show the label beside the prediction, for a batch of one input. `label` is None if it has none."""
         expected = "" if label is None else self.describe_label(label)
-        return Drawing(Panel.of_text(expected), Panel.of_text(self.describe_output(output)))
+        image = self.image_of(batch)
+        panel = Panel.of_text(expected) if image is None else Panel.of_image(image, expected)
+        return Drawing(panel, Panel.of_text(self.describe_output(output)))
 
     def image_of(self, batch: Batch) -> Image.Image | None:
         """Return the first input of a batch as an RGB image of its own size, or None if it is no image."""

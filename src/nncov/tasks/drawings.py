@@ -6,9 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 MAX_IMAGE_SIDE = 400
+# A run keeps drawings of the largest errors, of failures chosen by their hash, and of any inputs chosen so.
+WORST_DRAWINGS = 16
+_FAILURE_DRAWINGS = 16
+_OTHER_DRAWINGS = 8
 
 
 class Span(NamedTuple):
@@ -72,6 +77,14 @@ class Drawing:
             for key in ("expected", "predicted")
         )
         return Drawing(expected, predicted, _decode(values["sound"]))
+
+
+def choose_drawn_rows(failed: np.ndarray, error: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Return the rows of the inputs to draw. The choice does not depend on their order, so shards agree on it."""
+    by_hash = hashes.argsort(kind="stable")
+    wrong = by_hash[failed[by_hash] | (error[by_hash] > 0)]
+    worst = wrong[np.argsort(-error[wrong], kind="stable")[:WORST_DRAWINGS]]
+    return np.unique(np.concatenate([worst, by_hash[failed[by_hash]][:_FAILURE_DRAWINGS], by_hash[:_OTHER_DRAWINGS]]))
 
 
 def _encode(file: bytes | None) -> str | None:

@@ -1,7 +1,7 @@
 """Holds what a task makes of each input, in a form that is stored and merged without a model or torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import xxhash
 
 # A run keeps this many characters of each prediction and label. Its keys are made of the whole text.
 MAX_TEXT = 300
-_COLUMNS = ("labelled", "failed", "error", "weight", "keys", "row_counts")
+_COLUMNS = ("labelled", "failed", "error", "weight", "keys", "label_keys", "row_counts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +41,8 @@ class Outcomes:
     weight: np.ndarray
     keys: np.ndarray
     """A hash of each prediction."""
+    label_keys: np.ndarray
+    """A hash of each label, which is filled in after the task has judged."""
     rows: np.ndarray
     """The rows of all inputs, one input after another."""
     row_counts: np.ndarray
@@ -77,6 +79,7 @@ class Outcomes:
             error=np.where(has_label, np.array([each.error for each in outcomes], np.float64), np.nan),
             weight=np.array([each.weight for each in outcomes], np.float64),
             keys=np.array([xxhash.xxh3_64_intdigest(text) for text in encoded], np.uint64),
+            label_keys=np.zeros(len(outcomes), np.uint64),
             rows=_stack(rows),
             row_counts=np.array([len(part) if part.size else 0 for part in rows], np.int64),
             scores={name: np.array([float(each.scores.get(name, np.nan)) for each in outcomes]) for name in names},
@@ -96,6 +99,10 @@ class Outcomes:
             for name in dict.fromkeys(name for part in parts for name in part.scores)
         }
         return Outcomes(**columns, rows=_stack([part.rows for part in parts]), scores=scores)
+
+    def without_texts(self) -> "Outcomes":
+        """Return the outcomes without the predictions and labels in words, which may be private."""
+        return replace(self, predicted_texts=None, expected_texts=None)
 
     def take(self, inputs: np.ndarray) -> "Outcomes":
         """Return the outcomes of the inputs at these positions, which may repeat, or where this mask is true."""
@@ -127,6 +134,10 @@ class MetricTable:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str | int | float | None]]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the table as plain values, as `--json` writes it."""
+        return {"title": self.title, "columns": list(self.columns), "rows": [list(row) for row in self.rows]}
 
 
 def _stack(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,6 +1,10 @@
 """Finds a task by its name, or infers it from a model's first output."""
 
-from nncov.errors import UsageError, suggest_choice
+import copy
+from typing import Any
+
+from nncov.errors import UsageError, option, suggest_choice
+from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
 from nncov.tasks.other import Other
@@ -17,16 +21,53 @@ TASKS: dict[str, type[Task]] = {task.name: task for task in (Undecided, Classifi
 """All tasks by name. `infer_task` asks them in this order."""
 
 
-def create_task(name: str) -> Task:
-    """Return a new task of this name."""
-    if name not in TASKS:
-        raise UsageError(f"Unknown task '{name}'. {suggest_choice(name, TASKS)}")
-    return TASKS[name]()
+def create_task(choice: Any) -> Task:
+    """Return a new task from its name, from "file.py:Name", or from a user's subclass of `Task` or an instance."""
+    if isinstance(choice, str):
+        if choice in TASKS:
+            return TASKS[choice]()
+        if not names_user_code(choice, TASKS):
+            raise UsageError(f"Unknown task '{choice}'. {suggest_choice(choice, TASKS)}")
+        choice = load_object(choice)
+    task: Task
+    if isinstance(choice, Task):
+        task = copy.copy(choice)
+        Task.__init__(task)  # The user may give one instance to several calls.
+    elif isinstance(choice, type) and issubclass(choice, Task):
+        task = call_factory(choice.__name__, choice)
+    else:
+        name = getattr(choice, "__name__", f"this {type(choice).__name__}")
+        raise UsageError(
+            f"{option('task')} takes the name of a task or a subclass of nncov.Task, and {name} is neither."
+        )
+    task.name = _name_of(type(task))
+    return task
 
 
-def infer_task(output: ModelOutput) -> Task:
+def find_task_class(name: str) -> type[Task] | None:
+    """Return the task that a stored run names, if it is built in or the user's code has been imported already."""
+    classes = [Task]
+    for task_class in classes:
+        classes += task_class.__subclasses__()
+    return TASKS.get(name) or next((each for each in reversed(classes) if _name_of(each) == name), None)
+
+
+def built_in_name(task: Task) -> str:
+    """Return the name of the built-in task that this one is or extends, or else its own name."""
+    return next(
+        (each.name for each in type(task).__mro__ if each in TASKS.values() and issubclass(each, Task)), task.name
+    )
+
+
+def infer_task(output: ModelOutput, may_classify: bool = True) -> Task:
     """Choose the task from the shape of the model's output and from the labels."""
     for task_class in TASKS.values():
-        if task_class.matches(output):
+        if (may_classify or task_class is not Classification) and task_class.matches(output):
             return task_class()
     return Other()
+
+
+def _name_of(task_class: type[Task]) -> str:
+    """Return a class's own name for its task. A user's class never takes the name of a built-in one."""
+    name: str = vars(task_class).get("name", task_class.__name__)
+    return name if TASKS.get(name, task_class) is task_class else task_class.__name__

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transpose_leaves
 from nncov.data.formats.dataset_labels import DatasetView
 from nncov.data.images import is_greyscale, to_pixels
-from nncov.data.items import as_tensor, is_number, split_item, unzip_samples
+from nncov.data.items import Arity, as_tensor, is_number, split_item, unzip_samples
 from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import Labels, read_labels
 from nncov.data.prompts import table_of_prompts
@@ -24,6 +24,7 @@ from nncov.data.records import Records
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.table import DataTable, table_from_frame, table_from_texts
 from nncov.data.table_source import TableSource
+from nncov.data.targets import keep_targets
 from nncov.data.tensors import leaves, map_leaves, tensors_in
 from nncov.errors import NncovError, UsageError, describe_error, option
 
@@ -121,7 +122,8 @@ class PythonSource(Source):
         made_for_model = not isinstance(inputs, np.ndarray)
         inputs = map_leaves(_convert_array, inputs)
         first = first_tensor(inputs, self.name)
-        targets = _targets_to_array(targets)
+        if not self._options.keeps_targets:
+            targets = _targets_to_array(targets)
         if self._batch_axis is None and isinstance(first, Tensor) and isinstance(targets, np.ndarray):
             self._batch_axis = _find_batch_axis(first, targets)
         time_first = time_first_leaves(inputs) if self._batch_axis == 1 else ()
@@ -146,6 +148,9 @@ class PythonSource(Source):
         """Read the targets of one batch."""
         if self._has_separate_labels:
             return Labels(None)
+        is_list = isinstance(targets, list | tuple) and len(targets) == count
+        if targets is not None and count and (self._options.keeps_targets or is_list):
+            return self._note_labels(keep_targets(targets, count, self.name))
         if not (isinstance(targets, np.ndarray) or hasattr(targets, "iloc")) or not count:
             return Labels(None, has_other_targets=targets is not None)
         if targets.ndim > 1 and len(targets) != count:
@@ -160,6 +165,11 @@ class PythonSource(Source):
 
     def _collate(self, samples: list[Any], rows: list[int]) -> Iterator[Batch]:
         """Stack samples into batches. Only neighbours of one shape share a batch, so sequences need no padding."""
+        own_targets = None
+        if self._options.keeps_targets and samples:  # Boxes, masks and lists of names are not stacked.
+            pairs = [_split_sample(sample, self._options.arity) for sample in samples]
+            samples = [inputs for inputs, _ in pairs]
+            own_targets = [target for _, target in pairs] if any(target is not None for _, target in pairs) else None
         samples = [map_leaves(self._convert_leaf, sample) for sample in samples]
         start = 0
         for _, group in itertools.groupby(samples, lambda sample: [np.shape(leaf) for leaf in leaves(sample)]):
@@ -171,7 +181,10 @@ class PythonSource(Source):
                     f"Cannot batch the samples of {self.name}: {describe_error(error)}. Pass a DataLoader."
                 ) from error
             self._batch_axis = 0
-            inputs, targets = split_item(item, self._options.arity)
+            if self._options.keeps_targets:
+                inputs, targets = item, own_targets and own_targets[start : start + len(same_shape)]
+            else:
+                inputs, targets = split_item(item, self._options.arity)
             batch = self._make_batch(inputs, targets, 0)
             yield replace(batch, indices=torch.tensor(rows[start : start + len(same_shape)]))
             start += len(same_shape)
@@ -273,6 +286,13 @@ class IterableSource(PythonSource):
             if seen >= rows.stop:
                 break
         self.length = seen
+
+
+def _split_sample(sample: Any, arity: Arity) -> tuple[Any, Any]:
+    """Split one sample into its inputs and its target, also if the input is a text."""
+    if isinstance(sample, tuple | list) and len(sample) == 2 and isinstance(sample[0], str):
+        return sample[0], sample[1]
+    return split_item(sample, arity)
 
 
 def _to_table(x: Any, name: str) -> DataTable | None:
