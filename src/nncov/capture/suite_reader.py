@@ -174,6 +174,8 @@ class SuiteReader:
     def read_options(self, role: str) -> ReadOptions:
         """Return what the readers of all file formats need to know of the model and of the user's options."""
         audio = self.model.audio
+        # Boxes stay in the pixels of the files, so a detector's images are resized only on their way into the model.
+        keeps_size = self.model.resize is None or self.task_name == "detection"
         return ReadOptions(
             role=role,
             classes=self.classes,
@@ -181,7 +183,7 @@ class SuiteReader:
             is_classifier=self.task_name == "classification",
             task=self.task_name,
             skip_unreadable=self.options.skip_unreadable,
-            resize=None if self.model.resize is None else self._runner.preprocessor.resize_image,
+            resize=None if keeps_size else self._runner.preprocessor.resize_image,
             mixed_sizes=self._takes_mixed_sizes(),
             channels=self._channels if self._channels in (1, 3, 4) else None,
             arity=self.arity,
@@ -191,6 +193,7 @@ class SuiteReader:
             columns=split_column_names(self.options.columns),
             table=TableOptions.of(self.options, role),
             pixel_range=self.options.pixel_range,
+            box_format=self.options.box_format,
             takes_text=self.model.encoder.takes_text,
             takes_missing_values=self.model.encoder.takes_missing_values,
             takes_audio=bool(audio or self.options.sampling_rate or self.options.task == "transcription"),

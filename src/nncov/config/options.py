@@ -162,6 +162,10 @@ class TaskOptions(Options):
         None, "How transcripts are spelled for comparing: basic, english, none or file.py:function.", metavar="HOW"
     )
     language: Text | None = declare(None, "The language that Whisper transcribes, such as en. By default it guesses.")
+    min_score: Number | None = declare(None, "A detector's box is confident from this score on. By default, 0.5.")
+    box_format: Text | None = declare(
+        None, "How labels write boxes: xyxy, xywh or cxcywh, with n at the end for shares of the image.", metavar="NAME"
+    )
 
 
 class ModelOptions(

@@ -57,6 +57,8 @@ class ReadOptions:
     """How the user's text files and workbooks are laid out."""
     pixel_range: tuple[float, float] | None = None
     """The values of black and white in images with more than 8 bits."""
+    box_format: str | None = None
+    """How the boxes of objects are written, if the user says so."""
     takes_text: bool = False
     """Whether the model has a tokenizer."""
     takes_missing_values: bool = False

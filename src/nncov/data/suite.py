@@ -13,6 +13,7 @@ from typing import Any
 from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper
+from nncov.data.formats.annotated_images import open_annotated_images
 from nncov.data.formats.audio_folder import AudioFolderSource, holds_audio
 from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
 from nncov.data.formats.image_folder import ImageFolderSource
@@ -220,6 +221,9 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         if source.labels.kind is not LabelKind.NAMES and options.labels is None:
             source.labels.kind = LabelKind.INDICES
         return source
+    annotated_images = open_annotated_images(path, options)
+    if annotated_images is not None:
+        return annotated_images
     if is_audio(path, options):
         return AudioFolderSource(path, options)
     return ImageFolderSource(path, options) if path.is_dir() else _open_file(path, options)

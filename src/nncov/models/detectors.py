@@ -51,7 +51,7 @@ def is_hub_detector(module: nn.Module) -> bool:
 
 def add_detector_processor(model: Model, processor: Any) -> Model:
     """Give a transformers detector its image processor, which gets the images at their own size."""
-    return replace(model, processor=DetectorProcessor(processor), task="other", fixed_batch=1, channels=3)
+    return replace(model, processor=DetectorProcessor(processor), task="detection", fixed_batch=1, channels=3)
 
 
 def mark_torchvision_detector(model: Model) -> Model:
@@ -59,7 +59,7 @@ def mark_torchvision_detector(model: Model) -> Model:
     transform = getattr(unwrap(model.module), "transform", None)
     if type(transform).__name__ != "GeneralizedRCNNTransform":
         return model
-    return replace(model, task="other", fixed_batch=1)
+    return replace(model, task="detection", fixed_batch=1)
 
 
 def load_torchvision_detector(torchvision: Any, name: str, published: Any, weights: WeightsFile | None) -> Model:

@@ -36,6 +36,8 @@ class Preprocessor:
         self.has_embedding = _has_embedding(module)
         self.has_resized = False
         """Whether any image has gone through the model's resizing."""
+        self.stretches_images = False
+        """Whether images are stretched to the model's size. A crop would hide objects from a detector."""
         self._model = model
         self._first_rate: int | None = None
         self._is_recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
@@ -86,6 +88,8 @@ class Preprocessor:
         """Resize one image with the model's `resize`, which it must have."""
         assert self._model.resize is not None
         self.has_resized = True
+        if self.stretches_images and self._model.image_size is not None:
+            return image.resize(self._model.image_size[::-1], Image.Resampling.BILINEAR)
         return self._model.resize(image)
 
     def _run_processor(self, x: Tensor, channels_last: bool) -> dict[str, Tensor]:

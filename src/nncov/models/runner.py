@@ -334,6 +334,13 @@ class ModelRunner:
 
     def _find_format(self, batch: Batch) -> InputFormat:
         """Try the formats on the batch's first and last inputs, or failing that on a sample of another size."""
+        if self.model.processor is not None and isinstance(batch.inputs, Tensor):
+            # A processor settles how the model is called, and trial passes on large images are slow.
+            changes = (change for group in self._list_axis_changes(batch) for change in group)
+            fitting = [change for change in changes if _is_grey_or_rgb(change_axes(batch.inputs, change))]
+            if len(fitting) == 1:
+                channels_last = self.device.type == "cpu" and suits_channels_last(self.module)
+                return InputFormat(fitting[0], list_call_styles(self.module, batch.inputs)[0], channels_last)
         size = self.model.fixed_batch or 2
         rows = [len(batch) - 1 if position % 2 else 0 for position in range(size)]
         try:
@@ -455,6 +462,10 @@ def _format_key(batch: Batch) -> str:
         return str((type(x), list(x) if isinstance(x, dict) else len(leaves(x))))
     short_axes = [size if size <= MAX_CHANNELS else 0 for size in x.shape[1:]] if x.ndim > 3 else []
     return str((x.dtype, x.ndim, short_axes, batch.channels, batch.made_for_model, batch.sampling_rate))
+
+
+def _is_grey_or_rgb(x: Tensor) -> bool:
+    return x.ndim == 4 and x.shape[1] in (1, 3)
 
 
 def _describe_shapes(batch: Batch) -> str:

@@ -7,6 +7,7 @@ from nncov.errors import UsageError, option, suggest_choice
 from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
+from nncov.tasks.detection import Detection
 from nncov.tasks.other import Other
 from nncov.tasks.transcription import Transcription
 
@@ -17,7 +18,9 @@ class Undecided(Other):
     name = "auto"
 
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Undecided, Classification, Transcription, Other)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Undecided, Classification, Detection, Transcription, Other)
+}
 """All tasks by name. `infer_task` asks them in this order."""
 
 

@@ -39,10 +39,12 @@ MAX_THREADS = 8
 class ImageFolderSource(Source):
     """This source decodes the images below a folder in the order of their paths, or one image file."""
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
+    def __init__(self, path: Path, options: ReadOptions, files: Iterable[str] | None = None) -> None:
+        """`files` are the images of the folder that are to be read. By default, all are."""
         if path.is_dir():
             self.root = path
-            self.files = sorted(list_files(path, is_image_name), key=lambda file: file.split("/"))
+            files = list_files(path, is_image_name) if files is None else files
+            self.files = sorted(files, key=lambda file: file.split("/"))
         else:
             self.root = path.parent
             self.files = [path.name]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from nncov.data.annotations import has_boxes, pair_with_objects
 from nncov.data.batch import Batch, count_inputs, first_tensor, index_range, time_first_leaves, transpose_leaves
 from nncov.data.formats.dataset_labels import DatasetView
 from nncov.data.images import is_greyscale, to_pixels
@@ -45,6 +46,9 @@ def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
         if options.labels is None and y is not None:
             options = replace(options, labels=list(y) if isinstance(y, Iterator) else y)
         return TableSource(table, options)
+    samples = pair_with_objects(x, y if options.labels is None else options.labels, name)
+    if samples is not None:
+        return DatasetSource(samples, name, replace(options, labels=None))
     source = _choose_source(data, name, options)
     if options.labels is not None:
         source.use_separate_labels()
@@ -58,7 +62,8 @@ def _choose_source(data: Any, name: str, options: ReadOptions) -> "PythonSource"
     if isinstance(data, IterableDataset):
         return IterableSource(data, name, options, yields_samples=True)
     if isinstance(data, list | tuple):
-        if data and _is_sample(data[0]):
+        is_one_image = bool(data) and options.task == "detection" and getattr(data[0], "ndim", None) == 3
+        if is_one_image or (data and _is_sample(data[0])):
             return DatasetSource(data, name, options)
         return IterableSource(data, name, options)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
@@ -76,6 +81,7 @@ class PythonSource(Source):
         self._options = options
         self._batch_axis = options.batch_axis
         self._has_separate_labels = False
+        self._has_objects = False
         self._file_names: list[str] | None = None
 
     @abstractmethod
@@ -165,8 +171,10 @@ class PythonSource(Source):
 
     def _collate(self, samples: list[Any], rows: list[int]) -> Iterator[Batch]:
         """Stack samples into batches. Only neighbours of one shape share a batch, so sequences need no padding."""
+        # The target of an image without objects may be an empty list, so what earlier samples showed is kept.
+        self._has_objects |= any(isinstance(sample, tuple | list) and has_boxes(sample[-1]) for sample in samples)
         own_targets = None
-        if self._options.keeps_targets and samples:  # Boxes, masks and lists of names are not stacked.
+        if (self._options.keeps_targets or self._has_objects) and samples:  # Boxes, masks and lists of names are not stacked.
             pairs = [_split_sample(sample, self._options.arity) for sample in samples]
             samples = [inputs for inputs, _ in pairs]
             own_targets = [target for _, target in pairs] if any(target is not None for _, target in pairs) else None
@@ -272,6 +280,8 @@ class IterableSource(PythonSource):
         seen = 0
         for item in items:
             samples = unzip_samples(item)
+            if samples is None and isinstance(item, tuple | list) and len(item) == 2:
+                samples = pair_with_objects(item[0], item[1], self.name)
             if samples is None:
                 inputs, targets = split_item(item, self._options.arity)
                 batch = self._make_batch(inputs, targets, seen)
@@ -375,8 +385,4 @@ def _is_one_item(data: Any) -> bool:
 def _is_sample(item: Any) -> bool:
     """Tell a sample from a batch. Only a sample holds a PIL image, a single number, or the boxes of one image."""
     parts = item if isinstance(item, tuple | list) else leaves(item)
-    return any(isinstance(part, Image.Image) or is_number(part) or _has_boxes(part) for part in parts)
-
-
-def _has_boxes(target: Any) -> bool:
-    return isinstance(target, Mapping) and "boxes" in target and getattr(target["boxes"], "ndim", 2) <= 2
+    return any(isinstance(part, Image.Image) or is_number(part) or has_boxes(part) for part in parts)
