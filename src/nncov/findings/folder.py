@@ -1,8 +1,8 @@
 """Writes and reads the folder in which `fuzz` and `attack` store their findings."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,38 @@ from nncov.data.formats.findings_folder import (
 )
 from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, command, format_list, option
+from nncov.findings.ragged import pack_inputs, unpack_inputs
+from nncov.findings.schemas import StoredDetails
 from nncov.io.files import PathLike, check_writable, read_text, write_text
 from nncov.io.formats import FORMATS, check_format
-from nncov.io.storage import checksum, report_damage
+from nncov.io.storage import checksum, read_tree, report_damage, write_tree
 from nncov.results import to_json_value
 from nncov.version import __version__
 
 REPORT = "report.html"
 CHECKPOINT = "checkpoint"
+DETAILS = "details.safetensors"
 # The inputs of all findings together may take this much memory.
 MAX_BYTES = 2**31
+MAX_SHOWN = 100
+
+
+def shown_rows(count: int) -> list[int]:
+    """Choose the findings that a report shows. A random sample shows what they are like, where the best would flatter."""
+    rows: list[int] = np.random.default_rng(0).permutation(count)[:MAX_SHOWN].tolist()
+    return rows
+
+
+@dataclass(frozen=True, eq=False)
+class FindingDetails:
+    """Holds what a task other than classification adds to the inputs, as JSON values and arrays."""
+
+    targets: Sequence[Any]
+    """What the task expects for each original, as `target_to_stored` returns it."""
+    motions: Sequence[Mapping[str, Any] | None]
+    """For each finding, the fields of the `Motion` that moves its original's target, or None."""
+    drawings: Mapping[int, Mapping[str, Any]]
+    """For each of the `shown_rows` that the task can draw, what `Drawing.to_json` returned."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,28 +60,33 @@ class FindingInputs:
     """Holds the failing inputs, with a row for each finding, and the original inputs that they were made from."""
 
     x: np.ndarray
-    """The failing inputs, laid out and typed like the data."""
+    """The failing inputs, laid out and typed like the data. If their shapes differ, it is an array of arrays."""
     y: np.ndarray
-    """The expected class, or for a model without classes the original's output."""
+    """The expected class, or the original's output if that is a row of numbers, or else -1."""
     predicted: np.ndarray
-    """The predicted class, or for a model without classes the finding's output."""
+    """The predicted class, or the finding's output if that is a row of numbers, or else -1."""
     source: np.ndarray
     """The index of each finding's original in the data."""
     original_x: np.ndarray
     """Each original that has a finding, once."""
     original_source: np.ndarray
     """The index of each of `original_x` in the data, in ascending order."""
+    details: FindingDetails | None = None
+
+    def original_rows(self, rows: Any) -> Any:
+        """Return where `original_x` has the original of each of the findings that the NumPy index `rows` selects."""
+        return np.searchsorted(self.original_source, self.source[rows])
 
     def originals(self, rows: Any) -> np.ndarray:
         """Return the original of each of the findings that the NumPy index `rows` selects."""
-        return np.asarray(self.original_x[np.searchsorted(self.original_source, self.source[rows])])
+        return np.asarray(self.original_x[self.original_rows(rows)])
 
     def files(self) -> dict[str, dict[str, np.ndarray]]:
         """Return the named arrays of each .npz file in the folder."""
         _, first_rows = np.unique(self.source, return_index=True)
         return {
-            FINDINGS: {"x": self.x, "y": self.y, "predicted": self.predicted, "source": self.source},
-            ORIGINALS: {"x": self.original_x, "y": self.y[first_rows], "source": self.original_source},
+            FINDINGS: {**pack_inputs(self.x), "y": self.y, "predicted": self.predicted, "source": self.source},
+            ORIGINALS: {**pack_inputs(self.original_x), "y": self.y[first_rows], "source": self.original_source},
         }
 
 
@@ -93,21 +120,33 @@ def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
         "checksums": {name: checksum(arrays) for name, arrays in files.items()},
     }
     with atomic_files(folder) as scratch:
+        if inputs is not None and inputs.details is not None:
+            content["has_details"] = True
+            write_tree(scratch / DETAILS, "findings", vars(inputs.details))
         for name, arrays in files.items():
             with (scratch / name).open("wb") as file:
                 np.savez(file, **arrays)  # type: ignore[arg-type]
         if inputs is not None and manifest["settings"].get("records"):
-            _write_tables(scratch, inputs, Records.from_schema(manifest["settings"]["records"]))
+            _write_tables(scratch, inputs, manifest)
         write_text(scratch / MANIFEST, json.dumps(to_json_value(content), allow_nan=False) + "\n")
 
 
-def _write_tables(folder: Path, inputs: FindingInputs, template: Records) -> None:
-    """Write findings that are texts or rows, and their originals, as JSON Lines with the columns of `template`."""
-    labels = inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y
-    extra_columns = {"source": inputs.source.tolist(), "predicted": to_json_value(inputs.predicted)}
+def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, Any]) -> None:
+    """Write findings that are texts or rows, and their originals, as JSON Lines with the columns of the data."""
+    template = Records.from_schema(manifest["settings"]["records"])
+    labels = (inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y).tolist()
+    predicted = to_json_value(inputs.predicted)
+    if inputs.details is not None and inputs.y.ndim == 1:
+        targets = [inputs.details.targets[row] for row in inputs.original_rows(slice(None))]
+        labels = [
+            to_json_value(target) if isinstance(target, str | list) else finding.get("expected_text")
+            for target, finding in zip(targets, manifest["findings"], strict=True)
+        ]
+        predicted = [finding.get("predicted_text") for finding in manifest["findings"]]
+    extra_columns = {"source": inputs.source.tolist(), "predicted": predicted}
     tables = {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}
     for name, json_rows in tables.items():
-        rows = template.with_json_rows(json_rows).as_dicts(labels.tolist(), **extra_columns)
+        rows = template.with_json_rows(json_rows).as_dicts(labels, **extra_columns)
         write_text(folder / name, json_lines(rows))
 
 
@@ -128,14 +167,24 @@ def read_folder(path: PathLike) -> tuple[dict[str, Any], FindingInputs | None]:
         findings = _read_verified_arrays(folder / FINDINGS, manifest["checksums"])
         originals = _read_verified_arrays(folder / ORIGINALS, manifest["checksums"])
         inputs = FindingInputs(
-            x=findings["x"],
+            x=unpack_inputs(findings),
             y=findings["y"],
             predicted=findings["predicted"],
             source=findings["source"],
-            original_x=originals["x"],
+            original_x=unpack_inputs(originals),
             original_source=originals["source"],
         )
+        if manifest.get("has_details"):
+            inputs = replace(inputs, details=_read_details(folder / DETAILS, inputs))
     return manifest, inputs
+
+
+def _read_details(path: Path, inputs: FindingInputs) -> FindingDetails:
+    stored = StoredDetails.parse(read_tree(path, "findings"))
+    if (len(stored.targets), len(stored.motions)) != (len(inputs.original_x), len(inputs.x)):
+        raise ValueError(f"{path.name} is not the file that {MANIFEST} describes")
+    motions = [None if motion is None else motion.model_dump() for motion in stored.motions]
+    return FindingDetails(stored.targets, motions, stored.drawings)
 
 
 def _read_verified_arrays(path: Path, checksums: Mapping[str, str]) -> dict[str, np.ndarray]:

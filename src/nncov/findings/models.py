@@ -13,6 +13,7 @@ from nncov.io.files import PathLike
 from nncov.models.encoders import NumericEncoder
 from nncov.models.loader import ModelLike, load_model
 from nncov.models.model import Model
+from nncov.results import to_json_value
 from nncov.runs.origin import Origin
 
 _SHARED_OPTIONS = ("bounds", "channels", "batch_size", "device", "seed", "task", "output")
@@ -33,7 +34,7 @@ def second_model(extractor: ActivationExtractor, model: ModelLike, weights: Path
         second = replace(second, image_size=first.image_size, resize=first.resize)
     if isinstance(second.encoder, NumericEncoder):
         second = replace(second, encoder=first.encoder)
-    shared = {name: getattr(extractor.options, name) for name in _SHARED_OPTIONS}
+    shared = {name: getattr(extractor.options, name) for name in (*_SHARED_OPTIONS, *extractor.task.option_names)}
     if second.name == first.name:  # Another architecture may give logits where the first gives probabilities.
         shared["scores"] = extractor.options.scores
     if second.resize is not None and second.image_size == first.image_size:
@@ -81,6 +82,17 @@ def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, 
         "channels": inputs.channels or extractor.options.channels,
         "made_for_model": inputs.made_for_model,
         "records": inputs.records.schema() if inputs.records and inputs.inputs is None else None,
+        **({"task_options": _task_options(extractor)} if extractor.task.has_outcomes else {}),
+    }
+
+
+def _task_options(extractor: ActivationExtractor) -> dict[str, Any]:
+    """Return the options that the user gave for the task. A function is only named, since it cannot be stored."""
+    given = {name: getattr(extractor.options, name, None) for name in extractor.task.option_names}
+    return {
+        name: f"python:{getattr(value, '__name__', 'function')}" if callable(value) else to_json_value(value)
+        for name, value in given.items()
+        if value is not None
     }
 
 

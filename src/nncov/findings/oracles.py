@@ -1,12 +1,13 @@
 """Defines the oracles, which decide whether a changed input has made the model fail.
 
 An oracle may tell several failure modes apart, and numbers them from 0. For a classifier, each wrong class is a mode.
-What a prediction is, and when it is wrong, is decided by the task.
+Other tasks number the ways in which an output can miss its target, such as the objects of an image.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -14,12 +15,16 @@ from torch import Tensor
 
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
+from nncov.data.mutators.geometry import Motion
 from nncov.errors import NncovError, UsageError, describe_error, option, suggest_choice
+from nncov.findings.rows import Rows, are_finite, is_matrix, join_rows
 from nncov.io.user_code import load_object
 from nncov.tasks.base import Task
 from nncov.tasks.classification import Classification
+from nncov.tasks.fuzzing import Change
+from nncov.tasks.other import Other
 
-OracleFunction = Callable[[Any, Tensor, Tensor], Any]
+OracleFunction = Callable[[Any, Any, Any], Any]
 OracleLike = str | OracleFunction
 
 # This stands in place of a failure mode for an input that does not fail.
@@ -56,16 +61,16 @@ class OracleInput:
 
     task: Task
     batch: Batch
-    outputs: Tensor
-    expected: Tensor
-    """What the task expects as the prediction for each input."""
-    original_outputs: Tensor
+    outputs: Rows
+    expected: Rows
+    """Each input's class, or else its target, moved as the input was. A target is None if nothing is expected."""
+    original_outputs: Rows
     rounding: float = 0.0
     """A failure by less than this share of the outputs' size does not count, because rounding could undo it."""
 
     @property
     def classification(self) -> Classification:
-        """The task, for the oracles that `check_oracles` allows only on classifiers."""
+        """The task, once it is known to be classification."""
         assert isinstance(self.task, Classification)
         return self.task
 
@@ -85,9 +90,20 @@ class Verdict:
     """This is one oracle's decision on a batch."""
 
     modes: Tensor
-    """The failure mode of each input, or PASSED."""
+    """The failure mode of each input, or PASSED. If an input has several, `changes` holds them all."""
     margins: Tensor | None = None
     """How far each input is from each failure mode, as (inputs, modes). It is infinite for an impossible mode."""
+    changes: Sequence[Change] | None = None
+    """How each output departs from its target, if the task compared them. `margins` then has one column."""
+    targets: Sequence[Any] | None = None
+    """What each output was compared with, if that is not `OracleInput.expected`."""
+
+    @classmethod
+    def from_changes(cls, changes: Sequence[Change], targets: Sequence[Any] | None = None) -> "Verdict":
+        """Make a verdict of a task's comparisons. Where it gives no margin, all inputs are equally far from failing."""
+        modes = torch.tensor([min(change.failures, default=PASSED) for change in changes], dtype=torch.long)
+        margins = torch.tensor([[1.0 if change.margin is None else float(change.margin)] for change in changes])
+        return cls(modes, margins.nan_to_num(torch.inf, torch.inf), changes, targets)
 
     @classmethod
     def from_mask(cls, failed: Tensor, margins: Tensor | None = None) -> "Verdict":
@@ -98,13 +114,21 @@ class Verdict:
     def failed(self) -> Tensor:
         return self.modes != PASSED
 
+    @classmethod
+    def join(cls, parts: Sequence["Verdict"]) -> "Verdict":
+        """Concatenate one oracle's verdicts on consecutive batches."""
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        return cls(*(None if column[0] is None else join_rows(column) for column in columns))
+
 
 class Oracle(ABC):
     """This is the base class of all oracles."""
 
     name: str
-    by_class = False
-    """Whether the failure modes are the model's classes. Otherwise there is a single mode."""
+    asks_task = False
+    """Whether the task says what fails. For a classifier, the failure modes are then its classes."""
+    reads_originals = False
+    """Whether it needs the outputs for the originals, even where the task is not classification."""
 
     @abstractmethod
     def judge(self, case: OracleInput) -> Verdict:
@@ -115,9 +139,11 @@ class LabelOracle(Oracle):
     """An input fails if the task calls its prediction a failure."""
 
     name = "label"
-    by_class = True
+    asks_task = True
 
     def judge(self, case: OracleInput) -> Verdict:
+        if not isinstance(case.task, Classification):
+            return Verdict.from_changes(compare_outputs(case.task, case.expected, case.outputs))
         task = case.classification
         predictions = task.predict(case.outputs)
         failed = task.failed(predictions, case.expected) & case.is_decisive(case.outputs)
@@ -129,6 +155,7 @@ class ToleranceOracle(Oracle):
     """An input fails if any output differs from the original's by more than the tolerance."""
 
     name = "tolerance"
+    reads_originals = True
 
     def __init__(self, tolerance: float) -> None:
         self.tolerance = tolerance
@@ -140,19 +167,21 @@ class ToleranceOracle(Oracle):
 
 
 class DisagreementOracle(Oracle):
-    """An input fails if a second model predicts another class or, with a tolerance, gives an output too far away."""
+    """An input fails if a second model predicts something else or, with a tolerance, gives an output too far away."""
 
     name = "against"
 
     def __init__(self, second: ActivationExtractor, tolerance: float | None) -> None:
         self.second = second
         self.tolerance = tolerance
-        self.by_class = tolerance is None
+        self.asks_task = tolerance is None
 
     def judge(self, case: OracleInput) -> Verdict:
         second_outputs = self._run_second_model(case)
         if self.tolerance is not None:
             return ToleranceOracle(self.tolerance).judge(replace(case, original_outputs=second_outputs))
+        if not isinstance(case.task, Classification):
+            return self._compare_predictions(case, second_outputs)
         task = case.classification
         predictions = task.predict(case.outputs)
         second_predictions = task.predict(second_outputs)
@@ -163,8 +192,27 @@ class DisagreementOracle(Oracle):
         margins = torch.minimum(task.margins(case.outputs).abs(), task.margins(second_outputs).abs())
         return Verdict(torch.where(failed, wrong_classes, PASSED), _exclude_expected_class(margins, case.expected))
 
-    def _run_second_model(self, case: OracleInput) -> Tensor:
+    def _compare_predictions(self, case: OracleInput, second_outputs: Rows) -> Verdict:
+        """Take each model's prediction as the target of the other, because a target may cover only a part of one."""
+        task = case.task
+        targets = predicted_targets(task, second_outputs)
+        forwards = compare_outputs(task, targets, case.outputs)
+        backwards = compare_outputs(task, predicted_targets(task, case.outputs), second_outputs)
+        changes = []
+        for forward, backward, is_finite in zip(forwards, backwards, are_finite(second_outputs), strict=True):
+            reasons = [f"this model: {reason}" for reason in forward.failures.values()]
+            reasons += [f"the second model: {reason}" for reason in backward.failures.values()]
+            if not is_finite:
+                reasons = ["the second model gives NaN or infinity"]
+            margins = [change.margin for change in (forward, backward) if change.margin is not None]
+            # A task's numbers would refer to each mutant's own prediction, so they cannot tell failures apart.
+            changes.append(Change(dict(enumerate(reasons[:1])), min(margins, default=None)))
+        return Verdict.from_changes(changes, targets)
+
+    def _run_second_model(self, case: OracleInput) -> Rows:
         outputs = self.second.predict(case.batch).outputs
+        if not is_matrix(case.outputs):
+            return outputs
         if outputs.shape != case.outputs.shape:
             raise NncovError(
                 f"{self.second.runner.model.name} gives {outputs.shape[1]:,} outputs, and the model under test "
@@ -180,22 +228,44 @@ class FiniteOracle(Oracle):
     name = "finite"
 
     def judge(self, case: OracleInput) -> Verdict:
-        return Verdict.from_mask(~case.outputs.isfinite().all(1))
+        return Verdict.from_mask(~are_finite(case.outputs))
 
 
 class UserOracle(Oracle):
     """An input fails if the user's function says so."""
 
+    reads_originals = True
+
     def __init__(self, function: OracleFunction) -> None:
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__)
+        self._takes_flat_outputs: bool | None = None
 
     def judge(self, case: OracleInput) -> Verdict:
+        if not isinstance(case.task, Other) or self._takes_flat_outputs:
+            return self._call(case, case.outputs, case.original_outputs)
+        try:
+            verdict = self._call(case, case.task.unflatten(case.outputs), case.task.unflatten(case.original_outputs))
+        except NncovError as error:
+            if self._takes_flat_outputs is not None:
+                raise
+            # A function that was written for nncov 0.1 takes one row of numbers for each input.
+            try:
+                verdict = self._call(case, case.outputs, case.original_outputs)
+            except NncovError:
+                raise error from error.__cause__
+            self._takes_flat_outputs = True
+        else:
+            self._takes_flat_outputs = False
+        return verdict
+
+    def _call(self, case: OracleInput, outputs: Any, original_outputs: Any) -> Verdict:
         batch = case.batch
         # The function gets copies, so that it cannot change the findings.
         inputs = batch.inputs.clone() if batch.records is None else batch.records.to_user_input()
         try:
-            failed = torch.as_tensor(self.function(inputs, case.outputs.clone(), case.original_outputs.clone())).cpu()
+            failed = self.function(inputs, copy.deepcopy(outputs), copy.deepcopy(original_outputs))
+            failed = torch.as_tensor(failed).cpu()
         except Exception as error:
             raise NncovError(
                 f"The oracle {self.name} failed: {type(error).__name__}: {describe_error(error)}. "
@@ -217,11 +287,16 @@ def list_oracle_specs(specs: OracleLike | Iterable[OracleLike] | None) -> list[O
 
 
 def choose_oracles(
-    specs: OracleLike | Iterable[OracleLike] | None, second: ActivationExtractor | None, tolerance: float | None
+    specs: OracleLike | Iterable[OracleLike] | None,
+    second: ActivationExtractor | None,
+    tolerance: float | None,
+    task: Task,
 ) -> list[Oracle]:
     """Create the oracles. `finite` always comes first, and `label` is added only if nothing else defines a failure."""
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise UsageError(f"{option('tolerance')} must be 0 or more, not {tolerance}.")
+    if task.has_outcomes and not task.tolerance_limits_movement:
+        tolerance = None  # The task reads it, as a limit on the error.
     chosen = list_oracle_specs(specs)
     if second is not None:
         chosen.append("against")
@@ -235,26 +310,59 @@ def choose_oracles(
     return oracles
 
 
-def check_oracles(oracles: Iterable[Oracle], extractor: ActivationExtractor) -> None:
-    """Raise an error if an oracle needs classes and the model has none. Call this once the model has run."""
-    if extractor.task.classes is None and any(oracle.by_class for oracle in oracles):
-        raise NncovError(
-            f"{extractor.runner.model.name} has no classes, so say what a failure is. Give {option('tolerance')} "
-            f"to limit how far an output may move, or {option('oracles', 'file.py:function')}."
-        )
+def check_oracles(oracles: Iterable[Oracle], extractor: ActivationExtractor, outputs: Rows) -> None:
+    """Raise an error if an oracle cannot judge outputs like these, which the model has given."""
+    task = extractor.task
+    limited = "the error" if task.has_outcomes and not task.tolerance_limits_movement else "how far an output may move"
+    for oracle in oracles:
+        if oracle.asks_task and not isinstance(task, Classification) and not task.can_compare:
+            raise NncovError(
+                f"{extractor.runner.model.name} has no classes, so say what a failure is. Give {option('tolerance')} "
+                f"to limit {limited}, or {option('oracles', 'file.py:function')}."
+            )
+        if getattr(oracle, "tolerance", None) is not None and not is_matrix(outputs):
+            raise UsageError(
+                f"{option('tolerance')} limits how far a row of numbers may move, and the task {task.name} has other "
+                "outputs. Leave it out."
+            )
 
 
 def apply_oracles(oracles: Iterable[Oracle], case: OracleInput) -> list[Verdict]:
     """Return each oracle's verdict. An input whose output is not finite fails for that reason alone."""
-    not_finite = ~case.outputs.isfinite().all(1)
+    not_finite = ~are_finite(case.outputs)
     verdicts = []
     for oracle in oracles:
         verdict = oracle.judge(case)
         if not isinstance(oracle, FiniteOracle) and not_finite.any():
             margins = None if verdict.margins is None else verdict.margins.masked_fill(not_finite[:, None], torch.inf)
-            verdict = Verdict(verdict.modes.masked_fill(not_finite, PASSED), margins)
+            verdict = replace(verdict, modes=verdict.modes.masked_fill(not_finite, PASSED), margins=margins)
         verdicts.append(verdict)
     return verdicts
+
+
+def predicted_targets(task: Task, outputs: Rows) -> list[Any]:
+    """Return each output's own prediction as a target, or None where the task makes none of it."""
+    if not task.can_compare:
+        return [None] * len(outputs)
+    rows = zip(outputs, are_finite(outputs), strict=True)
+    return [task.fuzz_target(None, output) if is_finite else None for output, is_finite in rows]
+
+
+def move_targets(task: Task, targets: Sequence[Any], motions: Iterable[Motion | None]) -> list[Any]:
+    """Return each target as it is after its image has been moved."""
+    return [
+        target if target is None or motion is None else task.move_label(target, motion)
+        for target, motion in zip(targets, motions, strict=True)
+    ]
+
+
+def compare_outputs(task: Task, targets: Sequence[Any], outputs: Rows) -> list[Change]:
+    """Ask the task how each output departs from its target. It is not asked without a target, or about NaN."""
+    rows = zip(targets, outputs, are_finite(outputs), strict=True)
+    return [
+        task.compare(target, output) if target is not None and is_finite else Change()
+        for target, output, is_finite in rows
+    ]
 
 
 def _create_oracle(spec: OracleLike, second: ActivationExtractor | None, tolerance: float | None) -> Oracle:

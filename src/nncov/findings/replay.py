@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from nncov.capture.extractor import ActivationExtractor
-from nncov.config.options import ModelOptions
+from nncov.config.declarations import declarations
+from nncov.config.options import ModelOptions, TaskOptions
 from nncov.config.search_options import ReplayOptions
 from nncov.data.batch import Batch, index_range
 from nncov.data.items import as_tensor
+from nncov.data.mutators.geometry import Motion
 from nncov.data.records import Records
 from nncov.data.source import chunks, default_chunk_size
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
+from nncov.findings.batches import make_batches
 from nncov.findings.folder import FindingInputs, read_folder
 from nncov.findings.models import require_same_class_order, running_together, second_model
 from nncov.findings.oracles import (
@@ -23,14 +26,21 @@ from nncov.findings.oracles import (
     apply_oracles,
     check_oracles,
     choose_oracles,
+    compare_outputs,
     list_oracle_specs,
+    move_targets,
 )
 from nncov.findings.results import Replay
+from nncov.findings.rows import Rows, are_finite, count_bytes, join_rows, take_rows
 from nncov.findings.schemas import StoredManifest, StoredReplaySettings
+from nncov.findings.targets import target_from_stored
 from nncov.io.storage import report_damage
+from nncov.io.user_code import names_user_code
 from nncov.models.encoders import NumericEncoder
 from nncov.models.loader import copy_preprocessing, load_model
 from nncov.runs.origin import Origin
+from nncov.tasks.base import Task
+from nncov.tasks.registry import TASKS
 
 
 def replay_findings(options: ReplayOptions) -> Replay:
@@ -51,7 +61,7 @@ def replay_findings(options: ReplayOptions) -> Replay:
     second = None
     if options.against is not None:
         second = second_model(extractor, options.against, options.against_weights)
-    oracles = _recreate_oracles(options, manifest, second)
+    oracles = _recreate_oracles(options, manifest, second, extractor.task)
     with running_together(extractor, second):
         failing, originals_wrong = _judge_findings(extractor, oracles, inputs, manifest)
     warnings = [*extractor.warnings(), *_encoder_warnings(extractor, manifest.settings)]
@@ -61,7 +71,7 @@ def replay_findings(options: ReplayOptions) -> Replay:
         findings=len(manifest.findings),
         failing=tuple(failing),
         sources=tuple(inputs.source[failing].tolist()),
-        originals_wrong=None if manifest.classes is None else originals_wrong,
+        originals_wrong=None if manifest.classes is None and inputs.details is None else originals_wrong,
         same_weights=has_same_weights,
         warnings=tuple(dict.fromkeys(warnings)),
         assumptions=tuple(extractor.assumptions()),
@@ -84,9 +94,24 @@ def _create_extractor(options: ReplayOptions, settings: StoredReplaySettings) ->
     # Findings have been resized and cropped already, which naming their size confirms.
     if model.image_size is None or (model.resize is not None and list(model.image_size) == settings.image_size):
         keywords["image_size"] = settings.image_size
+    keywords |= _stored_task_options(options, settings)
     keywords |= options.keywords(ModelOptions)
     keywords |= {"weights": None, "preprocessing": None}  # The model has both by now.
     return ActivationExtractor(model, ModelOptions.parse(keywords))
+
+
+def _stored_task_options(options: ReplayOptions, settings: StoredReplaySettings) -> dict[str, Any]:
+    """Return the task's stored options. A folder never runs code, so the caller has to name any code again."""
+    given = options.keywords(ModelOptions)
+    if settings.task not in TASKS and "task" not in given:
+        raise UsageError(
+            f"{options.folder} was made with the task {settings.task}. Give it with {option('task', 'file.py:Name')}."
+        )
+    stored = {name: value for name, value in settings.task_options.items() if name in declarations(TaskOptions)}
+    for name, value in stored.items():
+        if name not in given and isinstance(value, str) and names_user_code(value, ()):
+            raise UsageError(f"{options.folder} was made with the code {value}. Give it again with {option(name)}.")
+    return stored
 
 
 def _encoder_warnings(extractor: ActivationExtractor, settings: StoredReplaySettings) -> list[ResultWarning]:
@@ -101,7 +126,7 @@ def _encoder_warnings(extractor: ActivationExtractor, settings: StoredReplaySett
 
 
 def _recreate_oracles(
-    options: ReplayOptions, manifest: StoredManifest, second: ActivationExtractor | None
+    options: ReplayOptions, manifest: StoredManifest, second: ActivationExtractor | None, task: Task
 ) -> list[Oracle]:
     """Create the oracles that the findings name. A folder never runs code, so that comes from the caller."""
     names = {finding.oracle for finding in manifest.findings}
@@ -110,7 +135,8 @@ def _recreate_oracles(
             f"{options.folder} holds disagreements with a second model. Give that model with {option('against')}."
         )
     specs = ["finite", *list_oracle_specs(options.oracles), *(name for name in BUILT_IN if name in names)]
-    oracles = choose_oracles(specs, second, manifest.settings.tolerance)
+    tolerance = manifest.settings.tolerance if options.tolerance is None else options.tolerance
+    oracles = choose_oracles(specs, second, tolerance, task)
     missing = names - {oracle.name for oracle in oracles}
     if missing:
         raise UsageError(
@@ -125,41 +151,80 @@ def _judge_findings(
 ) -> tuple[list[int], int]:
     """Return the rows that fail their own oracle or are not finite, and the number of originals that fail."""
     oracle_names = np.array([finding.oracle for finding in manifest.findings])
+    template = _make_template(manifest.settings)
     failing_rows: list[int] = []
     failing_sources: set[int] = set()
-    for chunk in chunks(range(len(oracle_names)), default_chunk_size(inputs.x[:1].nbytes)):
-        rows = slice(chunk.start, chunk.stop)
-        batch = _make_batch(inputs.x[rows], manifest.settings)
-        outputs = extractor.predict(batch).outputs
-        task = extractor.task
-        check_oracles(oracles, extractor)
-        if manifest.classes != task.classes:
-            raise NncovError(
-                f"The findings are of a model with {manifest.classes} classes, and this has {task.classes}. "
-                "Replay them on a version of the same model."
-            )
+    original_outputs = _OriginalOutputs(extractor, inputs, template)
+    for chunk in chunks(range(len(oracle_names)), default_chunk_size(count_bytes(list(inputs.x[:1])))):
+        for batch in make_batches(template, inputs.x[chunk.start : chunk.stop]):
+            rows = batch.indices.numpy() + chunk.start
+            outputs = extractor.predict(batch).outputs
+            check_oracles(oracles, extractor, outputs)
+            _require_same_task(extractor.task, manifest, inputs)
+            originals = original_outputs.of_findings(rows)
+            expected, original_failed = _expect(extractor.task, inputs, rows, originals)
+            failing_sources.update(inputs.source[rows][original_failed].tolist())
 
-        # Several findings may share an original, which is run once.
-        _, first_rows, original_of_row = np.unique(inputs.source[rows], return_index=True, return_inverse=True)
-        originals = _make_batch(inputs.originals(first_rows + chunk.start), manifest.settings)
-        original_outputs = extractor.predict(originals).outputs[original_of_row]
-        labels = None if manifest.classes is None else as_tensor(inputs.y[rows])
-        expected = task.expected(labels, original_outputs)
-        original_failed = task.failed(task.predict(original_outputs), expected)
-        failing_sources.update(inputs.source[rows][original_failed.numpy()].tolist())
-
-        verdicts = apply_oracles(oracles, OracleInput(task, batch, outputs, expected, original_outputs))
-        failed = np.zeros(len(batch), bool)
-        for oracle, verdict in zip(oracles, verdicts, strict=True):
-            applies = (oracle_names[rows] == oracle.name) | isinstance(oracle, FiniteOracle)
-            failed |= verdict.failed.numpy() & applies
-        failing_rows += (np.flatnonzero(failed) + chunk.start).tolist()
-        extractor.report_progress("Replaying", chunk.stop, len(oracle_names))
+            verdicts = apply_oracles(oracles, OracleInput(extractor.task, batch, outputs, expected, originals))
+            failed = np.zeros(len(batch), bool)
+            for oracle, verdict in zip(oracles, verdicts, strict=True):
+                applies = (oracle_names[rows] == oracle.name) | isinstance(oracle, FiniteOracle)
+                failed |= verdict.failed.numpy() & applies
+            failing_rows += rows[failed].tolist()
+            extractor.report_progress("Replaying", int(rows[-1]) + 1, len(oracle_names))
     return failing_rows, len(failing_sources)
 
 
-def _make_batch(x: np.ndarray, settings: StoredReplaySettings) -> Batch:
-    indices = index_range(range(len(x)))
+class _OriginalOutputs:
+    """Runs the originals of consecutive findings. Those of one original are neighbours, so it usually runs once."""
+
+    def __init__(self, extractor: ActivationExtractor, inputs: FindingInputs, template: Batch) -> None:
+        self._extractor = extractor
+        self._inputs = inputs
+        self._template = template
+        self._last_rows: list[int] = []
+        self._last_outputs: Rows = None
+
+    def of_findings(self, rows: np.ndarray) -> Rows:
+        """Return the output for the original of each of these findings."""
+        original_rows, positions = np.unique(self._inputs.original_rows(rows), return_inverse=True)
+        if original_rows.tolist() != self._last_rows:
+            batches = make_batches(self._template, self._inputs.original_x[original_rows])
+            self._last_outputs = join_rows([self._extractor.predict(batch).outputs for batch in batches])
+            self._last_rows = original_rows.tolist()
+        return take_rows(self._last_outputs, positions.tolist())
+
+
+def _require_same_task(task: Task, manifest: StoredManifest, inputs: FindingInputs) -> None:
+    if manifest.classes != task.classes:
+        raise NncovError(
+            f"The findings are of a model with {manifest.classes} classes, and this has {task.classes}. "
+            "Replay them on a version of the same model."
+        )
+    if (task.has_outcomes or inputs.details is not None) and task.name != manifest.settings.task:
+        raise UsageError(
+            f"The findings are of the task {manifest.settings.task}, and cannot be replayed as {task.name}. "
+            f"Check {option('task')}."
+        )
+
+
+def _expect(task: Task, inputs: FindingInputs, rows: np.ndarray, original_outputs: Rows) -> tuple[Rows, np.ndarray]:
+    """Return the class or the moved target of each of these findings, and whether its original misses it."""
+    if inputs.details is None:
+        expected = task.expected(None if task.classes is None else as_tensor(inputs.y[rows]), original_outputs)
+        return expected, task.failed(task.predict(original_outputs), expected).numpy()
+    targets = [target_from_stored(inputs.details.targets[row]) for row in inputs.original_rows(rows)]
+    changes = compare_outputs(task, targets, original_outputs)
+    failed = np.array([bool(change.failures) for change in changes]) | ~are_finite(original_outputs).numpy()
+    stored_motions = (inputs.details.motions[row] for row in rows)
+    return move_targets(
+        task, targets, (None if fields is None else Motion(**fields) for fields in stored_motions)
+    ), failed
+
+
+def _make_template(settings: StoredReplaySettings) -> Batch:
+    """Return an empty batch that is like those that the findings were fed in."""
+    indices = index_range(range(0))
     if settings.records:
-        return Batch.of_records(Records.from_schema(settings.records).with_json_rows(x), indices)
-    return Batch(as_tensor(x), indices, made_for_model=settings.made_for_model)
+        return Batch.of_records(Records.from_schema(settings.records), indices)
+    return Batch(None, indices, made_for_model=settings.made_for_model)

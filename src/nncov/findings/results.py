@@ -34,7 +34,7 @@ class Replay(BaseResult):
     sources: tuple[int, ...] = field(repr=False)
     """For each of `failing`, the index of its original in the data."""
     originals_wrong: int | None
-    """How many of the findings' originals this model gets wrong unchanged. It is None for a model without classes."""
+    """How many of the findings' originals this model gets wrong unchanged. It is None if nothing is predicted."""
     same_weights: bool
     """Whether the model has the weights that the findings were found on."""
     warnings: tuple[ResultWarning, ...]

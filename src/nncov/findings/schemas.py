@@ -46,6 +46,8 @@ class StoredReplaySettings(ManifestSchema):
     encoder: dict[str, str | None] | None = None
     scales_pixels: bool = False
     reverses_channels: bool = False
+    task_options: dict[str, JsonValue] = Field(default_factory=dict)
+    sampling_rate: Count | None = None
 
 
 class StoredFinding(ManifestSchema):
@@ -86,6 +88,24 @@ class StoredFuzzFinding(ManifestSchema):
     steps_found: Count
     evaluation: Count
     ssim: float | None
+    failure: str | None = None
+    expected_text: str | None = None
+    predicted_text: str | None = None
+
+
+class StoredMotion(Schema):
+    """This is the stored form of `Motion`."""
+
+    inverse: Annotated[tuple[float, float, float, float, float, float], Strict(False)]
+    size: Annotated[tuple[Count, Count], Strict(False)]
+
+
+class StoredDetails(Schema):
+    """This is the stored form of `FindingDetails`."""
+
+    targets: list[Any]
+    motions: list[StoredMotion | None]
+    drawings: dict[Annotated[int, Strict(False)], dict[str, JsonValue]]
 
 
 class StoredCampaign(ManifestSchema):

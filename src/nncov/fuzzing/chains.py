@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nncov.data.mutators.base import DRAWS, BaseMutator, Size
+from nncov.data.mutators.geometry import Motion
 from nncov.findings.schemas import StoredChain
 from nncov.fuzzing.seeds import Seeds
 from nncov.fuzzing.validity import Validity
@@ -67,7 +68,6 @@ class MutationEngine(ABC):
     `engines.py` has a subclass for each kind of input.
     """
 
-    image_size: Size = (0, 0)
     all_chains: Sequence[Chain] = ()
     """Every way to change a seed, if there are so few that they are tried in turn and not drawn at random."""
 
@@ -98,14 +98,22 @@ class MutationEngine(ABC):
     def render(self, mutants: Sequence[Mutant]) -> RenderedMutants:
         """Apply each mutant's chain to its seed, and check the results against the validity rules."""
 
-    def describe(self, step: Step) -> dict[str, Any]:
-        """Return a step as `Finding.steps` holds it."""
+    def image_size(self, seed: int) -> Size:
+        """Return the height and width of the seed at this position. Both are 0 if it is not an image."""
+        return 0, 0
+
+    def motion(self, mutant: Mutant) -> Motion | None:
+        """Return how a mutant's chain moves the content of its image, or None if it does not."""
+        return None
+
+    def describe(self, step: Step, seed: int) -> dict[str, Any]:
+        """Return a step on the seed at this position as `Finding.steps` holds it."""
         mutator = self.mutators[step.mutator]
         return {
             "mutator": mutator.name,
             "strength": step.strength,
             "draws": list(step.draws),
-            "text": str(mutator.describe(step.strength, step.draws, self.image_size)),
+            "text": str(mutator.describe(step.strength, step.draws, self.image_size(seed))),
         }
 
     def _add_step(self, chain: list[Step], rng: np.random.Generator) -> list[Step]:

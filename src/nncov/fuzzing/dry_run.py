@@ -14,9 +14,12 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
-from nncov.errors import CannotFit, NncovError, ResultWarning, format_count, option
+from nncov.errors import CannotFit, NncovError, ResultWarning, command, format_count, option
 from nncov.findings.models import low_accuracy_advice
-from nncov.findings.oracles import Oracle, OracleInput, apply_oracles, check_oracles
+from nncov.findings.oracles import Oracle, OracleInput, apply_oracles, check_oracles, predicted_targets
+from nncov.findings.rows import Rows, are_finite, count_bytes, is_matrix, join_rows, take_rows
+from nncov.findings.targets import target_to_stored
+from nncov.fuzzing.chains import Mutant
 from nncov.fuzzing.corpus import nearest_targets
 from nncov.fuzzing.executor import Executor
 from nncov.fuzzing.guide import Guide
@@ -26,8 +29,8 @@ from nncov.fuzzing.seeds import Seeds
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import fit_criteria
 
-# The outputs of all seeds are held in memory, and this many take 1 GiB.
-MAX_OUTPUT_VALUES = 2**28
+# The outputs and targets of all seeds are held in memory.
+MAX_OUTPUT_BYTES = 2**30
 _FAILURE_PHRASES = {"label": "misclassified", "finite": "given NaN or infinity"}
 
 
@@ -62,11 +65,13 @@ class DryRun:
         if profile is None and guide.criterion.needs_reference:
             self._seed_reference = ReferenceBuilder(extractor.options.seed)
 
-        mutation.create_engine(all_seeds, all_seeds)  # This makes a wrong mutator or bound fail before any long work.
+        # This makes a wrong mutator or bound fail before any long work.
+        mutation.for_task(extractor.task).create_engine(all_seeds, all_seeds)
         expected, outputs, passed = self._check_seeds(all_seeds, suite)
-        seeds = all_seeds.take(passed.nonzero()[:, 0].tolist())
-        engine = mutation.create_engine(all_seeds, seeds)
-        self.executor = Executor(extractor, oracles, engine, expected[passed], outputs[passed])
+        rows = passed.nonzero()[:, 0].tolist()
+        seeds = all_seeds.take(rows)
+        engine = mutation.for_task(extractor.task).create_engine(all_seeds, seeds)
+        self.executor = Executor(extractor, oracles, engine, take_rows(expected, rows), take_rows(outputs, rows))
         self._criterion_state, self._seed_targets, self._seed_margins = self._measure_seeds()
 
         self.seeds_set_aside = len(all_seeds) - len(seeds)
@@ -75,7 +80,7 @@ class DryRun:
         self.profile_assumptions = () if profile is None else profile.assumptions
         if len(seeds) < len(all_seeds) / 2:
             message = f"Only {len(seeds):,} of the {format_count(len(all_seeds), 'seed')} pass unchanged."
-            self.warnings.append(ResultWarning("few-seeds-pass", f"{message} {low_accuracy_advice()}"))
+            self.warnings.append(ResultWarning("few-seeds-pass", f"{message} {_advice(extractor)}"))
 
     def create_search(self, control: bool) -> Search:
         """Create the guided search, or its control, starting from the coverage of the seeds."""
@@ -85,7 +90,7 @@ class DryRun:
         corpus = guide.create_corpus(self._seed_targets, self._seed_margins)
         return Search(self.executor, guide, corpus, criterion, self._extractor.options.seed)
 
-    def _check_seeds(self, seeds: Seeds, suite: Suite) -> tuple[Tensor, Tensor, Tensor]:
+    def _check_seeds(self, seeds: Seeds, suite: Suite) -> tuple[Rows, Rows, Tensor]:
         """Return, for each seed, what the task expects, the model's output, and whether the seed passes."""
         extractor = self._extractor
         expected_parts = []
@@ -93,37 +98,61 @@ class DryRun:
         passed_parts = []
         failure_counts: dict[str, int] = {}
         done = 0
+        held_bytes = 0
+        reads_originals = any(oracle.reads_originals for oracle in self._oracles)
         for chunk in seeds.chunks():
             predictions = extractor.predict(chunk)
             outputs = predictions.outputs
-            check_oracles(self._oracles, extractor)
-            if outputs.shape[1] * len(seeds) > MAX_OUTPUT_VALUES:
+            check_oracles(self._oracles, extractor, outputs)
+            expected = self._expect(chunk, outputs, suite)
+            kept_outputs = outputs if is_matrix(outputs) or reads_originals else [None] * len(chunk)
+            done += len(chunk)
+            held_bytes += count_bytes([kept_outputs, expected])
+            if held_bytes / done * len(seeds) > MAX_OUTPUT_BYTES:
                 raise NncovError(
                     f"The outputs for {len(seeds):,} seeds would take over 1 GiB. Use fewer, with {option('limit')}."
                 )
-            expected = extractor.expected(chunk, outputs, suite)
             passed = torch.ones(len(chunk), dtype=torch.bool)
             for name, failed in self._judge_seeds(chunk, outputs, expected).items():
                 passed &= ~failed
                 failure_counts[name] = failure_counts.get(name, 0) + int(failed.sum())
             expected_parts.append(expected)
-            output_parts.append(outputs)
+            output_parts.append(kept_outputs)
             passed_parts.append(passed)
             self._add_to_seed_reference(chunk, predictions)
-            done += len(chunk)
             extractor.report_progress("Seeds", done, len(seeds))
         if not any(part.any() for part in passed_parts):
-            raise _no_seed_error(failure_counts, len(seeds))
-        return torch.cat(expected_parts), torch.cat(output_parts), torch.cat(passed_parts)
+            raise _no_seed_error(failure_counts, len(seeds), extractor)
+        return join_rows(expected_parts), join_rows(output_parts), torch.cat(passed_parts)
 
-    def _judge_seeds(self, seeds: Batch, outputs: Tensor, expected: Tensor) -> dict[str, Tensor]:
+    @property
+    def _uses_labels(self) -> bool:
+        return any(oracle.name == "label" for oracle in self._oracles)
+
+    def _expect(self, seeds: Batch, outputs: Rows, suite: Suite) -> Rows:
+        """Return each seed's class or target. Without the oracle `label`, a target serves only to draw findings."""
+        task = self._extractor.task
+        if not task.has_outcomes:
+            return self._extractor.expected(seeds, outputs, suite)
+        if self._uses_labels:
+            rows = zip(task.read_labels(seeds), outputs, are_finite(outputs), strict=True)
+            targets = [task.fuzz_target(label, output) if is_finite else None for label, output, is_finite in rows]
+        else:
+            targets = predicted_targets(task, outputs)
+        target_to_stored(targets)  # This makes a target that cannot be stored fail before the search.
+        return targets
+
+    def _judge_seeds(self, seeds: Batch, outputs: Rows, expected: Rows) -> dict[str, Tensor]:
         """Return which seeds fail, by the name of the oracle."""
         task = self._extractor.task
-        # A misclassified seed is set aside even if `label` is not among the oracles.
-        failed = {"label": task.failed(task.predict(outputs), expected)}
+        if task.has_outcomes:
+            failed = {"label": torch.tensor([self._uses_labels and target is None for target in expected])}
+        else:  # A misclassified seed is set aside even if `label` is not among the oracles.
+            failed = {"label": task.failed(task.predict(outputs), expected)}
         verdicts = apply_oracles(self._oracles, OracleInput(task, seeds, outputs, expected, outputs))
         for oracle, verdict in zip(self._oracles, verdicts, strict=True):
-            failed[oracle.name] = verdict.failed
+            has_no_target = failed["label"] & task.has_outcomes & (oracle.name == "label")
+            failed[oracle.name] = verdict.failed | has_no_target
         return failed
 
     def _add_to_seed_reference(self, seeds: Batch, predictions: Predictions) -> None:
@@ -142,7 +171,7 @@ class DryRun:
         start = 0
         for chunk in seeds.chunks():
             stop = start + len(chunk)
-            execution = self.executor.run(seeds.values[start:stop], range(start, stop))
+            execution = self.executor.run(seeds.values[start:stop], [Mutant(seed) for seed in range(start, stop)])
             for part in execution.predictions.activations:
                 criterion.update(part)
             targets, margins = nearest_targets(execution.margins)
@@ -168,11 +197,19 @@ class DryRun:
         return criterion
 
 
-def _no_seed_error(failure_counts: dict[str, int], seed_count: int) -> NncovError:
+def _advice(extractor: ActivationExtractor) -> str:
+    if not extractor.task.has_outcomes:
+        return low_accuracy_advice()
+    return f"Look at the predictions in the report of {command('measure')}, or leave the labels out."
+
+
+def _no_seed_error(failure_counts: dict[str, int], seed_count: int, extractor: ActivationExtractor) -> NncovError:
     """Return the error for seeds that all fail. It names the commonest cause, and on a tie one other than `label`."""
     oracle = max(failure_counts, key=lambda name: (failure_counts[name], name != "label"))
     phrase = _FAILURE_PHRASES.get(oracle, f"failed by the oracle {oracle}")
+    if oracle == "label" and extractor.task.has_outcomes:
+        phrase = "predicted wrongly, or without anything that mutants could keep,"
     return NncovError(
         f"There is no seed to fuzz: {failure_counts[oracle]:,} of {seed_count:,} are {phrase} as they are. "
-        f"{low_accuracy_advice()}"
+        f"{_advice(extractor)}"
     )

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from nncov.data.chats import Chat
 from nncov.data.image_ops import ssim
-from nncov.data.mutators.base import BaseMutator, Mutator
+from nncov.data.mutators.base import BaseMutator, Mutator, Size
+from nncov.data.mutators.geometry import Affine, Motion
 from nncov.data.mutators.rows import CategorySwap, ColumnSummary, RowMutator
 from nncov.data.mutators.text import TextMutator
 from nncov.data.records import RecordValues
 from nncov.errors import NncovError, describe_error
+from nncov.findings.ragged import ragged_array
 from nncov.fuzzing.chains import DECIMALS, Chain, Mutant, MutationEngine, RenderedMutants, Step
-from nncov.fuzzing.seeds import ImageSeeds, RecordSeeds
+from nncov.fuzzing.seeds import ImageSeeds, MixedImageSeeds, RecordSeeds
 from nncov.fuzzing.validity import UNCHANGED_TOLERANCE, ImageValidity, RowValidity, TextValidity
 
 # If the free columns have no more combinations than this, all are tried.
@@ -35,9 +37,20 @@ class ImageMutationEngine(MutationEngine):
 
     def __init__(self, seeds: ImageSeeds, mutators: Sequence[Mutator], validity: ImageValidity) -> None:
         super().__init__(seeds, mutators, validity)
-        self.image_size = seeds.image_size
         for mutator in mutators:
-            mutator.prepare(seeds.images, len(seeds))
+            mutator.prepare(seeds.images_of_one_size, len(seeds))
+
+    def image_size(self, seed: int) -> Size:
+        return self.seeds.image_size(seed)
+
+    def motion(self, mutant: Mutant) -> Motion | None:
+        for step in mutant.chain:
+            mutator = self.mutators[step.mutator]
+            if isinstance(mutator, Affine):
+                # Mutators get their strengths and draws in single precision, which may round a shift differently.
+                strength, *draws = np.array([step.strength, *step.draws], np.float32).tolist()
+                return mutator.motion(strength, draws, self.image_size(mutant.seed))
+        return None
 
     def render(self, mutants: Sequence[Mutant]) -> RenderedMutants:
         originals = self.seeds.images(torch.tensor([mutant.seed for mutant in mutants]))
@@ -79,6 +92,27 @@ class ImageMutationEngine(MutationEngine):
             images.index_copy_(0, index, _apply_mutator(self.mutators[mutator], images.index_select(0, index), steps))
             for row in rows:
                 positions[row] += 1
+
+
+class MixedImageMutationEngine(ImageMutationEngine):
+    """Mutates images of different sizes, each at its own size."""
+
+    seeds: MixedImageSeeds
+
+    def render(self, mutants: Sequence[Mutant]) -> RenderedMutants:
+        render_alone = super().render
+        images = []
+        valid = []
+        for mutant in mutants:
+            rendered = render_alone([mutant])
+            images.append(rendered.inputs[0].numpy())
+            valid.append(rendered.valid[0])
+
+        def similarities() -> list[float | None]:
+            # Rendering again costs less than keeping large images as floats.
+            return [render_alone([mutant]).similarities()[0] for mutant in mutants]
+
+        return RenderedMutants(ragged_array(images), np.array(valid), similarities)
 
 
 def _apply_mutator(mutator: Mutator, images: Tensor, steps: list[Step]) -> Tensor:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nncov.capture.activations import Predictions
 from nncov.capture.extractor import ActivationExtractor
-from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, apply_oracles
+from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, Verdict, apply_oracles, move_targets
+from nncov.findings.ragged import is_ragged
+from nncov.findings.rows import Rows, join_rows, take_rows
 from nncov.fuzzing.chains import Mutant, MutationEngine
 from nncov.fuzzing.seeds import Seeds
+from nncov.tasks.base import Task
 
 # An input with more values than this is large.
 _LARGE_INPUT = 2**15
@@ -27,7 +29,7 @@ class Failure(NamedTuple):
     oracle: int
     """The oracle's position in `Executor.oracles`."""
     mode: int
-    """The oracle's failure mode, which for a classifier is the wrong class."""
+    """The oracle's failure mode, such as the wrong class, or the number of an object that was missed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,9 @@ class Execution:
     seeds: Sequence[int]
     """The seed of each mutant."""
     predictions: Predictions
+    expected: Rows
+    """The class or the moved target of each mutant."""
+    verdicts: Sequence[Verdict]
     modes: np.ndarray
     """The failure mode, or PASSED, as (mutants, oracles)."""
     margins: np.ndarray
@@ -49,8 +54,18 @@ class Execution:
 
     def failures(self, row: int) -> list[Failure]:
         """Return the failures of one mutant."""
-        modes = self.modes[row].tolist()
-        return [Failure(self.seeds[row], oracle, mode) for oracle, mode in enumerate(modes) if mode != PASSED]
+        failures = []
+        for oracle, mode in enumerate(self.modes[row].tolist()):
+            if mode != PASSED:
+                changes = self.verdicts[oracle].changes
+                modes = [mode] if changes is None else sorted(changes[row].failures)
+                failures += [Failure(self.seeds[row], oracle, int(each)) for each in modes]
+        return failures
+
+    def target(self, row: int, oracle: int) -> Any:
+        """Return what the oracle at this position expected of one mutant."""
+        targets = self.verdicts[oracle].targets
+        return self.expected[row] if targets is None else targets[row]
 
 
 class Executor:
@@ -60,8 +75,8 @@ class Executor:
         extractor: The model under test.
         oracles: The oracles that define a failure.
         engine: The engine that mutates the seeds.
-        expected: What the task expects as the prediction for each seed's mutants.
-        seed_outputs: The model's outputs for the unchanged seeds.
+        expected: Each seed's class, or else the target that its mutants have to keep.
+        seed_outputs: The model's outputs for the unchanged seeds. Items of a list are None if no oracle reads them.
     """
 
     def __init__(
@@ -69,8 +84,8 @@ class Executor:
         extractor: ActivationExtractor,
         oracles: Sequence[Oracle],
         engine: MutationEngine,
-        expected: Tensor,
-        seed_outputs: Tensor,
+        expected: Rows,
+        seed_outputs: Rows,
     ) -> None:
         self.extractor = extractor
         self.oracles = oracles
@@ -81,33 +96,43 @@ class Executor:
         self.round_size = _choose_round_size(engine.seeds)
         self._first_target_of_oracle: dict[int, int] = {}
 
-    def run(self, inputs: Any, seeds: Sequence[int]) -> Execution:
-        """Run inputs in the form of `Seeds.values`, each of which was made from the seed at its place in `seeds`."""
-        batch = self.seeds.make_batch(inputs)
-        predictions = self.extractor.predict(batch)
-        seed_rows = torch.tensor(seeds)
-        case = OracleInput(
-            task=self.extractor.task,
-            batch=batch,
-            outputs=predictions.outputs,
-            expected=self.expected[seed_rows],
-            original_outputs=self.seed_outputs[seed_rows],
-            rounding=max(ROUNDING_MARGIN, self.extractor.tolerance),
-        )
-        verdicts = apply_oracles(self.oracles, case)
+    @property
+    def task(self) -> Task:
+        return self.extractor.task
+
+    def run(self, inputs: Any, mutants: Sequence[Mutant]) -> Execution:
+        """Run and judge inputs in the form of `Seeds.values`, which are what these mutants were rendered as."""
+        seeds = [mutant.seed for mutant in mutants]
+        expected = take_rows(self.expected, seeds)
+        if self.task.moves_labels:
+            expected = move_targets(self.task, expected, map(self.engine.motion, mutants))
+        seed_outputs = take_rows(self.seed_outputs, seeds)
+        rounding = max(ROUNDING_MARGIN, self.extractor.tolerance)
+        parts = []
+        verdict_parts = []
+        for batch in self.seeds.make_batches(inputs):
+            rows = slice(int(batch.indices[0]), int(batch.indices[-1]) + 1)
+            parts.append(self.extractor.predict(batch))
+            case = OracleInput(self.task, batch, parts[-1].outputs, expected[rows], seed_outputs[rows], rounding)
+            verdict_parts.append(apply_oracles(self.oracles, case))
+        activations = [activations for part in parts for activations in part.activations]
+        predictions = Predictions(join_rows([part.outputs for part in parts]), activations)
+        verdicts = [Verdict.join(of_oracle) for of_oracle in zip(*verdict_parts, strict=True)]
+
         modes = torch.stack([verdict.modes for verdict in verdicts], dim=1)
-        margins = torch.zeros(len(batch), 0)
+        margins = torch.zeros(len(seeds), 0)
         for oracle, verdict in enumerate(verdicts):
             if verdict.margins is not None:
                 self._first_target_of_oracle[oracle] = margins.shape[1]
                 margins = torch.cat([margins, verdict.margins.float()], dim=1)
-        return Execution(seeds, predictions, modes.numpy(), margins.numpy())
+        return Execution(seeds, predictions, expected, verdicts, modes.numpy(), margins.numpy())
 
     def target_of(self, failure: Failure) -> int | None:
         """Return the failure's column in `Execution.margins`, or None if it has none. Call `run` once before."""
         if failure.oracle not in self._first_target_of_oracle:
             return None
-        return self._first_target_of_oracle[failure.oracle] + failure.mode
+        # A classifier has a margin for each class. Other tasks have one for all the ways to fail.
+        return self._first_target_of_oracle[failure.oracle] + (0 if self.task.has_outcomes else failure.mode)
 
     def reproduce(self, mutants: Sequence[Mutant], failures: Sequence[Failure]) -> tuple[list[bool], int]:
         """Return whether each mutant is valid and shows its failure, and how many mutants had to be run."""
@@ -115,7 +140,7 @@ class Executor:
         valid_rows = np.flatnonzero(rendered.valid).tolist()
         reproduced = [False] * len(mutants)
         if valid_rows:
-            execution = self.run(rendered.inputs[valid_rows], [mutants[row].seed for row in valid_rows])
+            execution = self.run(rendered.inputs[valid_rows], [mutants[row] for row in valid_rows])
             for position, row in enumerate(valid_rows):
                 reproduced[row] = failures[row] in execution.failures(position)
         return reproduced, len(valid_rows)
@@ -126,7 +151,7 @@ def _choose_round_size(seeds: Seeds) -> int:
 
     This is independent of the batch size, which must not change the findings.
     """
-    if math.prod(seeds.values.shape[1:]) > _LARGE_INPUT:
+    if is_ragged(seeds.values) or math.prod(seeds.values.shape[1:]) > _LARGE_INPUT:
         return 32
     if len(seeds) < 256:
         return 128

@@ -41,6 +41,8 @@ _SETTING_NOUNS = {
     "weights": "the weights",
     "against_weights": "the second model's weights",
     "seeds": "the seeds",
+    "targets": "the labels",
+    "task_options": "the task's options",
     "records": "the seeds' columns",
     "colour_axis": "the seeds' layout",
     "made_for_model": "the seeds' layout",
@@ -66,12 +68,15 @@ def run_campaign(options: FuzzOptions) -> Campaign:
     checkpoint = _open_checkpoint(options)
     saved_searches = checkpoint.load()
 
+    if options.task == "auto" and checkpoint.stored_settings.get("task") == "other":
+        # nncov 0.1 inferred this task for regressors and multi-label models too.
+        options = options.model_copy(update={"task": "other"})
     extractor = ActivationExtractor(options.model, options)
     suite = extractor.reader.open(options.test)
     suite.check_order()
     second = None if options.against is None else second_model(extractor, options.against, options.against_weights)
     judge = None if options.judge is None else second_model(extractor, options.judge, options.judge_weights)
-    oracles = choose_oracles(options.oracles, second, options.tolerance)
+    oracles = choose_oracles(options.oracles, second, options.tolerance, extractor.task)
 
     with (
         reference_for(extractor, options.train, options.profile, [guide.criterion]) as get_profile,
@@ -79,7 +84,7 @@ def run_campaign(options: FuzzOptions) -> Campaign:
     ):
         seeds = read_seeds(extractor, suite)
         if judge is not None:
-            judge.predict(seeds.batch.take(slice(2)))  # This makes a wrong judge fail before the search.
+            judge.predict(next(seeds.chunks()).take(slice(2)))  # This makes a wrong judge fail before the search.
         profile = get_profile()
         dry_run = DryRun(extractor, oracles, guide, mutation, suite, seeds, profile)
         settings = {
@@ -88,6 +93,8 @@ def run_campaign(options: FuzzOptions) -> Campaign:
             **_data_settings(suite.names, seeds, profile),
             **_option_settings(options, oracles, second),
         }
+        if extractor.task.has_outcomes:
+            settings["targets"] = seeds.targets_fingerprint
         with checkpoint.report_damage():
             differences = Origin.of(extractor).checkpoint_differences(checkpoint.stored_settings)
         ignored = (*_CHANGEABLE_SETTINGS, "encoder")

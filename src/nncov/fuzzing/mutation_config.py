@@ -1,22 +1,24 @@
 """Chooses mutators and validity rules for image, text or table seeds."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nncov.config.specs import from_text, split_spec
 from nncov.data.mutators import BUILT_IN
 from nncov.data.mutators.base import BaseMutator, Mutator
+from nncov.data.mutators.geometry import Affine
 from nncov.data.mutators.paper import paper_mutators
 from nncov.data.mutators.rows import CategorySwap, ColumnSummary, NumericStep, RowMutator
 from nncov.data.mutators.text import TEXT_MUTATORS, TextMutator
 from nncov.errors import NncovError, UsageError, format_list, option, suggest_choice
 from nncov.fuzzing.chains import MutationEngine
-from nncov.fuzzing.engines import ImageMutationEngine, RowMutationEngine, TextMutationEngine
+from nncov.fuzzing.engines import ImageMutationEngine, MixedImageMutationEngine, RowMutationEngine, TextMutationEngine
 from nncov.fuzzing.guide import PAPER_PRESET
-from nncov.fuzzing.seeds import ImageSeeds, RecordSeeds, Seeds
-from nncov.fuzzing.validity import ConservativeValidity, PaperValidity, RowValidity, TextValidity
+from nncov.fuzzing.seeds import ImageSeeds, MixedImageSeeds, RecordSeeds, Seeds
+from nncov.fuzzing.validity import ConservativeValidity, ImageValidity, PaperValidity, RowValidity, TextValidity
 from nncov.io.user_code import load_object, names_user_code
+from nncov.tasks.base import Task
 
 MutatorLike = str | BaseMutator | type[BaseMutator]
 
@@ -30,13 +32,24 @@ class MutationConfig:
     validity: str | None
     free: Sequence[str]
     freeze: Sequence[str]
+    task_mutators: Sequence[MutatorLike] | None = None
+    """The mutators that the task uses by default, in place of all that suit the seeds."""
+    task_validity: str = ""
+    moves_labels: bool = False
+
+    def for_task(self, task: Task) -> "MutationConfig":
+        """Return this configuration with a task's defaults, except under the paper's preset, which has its own."""
+        config = replace(self, moves_labels=task.moves_labels)
+        if self.preset == PAPER_PRESET:
+            return config
+        return replace(config, task_mutators=task.fuzz_mutators, task_validity=task.fuzz_validity)
 
     def create_engine(self, all_seeds: Seeds, seeds: Seeds) -> MutationEngine:
         """Create the engine that mutates `seeds`.
 
         A table's ranges and categories are taken from `all_seeds`, which also has the seeds that were set aside.
         """
-        _, bounds = split_spec(f"validity:{self.validity or ''}")
+        bounds = split_spec(f"validity:{self.task_validity}")[1] | split_spec(f"validity:{self.validity or ''}")[1]
         is_table = isinstance(seeds, RecordSeeds) and not seeds.records.is_text
         if (self.free or self.freeze) and not is_table:
             raise UsageError(
@@ -56,11 +69,21 @@ class MutationConfig:
 
     def _create_image_engine(self, seeds: ImageSeeds, bounds: dict[str, str]) -> MutationEngine:
         classes = list(BUILT_IN.values())
+        validity: ImageValidity
         if self.preset == PAPER_PRESET:
             mutators = self._choose_mutators(Mutator, classes, paper_mutators())
-            return ImageMutationEngine(seeds, mutators, from_text(PaperValidity, bounds))
-        mutators = self._choose_mutators(Mutator, classes, [mutator_class() for mutator_class in classes])
-        return ImageMutationEngine(seeds, mutators, from_text(ConservativeValidity, bounds))
+            validity = from_text(PaperValidity, bounds)
+        else:
+            mutators = self._choose_mutators(Mutator, classes, [mutator_class() for mutator_class in classes])
+            validity = from_text(ConservativeValidity, bounds)
+        for mutator in mutators:
+            if self.moves_labels and mutator.geometric and not isinstance(mutator, Affine):
+                raise UsageError(
+                    f"The mutator {mutator.name} is geometric, and does not say where masks and boxes go. "
+                    "Make it a subclass of nncov.data.mutators.geometry.Affine, or leave it out."
+                )
+        engine_class = MixedImageMutationEngine if isinstance(seeds, MixedImageSeeds) else ImageMutationEngine
+        return engine_class(seeds, mutators, validity)
 
     def _create_row_engine(self, all_seeds: RecordSeeds, seeds: RecordSeeds, bounds: dict[str, str]) -> MutationEngine:
         records = all_seeds.records
@@ -95,6 +118,8 @@ class MutationConfig:
         A later mutator replaces an earlier one of the same name, so `all` and `rotate:degrees=5` go together.
         """
         built_in = {mutator_class.name: mutator_class for mutator_class in built_in_classes}
+        if self.task_mutators is not None:
+            defaults = [_create_mutator(spec, base_class, built_in) for spec in self.task_mutators]
         specs = self.mutators
         if isinstance(specs, str | BaseMutator | type):
             specs = [specs]

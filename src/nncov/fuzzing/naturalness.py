@@ -1,5 +1,6 @@
 """Scores how natural the findings look to a model, which is called the judge."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,11 @@ _CHUNK_SIZE = 256
 
 
 def score_naturalness(
-    judge: ActivationExtractor, findings: Batch, seeds: Batch, seed_rows: Tensor, expected: Tensor
+    judge: ActivationExtractor,
+    findings: Iterable[Batch],
+    seeds: Iterable[Batch],
+    seed_rows: Tensor,
+    expected: Tensor | None,
 ) -> dict[str, Any]:
     """Return those of `score`, `seed_score`, `agreement` and `frechet` that the judge's outputs allow.
 
@@ -22,7 +27,7 @@ def score_naturalness(
         findings: The failing inputs.
         seeds: The seeds of the findings, each one once.
         seed_rows: For each finding, its seed's row in `seeds`.
-        expected: For each finding, its expected class.
+        expected: For each finding, its expected class. It is None for a task without classes.
     """
     logits, features = _extract_logits_and_features(judge, findings)
     seed_logits, seed_features = _extract_logits_and_features(judge, seeds)
@@ -30,7 +35,8 @@ def score_naturalness(
     if logits is not None and seed_logits is not None:
         scores["score"] = inception_style_score(logits)
         scores["seed_score"] = inception_style_score(seed_logits)
-        scores["agreement"] = _label_agreement(judge.task, logits, seed_logits[seed_rows], expected)
+        if expected is not None:
+            scores["agreement"] = _label_agreement(judge.task, logits, seed_logits[seed_rows], expected)
     if features is not None and seed_features is not None:
         scores["frechet"] = frechet_distance(features, seed_features[seed_rows])
     return scores
@@ -79,9 +85,12 @@ def _label_agreement(task: Task, logits: Tensor, seed_logits: Tensor, expected: 
     return float(finding_is_right[seed_is_right].double().mean())
 
 
-def _extract_logits_and_features(judge: ActivationExtractor, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+def _extract_logits_and_features(
+    judge: ActivationExtractor, batches: Iterable[Batch]
+) -> tuple[Tensor | None, Tensor | None]:
     """Return the judge's logits and the activations of its trace layer. Either is None if the judge lacks it."""
-    parts = [part for chunk in batch.split(_CHUNK_SIZE) for part in judge.predict(chunk).activations]
+    chunks = (chunk for batch in batches for chunk in batch.split(_CHUNK_SIZE))
+    parts = [part for chunk in chunks for part in judge.predict(chunk).activations]
     return _concatenate([part.outputs for part in parts]), _concatenate([part.trace for part in parts])
 
 

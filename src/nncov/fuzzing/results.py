@@ -27,6 +27,8 @@ from nncov.results import (
 if TYPE_CHECKING:
     import pandas as pd
 
+_TEXT_FIELDS = ("failure", "expected_text", "predicted_text")
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -52,6 +54,12 @@ class Finding:
     """How many mutants had been run when it was found."""
     ssim: float | None
     """An image's structural similarity to its seed."""
+    failure: str | None = None
+    """What went wrong in words, such as "missed the dog". This and the next two are None for a classifier."""
+    expected_text: str | None = None
+    """What the task expected, in one line."""
+    predicted_text: str | None = None
+    """What the model predicted, in one line."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,7 +186,8 @@ class Campaign(BaseResult):
         for finding in self.findings:
             steps = ", ".join(step["text"] for step in finding.steps)
             rows.append({**_finding_to_tree(finding), "steps": steps})
-        return data_frame(rows, StoredFuzzFinding.model_fields)
+        columns = [name for name in StoredFuzzFinding.model_fields if self.classes is None or name not in _TEXT_FIELDS]
+        return data_frame(rows, columns)
 
     def __repr__(self) -> str:
         return f"<Campaign of {self.evaluations:,} evaluations: {self.distinct_failures:,} distinct failures>"
@@ -258,6 +267,7 @@ def _summary_to_tree(campaign: Campaign) -> dict[str, Any]:
 
 
 def _finding_to_tree(finding: Finding) -> dict[str, Any]:
+    texts = {name: getattr(finding, name) for name in _TEXT_FIELDS}
     return {
         "source": finding.source,
         "name": finding.name,
@@ -270,6 +280,7 @@ def _finding_to_tree(finding: Finding) -> dict[str, Any]:
         "steps_found": finding.steps_found,
         "evaluation": finding.evaluation,
         "ssim": finding.ssim,
+        **{name: text for name, text in texts.items() if text is not None},
     }
 
 
@@ -286,4 +297,7 @@ def _finding_from_stored(stored: StoredFuzzFinding) -> Finding:
         steps_found=stored.steps_found,
         evaluation=stored.evaluation,
         ssim=stored.ssim,
+        failure=stored.failure,
+        expected_text=stored.expected_text,
+        predicted_text=stored.predicted_text,
     )

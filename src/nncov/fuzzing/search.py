@@ -108,7 +108,7 @@ class Search:
 
         if len(rows):
             mutants = [children[row] for row in rows]
-            execution = self.executor.run(rendered.inputs[rows], [mutant.seed for mutant in mutants])
+            execution = self.executor.run(rendered.inputs[rows], mutants)
             reached = self._record_failures(mutants, execution)
             # Every guide adds to the criterion in the same way, so that their curves can be compared.
             gains = torch.cat([self.criterion.admit(part) for part in execution.predictions.activations])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
@@ -18,8 +19,11 @@ from nncov.data.input_range import InputRange
 from nncov.data.records import Records, RecordValues
 from nncov.data.source import default_chunk_size
 from nncov.data.suite import Suite
-from nncov.data.tensors import tensors_in
+from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, format_list, option
+from nncov.findings.batches import make_batches
+from nncov.findings.ragged import is_ragged, ragged_array
+from nncov.findings.rows import count_bytes
 from nncov.models.runner import ModelRunner
 
 MAX_BYTES = 2**31
@@ -39,34 +43,48 @@ class Seeds(ABC):
     @property
     @abstractmethod
     def values(self) -> Any:
-        """A tensor, or an array of JSON texts, with a row for each seed."""
+        """A tensor, an array of JSON texts or a ragged array, with a row for each seed."""
 
     @property
     def input_bytes(self) -> int:
         """The mean size of a seed in findings.npz."""
         sample = to_stored_array(self.values[:_SIZE_SAMPLE])
-        return int(sample.nbytes // len(sample))
+        return int(sum(x.nbytes for x in sample) if is_ragged(sample) else sample.nbytes) // len(sample)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the seeds and their labels, by which a checkpoint recognises them."""
         labels = b"" if self.batch.labels is None else self.batch.labels.numpy().tobytes()
-        return xxhash.xxh3_128_hexdigest(content_hashes(self.batch).astype("<u8").tobytes() + labels)
+        hashes = np.concatenate([content_hashes(chunk) for chunk in self.chunks()])
+        return xxhash.xxh3_128_hexdigest(hashes.astype("<u8").tobytes() + labels)
+
+    @property
+    def targets_fingerprint(self) -> str:
+        """A hash of the labels that are not classes."""
+        digest = xxhash.xxh3_128()
+        for leaf in leaves(self.batch.targets):
+            # The text of another object may hold its address.
+            is_plain = isinstance(leaf, Tensor | np.ndarray | np.generic | str | int | float)
+            values = np.asarray(leaf if is_plain else "")
+            digest.update(repr(values.tolist()).encode() if values.dtype == object else values.tobytes())
+        return digest.hexdigest()
 
     def chunks(self) -> Iterator[Batch]:
         """Return the seeds in parts that are small enough to run."""
-        return self.batch.split(default_chunk_size(self.input_bytes))
+        for chunk in self.batch.split(default_chunk_size(self.input_bytes)):
+            if not is_ragged(chunk.inputs):
+                yield chunk
+                continue
+            for part in make_batches(chunk, chunk.inputs):
+                yield replace(chunk.take(part.indices.tolist()), inputs=part.inputs)
 
     def take(self, rows: list[int]) -> "Seeds":
         """Return the seeds at the positions `rows`."""
         return replace(self, batch=self.batch.take(rows))
 
-    def make_batch(self, values: Any) -> Batch:
-        """Wrap other inputs, in the form of `values`, in a batch that is preprocessed as the seeds are."""
-        batch = replace(self.batch, indices=torch.arange(len(values)), labels=None, names=None)
-        if batch.records is None:
-            return replace(batch, inputs=values)
-        return replace(batch, records=batch.records.with_json_rows(values))
+    def make_batches(self, values: Any) -> Iterator[Batch]:
+        """Wrap other inputs, in the form of `values`, in batches that are preprocessed as the seeds are."""
+        return make_batches(self.batch, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,14 +122,22 @@ class ImageSeeds(Seeds):
     def values(self) -> Any:
         return self.batch.inputs
 
-    @property
-    def image_size(self) -> tuple[int, int]:
-        height, width = self.images(torch.tensor([0])).shape[2:]
+    def image_size(self, row: int) -> tuple[int, int]:
+        """Return the height and width of one seed."""
+        shape = self.values[row].shape
+        height, width = shape[1:] if self.channel_axis == "first" else shape[:2]
         return height, width
 
     def images(self, rows: Tensor) -> Tensor:
         """Return a copy of some seeds as mutators take them: (inputs, channels, height, width) floats in [0, 1]."""
-        images = to_channels_first(self.batch.inputs[rows], self.channel_axis).contiguous()
+        return self._to_images(self.batch.inputs[rows])
+
+    def images_of_one_size(self, rows: Tensor) -> Tensor:
+        """Return some seeds at the size of the first seed of all, for mutators that look at other seeds."""
+        return self.images(rows)
+
+    def _to_images(self, inputs: Tensor) -> Tensor:
+        images = to_channels_first(inputs, self.channel_axis).contiguous()
         above_low = self.input_range.to_units(images) - self.input_range.low
         return above_low.div_(self.input_range.span).float().clamp_(0, 1)
 
@@ -128,8 +154,22 @@ class ImageSeeds(Seeds):
         return from_channels_first(inputs, self.channel_axis).contiguous()
 
 
+@dataclass(frozen=True, eq=False)
+class MixedImageSeeds(ImageSeeds):
+    """These seeds are images of different sizes, so the inputs of `batch` are a ragged array."""
+
+    def images(self, rows: Tensor) -> Tensor:
+        """Return one seed, at its own size."""
+        return self._to_images(torch.tensor(self.values[int(rows)])[None])
+
+    def images_of_one_size(self, rows: Tensor) -> Tensor:
+        return torch.cat([F.interpolate(self.images(row), self.image_size(0), mode="area") for row in rows.split(1)])
+
+
 def to_stored_array(values: Any) -> np.ndarray:
     """Convert inputs in the form of `Seeds.values` to an array that NumPy can store without pickle."""
+    if is_ragged(values):
+        return np.asarray(values)
     if not isinstance(values, Tensor):
         return np.asarray(values, dtype=bytes)  # The records are JSON, which is ASCII.
     if values.dtype == torch.bfloat16:
@@ -147,9 +187,9 @@ def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
             _require_matrix_or_images(batch, extractor.runner, suite_name)
             batch = replace(batch, inputs=batch.inputs.detach().cpu())
         batches.append(batch)
-        if _describe_form(batch) != _describe_form(batches[0]):
+        if _describe_form(batch, extractor.runner) != _describe_form(batches[0], extractor.runner):
             raise NncovError(f"The seeds in {suite_name} differ in size, type or columns. Fuzz each kind on its own.")
-        total_bytes += getattr(batch.inputs, "nbytes", 0)
+        total_bytes += getattr(batch.inputs, "nbytes", 0) + count_bytes(batch.targets)
         if total_bytes > MAX_BYTES:
             raise NncovError(
                 f"The seeds in {suite_name} take more than {MAX_BYTES // 2**30} GiB. Use fewer, with {option('limit')}."
@@ -158,6 +198,8 @@ def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
         raise NncovError(f"There are no seeds in {suite_name}. Give at least one input.")
     extractor.reader.collect_warnings(suite)
 
+    if len({batch.input_shape for batch in batches}) > 1:
+        return _join_mixed_images(batches, extractor, suite_name)
     joined = Batch.join(batches)
     channel_axis = extractor.runner.channel_axis(joined) if joined.records is None else None
     if channel_axis is None:
@@ -165,6 +207,19 @@ def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
     input_range = InputRange.of(joined.inputs, extractor.options.bounds)
     input_range.check(joined.inputs, suite_name)
     return ImageSeeds(joined, input_range, channel_axis)
+
+
+def _join_mixed_images(batches: Sequence[Batch], extractor: ActivationExtractor, suite_name: str) -> Seeds:
+    ranges = [InputRange.of(batch.inputs, extractor.options.bounds) for batch in batches]
+    # Mutants are rounded to 8 bits only if all seeds are.
+    input_range = min(ranges, key=lambda each: each.step or 0)
+    for batch in batches:
+        input_range.check(batch.inputs, suite_name)
+    images = ragged_array([image for batch in batches for image in to_stored_array(batch.inputs)])
+    joined = Batch.join([replace(batch, inputs=None) for batch in batches])
+    channel_axis = extractor.runner.channel_axis(batches[0])
+    assert channel_axis is not None
+    return MixedImageSeeds(replace(joined, inputs=images), input_range, channel_axis)
 
 
 def _require_matrix_or_images(batch: Batch, runner: ModelRunner, suite_name: str) -> None:
@@ -183,8 +238,10 @@ def _require_matrix_or_images(batch: Batch, runner: ModelRunner, suite_name: str
         )
 
 
-def _describe_form(batch: Batch) -> object:
-    """Return what has to be equal for two batches to be joined."""
+def _describe_form(batch: Batch, runner: ModelRunner) -> object:
+    """Return what has to be equal for two batches to be fuzzed together. Images may differ in height and width."""
     if batch.records is not None:
         return batch.records.columns
-    return batch.inputs.shape[1:], batch.inputs.dtype
+    channel_axis = runner.channel_axis(batch)
+    shape = batch.input_shape if channel_axis is None else to_channels_first(batch.inputs, channel_axis).shape[1]
+    return channel_axis, shape, batch.inputs.dtype

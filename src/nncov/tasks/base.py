@@ -17,7 +17,7 @@ from nncov.errors import NncovError, ResultWarning
 from nncov.models.runner import ModelRunner
 from nncov.results import Assumption, to_json_dict
 from nncov.tasks.drawings import Drawing, Panel
-from nncov.tasks.fuzzing import FuzzRules
+from nncov.tasks.fuzzing import Change, FuzzRules
 from nncov.tasks.outcomes import Metric, MetricTable, Outcome, Outcomes
 
 NO_LABEL = -1
@@ -200,6 +200,23 @@ class Task(FuzzRules):
         image = self.image_of(batch)
         panel = Panel.of_text(expected) if image is None else Panel.of_image(image, expected)
         return Drawing(panel, Panel.of_text(self.describe_output(output)))
+
+    @property
+    def can_compare(self) -> bool:
+        has_own_rule = type(self).compare is not Task.compare or type(self).judge is not Task.judge
+        return self.has_outcomes and (has_own_rule or self.tolerance is not None)
+
+    def fuzz_target(self, label: Any, output: Any) -> Any:
+        """Return the label, or None if `judge` fails the seed. Without a label, the output takes its place."""
+        if label is None:
+            return output
+        return None if self.judge(output, label).failed else label
+
+    def compare(self, target: Any, output: Any) -> Change:
+        """Fail a mutant if `judge` does, with the target as its label."""
+        outcome = self.judge(output, target)
+        failures = {0: f"{self.error_name} {outcome.error:.3g}"} if outcome.failed else {}
+        return Change(failures, None if self.tolerance is None else self.tolerance - outcome.error)
 
     def image_of(self, batch: Batch) -> Image.Image | None:
         """Return the first input of a batch as an RGB image of its own size, or None if it is no image."""

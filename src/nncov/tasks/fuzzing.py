@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nncov.data.mutators.base import BaseMutator
 from nncov.data.mutators.geometry import Motion
 
 
@@ -27,10 +28,22 @@ class FuzzRules:
     tuples, texts, numbers, arrays and tensors, so that they can be stored without pickle.
     """
 
-    fuzz_mutators: tuple[str, ...] | None = None
+    fuzz_mutators: tuple[str | BaseMutator, ...] | None = None
     """The default mutators, written as for the option `mutators`. None stands for all that suit the inputs."""
     fuzz_validity: str = ""
     """The default bounds on a mutant, written as for the option `validity`."""
+    tolerance_limits_movement: bool = False
+    """Whether the fuzzer takes `tolerance` as a limit on how far an output moves, and not on its error."""
+
+    @property
+    def can_compare(self) -> bool:
+        """Whether `compare` can say that an output fails."""
+        raise NotImplementedError
+
+    @property
+    def moves_labels(self) -> bool:
+        """Whether labels have positions in the image."""
+        return type(self).move_label is not FuzzRules.move_label
 
     def fuzz_target(self, label: Any, output: Any) -> Any:
         """Return what every mutant of a seed has to keep, or None to set the seed aside.
