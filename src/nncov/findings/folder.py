@@ -38,7 +38,7 @@ MAX_SHOWN = 100
 
 
 def shown_rows(count: int) -> list[int]:
-    """Choose the findings that a report shows. A random sample shows what they are like, where the best would flatter."""
+    """Choose the findings that a report shows. They are a random sample, because the best ones would flatter."""
     rows: list[int] = np.random.default_rng(0).permutation(count)[:MAX_SHOWN].tolist()
     return rows
 

@@ -17,14 +17,14 @@ def ragged_array(items: Sequence[Any]) -> np.ndarray:
 
 def is_ragged(values: Any) -> bool:
     """Return whether `ragged_array` made these values of arrays. An array of texts is not ragged."""
-    return isinstance(values, np.ndarray) and values.dtype == object and not any(isinstance(x, str) for x in values[:1])
+    return isinstance(values, np.ndarray) and values.dtype == object and isinstance(next(values.flat, None), np.ndarray)
 
 
 def pack_inputs(x: np.ndarray) -> dict[str, np.ndarray]:
     """Return the arrays under which an .npz file holds these inputs."""
     if not is_ragged(x):
         return {"x": x}
-    values = np.concatenate([item.ravel() for item in x]) if len(x) else np.zeros(0, np.uint8)
+    values = np.concatenate([item.ravel() for item in x])
     return {"x_values": values, "x_shapes": np.array([item.shape for item in x], np.int64)}
 
 

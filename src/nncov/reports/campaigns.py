@@ -1,13 +1,12 @@
 """Builds the summary, the status line and the HTML page of a fuzzing campaign, and the summary of a replay."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from nncov.data.records import Records
 from nncov.errors import format_count, format_list
+from nncov.findings.folder import MAX_SHOWN, shown_rows
 from nncov.fuzzing.results import Campaign, Finding
 from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick
 from nncov.reports.figures import render_panels
@@ -15,18 +14,22 @@ from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit
 from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import format_measurement, format_percent, format_settings
+from nncov.tasks.drawings import MAX_IMAGE_SIDE, Drawing
 
 if TYPE_CHECKING:
     from nncov.findings.results import Replay
 
-MAX_FINDINGS = 100
 MAX_CLASSES = 200
 _STOP_REASONS = {
     "exhausted": "Tried every combination of categories",
     "budget": "The budget was spent",
     "time": "The time was up",
 }
-_CLASSLESS_OUTCOMES = {"tolerance": "the output moved", "against": "the models differ"}
+_CLASSLESS_OUTCOMES = {
+    "tolerance": "the output moved",
+    "against": "the models differ",
+    "label": "the prediction changed",
+}
 
 
 def campaign_summary(campaign: Campaign) -> Summary:
@@ -124,7 +127,7 @@ def replay_summary(replay: "Replay") -> Summary:
 
 @dataclass(frozen=True)
 class FindingCard:
-    """A finding as the page shows it: as the images of its seed and itself, or as text with the changes marked."""
+    """A finding as the page shows it: its seed beside itself, or text with the changes marked, and a drawing."""
 
     row: int
     finding: Finding
@@ -132,13 +135,19 @@ class FindingCard:
     images: Sequence[str] = ()
     spans: Sequence[TextSpan] = ()
     is_text: bool = False
+    sounds: Sequence[bytes] = ()
+    drawing: Drawing | None = None
+
+    @property
+    def expected_title(self) -> str:
+        """What the page calls the first panel of the drawing."""
+        return {"label": "expected", "against": "the second model"}.get(self.finding.oracle, "predicted for the seed")
 
 
 def campaign_page(campaign: Campaign) -> str:
     """Render the report of a campaign."""
     summary = campaign_summary(campaign)
-    # A random sample shows what the findings are like, where the best ones would flatter.
-    rows = np.random.default_rng(0).permutation(len(campaign.findings))[:MAX_FINDINGS].tolist()
+    rows = list(dict.fromkeys([*_drawings(campaign), *shown_rows(len(campaign.findings))]))[:MAX_SHOWN]
     rows.sort(key=lambda row: _severity(campaign.findings[row]))
     classes = sorted(campaign.by_class, key=lambda row: -row["from"] - row["to"])
     return render_page(
@@ -155,6 +164,11 @@ def campaign_page(campaign: Campaign) -> str:
     )
 
 
+def _drawings(campaign: Campaign) -> Mapping[int, Mapping[str, Any]]:
+    details = None if campaign.inputs is None else campaign.inputs.details
+    return {} if details is None else details.drawings
+
+
 def _severity(finding: Finding) -> float:
     """Measure how far a finding is from its seed: by SSIM for an image, and otherwise by the number of steps."""
     return -finding.ssim if finding.ssim else len(finding.steps)
@@ -162,25 +176,31 @@ def _severity(finding: Finding) -> float:
 
 def _make_card(campaign: Campaign, row: int) -> FindingCard:
     finding = campaign.findings[row]
-    outcome = _describe_outcome(campaign, finding)
+    card = FindingCard(row, finding, _describe_outcome(campaign, finding))
     if campaign.inputs is None:
-        return FindingCard(row, finding, outcome)
+        return card
+    if row in _drawings(campaign):
+        card = replace(card, drawing=Drawing.from_json(_drawings(campaign)[row]))
     settings = campaign.settings
     pair = (campaign.inputs.originals(row), campaign.inputs.x[row])
+    if settings["colour_axis"] and card.drawing is not None and card.drawing.predicted.image:
+        return replace(card, images=[to_data_uri(to_unit_image(pair[0], settings), MAX_IMAGE_SIDE)])
     if settings["colour_axis"]:
-        return FindingCard(row, finding, outcome, images=[to_data_uri(to_unit_image(x, settings)) for x in pair])
+        return replace(card, images=[to_data_uri(to_unit_image(x, settings)) for x in pair])
     if settings.get("records"):
         records = Records.from_schema(settings["records"]).with_json_rows(x.item() for x in pair)
     else:
         columns = tuple(f"column {column}:" for column in range(len(pair[0])))
         records = Records(columns, [tuple(x.tolist()) for x in pair], False)
-    return FindingCard(row, finding, outcome, spans=mark_changes(records, *records.rows), is_text=records.is_text)
+    return replace(card, spans=mark_changes(records, *records.rows), is_text=records.is_text)
 
 
 def _describe_outcome(campaign: Campaign, finding: Finding) -> str:
     """Say what went wrong on a finding."""
     if finding.oracle == "finite":
         return "gives NaN or infinity"
+    if finding.failure:
+        return finding.failure
     if finding.expected is None or finding.wrong is None:
         return _CLASSLESS_OUTCOMES.get(finding.oracle, finding.oracle)
     change = f"{campaign.class_name(finding.expected)} → {campaign.class_name(finding.wrong)}"

@@ -142,12 +142,12 @@ def to_unit_image(x: np.ndarray, settings: Mapping[str, Any]) -> np.ndarray:
     return image.clip(0, 1)
 
 
-def to_data_uri(unit_image: np.ndarray) -> str:
+def to_data_uri(unit_image: np.ndarray, side: int = MAX_IMAGE_SIDE) -> str:
     """Encode an image for an `<img>`. A small one stays exact, because compression would hide the changes to it."""
     values = (unit_image * 255).round().astype(np.uint8)
     image = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
     file_format = "png" if max(image.size) <= MAX_LOSSLESS_SIDE else "jpeg"
-    image.thumbnail((MAX_IMAGE_SIDE, MAX_IMAGE_SIDE))
+    image.thumbnail((side, side))
     file = io.BytesIO()
     image.save(file, file_format, quality=90)
     return f"data:image/{file_format};base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -157,6 +157,12 @@ def thumbnail_uri(thumbnail: bytes) -> Markup:
     """Encode a stored JPEG or MP3 file for a page. As markup, it is exempt from the limit on the length of a text."""
     media_type = "audio/mpeg" if is_mp3(thumbnail) else "image/jpeg"
     return Markup(f"data:{media_type};base64,{base64.b64encode(thumbnail).decode()}")
+
+
+def file_uri(file: bytes) -> Markup:
+    """Encode a JPEG, PNG, WAV or MP3 file of a drawing for a page."""
+    media_types = {b"\xff\xd8": "image/jpeg", b"\x89P": "image/png", b"RI": "audio/wav"}
+    return Markup(f"data:{media_types.get(file[:2], 'audio/mpeg')};base64,{base64.b64encode(file).decode()}")
 
 
 def mark_changes(records: Records, before: RecordValues, after: RecordValues) -> list[TextSpan]:
