@@ -81,7 +81,6 @@ class PythonSource(Source):
         self._options = options
         self._batch_axis = options.batch_axis
         self._has_separate_labels = False
-        self._has_objects = False
         self._file_names: list[str] | None = None
 
     @abstractmethod
@@ -171,10 +170,11 @@ class PythonSource(Source):
 
     def _collate(self, samples: list[Any], rows: list[int]) -> Iterator[Batch]:
         """Stack samples into batches. Only neighbours of one shape share a batch, so sequences need no padding."""
-        # The target of an image without objects may be an empty list, so what earlier samples showed is kept.
-        self._has_objects |= any(isinstance(sample, tuple | list) and has_boxes(sample[-1]) for sample in samples)
+        has_objects = any(isinstance(sample, tuple | list) and has_boxes(sample[-1]) for sample in samples)
+        if has_objects and not self._options.keeps_targets:
+            self._options = replace(self._options, task="detection")  # Boxes are never classes.
         own_targets = None
-        if (self._options.keeps_targets or self._has_objects) and samples:  # Boxes, masks and lists of names are not stacked.
+        if self._options.keeps_targets and samples:  # Boxes, masks and lists of names are not stacked.
             pairs = [_split_sample(sample, self._options.arity) for sample in samples]
             samples = [inputs for inputs, _ in pairs]
             own_targets = [target for _, target in pairs] if any(target is not None for _, target in pairs) else None
