@@ -166,6 +166,14 @@ class TaskOptions(Options):
     box_format: Text | None = declare(
         None, "How labels write boxes: xyxy, xywh or cxcywh, with n at the end for shares of the image.", metavar="NAME"
     )
+    min_iou: Number | None = declare(
+        None, "A segmented image fails if its mean IoU is below this. By default it is 0.5.", minimum=0, maximum=1
+    )
+    ignore_index: Integer | None = declare(None, "The value of the pixels in a mask that do not count. Usually 255.")
+    reduce_labels: Switch | None = declare(None, "Ignore 0 in masks, and read 1 as the first class, as in ADE20K.")
+    mask_colours: Names | None = declare(
+        None, "The colour of each class in RGB masks, in order, as in black,#800000.", metavar="A,B,..."
+    )
 
 
 class ModelOptions(

@@ -17,6 +17,7 @@ from nncov.data.formats.annotated_images import open_annotated_images
 from nncov.data.formats.audio_folder import AudioFolderSource, holds_audio
 from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
 from nncov.data.formats.image_folder import ImageFolderSource
+from nncov.data.formats.mask_folder import open_mask_folder
 from nncov.data.formats.python import open_python_data
 from nncov.data.formats.registry import TABLE_FORMATS, find_array_format, list_formats, read_table_file
 from nncov.data.grid import list_lookup_assumptions
@@ -224,6 +225,9 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
     annotated_images = open_annotated_images(path, options)
     if annotated_images is not None:
         return annotated_images
+    with_masks = open_mask_folder(path, options)
+    if with_masks is not None:
+        return with_masks
     if is_audio(path, options):
         return AudioFolderSource(path, options)
     return ImageFolderSource(path, options) if path.is_dir() else _open_file(path, options)

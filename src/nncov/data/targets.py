@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,8 @@ def _list_bytes(target: Any) -> Iterator[bytes]:
             yield _to_array(leaf).tobytes()
         elif isinstance(leaf, Image.Image) or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object):
             yield leaf.tobytes()
+        elif isinstance(leaf, Path) and leaf.is_file():
+            yield leaf.read_bytes()  # A mask may be corrected under the same name.
         elif isinstance(leaf, PurePath):
             yield leaf.name.encode(errors="replace")  # Machines keep the same files under different paths.
         elif isinstance(leaf, str | int | float | bytes):

@@ -12,6 +12,7 @@ from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, 
 from nncov.io.user_code import import_extra
 from nncov.models.detectors import load_torchvision_detector
 from nncov.models.model import Model
+from nncov.models.segmenters import load_torchvision_segmenter
 from nncov.models.weights import WeightsFile, find_weight, head_size
 from nncov.results import Assumption
 
@@ -106,13 +107,16 @@ def load_torchvision_model(spec: str, weights: WeightsFile | None) -> Model:
     name, _, tag = name_and_tag.partition(".")
     classifiers = torchvision.models.list_models(torchvision.models)
     detectors = torchvision.models.list_models(torchvision.models.detection)
-    if name not in classifiers + detectors:
+    segmenters = torchvision.models.list_models(torchvision.models.segmentation)
+    if name not in classifiers + detectors + segmenters:
         raise NncovError(f"torchvision has no classifier '{name}'. {suggest_choice(name, classifiers)}")
     published = torchvision.models.get_model_weights(name).__members__
     tag = tag.upper() or "DEFAULT"
     if tag not in published:
         raise NncovError(f"torchvision:{name} has no weights '{tag}'. Choose from: {', '.join(published)}.")
     transform_input = _parse_transform_input(name, parameters)
+    if name in segmenters:
+        return load_torchvision_segmenter(torchvision, name, published[tag], weights)
     if name in detectors:
         return load_torchvision_detector(torchvision, name, published[tag], weights)
     classes = None

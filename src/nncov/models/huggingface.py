@@ -16,6 +16,7 @@ from nncov.models.detectors import add_detector_processor, is_hub_detector
 from nncov.models.encoders import Encoder
 from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
+from nncov.models.segmenters import add_segmenter_processor, is_hub_segmenter
 from nncov.models.sentence_embedding import add_sentence_pooling
 from nncov.models.tokenizer import TokenizerEncoder
 from nncov.models.transformers_logging import quiet_logging
@@ -142,6 +143,9 @@ def _add_image_processor(model: Model, processor: Any, module: Any) -> Model:
     if is_hub_detector(module):
         classes = _read_class_names(module.config.id2label, model.name)
         return add_detector_processor(replace(model, classes=classes), processor)
+    if is_hub_segmenter(module):
+        classes = _read_class_names(module.config.id2label, model.name)
+        return add_segmenter_processor(replace(model, classes=classes), processor, _count_channels(module.config))
     return add_image_processor(model, processor, _count_channels(module.config))
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -216,7 +217,9 @@ class ModelRunner:
             resized = resized.movedim(1, -1)
         elif axis_change == "add channel":
             resized = resized[:, 0]
-        return replace(batch, inputs=resized.contiguous())
+        # A mask is cropped as its image was, which takes the size that the image had.
+        sizes = np.tile(images.shape[:1:-1], (len(batch), 1)) if batch.image_sizes is None else batch.image_sizes
+        return replace(batch, inputs=resized.contiguous(), image_sizes=sizes)
 
     def channel_axis(self, batch: Batch) -> ChannelAxis | None:
         """Return where a batch keeps its channels, or None if it is not one tensor of images."""

@@ -9,6 +9,7 @@ from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
 from nncov.tasks.detection import Detection
 from nncov.tasks.other import Other
+from nncov.tasks.segmentation import Segmentation
 from nncov.tasks.transcription import Transcription
 
 
@@ -19,7 +20,7 @@ class Undecided(Other):
 
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Undecided, Classification, Detection, Transcription, Other)
+    task.name: task for task in (Undecided, Classification, Detection, Segmentation, Transcription, Other)
 }
 """All tasks by name. `infer_task` asks them in this order."""
 

@@ -173,11 +173,14 @@ class PythonSource(Source):
         has_objects = any(isinstance(sample, tuple | list) and has_boxes(sample[-1]) for sample in samples)
         if has_objects and not self._options.keeps_targets:
             self._options = replace(self._options, task="detection")  # Boxes are never classes.
+        has_masks = bool(samples) and self._options.arity.least == 1 and _has_mask(samples[0])
+        splits_first = bool(samples) and (self._options.keeps_targets or has_masks)
         own_targets = None
-        if self._options.keeps_targets and samples:  # Boxes, masks and lists of names are not stacked.
+        if splits_first:  # Boxes, masks and lists of names are not stacked.
             pairs = [_split_sample(sample, self._options.arity) for sample in samples]
             samples = [inputs for inputs, _ in pairs]
             own_targets = [target for _, target in pairs] if any(target is not None for _, target in pairs) else None
+        sizes = [image.size for image in samples if has_masks and isinstance(image, Image.Image)]
         samples = [map_leaves(self._convert_leaf, sample) for sample in samples]
         start = 0
         for _, group in itertools.groupby(samples, lambda sample: [np.shape(leaf) for leaf in leaves(sample)]):
@@ -189,11 +192,13 @@ class PythonSource(Source):
                     f"Cannot batch the samples of {self.name}: {describe_error(error)}. Pass a DataLoader."
                 ) from error
             self._batch_axis = 0
-            if self._options.keeps_targets:
+            if splits_first:
                 inputs, targets = item, own_targets and own_targets[start : start + len(same_shape)]
             else:
                 inputs, targets = split_item(item, self._options.arity)
             batch = self._make_batch(inputs, targets, 0)
+            if len(sizes) == len(samples):
+                batch = replace(batch, image_sizes=np.array(sizes[start : start + len(same_shape)]))
             yield replace(batch, indices=torch.tensor(rows[start : start + len(same_shape)]))
             start += len(same_shape)
 
@@ -303,6 +308,13 @@ def _split_sample(sample: Any, arity: Arity) -> tuple[Any, Any]:
     if isinstance(sample, tuple | list) and len(sample) == 2 and isinstance(sample[0], str):
         return sample[0], sample[1]
     return split_item(sample, arity)
+
+
+def _has_mask(sample: Any) -> bool:
+    """Tell whether a sample is a PIL image with a map of labels, which must not be converted and resized as it is."""
+    if not isinstance(sample, tuple | list) or len(sample) != 2 or not isinstance(sample[0], Image.Image):
+        return False
+    return isinstance(sample[1], Image.Image) or getattr(sample[1], "ndim", 0) > 1
 
 
 def _to_table(x: Any, name: str) -> DataTable | None:
