@@ -47,6 +47,7 @@ def open_clean_inputs(
             f"Gradients need one array of real values or pixels, and {name} holds tokens or several arrays. "
             "Give a module that takes only the input to be changed, and calls the model with it."
         )
+    _require_one_length(first, name)
     with extractor.running():
         first = runner.resize_to_model(first)
     # Some models take only the batch size that the user chose.
@@ -68,6 +69,7 @@ def _read_chunks(
         inputs = batch.inputs.detach().cpu()
         if inputs.shape[1:] != first_inputs.shape[1:] or inputs.dtype != first_inputs.dtype:
             raise NncovError(f"The inputs in {name} differ in size or type. Give each kind in a call of its own.")
+        _require_one_length(batch, name)
         input_range = InputRange.of(inputs, extractor.options.bounds)
         input_range.check(inputs, name)
         x = to_input_units(extractor.runner, to_channels_first(inputs, setup.channel_axis))
@@ -76,3 +78,8 @@ def _read_chunks(
         done += len(batch)
         extractor.report_progress(stage, done, suite.estimate)
     extractor.reader.collect_warnings(suite)
+
+
+def _require_one_length(batch: Batch, name: str) -> None:
+    if batch.sampling_rate and batch.inputs.isnan().any():
+        raise NncovError(f"The clips in {name} differ in length. Cut them all to one, so that they can be attacked.")

@@ -59,6 +59,12 @@ class AudioTable:
             return None
         return [self._label(self.rows_by_file[file]) if file in self.rows_by_file else "" for file in files]
 
+    def other_cells(self, file: str) -> dict[str, Any]:
+        """Return what the table says of a file besides its name and its label."""
+        row = self.rows_by_file.get(file)
+        titles = [title for title in self.data.columns if title not in (self.file_column, self.label_column)]
+        return {} if row is None else {title: self.data.columns[title][row] for title in titles}
+
     def _label(self, row: int) -> str:
         if self.label_column is None:
             return ""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nncov.data.batch import content_hashes
+from nncov.data.formats.audio_folder import AudioFolderSource
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.records import json_lines
 from nncov.data.suite import Suite
@@ -37,7 +38,7 @@ def check_destination(path: Path, data: Any) -> None:
         return
     if len(paths) < len(parts) or not all(part.is_dir() for part in paths):
         raise UsageError(
-            f"Only image folders can be written as a folder. Give a name that ends in .npz, "
+            f"Only folders of images or audio can be written as a folder. Give a name that ends in .npz, "
             f"or for text and tables in .csv, .tsv or .jsonl, not {path}."
         )
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
@@ -60,6 +61,8 @@ def write_subset(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
         _write_table(path, suite, indices, labels)
     elif path.suffix.lower() == ".npz":
         _write_arrays(path, suite, indices, labels, hashes)
+    elif any(isinstance(source, AudioFolderSource) for source in suite.sources):
+        _copy_clips(path, suite, indices, labels)
     else:
         _copy_images(path, suite, indices, labels)
 
@@ -87,6 +90,8 @@ def _write_arrays(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndar
             part = batch.take(rows)
             if part.records is not None:
                 raise UsageError(f"Text and tables are written as .csv, .tsv or .jsonl, not as {path}.")
+            if any(isinstance(source, AudioFolderSource) for source in suite.sources):
+                raise UsageError(f"Audio files are copied to a folder, not written as {path}. Name a new folder.")
             if not isinstance(part.inputs, torch.Tensor) or part.time_first:
                 raise NncovError(f"Only inputs that are one batch-first array each fit an .npz file. {remedy}")
             x = part.inputs.detach().cpu()
@@ -159,3 +164,26 @@ def _copy_images(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
             shutil.copyfile(original, copy / name)
             writer.writerow([f"./{name}", "" if label < 0 else label, index])  # "./" is never a formula.
         (copy / "labels.csv").write_bytes(table.getvalue().encode("utf-8", "replace"))
+
+
+def _copy_clips(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarray) -> None:
+    """Copy the audio files to a new folder, with a metadata.csv that has their labels and their other columns."""
+    folders = [source for source in suite.sources if isinstance(source, AudioFolderSource)]
+    clips = [(number, row) for number, folder in enumerate(folders) for row in range(len(folder.files))]
+    rows = []
+    with atomic_folder(path) as copy:
+        for index, label in zip(indices.tolist(), labels.tolist(), strict=True):
+            number, row = clips[index]
+            folder = folders[number]
+            file = folder.files[row]
+            name = f"{number}/{file}" if len(folders) > 1 else file
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder.root / file, copy / name)
+            cells = {} if folder.table is None else folder.table.other_cells(file)
+            if folder.labels.has_other_targets:
+                cells[folder.label_title] = folder.labels.targets[row]
+            elif folder.labels.values is not None:
+                cells["label"] = None if label < 0 else label
+            rows.append({"file_name": f"./{name}", **cells, SUBSET_COLUMN: index})
+        titles = dict.fromkeys(title for cells in rows for title in cells)
+        write_text(copy / "metadata.csv", format_csv([titles | cells for cells in rows], ",", exact=True))

@@ -44,7 +44,8 @@ def read_labelled_inputs(
             converted = convert(chunk)
             labelled_rows = (chunk.labels >= 0).nonzero()[:, 0].tolist()
             parts.append(converted.take(labelled_rows))
-            if converted.input_shape != parts[0].input_shape:
+            is_padded = bool(converted.sampling_rate and converted.inputs.isnan().any())
+            if is_padded or converted.input_shape != parts[0].input_shape:
                 raise NncovError(f"The inputs of {name} differ in shape from the rest. Give them all one size.")
             total_bytes += getattr(converted.inputs, "nbytes", 0)
             if total_bytes > MAX_BYTES:

@@ -39,6 +39,8 @@ class AudioFolderSource(Source):
         self._first_file = ""
         self.root = path if path.is_dir() else path.parent
         self.files = [path.name] if path.is_file() and is_audio_name(path.name) else self._list_clips(path)
+        self.label_title = "transcription" if options.takes_transcripts else "label"
+        """The title under which a table of these labels is read without any option."""
         self.table: AudioTable | None = None
         """The table that has the labels, and whatever else is known of the clips."""
         table_path = find_audio_table(path, options.labels)
