@@ -61,8 +61,10 @@ def load_hf_model(name: str, weights: WeightsFile | None) -> Model:
         module.config.use_cache = False
         text_config.use_cache = False
         model = _read_configuration(module, f"hf:{name}")
-        if weights is None and loading_info["missing_keys"]:
-            missing = format_list(sorted(loading_info["missing_keys"]), 3)
+        # Speech models use this embedding only in training, and are often saved without it.
+        missing_keys = [key for key in loading_info["missing_keys"] if not key.endswith("masked_spec_embed")]
+        if weights is None and missing_keys:
+            missing = format_list(sorted(missing_keys), 3)
             message = f"hf:{name} has no stored weights for {missing}, which are random."
             model = _add_warning(model, ResultWarning("weights-missing", message))
 
