@@ -1,6 +1,7 @@
 """Transcripts are scored as jiwer scores them, and a clip gives the same results in any batch."""
 
 import json
+import math
 
 import jiwer
 import numpy as np
@@ -117,7 +118,8 @@ def test_whisper_equals_generate_and_its_padding_does_not_count(clips, tmp_path)
     model = nncov.load_model(f"hf:{tmp_path / 'model'}")
     assert nncov.measure(model, clips, labels=plain, criteria="nc").metrics["wer"] == 0
     frames = [
-        module.model.encoder.conv1(x)[0, :, : len(clip) // 160] for x, clip in zip(features, waveforms, strict=True)
+        module.model.encoder.conv1(x)[0, :, : math.ceil(len(clip) / 160)]
+        for x, clip in zip(features, waveforms, strict=True)
     ]
     layer = "model.encoder.conv1"
     assert_same(values_of(model, clips, layers=layer), {layer: torch.stack([each.mean(1) for each in frames])})

@@ -49,7 +49,12 @@ def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
     samples = pair_with_objects(x, y if options.labels is None else options.labels, name)
     if samples is not None:
         return DatasetSource(samples, name, replace(options, labels=None))
-    source = _choose_source(data, name, options)
+    if options.takes_audio and _is_clip_list(x):
+        if options.labels is None and y is not None:
+            options = replace(options, labels=y)
+        source: PythonSource = DatasetSource(x, name, options)
+    else:
+        source = _choose_source(data, name, options)
     if options.labels is not None:
         source.use_separate_labels()
     return source
@@ -392,6 +397,14 @@ def _is_one_item(data: Any) -> bool:
         return False
     all_are_batches = all(isinstance(part, tuple | list | Mapping) and not _is_sample(part) for part in data)
     return len(data) == 1 or not all_are_batches
+
+
+def _is_clip_list(data: Any) -> bool:
+    """Tell whether this is a list of waveforms, each perhaps with its label. A batch of them would have two axes."""
+    if not isinstance(data, list) or not data:
+        return False
+    first = data[0][0] if isinstance(data[0], tuple | list) and data[0] else data[0]
+    return isinstance(first, Tensor | np.ndarray) and first.ndim == 1
 
 
 def _is_sample(item: Any) -> bool:
