@@ -181,7 +181,7 @@ def test_a_resized_image_keeps_all_its_objects():
 
 
 def test_classes_in_another_order_are_pointed_out():
-    run = measure(ColourDetector(labels=(1, 2, 3)), make_scenes(4))
+    run = measure(ColourDetector(labels=(1, 2, 3)), make_scenes(8))
     assert run.metrics["map"] < 0.1 and [warning.code for warning in run.warnings] == ["category-ids-doubtful"]
 
 
