@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nncov.data.tensors import MAX_NESTING, tensors_in
+from nncov.data.tensors import MAX_NESTING, leaves, tensors_in
 from nncov.errors import NncovError
 
 SCORE_KEYS = ("logits", "logit", "scores", "probs", "probabilities", "output", "out", "pred", "prediction")
@@ -87,7 +88,7 @@ def outputs_agree(first: Any, second: Any) -> bool:
     return all(torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3, equal_nan=True) for a, b in pairs)
 
 
-def check_repeatable(model_name: str, first: Tensor, second: Tensor, tolerance: float) -> None:
+def check_repeatable(model_name: str, first: Any, second: Any, tolerance: float) -> None:
     """Raise an error if two passes over the same batch gave different outputs."""
     difference = _relative_difference(first, second)
     if difference > tolerance:
@@ -97,12 +98,26 @@ def check_repeatable(model_name: str, first: Tensor, second: Tensor, tolerance: 
         )
 
 
-def depends_on_batch(together: Tensor, alone: Tensor, tolerance: float) -> bool:
+def depends_on_batch(together: Any, alone: Any, tolerance: float) -> bool:
     """Return whether inputs gave other outputs in one batch than they did one at a time."""
     return _relative_difference(together, alone) > max(tolerance, _BATCH_ROUNDING)
 
 
-def _relative_difference(first: Tensor, second: Tensor) -> float:
-    first = first.nan_to_num(0, 0, 0)
-    second = second.nan_to_num(0, 0, 0)
-    return float((first - second).abs().max() / first.abs().max().clamp(min=1e-30))
+def _relative_difference(first: Any, second: Any) -> float:
+    """Return the largest difference between two decoded outputs. It is 1 if their texts, integers or shapes differ."""
+    first_leaves = leaves(first)
+    second_leaves = leaves(second)
+    if len(first_leaves) != len(second_leaves):
+        return 1.0
+    return max(map(_leaf_difference, first_leaves, second_leaves), default=0.0)
+
+
+def _leaf_difference(first: Any, second: Any) -> float:
+    if isinstance(first, str | int):
+        return float(first != second)
+    if not isinstance(first, Tensor | np.ndarray | float):
+        return 0.0
+    a, b = (torch.as_tensor(leaf).nan_to_num(0, 0, 0) for leaf in (first, second))
+    if a.shape != b.shape or not a.is_floating_point() or not a.numel():
+        return float(not torch.equal(a, b))
+    return float((a - b).abs().max() / a.abs().max().clamp(min=1e-30))
