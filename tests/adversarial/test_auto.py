@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nncov
-from nncov.adversarial.attacks.apgd import Apgd, check_intervals, logit_ratio
+from nncov.adversarial.attacks.apgd import Apgd, check_intervals
+from nncov.adversarial.attacks.apgd_targeted import TargetedApgd, logit_ratio
 from nncov.adversarial.attacks.base import AttackGoal
 from nncov.adversarial.attacks.square import Square
 from nncov.data.input_range import InputRange
@@ -144,6 +145,28 @@ def test_targets_are_reached_with_8_bit_examples_inside_the_budget(name):
     assert reached == result.attacks[0].successes > 0.7 * result.attacks[0].attacked
 
 
+def test_only_near_misses_are_tried_again():
+    passes = torch.zeros(3)
+
+    def logits_of(x):
+        # The rival gains the budget of 0.1. That leaves 2% of the first input's margin, and 67% of the second's.
+        passes.add_(torch.bincount((x[:, 1] * 2).round().long(), minlength=3) * x.requires_grad)
+        return torch.stack([torch.full_like(x[:, 0], 0.602), x[:, 0]], 1)
+
+    x = torch.tensor([[0.5, 0.0], [0.3, 0.5], [0.55, 1.0]])
+    attack = TargetedApgd(0.1, steps=4, retries=3)
+    goal = attack.choose_targets(goal_of(torch.zeros(3, dtype=torch.long)), logits_of(x))
+    assert attack.search(logits_of, x, goal, 8)[1].tolist() == [False, False, True]
+    assert passes[:2].tolist() == [4 * 5, 5] and passes[2] <= 2
+
+
+def test_an_inputs_example_does_not_depend_on_the_other_inputs():
+    model, x = linear_case()
+    everything, few = (nncov.attack(model, x, attacks="apgd-t:steps=5", eps=0.02, limit=limit) for limit in (30, 8))
+    assert 0 < len(few.findings) < 8
+    assert np.allclose(everything.examples.x[everything.examples.source < 8], few.examples.x, atol=1e-6)
+
+
 def test_auto_sees_through_reversed_gradients_and_warns():
     model, x = linear_case(2)
     distances = distances_to_boundary(model, x, "inf")
@@ -151,7 +174,7 @@ def test_auto_sees_through_reversed_gradients_and_warns():
     reversed_model = Wired(lambda m, x: m.inner(2 * x.detach() - x), inner=model)
     default, misled = (nncov.attack(reversed_model, x, attacks=name, eps=eps) for name in (None, QUICK_AUTO))
     assert default.robust_correct > 25 and misled.robust_correct == 15
-    assert codes(misled) == {"misleading-gradients"} and misled.attacks[0].stages["square"] > 10
+    assert codes(misled) == {"misleading-gradients"} and misled.attacks[0].stages["square"] >= 5
     assert "quick look" in attack_page(default) and "quick look" not in attack_page(misled)
     assert default.to_dict()["quick_look"] and not misled.to_dict()["quick_look"]
     control = nncov.attack(model, x, attacks=QUICK_AUTO, eps=eps)

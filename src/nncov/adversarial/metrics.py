@@ -1,4 +1,4 @@
-"""Computes the attack metrics that Dong et al. take from DEEPSEC. docs/how-to/attacks.md has the formulas."""
+"""Computes the attack metrics that Dong et al. take from DEEPSEC. docs/reference/attacks.md has the formulas."""
 
 import math
 from collections import defaultdict

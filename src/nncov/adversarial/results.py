@@ -56,7 +56,7 @@ class AttackResult:
     median_l2: float | None
     """The median L2 distance of the successes."""
     metrics: Mapping[str, Any] = field(repr=False)
-    """The attack metrics of docs/how-to/attacks.md. `ald` and `distance` hold a value for each norm."""
+    """The attack metrics of docs/reference/attacks.md. `ald` and `distance` hold a value for each norm."""
     stages: Mapping[str, int] | None = field(default=None, kw_only=True)
     """For `auto`, the successes of each attack that it ran, in their order."""
 

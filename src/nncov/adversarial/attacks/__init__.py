@@ -5,7 +5,8 @@ To add an attack, write a subclass of `Attack` in a file of its own, and list it
 
 from collections.abc import Iterable, Sequence
 
-from nncov.adversarial.attacks.apgd import Apgd, TargetedApgd
+from nncov.adversarial.attacks.apgd import Apgd
+from nncov.adversarial.attacks.apgd_targeted import TargetedApgd
 from nncov.adversarial.attacks.auto import Auto
 from nncov.adversarial.attacks.base import Attack, AttackFunction, UserAttack
 from nncov.adversarial.attacks.cw import CarliniWagner

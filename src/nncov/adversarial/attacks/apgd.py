@@ -1,15 +1,18 @@
-"""Implements Auto-PGD (Croce and Hein 2020), on the cross-entropy and on the targeted difference-of-logits ratio."""
+"""Implements Auto-PGD (Croce and Hein 2020), which is PGD with a step size that adapts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import AttackGoal
-from nncov.adversarial.attacks.search import NO_SUCCESS, BallSearch, search_in_turn
+from nncov.adversarial.attacks.search import BallSearch
 from nncov.adversarial.gradients import LogitsFunction, compute_gradients
 from nncov.adversarial.norms import Ball, broadcast_rows
+
+RowLoss = Callable[[Tensor, Tensor], Tensor]
+"""Maps the logits of some inputs, and the positions of those inputs in a run, to the losses to maximise."""
 
 # The new step has this weight, and the last step has the rest.
 _NEW_STEP_WEIGHT = 0.75
@@ -19,9 +22,6 @@ _MIN_RISING_SHARE = 0.75
 _FIRST_INTERVAL = 22
 _INTERVAL_DECREASE = 3
 _MIN_INTERVAL = 6
-# The ratio's denominator needs the four largest logits.
-_MIN_CLASSES_FOR_RATIO = 4
-_MIN_DENOMINATOR = 1e-12
 
 
 def check_intervals(steps: int) -> dict[int, int]:
@@ -36,17 +36,6 @@ def check_intervals(steps: int) -> dict[int, int]:
         interval = max(interval - _INTERVAL_DECREASE, _MIN_INTERVAL)
         percent += interval
     return intervals
-
-
-def logit_ratio(logits: Tensor, lead: Tensor) -> Tensor:
-    """Divide a lead in logits by how far the largest logit is above the mean of the third and the fourth.
-
-    The result does not change when the logits are shifted or scaled. With under four classes it is the lead itself.
-    """
-    if logits.shape[1] < _MIN_CLASSES_FOR_RATIO:
-        return lead
-    first, _, third, fourth = logits.topk(_MIN_CLASSES_FOR_RATIO).values.unbind(1)
-    return lead / (first - (third + fourth) / 2 + _MIN_DENOMINATOR)
 
 
 @dataclass
@@ -139,30 +128,33 @@ class Apgd(BallSearch):
         self._check("steps", 1, 1_000_000)
 
     def search(self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int) -> tuple[Tensor, Tensor]:
-        return self._ascend(logits_of, x, goal, batch_size, rank=0)
-
-    def _loss(self, goal: AttackGoal, rank: int, logits: Tensor, rows: slice = slice(None)) -> Tensor:
-        """Return the loss to maximise in the run with the number `rank`."""
         # The log-odds rise and fall with the cross-entropy, so the steps are the same, but they never saturate.
-        return goal.log_odds_loss(logits, rows)
+        def log_odds(logits: Tensor, rows: Tensor) -> Tensor:
+            return goal.take(rows).log_odds_loss(logits, slice(None))
+
+        return self._ascend(logits_of, x, self._draw_start(x, goal, run=0), goal, log_odds, batch_size)
+
+    def _draw_start(self, x: Tensor, goal: AttackGoal, run: int) -> Tensor:
+        """Return a uniform point of the ball around each input. Every run has other points."""
+        ball = self._usable_ball(goal.input_range)
+        offsets = [ball.sample(rng, 1, x[0].numel()) for rng in goal.random_generators(f"{self.name} {run}")]
+        return _project(x + torch.cat(offsets).to(x).view_as(x), x, ball, goal)
 
     def _ascend(
-        self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int, rank: int
+        self, logits_of: LogitsFunction, x: Tensor, start: Tensor, goal: AttackGoal, loss_of: RowLoss, batch_size: int
     ) -> tuple[Tensor, Tensor]:
-        """Make one run from a random start. Return each input's first success, or else its point of highest loss."""
+        """Make one run. Return each input's first success, or else its point of highest loss, and which succeeded."""
         ball = self._usable_ball(goal.input_range)
         intervals = check_intervals(self.steps)
         adversarial = x.clone()
         succeeded = x.new_zeros(len(x), dtype=torch.bool)
 
-        def evaluate(points: Tensor, goal: AttackGoal) -> tuple[Tensor, Tensor, Tensor]:
-            loss = partial(self._loss, goal, rank)
-            logits, (gradient,) = compute_gradients(logits_of, points, [loss], batch_size)
-            return logits, loss(logits).nan_to_num(-torch.inf), gradient
+        def evaluate(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            losses = [lambda logits, batch: loss_of(logits, rows[batch])]
+            logits, (gradient,) = compute_gradients(logits_of, points, losses, batch_size)
+            return logits, loss_of(logits, rows).nan_to_num(-torch.inf), gradient
 
-        offsets = [ball.sample(rng, 1, x[0].numel()) for rng in goal.random_generators(f"{self.name} {rank}")]
-        start = _project(x + torch.cat(offsets).to(x).view_as(x), x, ball, goal)
-        logits, loss, gradient = evaluate(start, goal)
+        logits, loss, gradient = evaluate(start, torch.arange(len(x), device=x.device))
         state = _AscentState.at_start(x, start, loss, gradient, step_size=2 * ball.radius)
         for step in range(self.steps + 1):
             finished = self._confirm(logits_of, state.current, logits, state.x, goal, batch_size)
@@ -176,7 +168,7 @@ class Apgd(BallSearch):
             if step in intervals:
                 state.check_progress(intervals[step])
             point = _next_point(state, ball, goal, with_momentum=step > 0)
-            logits, loss, gradient = evaluate(point, goal)
+            logits, loss, gradient = evaluate(point, state.rows)
             state.move_to(point, loss, gradient)
         adversarial[state.rows] = state.best
         return adversarial, succeeded
@@ -195,41 +187,3 @@ def _next_point(state: _AscentState, ball: Ball, goal: AttackGoal, with_momentum
 def _project(point: Tensor, x: Tensor, ball: Ball, goal: AttackGoal) -> Tensor:
     """Move a point, which is overwritten, into the ball around `x` and into the bounds."""
     return ball.project(point.sub_(x)).add_(x).clamp_(goal.input_range.low, goal.input_range.high)
-
-
-class TargetedApgd(Apgd):
-    """This runs Auto-PGD on the difference-of-logits ratio towards each of the likeliest other classes in turn.
-
-    Any wrong class is a success. With a `target`, there is one run, and only that class is a success.
-
-    Args:
-        eps: The radius of the ball, in input units.
-        steps: The most steps towards each class.
-        rivals: The number of other classes to try.
-        norm: "inf" or "2".
-        target: A class index, "next", "random", "second" or "least".
-    """
-
-    name = "apgd-t"
-
-    def __init__(
-        self, eps: float, steps: int = 100, rivals: int = 9, norm: str = "inf", target: str | None = None
-    ) -> None:
-        super().__init__(eps, steps, norm, target)
-        self.rivals = rivals
-        self._check("rivals", 1)
-
-    def search(self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int) -> tuple[Tensor, Tensor]:
-        assert goal.clean_logits is not None
-        runs = min(self.rivals, goal.clean_logits.shape[1] - 1) if goal.targets is None else 1
-        searches = [partial(self._ascend, logits_of, batch_size=batch_size, rank=rank) for rank in range(runs)]
-        adversarial, positions = search_in_turn(searches, x, goal)
-        return adversarial, positions != NO_SUCCESS
-
-    def _loss(self, goal: AttackGoal, rank: int, logits: Tensor, rows: slice = slice(None)) -> Tensor:
-        if goal.targets is not None:
-            return logit_ratio(logits, -goal.margin_loss(logits, rows))
-        assert goal.clean_logits is not None
-        labels = goal.labels[rows, None]
-        rivals = goal.clean_logits[rows].scatter(1, labels, -torch.inf).topk(rank + 1).indices[:, rank:]
-        return logit_ratio(logits, (logits.gather(1, rivals) - logits.gather(1, labels))[:, 0])

@@ -1,14 +1,16 @@
 """Implements the standard evaluation of Croce and Hein 2020, without its FAB attack."""
 
-from functools import partial
-
+import torch
 from torch import Tensor
 
-from nncov.adversarial.attacks.apgd import Apgd, TargetedApgd
+from nncov.adversarial.attacks.apgd import Apgd
+from nncov.adversarial.attacks.apgd_targeted import TargetedApgd
 from nncov.adversarial.attacks.base import AttackGoal
-from nncov.adversarial.attacks.search import NO_SUCCESS, BallSearch, search_in_turn
+from nncov.adversarial.attacks.search import BallSearch
 from nncov.adversarial.attacks.square import Square
 from nncov.adversarial.gradients import LogitsFunction
+
+NO_SUCCESS = -1
 
 
 class Auto(BallSearch):
@@ -49,9 +51,20 @@ class Auto(BallSearch):
     def search_in_stages(
         self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int
     ) -> tuple[Tensor, Tensor]:
-        """Return the changed inputs, and for each the position of the stage that succeeded, or `NO_SUCCESS`."""
-        searches = [partial(stage.search, logits_of, batch_size=batch_size) for stage in self.stages]
-        return search_in_turn(searches, x, goal)
+        """Return the changed inputs, and for each the position of the stage that succeeded, or `NO_SUCCESS`.
+
+        Where no stage succeeded, the changed input is the first stage's best try.
+        """
+        adversarial, succeeded = self.stages[0].search(logits_of, x, goal, batch_size)
+        positions = torch.where(succeeded, 0, NO_SUCCESS)
+        for position, stage in enumerate(self.stages[1:], 1):
+            rows = (positions == NO_SUCCESS).nonzero()[:, 0]
+            if not len(rows):
+                break
+            proposed, succeeded = stage.search(logits_of, x[rows], goal.take(rows), batch_size)
+            adversarial[rows[succeeded]] = proposed[succeeded]
+            positions[rows[succeeded]] = position
+        return adversarial, positions
 
     def search(self, logits_of: LogitsFunction, x: Tensor, goal: AttackGoal, batch_size: int) -> tuple[Tensor, Tensor]:
         adversarial, positions = self.search_in_stages(logits_of, x, goal, batch_size)

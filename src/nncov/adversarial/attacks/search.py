@@ -2,9 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from nncov.adversarial.attacks.base import Attack, AttackGoal
@@ -12,11 +10,6 @@ from nncov.adversarial.gradients import LogitsFunction, compute_logits
 from nncov.adversarial.norms import Ball, parse_norm, project_to_valid
 from nncov.data.input_range import InputRange
 from nncov.errors import UsageError
-
-Search = Callable[[Tensor, AttackGoal], tuple[Tensor, Tensor]]
-"""Maps inputs and their goal to the changed inputs, and to whether each of those is a success."""
-
-NO_SUCCESS = -1
 
 
 class BallSearch(Attack):
@@ -59,22 +52,3 @@ class BallSearch(Attack):
         rounded = project_to_valid(points[rows], x[rows], goal.input_range, self.ball)
         succeeded[rows] = goal.take(rows).is_firmly_reached(compute_logits(logits_of, rounded, batch_size))
         return succeeded
-
-
-def search_in_turn(searches: Sequence[Search], x: Tensor, goal: AttackGoal) -> tuple[Tensor, Tensor]:
-    """Run each search on the inputs that the earlier ones left.
-
-    Returns:
-        The changed inputs, and for each the position of the search that succeeded. Where none did, the position is
-        `NO_SUCCESS` and the input is the first search's best try.
-    """
-    adversarial, succeeded = searches[0](x, goal)
-    positions = torch.where(succeeded, 0, NO_SUCCESS)
-    for position, search in enumerate(searches[1:], 1):
-        rows = (positions == NO_SUCCESS).nonzero()[:, 0]
-        if not len(rows):
-            break
-        proposed, succeeded = search(x[rows], goal.take(rows))
-        adversarial[rows[succeeded]] = proposed[succeeded]
-        positions[rows[succeeded]] = position
-    return adversarial, positions
