@@ -59,6 +59,7 @@ nav:
       - reference/functions.md
       - reference/options.md
       - reference/criteria.md
+      - reference/attacks.md
       - reference/models.md
       - reference/data.md
       - reference/devices.md
