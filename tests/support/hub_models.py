@@ -76,3 +76,28 @@ def save_text_model(folder, kind, tokenizer=None, head="AutoModelForSequenceClas
 def logits_one_by_one(model, tokenizer, texts, **options):
     """Return the logits of plain inference, in which no text is padded."""
     return torch.cat([model(**tokenizer(text, return_tensors="pt", **options)).logits for text in texts])
+
+
+def make_language_model(kind, seed=0, **settings):
+    """Return a model that generates, and its tokenizer. A prompt ends without a closing token, as it would in use."""
+    import transformers
+
+    settings = TEXT_SIZES[kind] | TOKEN_IDS | {"initializer_range": 0.5, "tie_word_embeddings": False} | settings
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    head = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    torch.manual_seed(seed)
+    return head.from_config(config).eval(), make_tokenizer(template="<s> $A")
+
+
+def generate_one_by_one(model, tokenizer, prompts, max_new_tokens):
+    """Return the answers of plain greedy generation. A prompt is a text, or a list of messages for a chat template."""
+    answers = []
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            inputs = tokenizer(prompt, return_tensors="pt")
+        else:
+            inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=max_new_tokens)[0]
+        start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        answers.append(tokenizer.decode(ids[start:], skip_special_tokens=True).strip())
+    return answers
