@@ -42,6 +42,7 @@ from nncov.results import (
     warnings_to_json,
 )
 from nncov.tasks.base import ModelOutput, Task
+from nncov.tasks.generation import can_take_prompts
 from nncov.tasks.registry import TASKS, Undecided, built_in_name, create_task, infer_task
 
 # `predict` checks on this many inputs that the model is deterministic.
@@ -98,7 +99,8 @@ class ActivationExtractor:
         )
         config = getattr(loaded.module, "config", None)
         if isinstance(self.task, Undecided) and not is_multi_label(config):
-            self.task = create_task(loaded.task)
+            cannot_generate = loaded.task == "generation" and not can_take_prompts(loaded, options)
+            self.task = create_task("other" if cannot_generate else loaded.task)
         self._task_is_stated = not isinstance(self.task, Undecided)
         self.runner = ModelRunner(loaded, options)
         self.output_reader = OutputReader(options, config)
@@ -150,6 +152,12 @@ class ActivationExtractor:
         with report_task_errors(task):
             task.attach(self.runner, self.options, dict(self.reader.class_names))
 
+    def stop_generating(self) -> None:
+        """Measure a language model on its inputs alone, unless the user asked for generation or passes have begun."""
+        if self.task.name == "generation" and self.options.task == "auto" and not self.widths:
+            self.runner.model = self.reader.model
+            self.use_task(create_task("other"))
+
     def follow_task(self, name: str) -> None:
         """Use the task of a stored profile or checkpoint, unless one is known. A user's code is never loaded here."""
         if isinstance(self.task, Undecided) and name in TASKS and name != "other":
@@ -188,6 +196,8 @@ class ActivationExtractor:
         """Find the model's layers and their axes by trial passes on a few of these inputs, if that is still needed."""
         if not self.needs_probe(batch):
             return
+        if batch.records is None:
+            self.stop_generating()
         fixed_size = self.runner.model.fixed_batch
         sample = batch
         if fixed_size or batch.inputs is None:  # Texts may be long, so only a few are encoded.

@@ -124,6 +124,8 @@ def _read_configuration(module: Any, name: str) -> Model:
         and hasattr(module, "logit_scale")
     ):
         return Model(DualEncoder(module), name, task="other")
+    if module.main_input_name == "input_ids" and module.can_generate():
+        return Model(module, name, task="generation")
     config = module.config
     labels = getattr(config, "id2label", None) or {}
     problem_type = getattr(config, "problem_type", None)

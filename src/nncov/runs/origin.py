@@ -181,7 +181,9 @@ def _to_list(values: Sequence[Any] | None) -> list[Any] | None:
 def _settings_conflict(key: str, first: Any, second: Any) -> bool:
     if key == "task":
         # The task stays "auto" until the model has run, as in an empty shard. Criteria see only its classes.
-        return "auto" not in (first, second) and (first == "classification") != (second == "classification")
+        # Generation also changes what the model is given.
+        matters = not {"classification", "generation"}.isdisjoint((first, second))
+        return "auto" not in (first, second) and first != second and matters
     if key == "columns" and not (first and second):
         return False  # Arrays have no columns.
     return bool(first != second)

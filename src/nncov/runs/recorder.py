@@ -38,6 +38,7 @@ def create_recorder(options: RecordOptions, warnings: Sequence[str] = ()) -> "Re
         raise UsageError("Both train and profile were given. Keep one; nncov.fit makes a profile.")
     criteria = choose_criteria(options.criteria, options.has_reference)
     extractor = ActivationExtractor(options.model, options, thumbnails=True, diagnose=options.diagnose)
+    extractor.stop_generating()  # The user's own code calls the model.
     runner = extractor.runner
     runner.preprocessor.device = module_device(runner.model.module)
     runner.may_move = False

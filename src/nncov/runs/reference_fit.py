@@ -118,6 +118,8 @@ def build_profile(
 def adopt_profile(extractor: ActivationExtractor, source: Profile | PathLike) -> Profile:
     """Check that a profile is of this model, and make the extractor measure in the same way as it was fitted."""
     profile = source if isinstance(source, Profile) else Profile.load(source)
+    if profile.origin.settings["task"] == "other":
+        extractor.stop_generating()
     extractor.reader.follow_profile(profile._class_order, profile._columns)
     differences = profile.origin.differences(Origin.of(extractor), reference=False)
     if differences:

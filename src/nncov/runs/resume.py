@@ -106,6 +106,8 @@ class MeasureCheckpoint:
                 settings[name] = "a function" if callable(value) else value
         if extractor.diagnoses:
             settings["check"] = True
+        if self._stored_origin and self._stored_origin.settings["task"] == "other":
+            extractor.stop_generating()
         origin = replace(Origin.of(extractor), reference=reference)
         self._origin = to_json_dict(origin.to_tree())
         differences = self._stored_origin.differences(origin) if self._stored_origin else []

@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nncov.config.options import ModelOptions
+from nncov.config.specs import split_column_names
 from nncov.data.batch import Batch
 from nncov.data.chats import Chat
 from nncov.data.grid import read_text_with_assumptions
 from nncov.errors import NncovError, option
+from nncov.models.model import Model
 from nncov.models.prompt_encoder import PromptEncoder
 from nncov.models.text_generator import DEFAULT_MAX_NEW_TOKENS, TextGenerator
 from nncov.models.tokenizer import TokenizerEncoder
@@ -222,6 +225,14 @@ class Generation(Task):
         if is_kept:
             return Change(margin=output.get("margin"))
         return Change({0: "changed its answer"}, -output["margin"] if "margin" in output else None)
+
+
+def can_take_prompts(model: Model, options: ModelOptions) -> bool:
+    """Return whether a language model's inputs are prompts. An encoder-decoder's second text is its decoder's input."""
+    if not isinstance(model.encoder, TokenizerEncoder):
+        return False
+    config: Any = model.module.config
+    return not (config.is_encoder_decoder and len(split_column_names(options.text)) == 2)
 
 
 def _is_own_answer(target: Any) -> bool:

@@ -8,6 +8,7 @@ from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
 from nncov.tasks.detection import Detection
+from nncov.tasks.generation import Generation
 from nncov.tasks.other import Other
 from nncov.tasks.segmentation import Segmentation
 from nncov.tasks.transcription import Transcription
@@ -20,7 +21,7 @@ class Undecided(Other):
 
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Undecided, Classification, Detection, Segmentation, Transcription, Other)
+    task.name: task for task in (Undecided, Classification, Detection, Segmentation, Generation, Transcription, Other)
 }
 """All tasks by name. `infer_task` asks them in this order."""
 
