@@ -19,6 +19,7 @@ from nncov.config.value_types import (
     NumberOrText,
     Numbers,
     Range,
+    Spec,
     Specs,
     Switch,
     Text,
@@ -152,8 +153,8 @@ class TaskOptions(Options):
     heading = "Task"
     tolerance: Number | None = declare(None, "An input fails if its error is larger than this.", minimum=0)
     max_new_tokens: Integer | None = declare(None, "Generate at most this many tokens for an input.", minimum=1)
-    match: TextOrObject = declare(
-        None, "How an answer is matched: exact, contains, regex or file.py:function.", metavar="HOW"
+    match: Spec = declare(
+        None, "How an answer is matched: exact, normalised, contains, regex or file.py:function.", metavar="HOW"
     )
     chat_template: Text | None = declare(
         None, "A Jinja file with the chat template, or 'none'. By default, the model's own.", metavar="FILE"

@@ -9,7 +9,7 @@ from nncov.data.chats import Chat, full_text
 from nncov.data.records import Records
 from nncov.errors import NncovError, UsageError, describe_error, option
 from nncov.models.encoders import require_text
-from nncov.models.text_generator import takes_top_logit
+from nncov.models.text_generator import DEFAULT_MAX_NEW_TOKENS, takes_top_logit
 from nncov.models.tokenizer import TokenizerEncoder
 
 
@@ -20,10 +20,11 @@ class PromptEncoder(TokenizerEncoder):
     its start, and room is left for the new tokens.
     """
 
-    def __init__(self, tokenizer: Any, module: Any, max_new_tokens: int, chat_template: str | None) -> None:
+    def __init__(self, tokenizer: Any, module: Any, max_new_tokens: int | None, chat_template: str | None) -> None:
         super().__init__(tokenizer, module.config)
         self.chat_template = chat_template
         """The Jinja text that turns messages into the prompt, or None if prompts reach the model as they are."""
+        self.max_new_tokens = max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, self.max_length // 2)
         self.continues_prompt = not module.config.is_encoder_decoder
         parameters = inspect.signature(module.forward).parameters
         self._takes_positions = self.continues_prompt and "position_ids" in parameters
@@ -32,12 +33,12 @@ class PromptEncoder(TokenizerEncoder):
             self._fixed_arguments["logits_to_keep"] = 1
         if self.continues_prompt:
             self._padding_side = "left"
-            if max_new_tokens >= self.max_length:
+            if self.max_new_tokens >= self.max_length:
                 raise UsageError(
                     f"The model takes {self.max_length:,} tokens in all, so {option('max_new_tokens', max_new_tokens)} "
                     "leaves no room for a prompt. Lower it."
                 )
-            self.max_length -= max_new_tokens
+            self.max_length -= self.max_new_tokens
         elif module.generation_config.decoder_start_token_id is not None:
             self._decoder_start_id = module.generation_config.decoder_start_token_id
 

@@ -15,7 +15,7 @@ from nncov.data.grid import read_text_with_assumptions
 from nncov.errors import NncovError, option
 from nncov.models.model import Model
 from nncov.models.prompt_encoder import PromptEncoder
-from nncov.models.text_generator import DEFAULT_MAX_NEW_TOKENS, TextGenerator
+from nncov.models.text_generator import TextGenerator
 from nncov.models.tokenizer import TokenizerEncoder
 from nncov.models.transformers_logging import quiet_logging
 from nncov.results import Assumption
@@ -56,12 +56,16 @@ class Generation(Task):
     """
 
     name = "generation"
-    metric_kinds = (Metric("match"), Metric("exact_match"))
+    metric_kinds: tuple[Metric, ...] = (Metric("exact_match"),)
     error_name = "share of wrong answers"
     option_names = ("max_new_tokens", "match", "chat_template")
 
     def prepare(self) -> None:
         self.facts["match"], self._matches = load_matcher(self.options.match)
+        if self.facts["match"] != "exact":
+            self.metric_kinds = (
+                (Metric("match"),) if self.facts["match"] == "regex" else (Metric("match"), Metric("exact_match"))
+            )
         self._generator: TextGenerator | None = None
         module: Any = self.runner.module
         encoder = self.runner.model.encoder
@@ -72,14 +76,14 @@ class Generation(Task):
                 f"Generating needs the model's tokenizer. Name the model as {option('model', 'hf:NAME')}, pass its "
                 f"pipeline, or add {option('encode', 'hf:NAME')}."
             )
-        max_new_tokens = self.options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        prompts = PromptEncoder(encoder.tokenizer, module, max_new_tokens, self._choose_template(encoder.tokenizer))
+        template = self._choose_template(encoder.tokenizer)
+        prompts = PromptEncoder(encoder.tokenizer, module, self.options.max_new_tokens, template)
         prompts.may_pad = False
         # The sample may be too short for this model. Not padding is always right, and real errors come up again.
         with quiet_logging(), suppress(RuntimeError, ValueError, TypeError, IndexError, AttributeError):
             prompts.check_padding(module)
         self.runner.model = replace(self.runner.model, encoder=prompts)
-        self._generator = TextGenerator(encoder.tokenizer, max_new_tokens)
+        self._generator = TextGenerator(encoder.tokenizer, prompts.max_new_tokens)
 
     def _choose_template(self, tokenizer: Any) -> str | None:
         chosen = self.options.chat_template
@@ -175,7 +179,7 @@ class Generation(Task):
 
     def summarise(self, outcomes: Outcomes) -> Mapping[str, float | None]:
         """Return the share of answers that match. Beside another way of matching stands the share of exact ones."""
-        matching = float(1 - outcomes.failed.mean())
+        matching = float((~outcomes.failed).mean())
         match = self.facts.get("match", "exact")
         if match == "exact":
             return {"exact_match": matching}
