@@ -26,8 +26,8 @@ UNTOUCHED_CLEAN = 1800
 UNTOUCHED_PER_CONDITION = 400
 BUDGET = 300
 # Some of the original training images are mixed in, so that the model does not forget them.
-ORIGINAL_IMAGES = 900
-EPOCHS = 4
+ORIGINAL_IMAGES = 2700
+EPOCHS = 2
 CHOICES = ("gaps", "random", "gini")
 
 

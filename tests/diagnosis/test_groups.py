@@ -156,3 +156,16 @@ def test_a_group_of_the_smallest_findable_size_is_usually_found():
     assert smallest_findable_group(100, rest_rate=0.08, rate=0.1) is None
     suites = [make_suite(np.random.default_rng(seed), 1000, size) for seed in range(10)]
     assert sum(bool(find_slices(suite, failed, LAYOUT)) for suite, failed in suites) >= 7
+
+
+def test_unlike_kinds_of_input_are_reported_apart_although_one_half_space_holds_them_all():
+    rng = np.random.default_rng(5)
+    pool = make_inputs(rng, 2000)
+    for kind in range(3):
+        pool.features[100 * kind : 100 * (kind + 1), 12 * kind : 12 * (kind + 1)] += 3
+        pool.features[100 * kind : 100 * (kind + 1), ::3] += 3
+    failed = rng.random(2000) < np.where(np.arange(2000) < 300, 0.6, 0.08)
+    for found in (find_gaps(make_inputs(rng, 1500), pool, LAYOUT), find_slices(pool, failed, LAYOUT)):
+        counts = np.array([np.bincount(group.members // 100, minlength=20) for group in found])
+        assert sorted(counts.argmax(axis=1)) == [0, 1, 2]
+        assert (counts.max(axis=1) > 0.9 * counts.sum(axis=1)).all()

@@ -142,7 +142,9 @@ def find_slices(suite: Inputs, failed: Mask, layout: FeatureLayout, seed: int = 
     groups += _test_rules(search.propose_clusters(), suite.features, split, is_unseen, families=2)
     groups = [group for group in groups if group.counts.rate >= MIN_SLICE_RATIO * group.counts.rest_rate]
     groups = [group for group in groups if group.counts.share <= MAX_SLICE_SHARE]
-    return _name_layers(_drop_redundant(groups, split), search, split.rows[sample], layout)
+    groups = _divide_mixed_groups(_drop_redundant(groups, split), search, suite.features, split, split.rows[sample])
+    groups = [group for group in groups if group.counts.rate >= MIN_SLICE_RATIO * group.counts.rest_rate]
+    return _name_layers(groups, search, split.rows[sample], layout)
 
 
 def find_gaps(suite: Inputs, pool: Inputs, layout: FeatureLayout, seed: int = 0) -> list[Group]:
@@ -168,7 +170,9 @@ def find_gaps(suite: Inputs, pool: Inputs, layout: FeatureLayout, seed: int = 0)
     rules = search.propose_enriched(split.is_target[sample], ~split.is_held_out[sample], overall=True)
     groups = _test_rules(rules, features, split, split.is_held_out, families=1)
     groups = [group for group in groups if group.counts.target_share >= MIN_GAP_RATIO * group.counts.other_share]
-    groups = _name_layers(_drop_redundant(groups, split), search, split.rows[sample], layout)
+    groups = _divide_mixed_groups(_drop_redundant(groups, split), search, features, split, split.rows[sample])
+    groups = [group for group in groups if group.counts.target_share >= MIN_GAP_RATIO * group.counts.other_share]
+    groups = _name_layers(groups, search, split.rows[sample], layout)
     start = len(suite.hashes)
     return [replace(group, members=group.members[group.members >= start] - start) for group in groups]
 
@@ -232,6 +236,28 @@ def _test_rules(
         if p <= ALPHA:
             groups.append(Group(rule, np.flatnonzero(is_member), counts, p))
     return groups
+
+
+def _divide_mixed_groups(
+    groups: list[Group], search: GroupSearch, features: NDArray[np.float16], split: Split, sample_rows: NDArray[np.intp]
+) -> list[Group]:
+    """Replace each group that holds several kinds of input by those kinds, if they hold too and make up the group.
+
+    Only confirmed groups are divided, so this adds no finding where there was none.
+    """
+    divided = []
+    for group in groups:
+        rules = search.propose_parts(np.isin(sample_rows, group.members))
+        parts = _test_rules(rules, features, split, split.is_held_out, families=1)
+        if len(parts) > 1 and _share_in_parts(group, parts) >= _MIN_CONTAINED:
+            divided += [replace(part, p=max(part.p, group.p)) for part in parts]
+        else:
+            divided.append(group)
+    return groups if len(divided) == len(groups) else _drop_redundant(divided, split)
+
+
+def _share_in_parts(group: Group, parts: list[Group]) -> float:
+    return float(np.isin(group.members, np.concatenate([part.members for part in parts])).mean())
 
 
 def _drop_redundant(groups: list[Group], split: Split) -> list[Group]:

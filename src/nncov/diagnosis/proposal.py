@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from nncov.diagnosis.discriminants import Mixtures, WhitenedSample, scan_thresholds, score_enrichment
 from nncov.diagnosis.rule import Mask, Rule
+from nncov.diagnosis.subgroups import divide_into_clusters
 from nncov.diagnosis.whitening import Floats, Whitener, normalise_rows
 from nncov.runs.features import MAX_FEATURES, FeatureLayout
 
@@ -47,6 +48,7 @@ _COARSE_MIXTURE_STEPS = 15
 _FINAL_CLUSTER_STEPS = 5
 _FINAL_ENRICHED_STEPS = 15
 _FINAL_CONTRAST_STEPS = 4
+_PART_STEPS = 2
 
 # The weight that every member has in its group's mean, beside its outcome, which has variance 1.
 _ENRICHED_WEIGHT = 1.5
@@ -141,6 +143,15 @@ class GroupSearch:
         return self._make_rules(
             np.vstack([clusters.directions, directions])[chosen], np.hstack([clusters.thresholds, thresholds])[chosen]
         )
+
+    def propose_parts(self, is_member: Mask) -> list[Rule]:
+        """Propose a rule for each clearly separate kind of input within a group, or none if it is of one kind."""
+        clusters = divide_into_clusters(self._sample.points, np.flatnonzero(is_member))
+        if not 1 < len(clusters) <= MAX_PROPOSALS:
+            return []
+        members = np.stack([np.isin(np.arange(len(is_member)), cluster) for cluster in clusters])
+        parts = self._sample.fit_mixtures(members, _PART_STEPS)
+        return self._make_rules(parts.directions, parts.thresholds)
 
     def _grow_clusters(self, starts: list[Mask], weights: Floats) -> list[Mixtures]:
         """Grow each view's starts into clusters."""
