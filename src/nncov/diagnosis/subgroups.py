@@ -11,6 +11,9 @@ _COMPONENTS = 3
 # The distance between two parts, in their standard deviations. Cutting a Gaussian in half gives 2.7. On ResNet-20,
 # cutting one planted condition gave at most 3.8, and separating unlike conditions at least 4.9.
 _MIN_DISTANCE = 4.5
+# The same distance, over the range of the middle 80% of all other inputs in that direction. Two classes under one
+# condition gave at most 3.6, and unlike conditions at least 5.2.
+_MIN_NOVELTY = 4.5
 
 
 def divide_into_clusters(points: Floats, members: NDArray[np.intp]) -> list[NDArray[np.intp]]:
@@ -26,9 +29,20 @@ def divide_into_clusters(points: Floats, members: NDArray[np.intp]) -> list[NDAr
     _, axes = np.linalg.eigh(directions.T @ directions)
     components = directions @ axes[:, -_COMPONENTS:]
     distance, is_upper = max((_cut_in_two(values) for values in components.T), key=lambda cut: cut[0])
-    if distance < _MIN_DISTANCE:
+    if distance < _MIN_DISTANCE or _varies_elsewhere(points, members[is_upper], members[~is_upper]):
         return [members]
     return divide_into_clusters(points, members[is_upper]) + divide_into_clusters(points, members[~is_upper])
+
+
+def _varies_elsewhere(points: Floats, first: NDArray[np.intp], second: NDArray[np.intp]) -> bool:
+    """Return whether ordinary inputs differ much as these two parts do, as they would if the parts were classes."""
+    difference = points[first].mean(axis=0) - points[second].mean(axis=0)
+    length = np.linalg.norm(difference)
+    other_scores = np.delete(points @ difference / length, np.concatenate([first, second]))
+    if not len(other_scores):
+        return True
+    low, high = np.percentile(other_scores, [10, 90])
+    return bool(length < _MIN_NOVELTY * (high - low))
 
 
 def _cut_in_two(values: Floats) -> tuple[float, NDArray[np.bool_]]:
