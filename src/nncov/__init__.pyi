@@ -34,6 +34,7 @@ from .criteria.registry import register as register
 from .criteria.result import LayerResult as LayerResult
 from .criteria.result import Result as Result
 from .criteria.share import ShareCriterion as ShareCriterion
+from .data.mutators.audio import AudioMutator as AudioMutator
 from .data.mutators.base import Mutator as Mutator
 from .data.mutators.rows import RowMutator as RowMutator
 from .data.mutators.text import TextMutator as TextMutator

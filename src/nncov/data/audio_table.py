@@ -50,7 +50,9 @@ class AudioTable:
         self.file_column = self._choose_file_column(file_index, files[0])
         self.label_column = self._choose_label_column()
         self.rows_by_file: dict[str, int] = {}
-        """The row of each file that is listed, in the table's order."""
+        """The first row of each file that is listed."""
+        self.listed_files: list[str] = []
+        """The file of each row that has one."""
         self._match_rows(file_index, must_all_exist)
 
     def labels(self, files: Sequence[str]) -> list[str] | None:
@@ -132,6 +134,7 @@ class AudioTable:
                 missing[row] = name
                 continue
             (file,) = matches
+            self.listed_files.append(file)
             first_row = self.rows_by_file.setdefault(file, row)
             if self._label(first_row) != self._label(row):
                 raise NncovError(

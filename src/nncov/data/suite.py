@@ -15,7 +15,7 @@ from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper
 from nncov.data.formats.annotated_images import open_annotated_images
 from nncov.data.formats.audio_folder import AudioFolderSource, holds_audio
-from nncov.data.formats.findings_folder import FINDINGS, FINDINGS_TABLE, findings_folder
+from nncov.data.formats.findings_folder import FINDING_CLIP, FINDINGS, FINDINGS_TABLE, findings_folder
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.formats.mask_folder import open_mask_folder
 from nncov.data.formats.python import open_python_data
@@ -216,6 +216,8 @@ def parse_shard(shard: str | Shard | None) -> Shard | None:
 def _open_path(path: Path, options: ReadOptions) -> Source:
     """Open a folder of findings, whose labels are class indices already, a folder of images, or a file."""
     folder = findings_folder(path)
+    if folder is not None and (folder / FINDING_CLIP.format(0)).exists():
+        return AudioFolderSource(folder / FINDINGS_TABLE, options)
     if folder is not None:
         path = folder / FINDINGS_TABLE if (folder / FINDINGS_TABLE).exists() else folder / FINDINGS
         source = _open_file(path, options)

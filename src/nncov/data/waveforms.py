@@ -19,6 +19,7 @@ AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".ai
 # A run keeps the start of some clips for its report, at the rate of a telephone.
 PREVIEW_RATE = 8_000
 PREVIEW_SECONDS = 10
+MAX_PLAYED_SECONDS = 30
 _MP3_RATES = (8_000, 16_000, 22_050, 32_000, 44_100, 48_000)
 _INT16_PEAK = 2**15 - 1
 
@@ -58,8 +59,9 @@ def make_preview(samples: np.ndarray, rate: int) -> np.ndarray:
 
 
 def encode_mp3(samples: np.ndarray, rate: int) -> bytes:
-    """Compress a clip to the one format that every browser plays."""
+    """Compress the start of a clip to the one format that every browser plays."""
     soundfile = import_extra("soundfile", "audio")
+    samples = samples[: MAX_PLAYED_SECONDS * rate]
     if rate not in _MP3_RATES:
         nearest = min(_MP3_RATES, key=lambda mp3_rate: abs(mp3_rate - rate))
         samples = resample(samples, rate, nearest)

@@ -10,6 +10,7 @@ import torch
 
 from nncov.data.batch import Batch, index_range
 from nncov.data.items import as_tensor
+from nncov.data.waveforms import pad_clips
 from nncov.findings.ragged import is_ragged
 
 
@@ -21,6 +22,9 @@ def make_batches(template: Batch, values: Any) -> Iterator[Batch]:
     """
     if not is_ragged(values):
         yield _make_batch(template, values, 0)
+        return
+    if template.sampling_rate:
+        yield _make_batch(template, pad_clips(list(values)), 0)
         return
     start = 0
     for _, images in itertools.groupby(values, key=np.shape):

@@ -21,6 +21,7 @@ from nncov.data.formats.findings_folder import (
 )
 from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, command, format_list, option
+from nncov.findings.clip_files import write_clips
 from nncov.findings.ragged import pack_inputs, unpack_inputs
 from nncov.findings.schemas import StoredDetails
 from nncov.io.files import PathLike, check_writable, read_text, write_text
@@ -128,6 +129,8 @@ def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
                 np.savez(file, **arrays)  # type: ignore[arg-type]
         if inputs is not None and manifest["settings"].get("records"):
             _write_tables(scratch, inputs, manifest)
+        if inputs is not None and made_by == "fuzz" and manifest["settings"].get("sampling_rate"):
+            _write_clips(scratch, inputs, manifest)
         write_text(scratch / MANIFEST, json.dumps(to_json_value(content), allow_nan=False) + "\n")
 
 
@@ -148,6 +151,17 @@ def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, An
     for name, json_rows in tables.items():
         rows = template.with_json_rows(json_rows).as_dicts(labels, **extra_columns)
         write_text(folder / name, json_lines(rows))
+
+
+def _write_clips(folder: Path, inputs: FindingInputs, manifest: Mapping[str, Any]) -> None:
+    """Write findings that are audio with their transcripts or classes. Other labels stay in the folder's details."""
+    labels: list[Any] = [None] * len(inputs.x)
+    if manifest["settings"]["task"] == "transcription":
+        labels = [finding.get("expected_text") for finding in manifest["findings"]]
+    elif manifest["classes"]:
+        labels = inputs.y.tolist()
+    originals = inputs.originals(slice(None))
+    write_clips(folder, inputs.x, originals, inputs.source.tolist(), labels, manifest["settings"]["sampling_rate"])
 
 
 def read_folder(path: PathLike) -> tuple[dict[str, Any], FindingInputs | None]:

@@ -16,7 +16,7 @@ from nncov.models.model import Model
 from nncov.results import to_json_value
 from nncov.runs.origin import Origin
 
-_SHARED_OPTIONS = ("bounds", "channels", "batch_size", "device", "seed", "task", "output")
+_SHARED_OPTIONS = ("bounds", "channels", "batch_size", "device", "seed", "task", "output", "sampling_rate")
 
 
 def second_model(extractor: ActivationExtractor, model: ModelLike, weights: PathLike | None) -> ActivationExtractor:
@@ -82,6 +82,7 @@ def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, 
         "channels": inputs.channels or extractor.options.channels,
         "made_for_model": inputs.made_for_model,
         "records": inputs.records.schema() if inputs.records and inputs.inputs is None else None,
+        **({"sampling_rate": inputs.sampling_rate} if inputs.sampling_rate else {}),
         **({"task_options": _task_options(extractor)} if extractor.task.has_outcomes else {}),
     }
 

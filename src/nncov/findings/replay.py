@@ -227,4 +227,4 @@ def _make_template(settings: StoredReplaySettings) -> Batch:
     indices = index_range(range(0))
     if settings.records:
         return Batch.of_records(Records.from_schema(settings.records), indices)
-    return Batch(None, indices, made_for_model=settings.made_for_model)
+    return Batch(None, indices, made_for_model=settings.made_for_model, sampling_rate=settings.sampling_rate)

@@ -119,7 +119,7 @@ def _apply_mutator(mutator: Mutator, images: Tensor, steps: list[Step]) -> Tenso
     """Call a mutator with one step for each image, check what it returns, and clip that to [0, 1]."""
     strengths = torch.tensor([step.strength for step in steps], dtype=torch.float32).view(-1, 1, 1, 1)
     draws = torch.tensor([step.draws for step in steps], dtype=torch.float32)
-    with _report_errors(mutator):
+    with report_mutator_errors(mutator):
         mutated = torch.as_tensor(mutator.apply(images, strengths, draws))
     if mutated.shape != images.shape or not mutated.is_floating_point():
         raise NncovError(
@@ -166,7 +166,7 @@ class TextMutationEngine(RecordMutationEngine):
     def _apply_step(self, record: RecordValues, step: Step) -> RecordValues:
         mutator = self.mutators[step.mutator]
         column = int(step.draws[-1] * len(record))
-        with _report_errors(mutator):
+        with report_mutator_errors(mutator):
             text = mutator.apply(record[column], step.strength, step.draws)
         if not isinstance(text, str):
             raise NncovError(f"The mutator {mutator.name} returned a {type(text).__name__}. Return the changed text.")
@@ -223,7 +223,7 @@ class RowMutationEngine(RecordMutationEngine):
 
     def _apply_step(self, record: RecordValues, step: Step) -> RecordValues:
         mutator = self.mutators[step.mutator]
-        with _report_errors(mutator):
+        with report_mutator_errors(mutator):
             mutated = mutator.apply(dict(zip(self._columns, record, strict=True)), step.strength, step.draws)
             return tuple(_to_python_scalar(mutated[name]) for name in self._columns)
 
@@ -236,7 +236,7 @@ def _to_python_scalar(value: Any) -> Any:
 
 
 @contextmanager
-def _report_errors(mutator: BaseMutator) -> Iterator[None]:
+def report_mutator_errors(mutator: BaseMutator) -> Iterator[None]:
     """Report an error inside the block as a failure of the mutator, which may be the user's code."""
     try:
         yield

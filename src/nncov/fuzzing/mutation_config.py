@@ -6,17 +6,26 @@ from typing import Any
 
 from nncov.config.specs import from_text, split_spec
 from nncov.data.mutators import BUILT_IN
+from nncov.data.mutators.audio import AUDIO_MUTATORS, AudioMutator
 from nncov.data.mutators.base import BaseMutator, Mutator
 from nncov.data.mutators.geometry import Affine
 from nncov.data.mutators.paper import paper_mutators
 from nncov.data.mutators.rows import CategorySwap, ColumnSummary, NumericStep, RowMutator
 from nncov.data.mutators.text import TEXT_MUTATORS, TextMutator
 from nncov.errors import NncovError, UsageError, format_list, option, suggest_choice
+from nncov.fuzzing.audio_engine import AudioMutationEngine
 from nncov.fuzzing.chains import MutationEngine
 from nncov.fuzzing.engines import ImageMutationEngine, MixedImageMutationEngine, RowMutationEngine, TextMutationEngine
 from nncov.fuzzing.guide import PAPER_PRESET
-from nncov.fuzzing.seeds import ImageSeeds, MixedImageSeeds, RecordSeeds, Seeds
-from nncov.fuzzing.validity import ConservativeValidity, ImageValidity, PaperValidity, RowValidity, TextValidity
+from nncov.fuzzing.seeds import AudioSeeds, ImageSeeds, MixedImageSeeds, RecordSeeds, Seeds
+from nncov.fuzzing.validity import (
+    AudioValidity,
+    ConservativeValidity,
+    ImageValidity,
+    PaperValidity,
+    RowValidity,
+    TextValidity,
+)
 from nncov.io.user_code import load_object, names_user_code
 from nncov.tasks.base import Task
 
@@ -58,9 +67,12 @@ class MutationConfig:
             )
         if isinstance(seeds, ImageSeeds):
             return self._create_image_engine(seeds, bounds)
-        assert isinstance(seeds, RecordSeeds) and isinstance(all_seeds, RecordSeeds)
         if self.preset == PAPER_PRESET:
             raise UsageError(f"{option('preset', PAPER_PRESET)} is for images, and these seeds are not. Leave it out.")
+        if isinstance(seeds, AudioSeeds):
+            clip_mutators = self._choose_mutators(AudioMutator, AUDIO_MUTATORS, [kind() for kind in AUDIO_MUTATORS])
+            return AudioMutationEngine(seeds, clip_mutators, from_text(AudioValidity, bounds))
+        assert isinstance(seeds, RecordSeeds) and isinstance(all_seeds, RecordSeeds)
         if is_table:
             return self._create_row_engine(all_seeds, seeds, bounds)
         defaults = [mutator_class() for mutator_class in TEXT_MUTATORS]

@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from nncov.capture.extractor import ActivationExtractor
+from nncov.data.audio_files import MAX_SECONDS
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.image_ops import ChannelAxis, from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
@@ -166,6 +167,19 @@ class MixedImageSeeds(ImageSeeds):
         return torch.cat([F.interpolate(self.images(row), self.image_size(0), mode="area") for row in rows.split(1)])
 
 
+@dataclass(frozen=True, eq=False)
+class AudioSeeds(Seeds):
+    """These seeds are clips, so the inputs of `batch` are a ragged array."""
+
+    rate: int
+    max_seconds: float
+    """The longest clip that the model takes."""
+
+    @property
+    def values(self) -> Any:
+        return self.batch.inputs
+
+
 def to_stored_array(values: Any) -> np.ndarray:
     """Convert inputs in the form of `Seeds.values` to an array that NumPy can store without pickle."""
     if is_ragged(values):
@@ -183,7 +197,10 @@ def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
     batches: list[Batch] = []
     total_bytes = 0
     for batch in extractor.batches(suite):
-        if batch.records is None:
+        if batch.sampling_rate:
+            batch = replace(batch, inputs=ragged_array([clip.copy() for clip in batch.clips()]))
+            total_bytes += sum(clip.nbytes for clip in batch.inputs)
+        elif batch.records is None:
             _require_matrix_or_images(batch, extractor.runner, suite_name)
             batch = replace(batch, inputs=batch.inputs.detach().cpu())
         batches.append(batch)
@@ -198,6 +215,11 @@ def read_seeds(extractor: ActivationExtractor, suite: Suite) -> Seeds:
         raise NncovError(f"There are no seeds in {suite_name}. Give at least one input.")
     extractor.reader.collect_warnings(suite)
 
+    if batches[0].sampling_rate:
+        clips = np.concatenate([batch.inputs for batch in batches])
+        joined = Batch.join([replace(batch, inputs=None) for batch in batches])
+        max_seconds = extractor.reader.read_options("test").max_seconds or MAX_SECONDS
+        return AudioSeeds(replace(joined, inputs=clips), batches[0].sampling_rate, max_seconds)
     if len({batch.input_shape for batch in batches}) > 1:
         return _join_mixed_images(batches, extractor, suite_name)
     joined = Batch.join(batches)
@@ -242,6 +264,8 @@ def _describe_form(batch: Batch, runner: ModelRunner) -> object:
     """Return what has to be equal for two batches to be fuzzed together. Images may differ in height and width."""
     if batch.records is not None:
         return batch.records.columns
+    if batch.sampling_rate:
+        return batch.sampling_rate
     channel_axis = runner.channel_axis(batch)
     shape = batch.input_shape if channel_axis is None else to_channels_first(batch.inputs, channel_axis).shape[1]
     return channel_axis, shape, batch.inputs.dtype

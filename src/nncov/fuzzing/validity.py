@@ -107,6 +107,20 @@ class PaperValidity(ImageValidity):
         return few_changes | small_changes
 
 
+class AudioValidity(Validity):
+    """This is the rule for audio. Each mutator bounds its own change, and occurs in a chain at most once.
+
+    Args:
+        steps: The greatest length of a chain.
+    """
+
+    allows_repeats = False
+
+    def __init__(self, steps: int = 3) -> None:
+        self.steps = steps
+        self._check("steps", 1, 16)
+
+
 class TextValidity(Validity):
     """These are the rules for texts. Negations and numbers stay, and no word has more than one typing error.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nncov.data.records import Records
+from nncov.data.waveforms import encode_mp3
 from nncov.errors import format_count, format_list
 from nncov.findings.folder import MAX_SHOWN, shown_rows
 from nncov.fuzzing.results import Campaign, Finding
@@ -183,6 +184,9 @@ def _make_card(campaign: Campaign, row: int) -> FindingCard:
         card = replace(card, drawing=Drawing.from_json(_drawings(campaign)[row]))
     settings = campaign.settings
     pair = (campaign.inputs.originals(row), campaign.inputs.x[row])
+    if settings.get("sampling_rate"):
+        played = pair[:1] if card.drawing is not None and card.drawing.sound else pair
+        return replace(card, sounds=[encode_mp3(clip, settings["sampling_rate"]) for clip in played])
     if settings["colour_axis"] and card.drawing is not None and card.drawing.predicted.image:
         return replace(card, images=[to_data_uri(to_unit_image(pair[0], settings), MAX_IMAGE_SIDE)])
     if settings["colour_axis"]:

@@ -16,7 +16,6 @@ from nncov.tasks.transcript_decoding import TranscriptDecoder
 from nncov.tasks.transcript_normalisers import choose_normaliser, spell_alike
 from nncov.tasks.word_difference import draw_word_difference
 
-MAX_PLAYED_SECONDS = 30
 _DIGIT = re.compile(r"\d")
 
 
@@ -98,9 +97,7 @@ class Transcription(Task):
         return [MetricTable("Word errors by kind", columns, [[hits + errors[0] + errors[1], hits, *errors]])]
 
     def draw(self, batch: Batch, output: Mapping[str, Any], label: Any) -> Drawing:
-        sound = None
-        if batch.sampling_rate:
-            sound = encode_mp3(batch.clips()[0][: MAX_PLAYED_SECONDS * batch.sampling_rate], batch.sampling_rate)
+        sound = encode_mp3(batch.clips()[0], batch.sampling_rate) if batch.sampling_rate else None
         expected = None if label is None else self.describe_label(label)
         return draw_word_difference(expected, output["text"], self.normalise, sound)
 

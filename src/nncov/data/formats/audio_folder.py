@@ -49,7 +49,7 @@ class AudioFolderSource(Source):
             self.warnings += self.table.warnings
             self.assumptions += self.table.assumptions
             if table_path == path:
-                self.files = list(self.table.rows_by_file)
+                self.files = self.table.listed_files
         self.length = len(self.files)
         self.estimate = self.length
         self._read_labels(path)

@@ -17,6 +17,9 @@ ORIGINALS = "originals.npz"
 # Texts and rows are also written as tables, with a row for each finding in both.
 FINDINGS_TABLE = "findings.jsonl"
 ORIGINALS_TABLE = "originals.jsonl"
+# Audio is also written as files, which those tables list. They are numbered by finding, and by the seed's index.
+FINDING_CLIP = "finding-{}.wav"
+ORIGINAL_CLIP = "seed-{}.wav"
 _INCOMING = ".nncov-incoming"
 
 

@@ -1,7 +1,7 @@
 """Mutators make small changes to an input that should not change a model's prediction.
 
-`base.py` has the contract. `geometry.py` and `appearance.py` change images, `text.py` texts, and `rows.py` rows of
-a table. `paper.py` has the image mutators of the NLC paper.
+`base.py` has the contract. `geometry.py` and `appearance.py` change images, `text.py` texts, `audio.py` clips,
+and `rows.py` rows of a table. `paper.py` has the image mutators of the NLC paper.
 """
 
 from nncov.data.mutators.appearance import Blur, Brightness, Contrast, Gamma, Jpeg, Noise, Occlusion, Style

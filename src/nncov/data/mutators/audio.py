@@ -8,7 +8,6 @@ import numpy as np
 
 from nncov.data.mutators.base import BaseMutator, Size, draw_sign
 from nncov.data.waveforms import resample
-from nncov.errors import UsageError
 
 # Speeds are multiples of one over this, which keeps the resampling filter short.
 _SPEED_STEPS = 200
@@ -48,8 +47,8 @@ class Speed(AudioMutator):
     name = "speed"
 
     def __init__(self, change: float = 0.1) -> None:
-        _require(0 < change <= 0.5, "speed:change is above 0 and at most 0.5", change)
         self.change = change
+        self._check("change", 0, 0.5)
 
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         return resample(samples, self._steps(strength, draws), _SPEED_STEPS)
@@ -67,10 +66,10 @@ class Echo(AudioMutator):
     name = "echo"
 
     def __init__(self, level: float = 0.3, delay: float = 0.08) -> None:
-        _require(0 < level <= 1, "echo:level is above 0 and at most 1", level)
-        _require(_SHORTEST_ECHO_SECONDS <= delay <= 2, "echo:delay is from 0.01 to 2 seconds", delay)
         self.level = level
         self.delay = delay
+        self._check("level", 0, 1)
+        self._check("delay", _SHORTEST_ECHO_SECONDS, 2)
 
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         lag = round(self._seconds(draws) * rate)
@@ -91,9 +90,10 @@ class BandLimit(AudioMutator):
     name = "band_limit"
 
     def __init__(self, low: float = 300, high: float = 3400) -> None:
-        _require(0 < low < high, "band_limit:low is above 0 and below high", low)
         self.low = low
         self.high = high
+        self._check("low", 0)
+        self._check("high", low)
 
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         from scipy.signal import butter, sosfilt
@@ -119,8 +119,8 @@ class AudioNoise(AudioMutator):
     name = "noise"
 
     def __init__(self, snr: float = 20) -> None:
-        _require(-20 <= snr <= 100, "noise:snr is from -20 to 100 decibels", snr)
         self.snr = snr
+        self._check("snr", -20, 100)
 
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         generator = np.random.default_rng([int(draw * 2**32) for draw in draws])
@@ -137,8 +137,8 @@ class Gain(AudioMutator):
     name = "gain"
 
     def __init__(self, db: float = 12) -> None:
-        _require(0 < db <= 100, "gain:db is above 0 and at most 100", db)
         self.db = db
+        self._check("db", 0, 100)
 
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         factor: float = 10 ** (draw_sign(draws) * strength * self.db / 20)
@@ -149,11 +149,6 @@ class Gain(AudioMutator):
         if draw_sign(draws) < 0:
             return f"gain -{strength * self.db:.1f} dB"
         return f"gain up to +{strength * self.db:.1f} dB"
-
-
-def _require(holds: bool, rule: str, value: float) -> None:
-    if not holds:
-        raise UsageError(f"{rule}, not {value:g}.")
 
 
 # They are applied in the order in which a recording is made: speaker, room, line and amplifier.
