@@ -28,6 +28,7 @@ from benchmarks import (
     startup,
     study_cost,
     surprise,
+    task_detection,
 )
 
 BENCHMARKS = {
@@ -81,6 +82,9 @@ BENCHMARKS = {
     "leaks": health.leaks,
     "leak-cost": health.leak_cost,
     "suspect-labels": health.suspect_labels,
+    "detection": task_detection.overhead,
+    "detection-reference": task_detection.reference,
+    "detection-memory": task_detection.memory,
     "study-cost": study_cost.correlation,
 }
 

@@ -124,6 +124,9 @@ def test_yolo_lines_as_people_save_them(coco, tmp_path):
     lines = ["0 0.5 0.5 0.5 0.25", "", "0.0\t0,5\t0,5\t0,5\t0,25 ", "0,0.5,0.5,0.5,0.25", "0 .25 .375 .75 .5 .5 .625"]
     path.write_text("\r\n".join(lines), "utf-8-sig")
     np.testing.assert_allclose(read("images")[0][0]["boxes"], [[15, 15, 45, 25]] * 4)
+    for empty in ("", "\n"):
+        path.write_text(empty)
+        assert read("images")[0][0]["boxes"].shape == (0, 4)
     path.write_text("0 0.5 0.5 0.5 0.25 0.9")
     with pytest.raises(NncovError, match=r"000\.txt, line 1.*predictions"):
         read("images")

@@ -88,7 +88,9 @@ def read_yolo(folder: Path, image_files: Sequence[str], encoding: str | None) ->
 def _read_file(path: Path, encoding: str | None) -> Annotation:
     boxes = []
     categories = []
-    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+    # An empty file is YOLO's way to say that an image has no objects.
+    text = "" if path.is_file() and not path.stat().st_size else read_text(path, encoding)
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         # Between spaces, a comma can only be a decimal comma.
