@@ -54,6 +54,7 @@ nav:
       - how-to/coming-from.md
   - Tasks:
       - tasks/index.md
+      - tasks/transcription.md
   - Reference:
       - reference/api.md
       - reference/functions.md

@@ -29,6 +29,7 @@ from benchmarks import (
     study_cost,
     surprise,
     task_detection,
+    task_transcription,
 )
 
 BENCHMARKS = {
@@ -85,6 +86,10 @@ BENCHMARKS = {
     "detection": task_detection.overhead,
     "detection-reference": task_detection.reference,
     "detection-memory": task_detection.memory,
+    "transcription": task_transcription.overhead,
+    "transcription-whisper": task_transcription.whisper,
+    "transcription-reference": task_transcription.reference,
+    "transcription-memory": task_transcription.memory,
     "study-cost": study_cost.correlation,
 }
 
