@@ -17,7 +17,7 @@ TABLE_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv", "
 
 # These are the titles that Hugging Face, Common Voice, NeMo, DeepSpeech and the usual sound data sets use.
 _FILE_COLUMNS = ("filename", "file", "path", "filepath", "audio", "audiofilepath", "audiopath", "wavfilename", "id")
-_TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalizedtext", "label")
+TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence", "normalizedtext", "label")
 _CLASS_COLUMNS = (*LABEL_COLUMN_NAMES, "category", "classname", "classid")
 _SAMPLE_ROWS = 1000
 
@@ -41,7 +41,7 @@ class AudioTable:
         self.name = str(path)
         self._options = options
         named_label = [options.label] if options.label else []
-        wanted = [*named_label, *_FILE_COLUMNS, *_TRANSCRIPT_COLUMNS, *_CLASS_COLUMNS]
+        wanted = [*named_label, *_FILE_COLUMNS, *TRANSCRIPT_COLUMNS, *_CLASS_COLUMNS]
         self.data = read_table_file(path, wanted, options.table)
         self.warnings = [ResultWarning.of(warning) for warning in self.data.warnings]
         self.assumptions = list(self.data.assumptions)
@@ -108,7 +108,7 @@ class AudioTable:
                     f"Give {option('label')} one of: {format_list(others, 30)}."
                 )
             return matches[0]
-        usual_names = _TRANSCRIPT_COLUMNS if options.takes_transcripts else _CLASS_COLUMNS
+        usual_names = TRANSCRIPT_COLUMNS if options.takes_transcripts else _CLASS_COLUMNS
         matches = [title for title in self._find_columns(usual_names) if title in others]
         kind = "transcripts" if options.takes_transcripts else "labels"
         if len(matches) > 1 or (matches and normalise_column_name(matches[0]) not in usual_names[:3]):

@@ -1,5 +1,6 @@
 """Decode image files with Pillow. Several threads may do so at once."""
 
+import io
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -63,11 +64,12 @@ def is_image_name(name: str) -> bool:
     return PurePosixPath(name).suffix.lower() in EXTENSIONS
 
 
-def open_image(path: Path) -> Image.Image:
-    """Decode an image, and turn it upright as its EXIF data says."""
+def open_image(path: Path, data: bytes | None = None) -> Image.Image:
+    """Decode an image, and turn it upright as its EXIF data says. With the file's `data`, `path` only names it."""
     Image.init()
+    file = path if data is None else io.BytesIO(data)
     try:
-        with Image.open(path, formats=[name for name in _DECODERS if name in Image.OPEN]) as image:
+        with Image.open(file, formats=[name for name in _DECODERS if name in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
@@ -77,18 +79,18 @@ def open_image(path: Path) -> Image.Image:
             return image
     except Exception as error:  # Decoders raise all kinds of errors on damaged files.
         raise UnreadableImage(
-            f"Cannot read the image {path}: {_describe_failure(path, error)}, "
+            f"Cannot read the image {path}: {_describe_failure(path, data, error)}, "
             f"or pass {option('skip_unreadable', True)}."
         ) from error
 
 
-def _describe_failure(path: Path, error: Exception) -> str:
+def _describe_failure(path: Path, data: bytes | None, error: Exception) -> str:
     """Say why an image could not be decoded, and what to do about it."""
     if isinstance(error, Image.DecompressionBombError):
         return f"it is over the limit of {MAX_PIXELS:,} pixels. Scale it down"
     if not isinstance(error, UnidentifiedImageError):
         return f"{describe_error(error)}. Replace it"
-    with path.open("rb") as file:
+    with path.open("rb") if data is None else io.BytesIO(data) as file:
         brand = file.read(12)[4:]
     if brand.startswith(_HEIC_BRANDS):
         return "it is HEIC, which Pillow does not decode. Export it as JPEG"

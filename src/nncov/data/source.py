@@ -28,6 +28,8 @@ class ReadOptions:
     """'test', 'train' or 'new'. It chooses among the arrays of a file that holds test and training data."""
     labels: Any = None
     """The `Path` of a separate file with the labels, or the labels themselves."""
+    limit: int | None = field(default=None, kw_only=True)
+    """The most inputs that will be read. A source that holds its rows in memory needs no more."""
     classes: Classes | None = None
     """The class names that the user gave."""
     model_classes: Classes | None = None

@@ -15,7 +15,14 @@ from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper
 from nncov.data.formats.annotated_images import open_annotated_images
 from nncov.data.formats.audio_folder import AudioFolderSource, holds_audio
+from nncov.data.formats.conll import looks_like_conll, may_be_conll, read_conll
 from nncov.data.formats.findings_folder import FINDING_CLIP, FINDINGS, FINDINGS_TABLE, findings_folder
+from nncov.data.formats.hugging_face import (
+    is_hugging_face_data,
+    is_saved_dataset,
+    load_saved_dataset,
+    open_hugging_face_data,
+)
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.formats.mask_folder import open_mask_folder
 from nncov.data.formats.python import open_python_data
@@ -168,7 +175,7 @@ def open_suite(
     data_sets = list(data) if is_list_of_paths else [data]
     separate_labels = _list_labels(labels, len(data_sets))
     sources = [
-        open_source(data_set, replace(options, labels=its_labels))
+        open_source(data_set, replace(options, labels=its_labels, limit=limit))
         for data_set, its_labels in zip(data_sets, separate_labels, strict=True)
     ]
     for source, its_labels in zip(sources, separate_labels, strict=True):
@@ -182,13 +189,17 @@ def open_source(data: Any, options: ReadOptions) -> Source:
     if is_name and (Path(data).exists() or not _FACTORY_SPEC.search(str(data))):
         return _open_path(Path(data), options)
     if not is_name:
-        return open_python_data(data, f"the {type(data).__name__} given as {options.role}", options)
+        return _open_object(data, f"the {type(data).__name__} given as {options.role}", options)
     spec = str(data)
     loaded = load_object(spec)
     # A Dataset object may be callable, and a Dataset class may look iterable.
     if isinstance(loaded, type) or (callable(loaded) and not isinstance(loaded, Iterable)):
         loaded = call_factory(spec, loaded)
-    return open_python_data(loaded, spec, options)
+    return _open_object(loaded, spec, options)
+
+
+def _open_object(data: Any, name: str, options: ReadOptions) -> Source:
+    return (open_hugging_face_data if is_hugging_face_data(data) else open_python_data)(data, name, options)
 
 
 def require_paths(data: Any) -> None:
@@ -224,6 +235,8 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
         if source.labels.kind is not LabelKind.NAMES and options.labels is None:
             source.labels.kind = LabelKind.INDICES
         return source
+    if path.is_dir() and is_saved_dataset(path):
+        return open_hugging_face_data(load_saved_dataset(path), str(path), options)
     annotated_images = open_annotated_images(path, options)
     if annotated_images is not None:
         return annotated_images
@@ -246,6 +259,8 @@ def is_audio(path: Path, options: ReadOptions) -> bool:
 def _open_file(path: Path, options: ReadOptions) -> Source:
     """Open a file in one of the formats that `formats/registry.py` lists."""
     start = first_bytes(path)
+    if options.task == "tokens" and may_be_conll(path) and looks_like_conll(path, options.table):
+        return TableSource(read_conll(path, [], options.table), options)
     if path.suffix.lower() in TABLE_FORMATS:
         named_columns = [name for name in (options.label, *options.text, *options.columns) if name]
         return TableSource(read_table_file(path, named_columns, options.table), options)

@@ -19,6 +19,7 @@ from nncov.data.prompts import read_prompts
 from nncov.data.records import RESERVED_PREFIX, Records
 from nncov.data.source import ReadOptions, Source, chunks
 from nncov.data.table import LABEL_COLUMN_NAMES, TEXT_COLUMN_NAMES, DataTable, normalise_column_name
+from nncov.data.tagged_table import has_word_lists, read_sentences
 from nncov.data.targets import keep_targets
 from nncov.errors import NncovError, ResultWarning, UsageError, format_count, format_list, option
 from nncov.results import Assumption
@@ -38,6 +39,8 @@ class TableSource(Source):
             raise NncovError(f"{table.name} has no rows of data. Give at least one input.")
         if options.task == "generation":
             table, options = read_prompts(table, options)
+        elif options.task == "tokens" or has_word_lists(table, options):
+            table, options = read_sentences(table, options)
         label_column = _choose_label_column(table, options)
         self._records = _read_records(table, label_column, options)
         self._skipped_rows = self._find_incomplete_rows(table, options)

@@ -75,14 +75,6 @@ def _holds_words(cells: list[Any]) -> bool:
     return any(isinstance(cell, list) and cell and isinstance(cell[0], str) for cell in cells[:_SAMPLE_ROWS])
 
 
-def _find_column(table: DataTable, name: str, option_name: str) -> str:
-    matches = table.match_columns(name)
-    if len(matches) != 1:
-        names = format_list(table.columns, 30)
-        raise NncovError(f"{table.name} has no column '{name}'. Give {option(option_name)} one of: {names}.")
-    return matches[0]
-
-
 def _find_titled(table: DataTable, titles: tuple[str, ...]) -> list[str]:
     return [name for title in titles for name in table.columns if normalise_column_name(name) == title]
 
@@ -98,7 +90,7 @@ def _choose_tag_column(table: DataTable, options: ReadOptions) -> str | None:
     if options.labels is not None or table.is_plain or (options.label or "").lower() == "none":
         return None
     if options.label is not None:
-        return _find_column(table, options.label, "label")
+        return table.find_column(options.label, "label")
     candidates = _find_titled(table, _TAG_COLUMN_NAMES)
     if isinstance(table, ConllTable) and len(table.columns) > 1:
         others = [name for name in reversed(table.columns) if name not in (*candidates, *options.text)]
@@ -133,7 +125,7 @@ def _choose_word_column(table: DataTable, tag_column: str | None, options: ReadO
     if len(options.text) > 1:
         raise NncovError(f"Words are tagged in one text at a time. Give {option('text')} one column.")
     if options.text and not table.is_plain:
-        return _find_column(table, options.text[0], "text")
+        return table.find_column(options.text[0], "text")
     titled = _find_titled(table, (*WORD_COLUMN_NAMES, *TEXT_COLUMN_NAMES))
     if titled:
         return titled[0]
@@ -145,7 +137,7 @@ def _choose_word_column(table: DataTable, tag_column: str | None, options: ReadO
     if len(others) != 1:
         raise NncovError(
             f"Cannot tell which column of {table.name} holds the words. "
-            f"Give {option('text')} one of: {format_list(table.columns, 30)}."
+            f"Give {option('text')} one of: {table.list_columns()}."
         )
     return others[0]
 

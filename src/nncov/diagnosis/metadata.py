@@ -9,6 +9,12 @@ import numpy as np
 
 from nncov.data.cells import parse_integer, typed_column
 from nncov.data.formats.audio_folder import AudioFolderSource
+from nncov.data.formats.hugging_face import (
+    is_hugging_face_data,
+    is_saved_dataset,
+    load_saved_dataset,
+    read_named_columns,
+)
 from nncov.data.formats.registry import TABLE_FORMATS, read_table_file
 from nncov.data.images import is_image_name
 from nncov.data.label_files import FileIndex
@@ -79,7 +85,12 @@ def read_other_columns(
     """
     if not wanted:
         return Metadata()
-    table = _read_test_table(test, table_options)
+    if isinstance(test, str | Path) and is_saved_dataset(Path(test)):
+        test = load_saved_dataset(Path(test))
+    if is_hugging_face_data(test):
+        table: DataTable | None = read_named_columns(test, int(index.max(initial=0)) + 1, wanted)
+    else:
+        table = _read_test_table(test, table_options)
     rows = index
     if table is None:
         table = _read_dataset_entries(test, index, wanted)

@@ -128,6 +128,8 @@ def _read_configuration(module: Any, name: str) -> Model:
         return Model(module, name, task="generation")
     config = module.config
     labels = getattr(config, "id2label", None) or {}
+    if type(module).__name__.endswith("ForTokenClassification") and config.num_labels > 1:
+        return Model(module, name, task="tokens", classes=_read_class_names(labels, name))
     problem_type = getattr(config, "problem_type", None)
     chooses_one_class = config.num_labels > 1 and problem_type not in ("regression", "multi_label_classification")
     if not chooses_one_class or not _CLASSIFIER_ARCHITECTURE.search(type(module).__name__):

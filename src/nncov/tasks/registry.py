@@ -11,6 +11,7 @@ from nncov.tasks.detection import Detection
 from nncov.tasks.generation import Generation
 from nncov.tasks.other import Other
 from nncov.tasks.segmentation import Segmentation
+from nncov.tasks.tokens import Tokens
 from nncov.tasks.transcription import Transcription
 
 
@@ -21,7 +22,8 @@ class Undecided(Other):
 
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Undecided, Classification, Detection, Segmentation, Generation, Transcription, Other)
+    task.name: task
+    for task in (Undecided, Classification, Detection, Segmentation, Generation, Tokens, Transcription, Other)
 }
 """All tasks by name. `infer_task` asks them in this order."""
 

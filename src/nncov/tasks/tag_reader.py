@@ -51,7 +51,9 @@ def read_word_scores(runner: ModelRunner, output: Any, batch: Batch) -> list[tup
     return results
 
 
-def _tag_rest(runner: ModelRunner, encoder: WordEncoder, one: Batch, words: list[str], scores: WordScores) -> WordScores:
+def _tag_rest(
+    runner: ModelRunner, encoder: WordEncoder, one: Batch, words: list[str], scores: WordScores
+) -> WordScores:
     """Tag the words past the model's limit in windows that overlap by a quarter, and change over in the middle."""
     start = 0
     while len(scores) < len(words):

@@ -253,8 +253,8 @@ def judge_entities(expected: Sequence[Entity], predicted: Sequence[Entity]) -> l
     verdicts = [(entity, Verdict.RIGHT) for entity in expected if entity in right]
     for entity in missed:
         spans = [(other.start, other.stop) for other in false if other.overlaps(entity)]
-        is_retyped = spans == [(entity.start, entity.stop)]
-        verdicts.append((entity, Verdict.WRONG_TYPE if is_retyped else Verdict.WRONG_WORDS if spans else Verdict.MISSED))
+        verdict = Verdict.WRONG_WORDS if spans else Verdict.MISSED
+        verdicts.append((entity, Verdict.WRONG_TYPE if spans == [(entity.start, entity.stop)] else verdict))
     for entity in false:
         verdicts.append((entity, Verdict.MISPLACED if any(map(entity.overlaps, missed)) else Verdict.INVENTED))
     return verdicts

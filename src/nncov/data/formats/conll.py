@@ -10,12 +10,13 @@ from nncov.data.tags import split_tag
 from nncov.errors import NncovError, format_count
 from nncov.io.files import read_text
 
-SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
+SUFFIXES = (".conll", ".conllu", ".iob", ".bio")
 WORD_COLUMN_NAMES = ("tokens", "words", "token", "word", "form")
 
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 # In CoNLL-U these lines repeat a contraction such as "du", or stand for a word that is not there.
 _NO_WORD_ID = re.compile(r"\d+[-.]\d+")
+_OTHER_SUFFIX = re.compile(r"|\.(txt|tsv|tab|ner|iob2|bioes|bmes|train|dev|valid|test[ab]?|.*conll.*)")
 _SAMPLE_LINES = 2000
 
 Line = tuple[int, list[str]]
@@ -63,6 +64,11 @@ def read_conll(path: Path, wanted: list[str], options: TableOptions) -> DataTabl
     return table
 
 
+def may_be_conll(path: Path) -> bool:
+    """Tell whether a file has one of the other names that CoNLL files are given, such as test.txt or eng.testb."""
+    return _OTHER_SUFFIX.fullmatch(path.suffix.lower()) is not None
+
+
 def looks_like_conll(path: Path, options: TableOptions) -> bool:
     """Tell a file with a word on each line from one with a sentence on each."""
     lines = _split_lines("\n".join(read_text(path, options.encoding).strip().split("\n")[:_SAMPLE_LINES]), None)
@@ -107,12 +113,12 @@ def _drop_comments(lines: list[Line], width: int) -> list[Line]:
     last_fields = {fields[-1] for _, fields in lines if fields and not fields[0].startswith("#")}
     kept: list[Line] = []
     for number, fields in lines:
-        is_at_start = not kept or not kept[-1][1]
-        if fields and fields[0].startswith("-DOCSTART-"):
+        first = fields[0] if fields else ""
+        may_be_comment = first.startswith("#") and (not kept or not kept[-1][1])
+        is_like_word = len(fields) == width and " " not in first and (first != "#" or fields[-1] in last_fields)
+        if first.startswith("-DOCSTART-"):
             kept.append((number, []))
-        elif not (fields and is_at_start and fields[0].startswith("#")):
-            kept.append((number, fields))
-        elif len(fields) == width and " " not in fields[0] and (fields[0] != "#" or fields[-1] in last_fields):
+        elif is_like_word or not may_be_comment:
             kept.append((number, fields))
     return kept
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nncov.data.formats.hugging_face_media import MediaSource, find_media_columns
+from nncov.data.formats.hugging_face_media import MediaSource, find_media_columns, name_classes
 from nncov.data.formats.python import open_python_data
 from nncov.data.items import LABEL_KEYS
 from nncov.data.source import ReadOptions, Source
@@ -51,8 +51,7 @@ def open_hugging_face_data(dataset: Any, name: str, options: ReadOptions) -> Sou
     if isinstance(dataset, Mapping):
         example = options.role if options.role in dataset else next(iter(dataset), "test")
         raise UsageError(
-            f"{name[0].upper() + name[1:] if name.startswith('the ') else name} holds the splits "
-            f'{format_list(map(str, dataset))}. Give one of them, as in data["{example}"].'
+            f'Choose one split of {name}, as in data["{example}"]. It holds {format_list(map(str, dataset))}.'
         )
     layout = _format_of(dataset)
     if layout == "custom":  # The user's transform makes the model's inputs.
@@ -116,15 +115,9 @@ def read_dataset_table(dataset: Any, name: str, limit: int | None, wanted: Seque
 def read_named_columns(dataset: Any, rows: int, wanted: Sequence[str]) -> DataTable:
     """Make a table of the `wanted` columns, in which a ClassLabel is its name."""
     table = read_dataset_table(dataset, "The test data", rows, wanted)
-    for key, names in table.categories.items():
-        table.columns[key] = [_name_classes(cell, names) for cell in table.columns[key]]
+    for key in table.categories:
+        table.columns[key] = [name_classes(cell, dataset.features[key]) for cell in table.columns[key]]
     return table
-
-
-def _name_classes(cell: Any, names: list[str]) -> Any:
-    if isinstance(cell, list):
-        return [_name_classes(item, names) for item in cell]
-    return names[cell] if isinstance(cell, int) and 0 <= cell < len(names) else None
 
 
 def _choose_columns(table: DataTable, features: dict[str, Any], options: ReadOptions) -> tuple[DataTable, ReadOptions]:
@@ -137,12 +130,16 @@ def _choose_columns(table: DataTable, features: dict[str, Any], options: ReadOpt
         options = replace(options, label=labels[0])
         table.assumptions.append(Assumption("label-column", f"The column '{labels[0]}' holds the labels.", "label"))
     inputs = [key for key in table.columns if key not in (*labels, options.label, *_COUNTER_NAMES)]
-    if len(inputs) == 1 and isinstance(table.columns[inputs[0]][0], str) and not (options.columns or options.takes_text):
+    if (
+        len(inputs) == 1
+        and isinstance(table.columns[inputs[0]][0], str)
+        and not (options.columns or options.takes_text)
+    ):
         options = replace(options, text=options.text or inputs)
     if options.classes or options.model_classes:
         for key in table.categories.keys() - set(class_columns):
-            names = table.categories.pop(key)
-            table.columns[key] = [_name_classes(cell, names) for cell in table.columns[key]]
+            del table.categories[key]
+            table.columns[key] = [name_classes(cell, features[key]) for cell in table.columns[key]]
     return table, options
 
 

@@ -1,6 +1,5 @@
 """Read the images or the audio of a Hugging Face data set, with their classes, masks, boxes or transcripts."""
 
-import io
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -65,13 +64,12 @@ class MediaSource(Source):
         self._options = options
         self._features = dict(dataset.features or {})
         self._media = media
-        self._input_column = self._choose_input_column(columns)
+        self._input_column = self._choose_input_column()
         self._is_audio = media[self._input_column] == "Audio"
         self._label_column = self._choose_label_column([key for key in columns if key != self._input_column])
         self._channels = options.channels
         self._rate = options.sampling_rate or getattr(self._features.get(self._input_column), "sampling_rate", None)
         self._has_stated_rate = self._rate is not None
-        self._first_shape: tuple[int, ...] | None = None
         self._scale_log = PixelScaleLog()
         self._knows_all_labels = options.labels is not None
         self._read_known_labels()
@@ -121,10 +119,10 @@ class MediaSource(Source):
             raise NncovError(f"{self.name} has no such column '{name}'. Give {option(option_name)} one of: {choices}.")
         return name if name in matches else matches[0]
 
-    def _choose_input_column(self, columns: list[str]) -> str:
+    def _choose_input_column(self) -> str:
         if self._options.columns:
             if len(self._options.columns) > 1:
-                raise UsageError(f"Give {option('columns')} the one column of {self.name} with the images or the audio.")
+                raise UsageError(f"Give {option('columns')} the one column of {self.name} with the inputs.")
             return self._find(self._options.columns[0], list(self._media), "columns")
         labels = (*_MASK_COLUMNS, normalise_column_name(self._options.label or ""))
         inputs = [key for key in self._media if normalise_column_name(key) not in labels]
@@ -286,7 +284,7 @@ def _decode_image(cell: Any, where: Path) -> Image.Image:
             f"Cannot read the image of {where}: {describe_error(error)}. "
             f"Mend it, or pass {option('skip_unreadable', True)}."
         ) from error
-    return open_image(where, io.BytesIO(content))
+    return open_image(where, content)
 
 
 def _read_file(cell: dict[str, Any]) -> bytes:

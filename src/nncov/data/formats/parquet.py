@@ -61,6 +61,8 @@ def _read_categories(arrow_table: Any) -> dict[str, list[str]]:
     hub_metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = hub_metadata.get("info", {}).get("features") or {}
     for name, feature in features.items():
+        if isinstance(feature, dict):
+            feature = feature.get("feature", feature)  # A list of tags has the names of its items.
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
             categories[name] = [str(class_name) for class_name in feature["names"]]
     return categories

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nncov.data.formats import delimited, idx, json_lines, npy, parquet, plain_text
+from nncov.data.formats import conll, delimited, idx, json_lines, npy, parquet, plain_text
 from nncov.data.stored_array import ArrayFile
 from nncov.data.table import DataTable, TableOptions
 
@@ -33,6 +33,7 @@ TABLE_FORMATS: dict[str, TableReader] = {
     ".json": json_lines.read_json_lines,
     ".parquet": parquet.read_parquet,
     ".txt": plain_text.read_plain_text,
+    **dict.fromkeys(conll.SUFFIXES, conll.read_conll),
 }
 
 
