@@ -189,7 +189,7 @@ class Lookup(nn.Module):
         self.head.weight.data = 9 * torch.eye(5)[:, [0, 1, 3]]
 
     def forward(self, ids):
-        return self.head(nn.functional.one_hot(ids, 3).float())
+        return self.head(nn.functional.one_hot(ids.long(), 3).float())
 
 
 def encode(texts):

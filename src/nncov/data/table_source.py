@@ -41,6 +41,7 @@ class TableSource(Source):
             table, options = read_prompts(table, options)
         elif options.task == "tokens" or has_word_lists(table, options):
             table, options = read_sentences(table, options)
+            self.length = self.estimate = len(table.lines)  # Rows of single words have been joined.
         label_column = _choose_label_column(table, options)
         self._records = _read_records(table, label_column, options)
         self._skipped_rows = self._find_incomplete_rows(table, options)
