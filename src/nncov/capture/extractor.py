@@ -566,10 +566,14 @@ class ActivationExtractor:
         self.probe(chunk)
         takes_any_size = self.plan.shapes.compared
         sample = chunk.take(slice(_REPEATABILITY_INPUTS)) if takes_any_size else chunk
-        outputs = self._predict(sample).outputs
-        check_repeatable(self.runner.model.name, outputs, self._predict(sample).outputs, self.tolerance)
+
+        def run(batch_size: int | None = None) -> Any:
+            return self.task.repeatable_part(self._predict(sample, batch_size).outputs)
+
+        outputs = run()
+        check_repeatable(self.runner.model.name, outputs, run(), self.tolerance)
         if takes_any_size:
-            self.one_at_a_time = depends_on_batch(outputs, self._predict(sample, 1).outputs, self.tolerance)
+            self.one_at_a_time = depends_on_batch(outputs, run(1), self.tolerance)
 
     def _require_same_widths(self, layers: dict[str, Tensor], trace: Tensor | None) -> None:
         for name, values in layers.items():

@@ -162,6 +162,10 @@ class Task(FuzzRules):
             return list(value)
         return [_select_row(value, row, count) for row in range(count)]
 
+    def repeatable_part(self, outputs: Any) -> Any:
+        """Return the part of what `decode` returned that has to be the same in every pass and every batch."""
+        return outputs
+
     def read_labels(self, batch: Batch) -> Sequence[Any]:
         """Return each input's label as `judge` takes it, or None for an input that has none."""
         if batch.targets is None:

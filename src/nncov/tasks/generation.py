@@ -122,6 +122,10 @@ class Generation(Task):
             message = "Without a chat template, the messages of a chat are joined by empty lines, without their roles."
             self.assume(Assumption("chat-template", message, "chat_template"))
 
+    def repeatable_part(self, outputs: Any) -> list[str]:
+        """Return the answers. Rounding changes a margin near 0 by a large share, and no failure rests on it."""
+        return [output["text"] for output in outputs]
+
     def read_labels(self, batch: Batch) -> Sequence[Any]:
         """Return each expected answer as a text or a list of texts. The user's function gets labels as they came."""
         labels = super().read_labels(batch)
