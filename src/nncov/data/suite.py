@@ -13,6 +13,7 @@ from typing import Any
 from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper
+from nncov.data.findings_source import open_findings
 from nncov.data.formats.annotated_images import open_annotated_images
 from nncov.data.formats.audio_folder import AudioFolderSource, holds_audio
 from nncov.data.formats.conll import looks_like_conll, may_be_conll, read_conll
@@ -230,8 +231,10 @@ def _open_path(path: Path, options: ReadOptions) -> Source:
     if folder is not None and (folder / FINDING_CLIP.format(0)).exists():
         return AudioFolderSource(folder / FINDINGS_TABLE, options)
     if folder is not None:
-        path = folder / FINDINGS_TABLE if (folder / FINDINGS_TABLE).exists() else folder / FINDINGS
-        source = _open_file(path, options)
+        if (folder / FINDINGS_TABLE).exists():
+            source = _open_file(folder / FINDINGS_TABLE, options)
+        else:
+            source = open_findings(folder, options) or _open_file(folder / FINDINGS, options)
         if source.labels.kind is not LabelKind.NAMES and options.labels is None:
             source.labels.kind = LabelKind.INDICES
         return source

@@ -19,10 +19,10 @@ from nncov.data.formats.findings_folder import (
     finish_interrupted_write,
     read_arrays,
 )
+from nncov.data.ragged import is_ragged, pack_inputs, unpack_inputs
 from nncov.data.records import Records, json_lines
 from nncov.errors import NncovError, command, format_list, option
 from nncov.findings.clip_files import write_clips
-from nncov.findings.ragged import pack_inputs, unpack_inputs
 from nncov.findings.schemas import StoredDetails
 from nncov.io.files import PathLike, check_writable, read_text, write_text
 from nncov.io.formats import FORMATS, check_format
@@ -121,6 +121,8 @@ def write_folder(folder: Path, made_by: str, manifest: Mapping[str, Any], inputs
         "checksums": {name: checksum(arrays) for name, arrays in files.items()},
     }
     with atomic_files(folder) as scratch:
+        if inputs is not None and is_ragged(inputs.x):
+            content["is_ragged"] = True
         if inputs is not None and inputs.details is not None:
             content["has_details"] = True
             write_tree(scratch / DETAILS, "findings", vars(inputs.details))

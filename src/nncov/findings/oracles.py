@@ -15,9 +15,9 @@ from torch import Tensor
 
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.batch import Batch
-from nncov.data.mutators.geometry import Motion
 from nncov.errors import NncovError, UsageError, describe_error, option, suggest_choice
 from nncov.findings.rows import Rows, are_finite, is_matrix, join_rows
+from nncov.findings.targets import compare_outputs, predicted_targets
 from nncov.io.user_code import load_object
 from nncov.tasks.base import Task
 from nncov.tasks.classification import Classification
@@ -338,31 +338,6 @@ def apply_oracles(oracles: Iterable[Oracle], case: OracleInput) -> list[Verdict]
             verdict = replace(verdict, modes=verdict.modes.masked_fill(not_finite, PASSED), margins=margins)
         verdicts.append(verdict)
     return verdicts
-
-
-def predicted_targets(task: Task, outputs: Rows) -> list[Any]:
-    """Return each output's own prediction as a target, or None where the task makes none of it."""
-    if not task.can_compare:
-        return [None] * len(outputs)
-    rows = zip(outputs, are_finite(outputs), strict=True)
-    return [task.fuzz_target(None, output) if is_finite else None for output, is_finite in rows]
-
-
-def move_targets(task: Task, targets: Sequence[Any], motions: Iterable[Motion | None]) -> list[Any]:
-    """Return each target as it is after its image has been moved."""
-    return [
-        target if target is None or motion is None else task.move_label(target, motion)
-        for target, motion in zip(targets, motions, strict=True)
-    ]
-
-
-def compare_outputs(task: Task, targets: Sequence[Any], outputs: Rows) -> list[Change]:
-    """Ask the task how each output departs from its target. It is not asked without a target, or about NaN."""
-    rows = zip(targets, outputs, are_finite(outputs), strict=True)
-    return [
-        task.compare(target, output) if target is not None and is_finite else Change()
-        for target, output, is_finite in rows
-    ]
 
 
 def _create_oracle(spec: OracleLike, second: ActivationExtractor | None, tolerance: float | None) -> Oracle:

@@ -12,10 +12,10 @@ from nncov.config.search_options import ReplayOptions
 from nncov.data.batch import Batch, index_range
 from nncov.data.items import as_tensor
 from nncov.data.mutators.geometry import Motion
+from nncov.data.rebatching import make_batches
 from nncov.data.records import Records
 from nncov.data.source import chunks, default_chunk_size
 from nncov.errors import NncovError, ResultWarning, UsageError, format_list, option
-from nncov.findings.batches import make_batches
 from nncov.findings.folder import FindingInputs, read_folder
 from nncov.findings.models import require_same_class_order, running_together, second_model
 from nncov.findings.oracles import (
@@ -26,14 +26,12 @@ from nncov.findings.oracles import (
     apply_oracles,
     check_oracles,
     choose_oracles,
-    compare_outputs,
     list_oracle_specs,
-    move_targets,
 )
 from nncov.findings.results import Replay
 from nncov.findings.rows import Rows, are_finite, count_bytes, join_rows, take_rows
 from nncov.findings.schemas import StoredManifest, StoredReplaySettings
-from nncov.findings.targets import target_from_stored
+from nncov.findings.targets import compare_outputs, move_targets, target_from_stored
 from nncov.io.storage import report_damage
 from nncov.io.user_code import names_user_code
 from nncov.models.encoders import NumericEncoder

@@ -1,17 +1,54 @@
-"""Converts a task's targets to JSON values and arrays, and back, so that they are stored without pickle."""
+"""Makes, moves, compares and stores targets. A target is what a task wants every mutant of a seed to keep."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.capture.judging import report_task_errors
+from nncov.data.mutators.geometry import Motion
 from nncov.errors import NncovError
+from nncov.findings.rows import Rows, are_finite
+from nncov.tasks.base import Task
+from nncov.tasks.fuzzing import Change
+
+
+def make_targets(task: Task, labels: Sequence[Any], outputs: Rows) -> list[Any]:
+    """Return the target of each input, or None where the task makes none or the output is not finite."""
+    rows = zip(labels, outputs, are_finite(outputs), strict=True)
+    with report_task_errors(task):
+        return [task.fuzz_target(label, output) if is_finite else None for label, output, is_finite in rows]
+
+
+def predicted_targets(task: Task, outputs: Rows) -> list[Any]:
+    """Return each output's own prediction as a target."""
+    no_labels = [None] * len(outputs)
+    return make_targets(task, no_labels, outputs) if task.can_compare else no_labels
+
+
+def move_targets(task: Task, targets: Sequence[Any], motions: Iterable[Motion | None]) -> list[Any]:
+    """Return each target as it is after its image has been moved."""
+    with report_task_errors(task):
+        return [
+            target if target is None or motion is None else task.move_label(target, motion)
+            for target, motion in zip(targets, motions, strict=True)
+        ]
+
+
+def compare_outputs(task: Task, targets: Sequence[Any], outputs: Rows) -> list[Change]:
+    """Ask the task how each output departs from its target. It is not asked without a target, or about NaN."""
+    rows = zip(targets, outputs, are_finite(outputs), strict=True)
+    with report_task_errors(task):
+        return [
+            task.compare(target, output) if target is not None and is_finite else Change()
+            for target, output, is_finite in rows
+        ]
 
 
 def target_to_stored(target: Any) -> Any:
-    """Return a target in which each tensor, tuple and dict is marked as such."""
+    """Return a target as JSON values and arrays, in which each tensor, tuple and dict is marked as such."""
     if isinstance(target, Tensor):
         return {"tensor": target.detach().cpu().numpy()}
     if isinstance(target, Mapping):

@@ -6,8 +6,8 @@ import numpy as np
 
 from nncov.data.audio_files import MIN_SECONDS
 from nncov.data.mutators.audio import AudioMutator
+from nncov.data.ragged import ragged_array
 from nncov.errors import NncovError
-from nncov.findings.ragged import ragged_array
 from nncov.fuzzing.chains import Mutant, MutationEngine, RenderedMutants, Step
 from nncov.fuzzing.engines import report_mutator_errors
 from nncov.fuzzing.seeds import AudioSeeds

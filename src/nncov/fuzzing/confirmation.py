@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nncov.capture.judging import report_task_errors
 from nncov.data.source import chunks
 from nncov.findings.folder import FindingDetails, FindingInputs, shown_rows
 from nncov.findings.rows import Rows, are_finite, is_matrix, take_rows
@@ -109,12 +110,13 @@ def _make_finding(search: Search, failure: Failure, execution: Execution, row: i
         return finding
     changes = execution.verdicts[failure.oracle].changes
     target = execution.target(row, failure.oracle)
-    return replace(
-        finding,
-        failure=None if changes is None else str(changes[row].failures[failure.mode]),
-        expected_text=None if target is None else task.describe_label(target),
-        predicted_text=task.describe_output(outputs[0]),
-    )
+    with report_task_errors(task):
+        return replace(
+            finding,
+            failure=None if changes is None else str(changes[row].failures[failure.mode]),
+            expected_text=None if target is None else task.describe_label(target),
+            predicted_text=task.describe_output(outputs[0]),
+        )
 
 
 def _draw(executor: Executor, inputs: Any, execution: Execution, row: int, failure: Failure) -> dict[str, Any] | None:
@@ -122,7 +124,8 @@ def _draw(executor: Executor, inputs: Any, execution: Execution, row: int, failu
     if not are_finite(outputs)[0]:
         return None
     (batch,) = executor.seeds.make_batches(inputs[[row]])
-    drawing = executor.task.draw(batch, outputs[0], execution.target(row, failure.oracle))
+    with report_task_errors(executor.task):
+        drawing = executor.task.draw(batch, outputs[0], execution.target(row, failure.oracle))
     return None if drawing is None else drawing.to_json()
 
 

@@ -10,15 +10,16 @@ from torch import Tensor
 
 from nncov.capture.activations import Predictions
 from nncov.capture.extractor import ActivationExtractor
+from nncov.capture.judging import report_task_errors
 from nncov.criteria.base import Criterion
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
 from nncov.errors import CannotFit, NncovError, ResultWarning, command, format_count, option
 from nncov.findings.models import low_accuracy_advice
-from nncov.findings.oracles import Oracle, OracleInput, apply_oracles, check_oracles, predicted_targets
-from nncov.findings.rows import Rows, are_finite, count_bytes, is_matrix, join_rows, take_rows
-from nncov.findings.targets import target_to_stored
+from nncov.findings.oracles import Oracle, OracleInput, apply_oracles, check_oracles
+from nncov.findings.rows import Rows, count_bytes, is_matrix, join_rows, take_rows
+from nncov.findings.targets import make_targets, predicted_targets, target_to_stored
 from nncov.fuzzing.chains import Mutant
 from nncov.fuzzing.corpus import nearest_targets
 from nncov.fuzzing.executor import Executor
@@ -135,8 +136,8 @@ class DryRun:
         if not task.has_outcomes:
             return self._extractor.expected(seeds, outputs, suite)
         if self._uses_labels:
-            rows = zip(task.read_labels(seeds), outputs, are_finite(outputs), strict=True)
-            targets = [task.fuzz_target(label, output) if is_finite else None for label, output, is_finite in rows]
+            with report_task_errors(task):
+                targets = make_targets(task, task.read_labels(seeds), outputs)
         else:
             targets = predicted_targets(task, outputs)
         target_to_stored(targets)  # This makes a target that cannot be stored fail before the search.

@@ -17,9 +17,9 @@ from nncov.data.mutators.base import BaseMutator, Mutator, Size
 from nncov.data.mutators.geometry import Affine, Motion
 from nncov.data.mutators.rows import CategorySwap, ColumnSummary, RowMutator
 from nncov.data.mutators.text import TextMutator
+from nncov.data.ragged import ragged_array
 from nncov.data.records import RecordValues
 from nncov.errors import NncovError, describe_error
-from nncov.findings.ragged import ragged_array
 from nncov.fuzzing.chains import DECIMALS, Chain, Mutant, MutationEngine, RenderedMutants, Step
 from nncov.fuzzing.seeds import ImageSeeds, MixedImageSeeds, RecordSeeds
 from nncov.fuzzing.validity import UNCHANGED_TOLERANCE, ImageValidity, RowValidity, TextValidity

@@ -10,9 +10,10 @@ import torch
 
 from nncov.capture.activations import Predictions
 from nncov.capture.extractor import ActivationExtractor
-from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, Verdict, apply_oracles, move_targets
-from nncov.findings.ragged import is_ragged
+from nncov.data.ragged import is_ragged
+from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, Verdict, apply_oracles
 from nncov.findings.rows import Rows, join_rows, take_rows
+from nncov.findings.targets import move_targets
 from nncov.fuzzing.chains import Mutant, MutationEngine
 from nncov.fuzzing.seeds import Seeds
 from nncov.tasks.base import Task

@@ -17,13 +17,13 @@ from nncov.data.audio_files import MAX_SECONDS
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.image_ops import ChannelAxis, from_channels_first, to_channels_first
 from nncov.data.input_range import InputRange
+from nncov.data.ragged import is_ragged, ragged_array
+from nncov.data.rebatching import make_batches
 from nncov.data.records import Records, RecordValues
 from nncov.data.source import default_chunk_size
 from nncov.data.suite import Suite
 from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, format_list, option
-from nncov.findings.batches import make_batches
-from nncov.findings.ragged import is_ragged, ragged_array
 from nncov.findings.rows import count_bytes
 from nncov.models.runner import ModelRunner
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nncov.data.formats.npy import load_npz
+from nncov.data.ragged import is_ragged, unpack_inputs
 from nncov.errors import NncovError, describe_error
 from nncov.io.files import atomic_folder, first_bytes
 
@@ -70,12 +71,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     return load_npz(path)
 
 
-def originals_of(folder: Path) -> np.ndarray | Path:
-    """Return the input that each finding came from, as an array or as the path of a table."""
+def originals_of(folder: Path) -> np.ndarray | list[np.ndarray] | Path:
+    """Return the input that each finding came from, as an array, a list of arrays or the path of a table."""
     if (folder / ORIGINALS_TABLE).exists():
         return folder / ORIGINALS_TABLE
     findings = read_arrays(folder / FINDINGS)
     originals = read_arrays(folder / ORIGINALS)
     if "source" not in findings or not np.isin(findings["source"], originals.get("source", ())).all():
         raise NncovError(f"The files in {folder} do not belong together. Copy or make the folder again.")
-    return np.asarray(originals["x"][np.searchsorted(originals["source"], findings["source"])])
+    x = unpack_inputs(originals)[np.searchsorted(originals["source"], findings["source"])]
+    return list(x) if is_ragged(x) else np.asarray(x)

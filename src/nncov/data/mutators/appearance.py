@@ -88,20 +88,24 @@ class Noise(Mutator):
     """Add Gaussian noise, with a standard deviation of up to the share `sd` of the range."""
 
     name = "noise"
+    _sequence = torch.zeros(0)
 
     def __init__(self, sd: float = 0.03) -> None:
         self.sd = sd
         self._check("sd", 0, 1)
 
-    def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
-        """Draw one long sequence of noise. Each step takes a stretch of it, which is far faster than drawing anew."""
-        size = seeds(torch.tensor([0])).numel()
-        sequence = np.random.default_rng(0).standard_normal(size + NOISE_PATTERNS, np.float32)
-        self._patterns = torch.from_numpy(sequence).unfold(0, size, 1)
-
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
         starts = ((draws[:, 0].double() + draws[:, 1] / 10_000) * NOISE_PATTERNS).long()
-        return images.addcmul_(self._patterns.index_select(0, starts).view_as(images), strength * self.sd)
+        noise = self._patterns(images[0].numel()).index_select(0, starts)
+        return images.addcmul_(noise.view_as(images), strength * self.sd)
+
+    def _patterns(self, size: int) -> Tensor:
+        """Return the stretches of one long sequence of noise. Taking one is far faster than drawing anew."""
+        if len(self._sequence) < size + NOISE_PATTERNS:
+            # A longer sequence starts with the same values, so the order of the images does not matter.
+            sequence = np.random.default_rng(0).standard_normal(size + NOISE_PATTERNS, np.float32)
+            self._sequence = torch.from_numpy(sequence)
+        return self._sequence.unfold(0, size, 1)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"noise, sd {255 * strength * self.sd:.1f}/255"

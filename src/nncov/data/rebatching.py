@@ -10,15 +10,15 @@ import torch
 
 from nncov.data.batch import Batch, index_range
 from nncov.data.items import as_tensor
+from nncov.data.ragged import is_ragged
 from nncov.data.waveforms import pad_clips
-from nncov.findings.ragged import is_ragged
 
 
 def make_batches(template: Batch, values: Any) -> Iterator[Batch]:
     """Yield the inputs in order, in batches that are like `template`. Their indices are positions in `values`.
 
-    `values` is a tensor, an array, an array of JSON texts, or a ragged array. Images of a ragged array are never
-    padded, so a new batch starts wherever the size changes.
+    `values` is a tensor, an array, an array of JSON texts, or a ragged array. Clips of a ragged array are padded.
+    Images never are, so a new batch starts wherever their size changes.
     """
     if not is_ragged(values):
         yield _make_batch(template, values, 0)
