@@ -210,3 +210,20 @@ def test_fuzzing_moves_boxes_and_finds_lost_objects(tmp_path):
     replayed = nncov.replay(tmp_path / "out", model=ColourDetector())
     assert replayed.still_failing == replayed.findings > 0
     assert nncov.replay(tmp_path / "out", model=ColourDetector(level=0.2)).still_failing == 0
+
+
+def test_a_torchvision_detector_equals_its_plain_output(tmp_path):
+    from safetensors.torch import save_file
+    from torchvision.models.detection import ssdlite320_mobilenet_v3_large
+
+    model = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=3).eval()
+    save_file(model.state_dict(), tmp_path / "weights.safetensors")
+    loaded = nncov.load_model("torchvision:ssdlite320_mobilenet_v3_large", weights=tmp_path / "weights.safetensors")
+    images = [torch.rand(3, 40, 60), torch.rand(3, 50, 30)]
+    with torch.no_grad():
+        results = [model([image])[0] for image in images]
+    targets = [{key: result[key][:40:8] for key in ("boxes", "labels")} for result in results]
+    sizes = [(60, 40), (30, 50)]
+    expected = plain_map(to_coco(sizes, targets), to_coco(sizes, results)["annotations"])
+    run = measure(loaded, images, labels=targets, box_format="xyxy")
+    assert expected["map"] > 0 and run.metrics == pytest.approx(expected)
