@@ -43,5 +43,6 @@ from .errors import NncovError as NncovError
 from .errors import UsageError as UsageError
 from .tasks.base import Task as Task
 from .tasks.outcomes import Metric as Metric
+from .tasks.outcomes import MetricTable as MetricTable
 from .tasks.outcomes import Outcome as Outcome
 from .version import __version__ as __version__

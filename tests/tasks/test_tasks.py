@@ -16,7 +16,7 @@ def output_of(rows, labels=None, sigmoid=False, probabilities=False):
     return ModelOutput(torch.tensor(rows), Batch(None, torch.arange(len(rows)), labels), sigmoid, probabilities)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", [name for name, task in TASKS.items() if not task.has_outcomes])
 def test_contract(name):
     task = create_task(name)
     output = output_of([[2.0, 0.0, 1.0], [0.0, 3.0, -1.0]])

@@ -25,6 +25,7 @@ from nncov.runs.recorder import Recorder, create_recorder
 from nncov.runs.reference_fit import choose_criteria, fit_profile
 from nncov.runs.run import Run
 from nncov.runs.shards import measure_sharded
+from nncov.tasks.registry import possible_metrics
 
 
 @takes_options(MeasureOptions)
@@ -43,7 +44,8 @@ def measure(model: ModelLike, test: Any, **keywords: Any) -> Run:
     options = MeasureOptions(model=model, test=test, **keywords)
     start_call(options)
     if options.fail_under is not None:
-        check_fail_under(options.fail_under, choose_criteria(options.criteria, options.has_reference))
+        criteria = choose_criteria(options.criteria, options.has_reference)
+        check_fail_under(options.fail_under, criteria, possible_metrics(options.task))
     if options.out is not None:
         check_replaceable(options.out, "run")
     on_cluster = options.workers is not None or options.scheduler is not None

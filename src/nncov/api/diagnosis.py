@@ -120,10 +120,12 @@ def _measure(options: CheckOptions) -> tuple[Run, "ActivationExtractor | None"]:
     from nncov.runs.measurement import create_extractor, measure_suite
     from nncov.runs.reference_fit import choose_criteria
     from nncov.runs.shards import measure_sharded
+    from nncov.tasks.registry import possible_metrics
 
     check_fail_on(options.fail_on, options.has_reference, options.new is not None)
     if options.fail_under is not None:
-        check_fail_under(options.fail_under, choose_criteria(options.criteria, options.has_reference))
+        criteria = choose_criteria(options.criteria, options.has_reference)
+        check_fail_under(options.fail_under, criteria, possible_metrics(options.task))
     require_paths(options.new)
     if options.workers is not None or options.scheduler is not None:
         return measure_sharded(options), None

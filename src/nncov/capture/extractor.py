@@ -18,7 +18,7 @@ from nncov.capture.data_flow import DataFlow
 from nncov.capture.embedding import find_embedding, find_named_output, read_embedding
 from nncov.capture.judging import report_task_errors
 from nncov.capture.layer_output import LayerListener
-from nncov.capture.output_reader import OutputReader, is_multi_label, summarise_labels
+from nncov.capture.output_reader import OutputReader, summarise_labels, task_in_config
 from nncov.capture.plan import CapturePlan, CaptureSettings, TraceLayer, find_trace, require_width, select_layers
 from nncov.capture.shape_probe import PROBE_ROWS, ShapeProbe, probe_shapes
 from nncov.capture.suite_reader import SuiteReader
@@ -98,7 +98,9 @@ class ActivationExtractor:
             seed=init_seed,
         )
         config = getattr(loaded.module, "config", None)
-        if isinstance(self.task, Undecided) and not is_multi_label(config):
+        if isinstance(self.task, Undecided) and task_in_config(config):
+            self.task = create_task(task_in_config(config))
+        elif isinstance(self.task, Undecided):
             cannot_generate = loaded.task == "generation" and not can_take_prompts(loaded, options)
             self.task = create_task("other" if cannot_generate else loaded.task)
         self._task_is_stated = not isinstance(self.task, Undecided)
@@ -434,7 +436,7 @@ class ActivationExtractor:
             return []
         given = [name for name in TaskOptions.model_fields if getattr(self.options, name) is not None]
         return [
-            ResultWarning("option-unused", f"{option(name)} is not used, because the task is {self.task.name}.")
+            ResultWarning("unused-option", f"{option(name)} has no effect, because the task is {self.task.name}.")
             for name in given
             if name not in self.task.option_names
         ]

@@ -82,12 +82,11 @@ class OutputReader:
         self._warnings = []
         if self._name is not None:
             self._name = _resolve_name(self._name, trial.value)
-        is_regression = getattr(self._config, "problem_type", None) == "regression"
         task_name = task.name
-        if task.has_outcomes or (task_name == "auto" and (is_regression or trial.label_summary.has_other_targets)):
+        if task.has_outcomes or (task_name == "auto" and trial.label_summary.has_other_targets):
             self._ended_in_sigmoid = self._are_probabilities or _ends_in_sigmoid(self.select(trial.value), trial, flow)
             self.rules_out_classes = True
-        elif is_multi_label(self._config):
+        elif task_in_config(self._config) == "multilabel":
             self.rules_out_classes = True
             self._warn_of_multi_label("The model's configuration says that it is multi-label")
         elif task_name != "other":
@@ -187,11 +186,14 @@ class OutputReader:
 
     def _warn_of_multi_label(self, finding: str) -> None:
         if self.rules_out_classes and self._options.task == "auto":
-            consequence = f"so nothing is predicted. For one class an input, use {option('task', 'classification')}."
+            consequence = (
+                f"so nothing is predicted. For several classes at once, use {option('task', 'multilabel')}, "
+                f"and for one class an input {option('task', 'classification')}."
+            )
         else:
             consequence = (
                 "and only its highest score counts as the prediction, with a confidence that means little. "
-                f"If several classes can hold at once, use {option('task', 'other')}."
+                f"If several classes can hold at once, use {option('task', 'multilabel')}."
             )
         self._warnings.append(ResultWarning("multi-label", f"{finding}, {consequence}"))
 
@@ -209,9 +211,10 @@ def _ends_in_sigmoid(output: Any, trial: ModelOutput, flow: DataFlow) -> bool:
     return trial.ended_in_sigmoid if lineage is None else lineage.after_sigmoid
 
 
-def is_multi_label(config: Any) -> bool:
-    """Return whether the configuration of a model from transformers says that several classes can hold at once."""
-    return getattr(config, "problem_type", None) == "multi_label_classification"
+def task_in_config(config: Any) -> str | None:
+    """Return the task that the configuration of a model from transformers states as its problem type, if any."""
+    tasks = {"multi_label_classification": "multilabel", "regression": "regression"}
+    return tasks.get(str(getattr(config, "problem_type", None)))
 
 
 def summarise_labels(sources: Sequence[Source], listed_classes: int) -> LabelSummary:

@@ -282,7 +282,8 @@ class SuiteReader:
             if source.gave_other_targets:
                 message = (
                     f"The targets of {source.name} are not used, because they are not one class for each input. "
-                    f"If they count the votes for each class, pass {option('task', 'classification')}."
+                    f"If they count the votes for each class, pass {option('task', 'classification')}, "
+                    f"or else name the model's task, such as regression."
                 )
                 warnings.append(ResultWarning("labels-unused", message))
             elif source.gave_labels and classes is None:

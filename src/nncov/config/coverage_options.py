@@ -176,7 +176,7 @@ class DiffOptions(SampleOptions, GateOptions):
     b: FileOrObject = declare(REQUIRED, "The new run, or its file.", argument=True, metavar="B")
     max_drop: GateLimits = declare(
         None,
-        "Fail a gate if a value falls by more than this. Without a name it applies to every share and to accuracy.",
+        "Fail a gate if a value worsens by more than this. Without a name it applies to every share and main metric.",
         metavar="[NAME=]VALUE",
     )
     max_new_failures: Integer | None = declare(None, "Fail a gate if more inputs than this newly fail.")
@@ -203,7 +203,7 @@ class RankOutputOptions(SampleOptions, HtmlOptions):
         None, "A run file to rank, in place of a model and a suite.", argument=True, metavar="RUN", in_python=False
     )
     by: Text = declare(
-        "gini", "The method: gini, margin, entropy, gaps, dsa (or surprise), lsa, mdsa, coverage or random."
+        "gini", "The method: gini, margin, entropy, confidence, gaps, dsa (or surprise), lsa, mdsa, coverage or random."
     )
     keep_copies: Switch = declare(False, "Leave copies and near-copies where their scores put them.")
     out: Document | None = declare(None, "Write the order as CSV.")

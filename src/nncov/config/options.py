@@ -152,6 +152,7 @@ class TaskOptions(Options):
 
     heading = "Task"
     tolerance: Number | None = declare(None, "An input fails if its error is larger than this.", minimum=0)
+    threshold: Number | None = declare(None, "A multi-label model predicts a class above this probability, or 0.5.")
     max_new_tokens: Integer | None = declare(None, "Generate at most this many tokens for an input.", minimum=1)
     match: Spec = declare(
         None, "How an answer is matched: exact, normalised, contains, regex or file.py:function.", metavar="HOW"
@@ -257,6 +258,6 @@ class HtmlOptions(JsonOptions):
 class GateOptions(HtmlOptions):
     """Adds gates, and the documents that a CI job publishes, to the outputs."""
 
-    fail_under: GateLimits = declare(None, "Fail a gate if a criterion, or accuracy, is below this, as in kmnc=0.8.")
+    fail_under: GateLimits = declare(None, "Fail a gate if a criterion or a metric is worse than this, as in kmnc=0.8.")
     markdown: Document | None = declare(None, "Write a summary for a pull request.")
     junit: Document | None = declare(None, "Write JUnit XML, with a test for each gate.")

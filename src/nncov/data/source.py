@@ -78,6 +78,11 @@ class ReadOptions:
         return self.task == "transcription"
 
     @property
+    def types_labels(self) -> bool:
+        """Whether a column of numerals reaches the task as numbers. Tasks whose labels are text get it as written."""
+        return self.task not in ("multilabel", "generation", "transcription", "tokens")
+
+    @property
     def keeps_targets(self) -> bool:
         """Whether the task reads the labels itself, so that they are passed on as they are and not as classes."""
         return self.task not in ("auto", "classification", "other")

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nncov.config.specs import split_column_names
 from nncov.data.array_source import open_array_file
 from nncov.data.batch import Batch
 from nncov.data.class_mapper import ClassMapper
@@ -266,6 +267,8 @@ def _open_file(path: Path, options: ReadOptions) -> Source:
         return TableSource(read_conll(path, [], options.table), options)
     if path.suffix.lower() in TABLE_FORMATS:
         named_columns = [name for name in (options.label, *options.text, *options.columns) if name]
+        if options.keeps_targets and options.label and "," in options.label:
+            named_columns += split_column_names(options.label)
         return TableSource(read_table_file(path, named_columns, options.table), options)
     array_format = find_array_format(start)
     if array_format is not None:

@@ -13,6 +13,7 @@ from nncov.data.cells import parse_integer, typed_column
 from nncov.data.chats import Chat
 from nncov.data.class_mapper import infer_class_values
 from nncov.data.classes import Classes
+from nncov.data.label_columns import merge_label_columns
 from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import LabelKind, Labels, labels_from_names, read_labels
 from nncov.data.prompts import read_prompts
@@ -42,6 +43,8 @@ class TableSource(Source):
         elif options.task == "tokens" or has_word_lists(table, options):
             table, options = read_sentences(table, options)
             self.length = self.estimate = len(table.lines)  # Rows of single words have been joined.
+        elif options.keeps_targets:
+            table = merge_label_columns(table, options)
         label_column = _choose_label_column(table, options)
         self._records = _read_records(table, label_column, options)
         self._skipped_rows = self._find_incomplete_rows(table, options)
@@ -232,6 +235,8 @@ def _read_labels(table: DataTable, name: str, options: ReadOptions) -> Labels:
     """Read a column of class names, class indices, truth values or regression targets."""
     if options.keeps_targets:
         written = [None if isinstance(cell, str) and not cell.strip() else cell for cell in table.columns[name]]
+        if options.types_labels and not any(isinstance(cell, dict) for cell in written):
+            written = typed_column(table, name)
         return keep_targets(written, len(written), table.name)
     cells = typed_column(table, name)
     if all(cell is None for cell in cells):

@@ -8,6 +8,7 @@ import numpy as np
 from nncov.diagnosis.class_metrics import compute_class_metrics
 from nncov.diagnosis.comparison import Comparison
 from nncov.diagnosis.confidence import estimate_accuracy, find_suspect_labels
+from nncov.diagnosis.error_test import Errors
 from nncov.diagnosis.groups import ALPHA
 from nncov.diagnosis.headlines import add_headlines
 from nncov.diagnosis.leaks import find_duplicates, find_leaks
@@ -103,7 +104,7 @@ def _compare_new_data(diagnosis: Diagnosis, comparison: Comparison) -> NewData |
     ]
     table = diagnosis.table
     estimate = None
-    if "confidence" in table.scores and "confidence" in new.table.scores:
+    if diagnosis.classes and "confidence" in table.scores and "confidence" in new.table.scores:
         is_judged = (table.label >= 0) & table.finite
         # Both sides get the precision in which new data is stored, so that equal confidences stay equal.
         confidence = table.scores["confidence"][is_judged].astype(np.float32)
@@ -119,7 +120,7 @@ def _compare_new_data(diagnosis: Diagnosis, comparison: Comparison) -> NewData |
     )
 
 
-def find_user_groups(data: DiagnosisData) -> tuple[Sequence[GroupErrors], Sequence[ResultWarning]]:
+def find_user_groups(run: Run, data: DiagnosisData) -> tuple[Sequence[GroupErrors], Sequence[ResultWarning]]:
     """Return the groups that the metadata and `slice_by` define in the suite, and any warnings about them."""
     columns = dict(data.metadata)
     if data.slice_by and data.test.properties is not None:
@@ -127,12 +128,13 @@ def find_user_groups(data: DiagnosisData) -> tuple[Sequence[GroupErrors], Sequen
     if not columns and not data.slice_by:
         return [], []
     table = data.test.table
-    return compare_user_groups(columns, table.failed, table.label >= 0, data.slice_by)
+    errors = Errors(table.outcomes.error, table.outcomes.weight) if run._error_name and table.outcomes else None
+    return compare_user_groups(columns, table.failed, table.labelled, data.slice_by, errors)
 
 
 def _add_user_groups(diagnosis: Diagnosis) -> Diagnosis:
     table = diagnosis.table
-    comparisons, warnings = find_user_groups(diagnosis.data)
+    comparisons, warnings = find_user_groups(diagnosis, diagnosis.data)
     groups = [
         UserGroup(
             column=group.column,
@@ -141,7 +143,7 @@ def _add_user_groups(diagnosis: Diagnosis) -> Diagnosis:
             error_rate=group.error_rate,
             interval=group.interval,
             rest_error_rate=group.rest_error_rate,
-            failure_share=group.failures / table.failed.sum() if table.failed.any() else None,
+            failure_share=group.failure_share,
             p=group.p,
             is_worse=group.p <= ALPHA,
             expected_error_rate=table.expected_error_rate(group.rows),
@@ -181,7 +183,7 @@ def _add_duplicates(diagnosis: Diagnosis, first_copies: np.ndarray) -> Diagnosis
 
 def _add_suspect_labels(diagnosis: Diagnosis) -> Diagnosis:
     table = diagnosis.table
-    if "confidence" not in table.scores:
+    if "confidence" not in table.scores or diagnosis.classes is None:
         return diagnosis
     probability = diagnosis.data.test.label_probability
     suspects = [

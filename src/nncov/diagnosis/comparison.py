@@ -1,6 +1,7 @@
 """Compares a run's failures with its other inputs, and its suite with other data, and describes the groups found."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
@@ -9,6 +10,7 @@ import numpy as np
 from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.copies import group_copies
 from nncov.diagnosis.descriptions import Attributes, describe_group
+from nncov.diagnosis.error_test import Errors
 from nncov.diagnosis.groups import MIN_INPUTS, Group, Inputs, find_gaps, find_slices
 from nncov.diagnosis.results import Gap, Slice
 from nncov.diagnosis.shift import MIN_SIDE, DataShift, detect_shift
@@ -74,8 +76,8 @@ class Comparison:
         test = self._data.test
         is_labelled = self._is_labelled
         features = test.features if is_labelled.all() else test.features[is_labelled]
-        failed = test.table.failed[test.has_features][is_labelled]
-        groups = find_slices(Inputs(features, self._hashes("test")[is_labelled]), failed, test.layout, self._data.seed)
+        inputs = Inputs(features, self._hashes("test")[is_labelled])
+        groups = find_slices(inputs, self.targets, test.layout, self._data.seed, self._errors)
         slices = [self._describe_slice(group) for group in groups]
         slices = [group for group in slices if not any(_is_fragment(group, other) for other in slices)]
         return sorted(slices, key=lambda group: (not group.is_blind_spot, group.only is not None))
@@ -84,7 +86,7 @@ class Comparison:
         """Return the rows of the distinct labelled test inputs whose outcomes the search for slices does not see."""
         test = self._data.test
         rows = test.feature_rows[self._is_labelled]
-        split = split_inputs(self._hashes("test")[self._is_labelled], test.table.failed[rows], self._data.seed)
+        split = split_inputs(self._hashes("test")[self._is_labelled], self.targets, self._data.seed)
         return np.asarray(rows[split.rows[split.is_held_out]])
 
     def gaps(self, pool: Pool) -> list[Gap]:
@@ -103,7 +105,24 @@ class Comparison:
     @cached_property
     def _is_labelled(self) -> np.ndarray:
         test = self._data.test
-        return np.asarray(test.table.label[test.has_features] >= 0)
+        return np.asarray(test.table.labelled[test.has_features])
+
+    @cached_property
+    def _errors(self) -> Errors | None:
+        """The errors of the labelled inputs with features, if slices are tested on them."""
+        test = self._data.test
+        outcomes = test.table.outcomes
+        if self._run._error_name is None or outcomes is None:
+            return None
+        return Errors(outcomes.error, outcomes.weight).take(test.feature_rows[self._is_labelled])
+
+    @cached_property
+    def targets(self) -> np.ndarray:
+        """For each labelled input with features, whether the search for slices goes after it."""
+        test = self._data.test
+        if self._errors is not None:
+            return self._errors.are_large()
+        return np.asarray(test.table.failed[test.has_features][self._is_labelled])
 
     def _hashes(self, source: str) -> np.ndarray:
         """Return a hash for each input with features. Near-copies share the lowest of theirs, in any order."""
@@ -155,7 +174,7 @@ class Comparison:
         new_share = None
         if new is not None and len(new.features) and new.layout == test.layout:
             new_share = float(group.rule.contains(new.features).mean())
-        return Slice(
+        found = Slice(
             inputs=test.table.index[rows],
             p=group.p,
             layers=group.layers,
@@ -172,6 +191,17 @@ class Comparison:
             only=_ONLY.get(description.only),
             new_share=new_share,
             _description=description,
+        )
+        errors = group.errors
+        if errors is None:
+            return found
+        assert errors.mean is not None and errors.interval is not None and errors.rest_mean is not None
+        return replace(
+            found,
+            error_rate=errors.mean,
+            interval=errors.interval,
+            rest_error_rate=errors.rest_mean,
+            failure_share=errors.share or 0.0,
         )
 
     def _describe_gap(self, group: Group, pool: Pool) -> Gap:

@@ -13,6 +13,8 @@ import xxhash
 from nncov.diagnosis.results import Cause, ConfirmedGroup, DataName, Diagnosis, Example, Gap, Headline
 
 EXAMPLES = 10
+# This many examples of a headline are drawn with their labels beside their predictions.
+DRAWN_EXAMPLES = 4
 # A report shows this many leaks, sets of duplicates and suspect labels, and this many copies of each set.
 LIST_EXAMPLES = 12
 COPIES_SHOWN = 4
@@ -54,7 +56,11 @@ def choose_examples(
     lacks_thumbnail = ~np.isin(indices, list(diagnosis.thumbnails(source)))
     keys = [table.hash[rows], lacks_thumbnail]
     if failures_first and source == "test":
-        keys.insert(1, ~table.failed[rows])
+        is_wrong = table.failed[rows]
+        if diagnosis._error_name and table.outcomes is not None and len(rows):
+            error = np.nan_to_num(table.outcomes.error[rows])
+            is_wrong = (error > 0) & (error >= np.median(error))
+        keys.insert(1, ~is_wrong)
     chosen = indices[np.lexsort(keys)[:EXAMPLES]]
     return tuple(diagnosis.example(index, source) for index in chosen.tolist())
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import binom, hypergeom
 
+from nncov.diagnosis.error_test import ErrorComparison, Errors
 from nncov.diagnosis.proposal import MAX_OVERLAP, MAX_PROPOSALS, GroupSearch, measure_overlaps
 from nncov.diagnosis.rule import Mask, Rule, score_rules
 from nncov.diagnosis.split import Split, split_inputs
@@ -105,6 +106,7 @@ class Group:
         counts: The evidence, from inputs whose outcomes its search did not see.
         p: The p-value, corrected for all groups that were proposed.
         layers: The layers that best tell it from the rest, best first.
+        errors: For a slice that was tested on the errors themselves, those of the same inputs as `counts`.
     """
 
     rule: Rule
@@ -112,9 +114,12 @@ class Group:
     counts: Counts
     p: float
     layers: tuple[str, ...] = ()
+    errors: ErrorComparison | None = None
 
 
-def find_slices(suite: Inputs, failed: Mask, layout: FeatureLayout, seed: int = 0) -> list[Group]:
+def find_slices(
+    suite: Inputs, failed: Mask, layout: FeatureLayout, seed: int = 0, errors: Errors | None = None
+) -> list[Group]:
     """Find groups of inputs on which the model fails more often than on the rest.
 
     Args:
@@ -122,6 +127,7 @@ def find_slices(suite: Inputs, failed: Mask, layout: FeatureLayout, seed: int = 
         failed: Whether the model fails on each of them.
         layout: The layout of the features.
         seed: The seed of the split.
+        errors: If they are given, `failed` only steers the search, and groups are tested on these.
 
     Returns:
         The slices, strongest evidence first. If failures are random, the chance of any is at most `ALPHA`.
@@ -136,15 +142,24 @@ def find_slices(suite: Inputs, failed: Mask, layout: FeatureLayout, seed: int = 
     sample = split.sample(MAX_FIT_INPUTS)
     search = GroupSearch(suite.features[split.rows[sample]], layout)
     enriched = search.propose_enriched(split.is_target[sample], ~split.is_held_out[sample])
-    groups = _test_rules(enriched, suite.features, split, split.is_held_out, families=2)
+    groups = _test_rules(enriched, suite.features, split, split.is_held_out, families=2, errors=errors)
     # Clusters are found without outcomes, so every input can test them, unless outcomes chose the sample.
     is_unseen = split.is_held_out | (len(sample) == len(split.rows))
-    groups += _test_rules(search.propose_clusters(), suite.features, split, is_unseen, families=2)
-    groups = [group for group in groups if group.counts.rate >= MIN_SLICE_RATIO * group.counts.rest_rate]
+    groups += _test_rules(search.propose_clusters(), suite.features, split, is_unseen, families=2, errors=errors)
+    groups = [group for group in groups if _is_clearly_worse(group)]
     groups = [group for group in groups if group.counts.share <= MAX_SLICE_SHARE]
     groups = _divide_mixed_groups(_drop_redundant(groups, split), search, suite.features, split, split.rows[sample])
     groups = [group for group in groups if group.counts.rate >= MIN_SLICE_RATIO * group.counts.rest_rate]
     return _name_layers(groups, search, split.rows[sample], layout)
+
+
+def _is_clearly_worse(group: Group) -> bool:
+    errors = group.errors
+    if errors is None:
+        return group.counts.rate >= MIN_SLICE_RATIO * group.counts.rest_rate
+    if errors.mean is None or errors.rest_mean is None or errors.interval is None:
+        return False
+    return errors.mean >= MIN_SLICE_RATIO * errors.rest_mean
 
 
 def find_gaps(suite: Inputs, pool: Inputs, layout: FeatureLayout, seed: int = 0) -> list[Group]:
@@ -218,7 +233,12 @@ def smallest_findable_group(inputs: int, rest_rate: float, rate: float) -> int |
 
 
 def _test_rules(
-    rules: list[Rule], features: NDArray[np.float16], split: Split, is_unseen: Mask, families: int
+    rules: list[Rule],
+    features: NDArray[np.float16],
+    split: Split,
+    is_unseen: Mask,
+    families: int,
+    errors: Errors | None = None,
 ) -> list[Group]:
     """Test ranked rules on the unseen outcomes, and return the groups that hold.
 
@@ -232,9 +252,11 @@ def _test_rules(
     groups = []
     for rule, is_member, weight in zip(rules, score_rules(rules, features) > 0, weights, strict=True):
         counts = Counts.from_masks(is_member[split.rows[is_unseen]], split.is_target[is_unseen])
-        p = float(counts.p / weight)
+        unseen = split.rows[is_unseen]
+        comparison = None if errors is None else errors.take(unseen).compare(is_member[unseen])
+        p = float((comparison or counts).p / weight)
         if p <= ALPHA:
-            groups.append(Group(rule, np.flatnonzero(is_member), counts, p))
+            groups.append(Group(rule, np.flatnonzero(is_member), counts, p, errors=comparison))
     return groups
 
 

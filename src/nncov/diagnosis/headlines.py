@@ -62,10 +62,9 @@ def add_headlines(diagnosis: Diagnosis) -> Diagnosis:
 
 def _slices(diagnosis: Diagnosis) -> _Ranked:
     for position, group in _skip_repeats(diagnosis.slices):
-        sentence = (
-            f"The model fails more often on {_name_group(group)}. It is wrong on {_percent(group.error_rate)} of "
-            f"this group of {group.size:,}, against {_percent(group.rest_error_rate)} of the rest. {_describe(group)}"
-        )
+        members = f"this group of {group.size:,}"
+        sentence = _compare_errors(diagnosis, _name_group(group), members, group.error_rate, group.rest_error_rate)
+        sentence += f" {_describe(group)}"
         if group.only == "class":
             sentence += " The group is little more than a class."
         rank = _Rank.UNSURPRISING_SLICE if group.only else _Rank.SLICE
@@ -78,6 +77,19 @@ def _slices(diagnosis: Diagnosis) -> _Ranked:
             rank,
             Headline("slice", sentence, _advise_on_slice(group), group.examples, group.counterexamples, position),
         )
+
+
+def _compare_errors(diagnosis: Diagnosis, kind: str, members: str, error: float, rest_error: float) -> str:
+    """Say that the model does worse on a kind of input, and give the figures of its members and of the rest."""
+    if diagnosis._error_name is None:
+        return (
+            f"The model fails more often on {kind}. "
+            f"It is wrong on {_percent(error)} of {members}, against {_percent(rest_error)} of the rest."
+        )
+    return (
+        f"The model's errors are larger on {kind}. The {diagnosis._error_name} is {diagnosis._format_error(error)} on "
+        f"{members}, against {diagnosis._format_error(rest_error)} on the rest."
+    )
 
 
 def _advise_on_slice(group: Slice) -> str:
@@ -165,11 +177,8 @@ def _user_groups(diagnosis: Diagnosis) -> _Ranked:
         # A slice that holds much the same inputs says it already, and with the layers that show it.
         if any(_overlap(group.inputs, failure_slice.inputs) > 0.5 for failure_slice in diagnosis.slices):
             continue
-        sentence = (
-            f"The model fails more often on inputs whose {group.column} is {group.value}. It is wrong on "
-            f"{_percent(group.error_rate)} of these {group.size:,}, "
-            f"against {_percent(group.rest_error_rate)} of the rest."
-        )
+        kind = f"inputs whose {group.column} is {group.value}"
+        sentence = _compare_errors(diagnosis, kind, f"these {group.size:,}", group.error_rate, group.rest_error_rate)
         examples = choose_examples(diagnosis, group.inputs, failures_first=True)
         others = choose_examples(diagnosis, np.setdiff1d(diagnosis.table.index, group.inputs))
         advice = "Check this group's labels, and how well the training data represents it."
@@ -180,14 +189,15 @@ def _shift(diagnosis: Diagnosis) -> _Ranked:
     new = diagnosis.new
     if new is None or not new.differs or diagnosis.data.new is None:
         return
-    sentence = "The new data differs from the test set, so the measured accuracy may not hold for it."
+    measure = "accuracy" if diagnosis._task_record is None else diagnosis.metric_kinds[0].name
+    sentence = f"The new data differs from the test set, so the measured {measure} may not hold for it."
     if new.estimated_accuracy is not None:
         sentence += (
             f" The model's confidence suggests an accuracy of about {_percent(new.estimated_accuracy)}, "
             f"a guess that is typically {100 * TYPICAL_ERROR:.0f} points off."
         )
     examples = choose_examples(diagnosis, diagnosis.data.new.table.index, "new")
-    advice = "Label a random sample of a few hundred new inputs, and measure the accuracy on it."
+    advice = f"Label a random sample of a few hundred new inputs, and measure the {measure} on it."
     yield _Rank.SHIFT, Headline("shift", sentence, advice, examples, choose_examples(diagnosis, diagnosis.table.index))
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from nncov.diagnosis.comparison import Comparison, Pool
+from nncov.diagnosis.error_test import LARGE_ERROR_SHARE
 from nncov.diagnosis.groups import MIN_INPUTS, smallest_findable_group
 from nncov.diagnosis.results import DATA_NOUNS, Diagnosis
 from nncov.diagnosis.shift import MIN_SIDE
@@ -36,24 +37,29 @@ def list_limits(diagnosis: Diagnosis, comparison: Comparison) -> tuple[list[str]
 
 def _slice_limits(diagnosis: Diagnosis, comparison: Comparison) -> Iterator[str]:
     skipped = "Weak spots and suspect labels were not looked for, because"
-    if diagnosis.classes is None and diagnosis.inputs:
+    if not diagnosis._has_predictions and diagnosis.inputs:
         message = (
             f"{skipped} the model's output is not read as classes, so nothing counts as a failure. "
-            f"If it is a classifier, pass {option('task', 'classification')}."
+            f"If it is a classifier, pass {option('task', 'classification')}, or else name its task."
         )
         yield ResultWarning("slices-need-classes", message)
         return
-    if diagnosis.accuracy is None:
+    if not diagnosis.table.labelled.any():
         message = f"{skipped} the test set has no labels. Give them with the data, or with {option('labels')}."
         yield ResultWarning("slices-need-labels", message)
         return
     inputs = comparison.labelled_count
-    error_rate = 1 - diagnosis.accuracy
+    failures = int(diagnosis.table.failed.sum())
+    error_rate = failures / int(diagnosis.table.labelled.sum())
+    if diagnosis._error_name and len(comparison.targets):
+        failures = int(comparison.targets.sum())
+        error_rate = float(comparison.targets.mean())
     slice_rate = _SLICE_ERROR_RATE
     if error_rate > _SLICE_ERROR_RATE / 2:
         slice_rate = (1 + error_rate) / 2
     kind_of_slice = f"an error rate of {slice_rate:.0%}"
-    failures = int(diagnosis.table.failed.sum())
+    if diagnosis._error_name:
+        kind_of_slice = f"{slice_rate:.0%} of its errors among the largest of the test set"
     if len(diagnosis.data.test.layout.layers) < 3 and diagnosis.inputs:
         layers = format_count(len(diagnosis.data.test.layout.layers), "measured layer")
         yield f"The search had only {layers} to go by, so it sees little more than the model's output does."
@@ -73,7 +79,7 @@ def _slice_limits(diagnosis: Diagnosis, comparison: Comparison) -> Iterator[str]
         f"No weak spot was found. Among {inputs:,} labelled inputs, a distinct group of about {smallest:,} or more "
         f"with {kind_of_slice} would most likely have been found."
     )
-    if failures < MIN_FAILURES:
+    if failures < MIN_FAILURES and (not diagnosis._error_name or failures < inputs * LARGE_ERROR_SHARE):
         needed = _round_up(MIN_FAILURES * inputs / max(failures, 1))
         message = (
             f"The model has {format_count(failures, 'failure')} on the test set, too few to show a subtle weak spot. "

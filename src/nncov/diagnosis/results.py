@@ -44,6 +44,10 @@ class Example:
     """The file name, or the start of the text or row."""
     thumbnail: bytes | None = field(default=None, repr=False)
     """A JPEG file of at most 64 pixels a side."""
+    label_text: str | None = None
+    """The label in words: the name of a class, or what another task makes of it."""
+    predicted_text: str | None = None
+    failed: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything but the thumbnail as plain values."""
@@ -53,6 +57,8 @@ class Example:
             "label": self.label,
             "predicted": self.predicted,
             "name": self.name,
+            "label_text": self.label_text,
+            "predicted_text": self.predicted_text,
         }
 
 
@@ -134,10 +140,11 @@ class Slice(ConfirmedGroup):
     """A slice is a group of test inputs on which the model fails more often than on the rest."""
 
     error_rate: float
+    """The share of members that fail. For a task such as regression, whose errors are compared, it is their mean."""
     interval: Interval
     rest_error_rate: float
     failure_share: float
-    """The share of all failures that lie in the slice."""
+    """The share of all failures, or of the total error, that lies in the slice."""
     expected_error_rate: float | None
     """The error rate that the model's own confidence predicts for the slice."""
     is_blind_spot: bool
@@ -193,7 +200,7 @@ class UserGroup:
     value: str
     inputs: np.ndarray = field(repr=False)
     error_rate: float | None
-    """It is None if no member has a label."""
+    """It is as for a slice, and None if no member has a label."""
     interval: Interval | None
     rest_error_rate: float | None
     failure_share: float | None
@@ -382,7 +389,10 @@ class Diagnosis(Run):
         row = int(np.searchsorted(table.index, index))
         name = table.names[row] if table.names else None
         thumbnail = self.thumbnails(source).get(index)
-        return Example(source, index, int(table.label[row]), int(table.predicted[row]), name, thumbnail)
+        classes = int(table.label[row]), int(table.predicted[row])
+        return Example(
+            source, index, *classes, name, thumbnail, *self._describe_row(row, table), bool(table.failed[row])
+        )
 
     def thumbnails(self, source: DataName = "test") -> Mapping[int, bytes]:
         """Return the JPEG files that the run holds of a data set's inputs, by index."""
@@ -458,6 +468,7 @@ class Diagnosis(Run):
         conflicts = [copies.inputs for copies in self.duplicates if copies.labels_conflict]
         findings = {
             "accuracy_interval": self.accuracy_interval,
+            **({"error_name": self._error_name} if self._error_name else {}),
             "headlines": _to_dicts(self.headlines),
             "limits": self.limits,
             "searched": sorted(self.searched),
@@ -482,8 +493,8 @@ class Diagnosis(Run):
         return {
             "index": index,
             "name": example.name,
-            "label": self.class_name(example.label) if example.label >= 0 else None,
-            "predicted": self.class_name(example.predicted) if example.predicted >= 0 else None,
+            "label": example.label_text,
+            "predicted": example.predicted_text,
         }
 
     def _class_rows(self) -> list[dict[str, Any]]:

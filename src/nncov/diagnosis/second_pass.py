@@ -29,7 +29,7 @@ from nncov.data.table import TableOptions, normalise_column_name
 from nncov.data.waveforms import PREVIEW_RATE, encode_mp3, make_preview
 from nncov.diagnosis.causes import check_cause, has_mutator
 from nncov.diagnosis.descriptions import CauseTest
-from nncov.diagnosis.examples import identify_group, list_non_members, list_shown_inputs
+from nncov.diagnosis.examples import DRAWN_EXAMPLES, identify_group, list_non_members, list_shown_inputs
 from nncov.diagnosis.headlines import add_headlines
 from nncov.diagnosis.metadata import Metadata, load_metadata, read_clip_columns, read_other_columns
 from nncov.diagnosis.results import Cause, ConfirmedGroup, DataName, Diagnosis, Gap
@@ -79,6 +79,8 @@ def complete_diagnosis(diagnosis: Diagnosis, options: CheckOptions, extractor: A
                     if isinstance(group, Gap) and cause.reproduces:
                         tests.append(moved)
         diagnosis = add_headlines(replace(diagnosis, _diagnosis_data=replace(data, causes=causes)))
+    if options.samples:
+        diagnosis = _draw_examples(diagnosis, options, extractor)
     if options.tests_out is not None:
         diagnosis = _write_tests(diagnosis, options, tests)
     return diagnosis
@@ -219,6 +221,39 @@ def _read_batches(suite: Suite, indices: Sequence[int], batch_size: int | None) 
             yield from replace(suite, shard=(index, sys.maxsize), limit=index + 1).batches(None)
     else:
         yield from suite.batches(batch_size)
+
+
+def _draw_examples(diagnosis: Diagnosis, options: CheckOptions, extractor: ActivationExtractor | None) -> Diagnosis:
+    """Return the diagnosis with drawings of the first examples of its weak spots."""
+    record = diagnosis._task_record
+    properties = diagnosis.data.test.properties
+    # The examples of a table show their labels and predictions in full already.
+    if record is None or properties is None or properties.kind == "table" or isinstance(options.test, Iterator):
+        return diagnosis
+    headlines = [headline for headline in diagnosis.headlines if headline.kind in ("slice", "group")]
+    wanted = {example.index for headline in headlines for example in headline.examples[:DRAWN_EXAMPLES]}
+    indices = sorted(wanted - record.drawings.keys())
+    if not indices:
+        return diagnosis
+    table = diagnosis.table
+    missing = dict(zip(table.hash[np.searchsorted(table.index, indices)].tolist(), indices, strict=True))
+    drawings = dict(record.drawings)
+    extractor = extractor or _load_model(diagnosis, options)
+    task = extractor.task
+    if task.name != diagnosis.task:
+        return diagnosis
+    with suppress(NncovError), extractor.running():
+        for chunk in _read_batches(extractor.reader.open(options.test), indices, options.batch_size):
+            for position, content_hash in enumerate(content_hashes(chunk).tolist()):
+                if content_hash in missing:
+                    ((batch, activations),) = extractor.extract(chunk.take([position]), decode=True)
+                    drawing = task.draw(batch, activations.decoded[0], task.read_labels(batch)[0])
+                    index = missing.pop(content_hash)
+                    if drawing is not None:
+                        drawings[index] = drawing
+            if not missing:
+                break
+    return replace(diagnosis, _task_record=replace(record, drawings=drawings))
 
 
 def _make_thumbnails(extractor: ActivationExtractor, inputs: Mapping[int, Batch | None]) -> dict[int, bytes]:

@@ -33,7 +33,7 @@ def _list_slices(run: Run, letter: str) -> Iterator[SuitePart]:
 def _list_groups(run: Run) -> Iterator[SuitePart]:
     if run._diagnosis_data is None:
         return
-    groups, _ = find_user_groups(run._diagnosis_data)
+    groups, _ = find_user_groups(run, run._diagnosis_data)
     for group in groups:
         identity = {"column": group.column, "value": group.value}
         yield SuitePart("group", f"{group.column} = {group.value}", group.rows, group.rows, identity)

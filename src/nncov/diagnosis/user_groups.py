@@ -1,8 +1,8 @@
 """Compare the error rates of the groups that the user's own columns define."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.stats import hypergeom
@@ -10,6 +10,7 @@ from scipy.stats import hypergeom
 from nncov.data.properties import encode_categories, format_cell, is_numeric
 from nncov.data.table import normalise_column_name
 from nncov.diagnosis.class_metrics import Proportion
+from nncov.diagnosis.error_test import Errors
 from nncov.errors import ResultWarning, UsageError, format_list, option
 
 MAX_NUMERIC_VALUES = 12
@@ -29,6 +30,7 @@ class GroupErrors:
         rows: The positions of all members. The rates are of those that have a label, and None if none has.
         interval: The 95% Wilson interval of the error rate.
         p: The p-value of failing more often than the rest, corrected for the number of groups in all columns.
+        failure_share: The group's part of all failures, or of the total error.
     """
 
     column: str
@@ -39,6 +41,7 @@ class GroupErrors:
     interval: tuple[float, float] | None
     rest_error_rate: float | None
     p: float
+    failure_share: float | None = None
 
     @property
     def size(self) -> int:
@@ -47,7 +50,11 @@ class GroupErrors:
 
 
 def compare_user_groups(
-    columns: Mapping[str, np.ndarray], failed: np.ndarray, judged: np.ndarray, slice_by: Sequence[str] = ()
+    columns: Mapping[str, np.ndarray],
+    failed: np.ndarray,
+    judged: np.ndarray,
+    slice_by: Sequence[str] = (),
+    errors: Errors | None = None,
 ) -> tuple[list[GroupErrors], list[ResultWarning]]:
     """Group the inputs by each column, and test every group against the rest with Fisher's exact test.
 
@@ -56,6 +63,7 @@ def compare_user_groups(
         failed: Whether the model failed on each input.
         judged: Whether each input has a label.
         slice_by: The columns to group by. Without any, all are used.
+        errors: The error of each input. If they are given, groups are compared by them and not by their failures.
 
     Returns:
         The groups, with the clearest excess of failures first, and a warning for each column that forms no groups.
@@ -81,9 +89,9 @@ def compare_user_groups(
 
     all_failures = int((failed & judged).sum())
     all_judged = int(judged.sum())
-    errors = [Proportion.of(failed[rows[judged[rows]]]) for _, _, rows in members]
-    failures = np.array([error.successes for error in errors])
-    p_values = hypergeom.sf(failures - 1, max(all_judged, 1), all_failures, [error.trials for error in errors])
+    rates = [Proportion.of(failed[rows[judged[rows]]]) for _, _, rows in members]
+    failures = np.array([error.successes for error in rates])
+    p_values = hypergeom.sf(failures - 1, max(all_judged, 1), all_failures, [error.trials for error in rates])
     groups = [
         GroupErrors(
             column=name,
@@ -94,10 +102,31 @@ def compare_user_groups(
             interval=error.interval if error.trials else None,
             rest_error_rate=Proportion(all_failures - error.successes, all_judged - error.trials).value,
             p=min(float(p) * len(members), 1.0),
+            failure_share=error.successes / all_failures if all_failures else None,
         )
-        for (name, value, rows), error, p in zip(members, errors, p_values, strict=True)
+        for (name, value, rows), error, p in zip(members, rates, p_values, strict=True)
     ]
+    if errors is not None:
+        groups = list(_compare_errors(groups, errors.take(judged), judged))
     return sorted(groups, key=lambda group: (group.p, -(group.error_rate or 0))), warnings
+
+
+def _compare_errors(groups: Sequence[GroupErrors], errors: Errors, judged: np.ndarray) -> Iterator[GroupErrors]:
+    """Give each group the mean and the test of its errors, which are those of the judged inputs."""
+    levels = errors.levels()
+    for group in groups:
+        is_member = np.zeros(len(judged), bool)
+        is_member[group.rows] = True
+        found = errors.compare(is_member[judged], levels)
+        is_larger = (found.mean or 0) > (found.rest_mean or 0)
+        yield replace(
+            group,
+            error_rate=found.mean,
+            interval=found.interval,
+            rest_error_rate=found.rest_mean,
+            p=min(found.p * len(groups), 1.0) if is_larger else 1.0,
+            failure_share=found.share,
+        )
 
 
 def _find_column(name: str, columns: Mapping[str, np.ndarray]) -> str:

@@ -131,6 +131,10 @@ def _read_configuration(module: Any, name: str) -> Model:
     if type(module).__name__.endswith("ForTokenClassification") and config.num_labels > 1:
         return Model(module, name, task="tokens", classes=_read_class_names(labels, name))
     problem_type = getattr(config, "problem_type", None)
+    if problem_type == "multi_label_classification":
+        return Model(module, name, task="multilabel", classes=_read_class_names(labels, name))
+    if config.num_labels == 1 and type(module).__name__.endswith("ForSequenceClassification"):
+        return Model(module, name, task="regression")  # transformers trains such a head on the squared error.
     chooses_one_class = config.num_labels > 1 and problem_type not in ("regression", "multi_label_classification")
     if not chooses_one_class or not _CLASSIFIER_ARCHITECTURE.search(type(module).__name__):
         return Model(module, name, task="other")

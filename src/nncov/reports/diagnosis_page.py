@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nncov.diagnosis.examples import COPIES_SHOWN
+from nncov.diagnosis.examples import COPIES_SHOWN, DRAWN_EXAMPLES
 from nncov.diagnosis.results import (
     ConfirmedGroup,
     DataName,
@@ -23,6 +23,7 @@ from nncov.reports.diagnosis_summary import DATA_NAMES, find_group, name_headlin
 from nncov.reports.diagnosis_tables import CsvPacker, build_confusion_matrix, build_example_table
 from nncov.reports.pages import MAX_TABLE_ROWS, coverage_values, render_page
 from nncov.reports.summaries import run_title
+from nncov.reports.task_sections import DrawingCard, drawing_cards
 from nncov.runs.gates import Gate
 from nncov.runs.run_warnings import criterion_warnings
 
@@ -55,6 +56,8 @@ class RateBar:
     label: str
     rate: float
     interval: Interval | None = None
+    is_error: bool = False
+    """Whether the rate is a group's error, which some tasks give in other units than percent."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +98,17 @@ def diagnosis_page(diagnosis: Diagnosis, gates: Sequence[Gate]) -> str:
         },
         compare_rates=compare_rates,
         build_example_table=build_example_table,
+        draw_examples=_draw_examples,
         layouts=_HEADLINE_LAYOUTS,
         leak_pairs=_pair_leaks(diagnosis),
         duplicate_pairs=_pair_duplicates(diagnosis),
         suspects=[
-            replace(diagnosis.example(suspect.index), predicted=suspect.proposed)
+            replace(
+                diagnosis.example(suspect.index),
+                predicted=suspect.proposed,
+                predicted_text=diagnosis.class_name(suspect.proposed),
+                failed=True,
+            )
             for suspect in diagnosis.suspect_labels[:MAX_HEALTH_EXAMPLES]
         ],
         class_figures=diagnosis_summary.sort_classes(diagnosis)[:MAX_TABLE_ROWS],
@@ -112,7 +121,7 @@ def diagnosis_page(diagnosis: Diagnosis, gates: Sequence[Gate]) -> str:
     )
 
 
-def compare_rates(group: Slice | Gap | UserGroup | None) -> list[RateBar]:
+def compare_rates(diagnosis: Diagnosis, group: Slice | Gap | UserGroup | None) -> list[RateBar]:
     """Return the bars of a group and of its control, or none if there is no rate to compare."""
     if isinstance(group, Gap):
         return [
@@ -121,9 +130,11 @@ def compare_rates(group: Slice | Gap | UserGroup | None) -> list[RateBar]:
         ]
     if group is None or group.error_rate is None or group.rest_error_rate is None:
         return []
+    name = diagnosis._error_name or "errors"
+    name = name[:1].upper() + name[1:]
     return [
-        RateBar("Errors in this group", group.error_rate, group.interval),
-        RateBar("Errors elsewhere", group.rest_error_rate),
+        RateBar(f"{name} in this group", group.error_rate, group.interval, is_error=True),
+        RateBar("Elsewhere" if diagnosis._error_name else "Errors elsewhere", group.rest_error_rate, is_error=True),
     ]
 
 
@@ -139,12 +150,18 @@ def _make_finding_card(diagnosis: Diagnosis, headline: Headline) -> HeadlineCard
         title=name_headline(diagnosis, headline),
         claim=claim,
         explanation="".join(explanation),
-        bars=compare_rates(group),
+        bars=compare_rates(diagnosis, group),
         cause=group.cause.sentence if isinstance(group, ConfirmedGroup) and group.cause else "",
         section=section,
         captions=captions,
         csv_name=csv_name,
     )
+
+
+def _draw_examples(diagnosis: Diagnosis, examples: Sequence[Example]) -> list[DrawingCard]:
+    """Return the drawings that the run holds of a finding's first examples."""
+    indices = [example.index for example in examples[:DRAWN_EXAMPLES] if example.source == "test"]
+    return drawing_cards(diagnosis, np.searchsorted(diagnosis.table.index, indices))
 
 
 def _pair_leaks(diagnosis: Diagnosis) -> list[CaptionedPair]:

@@ -9,7 +9,8 @@ from nncov.diagnosis.results import ClassFigures, Diagnosis, Gap, Headline, Inte
 from nncov.errors import format_count, format_list
 from nncov.reports.summaries import MAX_ROWS, gate_section, run_title
 from nncov.reports.summary import Section, Summary, assumption_section
-from nncov.reports.text import format_measurement, format_percent, order_criteria
+from nncov.reports.task_sections import metric_sections
+from nncov.reports.text import describe_metrics, format_measurement, format_percent, order_criteria
 from nncov.runs.gates import Gate
 
 DATA_NAMES = {"test": "test set", "train": "training data", "new": "new data"}
@@ -34,12 +35,13 @@ def diagnosis_summary(diagnosis: Diagnosis, gates: Sequence[Gate] = ()) -> Summa
     limits = [sentence for sentence in diagnosis.limits if sentence not in diagnosis.warnings]
     sections = [
         *_headline_sections(diagnosis),
-        _slice_section(diagnosis.slices),
+        _slice_section(diagnosis),
         _gap_section(diagnosis.gaps),
-        _user_group_section(diagnosis.groups),
+        _user_group_section(diagnosis),
         Section("Test-set health", describe_health(diagnosis)),
         Section("New data", describe_new_data(diagnosis.new) if diagnosis.new else ()),
         Section("Classes", describe_weak_classes(diagnosis)),
+        *metric_sections(diagnosis, MAX_ROWS),
         Section(LIMITS_HEADING, limits if diagnosis.headlines else ()),
         assumption_section(diagnosis.assumptions),
         _criteria_section(diagnosis),
@@ -58,18 +60,26 @@ def format_rate(rate: float | None) -> str:
     return format_percent(rate, 0)
 
 
-def format_interval(interval: Interval | None) -> str:
-    """Write the interval of a rate, or nothing if it has none."""
+def format_error(diagnosis: Diagnosis, error: float | None) -> str:
+    """Write a group's share of failures, or its mean error if the task compares errors."""
+    return diagnosis._format_error(error) if diagnosis._error_name and error is not None else format_rate(error)
+
+
+def format_interval(interval: Interval | None, diagnosis: Diagnosis | None = None) -> str:
+    """Write the interval of a rate, or with a diagnosis that of a group's error. Without one, write nothing."""
     if interval is None:
         return ""
-    return f"{format_rate(interval[0])} to {format_rate(interval[1])}"
+    return " to ".join(format_error(diagnosis, end) if diagnosis else format_rate(end) for end in interval)
 
 
 def describe_accuracy(diagnosis: Diagnosis) -> tuple[str, str]:
     """Return the figure that a report leads with, and the words that follow it."""
     if diagnosis.accuracy is None:
         inputs = format_count(diagnosis.inputs, "test input")
-        metrics = [f"{name} {value:.4g}" for name, value in diagnosis.metrics.items() if value is not None]
+        metrics = describe_metrics(diagnosis, digits=1)
+        labelled = int(diagnosis.table.labelled.sum())
+        if metrics and labelled < diagnosis.inputs:
+            inputs = f"{format_count(labelled, 'test input')} with labels, of {diagnosis.inputs:,}"
         if metrics:
             return ", ".join(metrics), f"on {inputs}."
         return "Accuracy unknown", f"on {inputs}, as there are no labels to judge the model by."
@@ -221,9 +231,13 @@ def _headline_sections(diagnosis: Diagnosis) -> list[Section]:
     return sections
 
 
-def _slice_section(slices: Sequence[Slice]) -> Section:
-    rows = [(group.description, *_error_cells(group), format_rate(group.failure_share)) for group in slices[:MAX_ROWS]]
-    titles = ["group", "inputs", "errors", "95% interval", "elsewhere", "of all errors"]
+def _slice_section(diagnosis: Diagnosis) -> Section:
+    slices = diagnosis.slices
+    rows = [
+        (group.description, *_error_cells(diagnosis, group), format_rate(group.failure_share))
+        for group in slices[:MAX_ROWS]
+    ]
+    titles = ["group", "inputs", diagnosis._error_name or "errors", "95% interval", "elsewhere", "of all errors"]
     return Section("Where the model fails (slices)", _note_omitted(slices), titles, rows, range(1, 6))
 
 
@@ -236,21 +250,22 @@ def _gap_section(gaps: Sequence[Gap]) -> Section:
     return Section("What the test set lacks (gaps)", _note_omitted(gaps), titles, rows, [2, 3])
 
 
-def _user_group_section(groups: Sequence[UserGroup]) -> Section:
+def _user_group_section(diagnosis: Diagnosis) -> Section:
+    groups = diagnosis.groups
     rows = [
-        (f"{group.column} = {group.value}", *_error_cells(group), "worse" if group.is_worse else "")
+        (f"{group.column} = {group.value}", *_error_cells(diagnosis, group), "worse" if group.is_worse else "")
         for group in groups[:MAX_ROWS]
     ]
-    titles = ["group", "inputs", "errors", "95% interval", "elsewhere", "verdict"]
+    titles = ["group", "inputs", diagnosis._error_name or "errors", "95% interval", "elsewhere", "verdict"]
     return Section("Your groups", _note_omitted(groups), titles, rows, range(1, 5))
 
 
-def _error_cells(group: Slice | UserGroup) -> list[str]:
+def _error_cells(diagnosis: Diagnosis, group: Slice | UserGroup) -> list[str]:
     return [
         f"{group.size:,}",
-        format_rate(group.error_rate),
-        format_interval(group.interval),
-        format_rate(group.rest_error_rate),
+        format_error(diagnosis, group.error_rate),
+        format_interval(group.interval, diagnosis),
+        format_error(diagnosis, group.rest_error_rate),
     ]
 
 

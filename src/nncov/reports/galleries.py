@@ -15,6 +15,7 @@ from PIL import Image
 
 from nncov.data.records import Records, RecordValues
 from nncov.data.waveforms import is_mp3
+from nncov.reports.task_sections import shorten_cell
 from nncov.reports.text import format_percent
 from nncov.runs.run import Run
 from nncov.runs.samples import Sample, top_indices
@@ -92,14 +93,14 @@ def _suite_cards(run: Run, rows: Iterable[int], score: str) -> list[InputCard]:
     cards = []
     for row in rows:
         index = int(table.index[row])
-        label = int(table.label[row])
-        predicted = int(table.predicted[row])
-        lines = [f"label: {run.class_name(label)}"] if label >= 0 else []
+        label, predicted = run._describe_row(row)
+        lines = [f"label: {shorten_cell(label)}"] if label else []
         if table.finite[row]:
-            if predicted not in (label, -1):
-                lines.append(f"model: {run.class_name(predicted)}")
-            value = table.scores[score][row]
-            lines.append(f"{format_percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")
+            if predicted and (predicted != label or failed[row]):
+                lines.append(f"model: {shorten_cell(predicted)}")
+            value = table.scores[score][row] if score in table.scores else np.nan
+            if not np.isnan(value):
+                lines.append(f"{format_percent(value, 0)} sure" if score == "confidence" else f"{score} {value:.3g}")
         else:
             lines.append("gives NaN")
         name = table.names[row] if table.names else None

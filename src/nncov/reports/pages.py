@@ -16,7 +16,7 @@ from markupsafe import Markup
 from nncov.errors import escape_control_characters, format_count, format_list
 from nncov.findings.folder import REPORT
 from nncov.io.files import PathLike, write_text
-from nncov.reports import galleries, text
+from nncov.reports import galleries, task_sections, text
 from nncov.reports.charts import Line, LineChart, RenderedFigure, format_percent_tick, format_tick
 from nncov.reports.figures import render_panels
 from nncov.reports.layer_table import build_layer_table, shade_cell
@@ -34,6 +34,7 @@ MAX_TABLE_ROWS = 2000
 MAX_TEXT_LENGTH = 2000
 MAX_DIFF_ROWS = 100
 MAX_DIFF_CARDS = 48
+MAX_DIFF_DRAWINGS = 16
 
 _MCDC_CRITERIA = ("ss", "sv", "vs", "vv")
 
@@ -98,11 +99,13 @@ def _growth_charts(run: Run) -> list[LineChart]:
 
 def _run_settings(run: Run) -> dict[str, str]:
     origin = run.origin
+    task_settings = run._task_record.settings if run._task_record else {}
     return {
         "model": origin.model,
         "suite": ", ".join(run.sources),
         "reference": ", ".join(origin.reference["sources"]) if origin.reference else "none",
         **{f"--{key.replace('_', '-')}": format_setting(value) for key, value in origin.settings.items()},
+        **{f"--{key.replace('_', '-')}": format_setting(value) for key, value in task_settings.items()},
         "trace": run.trace or "none",
         **{f"fingerprint of the {key}": value for key, value in origin.fingerprints.items() if value},
         "fingerprint of the suite": run.table.fingerprint,
@@ -121,6 +124,9 @@ def diff_page(diff: Diff) -> str:
             diff.b, diff.gained_anchors, MAX_DIFF_CARDS
         ),
     }
+    worse_rows = failed_rows
+    if diff.compares == "models" and diff.a.table.outcomes and diff.b.table.outcomes:
+        worse_rows = np.union1d(failed_rows, np.flatnonzero(diff.b.table.outcomes.error > diff.a.table.outcomes.error))
     changes = [change for change in diff.criteria if len(change.layers) > 1]
     layers = list(dict.fromkeys(name for change in changes for name in change.layers))
     return render_page(
@@ -129,6 +135,7 @@ def diff_page(diff: Diff) -> str:
         summary=summary,
         gates=diff.gates,
         cards_by_heading=cards_by_heading,
+        drawn=task_sections.drawing_cards(diff.b, task_sections.order_by_error(diff.b, worse_rows))[:MAX_DIFF_DRAWINGS],
         changes=changes,
         layers=layers[:MAX_TABLE_ROWS],
     )
@@ -192,6 +199,8 @@ def _template_environment() -> Environment:
     environment.globals |= {
         "wording": text,
         "galleries": galleries,
+        "tasks": task_sections,
+        "max_table_rows": MAX_TABLE_ROWS,
         "describe_gate": text.describe_gate,
         "shade_cell": shade_cell,
         "assumption_section": assumption_section,

@@ -23,6 +23,9 @@ def paired_sections(diff: Diff, max_rows: int) -> list[Section]:
 
 def _describe_outcome(diff: Diff, overall: PairedChange) -> list[str]:
     counts = f"{overall.newly_failing:,} newly failing and {overall.newly_passing:,} newly passing"
+    if overall.error_name:
+        counts = f"the {overall.error_name} went from {_format_level(diff, overall, overall.a)} to "
+        counts += _format_level(diff, overall, overall.b)
     lines = [f"Overall, chance can explain the change: {counts} (p = {_format_p(overall)})."]
     if overall.verdict:
         lines = [f"Overall, B is {overall.verdict}, by more than chance explains: {counts} (p = {_format_p(overall)})."]
@@ -32,7 +35,8 @@ def _describe_outcome(diff: Diff, overall: PairedChange) -> list[str]:
             more = f"; and {len(names) - 3:,} more" if len(names) > 3 else ""
             lines.append(f"B is {verdict} on: {'; '.join(names[:3])}{more}.")
     if any(change.p is not None for change in diff.parts):
-        lines.append("The p-values are of McNemar's exact test. Those below are corrected for the number of rows.")
+        test = "a paired permutation test" if overall.error_name else "McNemar's exact test"
+        lines.append(f"The p-values are of {test}. Those below are corrected for the number of rows.")
     return lines
 
 
@@ -40,24 +44,27 @@ def _accuracy_section(diff: Diff, kind: str, changes: Sequence[PairedChange], ma
     """List the parts of one kind, the largest fall first. Classes and groups whose accuracy stayed are left out."""
     changes = [change for change in changes if change.tested and (kind == "slice" or change.a != change.b)]
     # Where there is no room for all, a change that chance cannot explain must not give way to one that it can.
-    shown = sorted(changes, key=lambda change: (change.verdict != "worse", not change.verdict, _difference(change)))
+    shown = sorted(changes, key=lambda change: (change.verdict != "worse", not change.verdict, change.gain))
     rows = [
         (
             _name_part(diff, change),
-            format_percent(change.a or 0),
-            format_percent(change.b or 0),
-            format_change(_difference(change), "share"),
+            _format_level(diff, change, change.a),
+            _format_level(diff, change, change.b),
+            format_change(-change.gain, diff.metrics[0].kind)
+            if change.error_name
+            else format_change(change.gain, "share"),
             f"{change.tested:,}",
             _format_p(change),
             f"B is {change.verdict}" if change.verdict else "may be chance",
         )
-        for change in sorted(shown[:max_rows], key=_difference)
+        for change in sorted(shown[:max_rows], key=lambda change: change.gain)
     ]
     lines = [_SLICE_NOTE] if kind == "slice" and rows else []
     if len(changes) > max_rows:
         lines.append(f"The {max_rows} clearest or worst changes of {len(changes):,}.")
     titles = [kind, "A", "B", "change", "inputs", "p", "verdict"]
-    return Section(f"Accuracy by {kind}", lines, titles, rows, range(1, 6))
+    measure = diff.b._error_name or ("accuracy" if diff.b.classes else "share of inputs that pass")
+    return Section(f"{measure[:1].upper()}{measure[1:]} by {kind}", lines, titles, rows, range(1, 6))
 
 
 def _agreement_section(diff: Diff, kind: str, changes: Sequence[PairedChange], max_rows: int) -> Section:
@@ -86,8 +93,8 @@ def _sort_by_evidence(changes: Sequence[PairedChange]) -> list[PairedChange]:
     return sorted(changes, key=lambda change: 1 if change.p is None else change.p)
 
 
-def _difference(change: PairedChange) -> float:
-    return (change.newly_passing - change.newly_failing) / change.tested
+def _format_level(diff: Diff, change: PairedChange, value: float | None) -> str:
+    return diff.b._format_error(value or 0) if change.error_name else format_percent(value or 0)
 
 
 def _format_p(change: PairedChange) -> str:

@@ -9,11 +9,13 @@ from nncov.errors import format_count, option
 from nncov.reports.galleries import InputCard
 from nncov.reports.pages import render_page
 from nncov.reports.summaries import describe_ranked_group, ranking_remarks
+from nncov.reports.task_sections import shorten_cell
 from nncov.reports.text import format_percent
 from nncov.selection.results import Ranking, count_shown_inputs
 
 _METHODS = {
     "gini": "The model is least sure of these inputs, by the Gini impurity of its probabilities.",
+    "confidence": "The model is least sure of these inputs, by its own confidence.",
     "margin": "For these inputs, the model's first choice has the smallest lead over its second.",
     "entropy": "The model is least sure of these inputs, by the entropy of its probabilities.",
     "dsa": "These inputs lie farthest from the training inputs of their class, against the distance to the next class.",
@@ -33,7 +35,8 @@ def ranking_page(ranking: Ranking, top: int | None) -> str:
     for number, group in enumerate(ranking.groups):
         members = [card for card, card_number in zip(cards, numbers, strict=False) if card_number == number]
         if members:
-            lead = f"{describe_ranked_group(group)} Label these {len(members):,} of its {group.size:,} first."
+            reason = describe_ranked_group(group, ranking._run)
+            lead = f"{reason} Label these {len(members):,} of its {group.size:,} first."
             sections.append((ranking.name_group(number), lead, members))
     others = [card for card, number in zip(cards, numbers, strict=False) if number is None]
     if others and ranking.by == "gaps":
@@ -65,15 +68,17 @@ def _make_cards(ranking: Ranking, count: int) -> list[InputCard]:
     for position, index in enumerate(ranking.order[:count]):
         row = int(np.searchsorted(table.index, index))
         lines = [f"rank {position + 1}"]
-        if table.predicted[row] >= 0:
-            lines.append(f"model: {run.class_name(int(table.predicted[row]))}")
+        _, predicted = run._describe_row(row)
+        if predicted:
+            lines.append(f"model: {shorten_cell(predicted)}")
+        if "confidence" in table.scores and not np.isnan(table.scores["confidence"][row]):
             lines.append(f"{format_percent(table.scores['confidence'][row], 0)} sure")
         score = ranking.scores[position]
         if np.isnan(score):
             lines.append("has no score")
         elif ranking.by == "coverage":
             lines.append(f"covers {score:,.0f} more")
-        elif ranking.by not in ("gaps", "random"):
+        elif ranking.by not in ("gaps", "random", "confidence"):
             lines.append(f"{ranking.by} {score:.3g}")
         if index in ranking.copy_of:
             lines.append(f"nearly equals #{ranking.copy_of[index]}")

@@ -76,7 +76,7 @@ def summarize(result: Report | Diff) -> Summary:
 def render_documents(result: Report | Diff, formats: Iterable[str]) -> dict[str, str]:
     """Return the text of each of `formats`, which are "html", "markdown", "junit" and "json"."""
     run = result.b if isinstance(result, Diff) else result.run
-    values = {ACCURACY: run.accuracy, **{criterion.label: criterion.value for criterion in run.criteria}}
+    values = {**(run.metrics or {ACCURACY: None}), **{criterion.label: criterion.value for criterion in run.criteria}}
     renderers: dict[str, Callable[[], str]] = {
         "html": lambda: _render_html(result),
         "markdown": lambda: as_markdown(summarize(result)),

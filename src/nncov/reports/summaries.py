@@ -8,6 +8,7 @@ from nncov.capture.layer_list import LayerList
 from nncov.errors import format_count, format_list, option
 from nncov.reports.paired_sections import paired_sections
 from nncov.reports.summary import Section, Summary, assumption_section
+from nncov.reports.task_sections import metric_sections, shorten_cell, worst_input_section
 from nncov.reports.text import (
     collect_notes,
     describe_gap,
@@ -29,6 +30,7 @@ from nncov.runs.run import Run
 from nncov.selection.results import RankedGroup, Ranking, Subset
 
 MAX_ROWS = 10
+MAX_WORST_INPUTS = 5
 
 
 def run_title(run: Run) -> str:
@@ -47,6 +49,7 @@ def run_summary(run: Run, gates: Sequence[Gate] = ()) -> Summary:
         for result in order_criteria(run)
     ]
     sections = [Section(titles=["criterion", "value", "remark"], rows=rows, numeric=[1])]
+    sections += [*metric_sections(run, MAX_ROWS), worst_input_section(run, MAX_WORST_INPUTS)]
     region = find_region_result(run)
     if run.inputs and region:
         gaps = [(name_gap(run, gap), describe_gap(gap)) for gap in region.details["gaps"][:MAX_ROWS]]
@@ -84,10 +87,8 @@ def diff_summary(diff: Diff, max_rows: int = MAX_ROWS) -> Summary:
 
 
 def _change_section(diff: Diff) -> Section:
-    """Tabulate accuracy and each criterion in both runs. Two suites also have cells that only one of them covers."""
-    changes = list(diff.criteria)
-    if diff.a.accuracy is not None or diff.b.accuracy is not None:
-        changes.insert(0, diff.accuracy)
+    """Tabulate each metric and each criterion in both runs. Two suites also have cells that only one of them covers."""
+    changes = [*(change for change in diff.metrics if change.a is not None or change.b is not None), *diff.criteria]
     titles = ["criterion", "A", "B", "change"]
     if diff.compares == "suites":
         titles += ["only in A", "only in B"]
@@ -124,15 +125,17 @@ def _new_failure_section(diff: Diff, max_rows: int) -> Section:
     """List the inputs that only B gets wrong. Without labels, count the predictions that changed."""
     run = diff.b
     table = run.table
-    if run.accuracy is None:
-        if not run.classes:
+    if not table.labelled.any():
+        if diff.agreement is None:
             return Section()
         changed = format_count(len(diff.changed), "input")
         return Section("Predictions", [f"No labels. The prediction changes for {changed}."])
+    if not run.has_failures or not diff.a.table.labelled.any():
+        return Section()
     rows = []
     for row in np.searchsorted(table.index, diff.newly_failing[:max_rows]).tolist():
-        predicted = run.class_name(int(table.predicted[row])) if table.finite[row] else "NaN"
-        rows.append((table.describe(row), run.class_name(int(table.label[row])), predicted))
+        label, predicted = (shorten_cell(text or "") for text in run._describe_row(row))
+        rows.append((table.describe(row), label, predicted if table.finite[row] else "NaN"))
     line = f"{format_count(len(diff.newly_failing), 'input')} newly failing, {len(diff.newly_passing):,} newly passing."
     if len(diff.newly_failing) > max_rows:
         line += f" The first {max_rows}:"
@@ -168,7 +171,8 @@ def ranking_summary(ranking: Ranking, max_rows: int = MAX_ROWS) -> Summary:
     rows = [[_format_cell(row[key]) for key in titles] for row in first_rows]
     numeric = [column for column, key in enumerate(titles) if key in ("rank", "index", "score", "copy_of")]
     groups = [
-        f"{ranking.name_group(number)}. {describe_ranked_group(group)}" for number, group in enumerate(ranking.groups)
+        f"{ranking.name_group(number)}. {describe_ranked_group(group, ranking._run)}"
+        for number, group in enumerate(ranking.groups)
     ]
     noun = "new input" if ranking.source == "new" else "input"
     return Summary(
@@ -184,12 +188,15 @@ def ranking_summary(ranking: Ranking, max_rows: int = MAX_ROWS) -> Summary:
     )
 
 
-def describe_ranked_group(group: RankedGroup) -> str:
+def describe_ranked_group(group: RankedGroup, run: Run) -> str:
     """Say why a gap or a slice is worth labelling, beside its control."""
     rate = format_percent(group.rate)
     control = format_percent(group.control)
     if group.kind == "gap":
         return f"It is {rate} of these inputs, and {control} of the labelled ones."
+    if run._error_name:
+        errors = f"{run._format_error(group.rate)} on the labelled inputs of this kind"
+        return f"The {run._error_name} is {errors}, and {run._format_error(group.control)} on the rest."
     return f"The model fails on {rate} of the labelled inputs of this kind, and on {control} of the rest."
 
 

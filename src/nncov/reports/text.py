@@ -132,14 +132,23 @@ def describe_value(result: Result) -> str:
     return "; ".join(parts)
 
 
+def describe_metrics(run: Run, digits: int = 2) -> list[str]:
+    """Give each of a run's metrics that is defined with its name, as in "accuracy 98.20%"."""
+    values = [(metric, run.metrics.get(metric.name)) for metric in run.metric_kinds]
+    return [
+        f"{metric.name} {format_percent(value, digits) if metric.is_fraction else format_measurement(value, 'score')}"
+        for metric, value in values
+        if value is not None
+    ]
+
+
 def describe_run(run: Run) -> str:
-    """Give a run's size and accuracy in one line."""
+    """Give a run's size and metrics in one line."""
     parts = [
         format_count(run.inputs, "input"),
         f"{format_count(run.neurons, 'neuron')} in {format_count(len(run.layers), 'layer')}",
     ]
-    if run.accuracy is not None:
-        parts.append(f"accuracy {format_percent(run.accuracy, 2)}")
+    parts += describe_metrics(run)
     if run.origin.reference:
         parts.append(f"reference of {run.origin.reference['inputs']:,}")
     return ", ".join(parts)
@@ -168,14 +177,21 @@ def describe_gate(gate: Gate) -> str:
     if gate.rule == "fail-under":
         unit = "%" if gate.kind == "share" else ""
         comparison = "at least" if gate.passed else "below"
+        value = f"-{value}" if gate.value < 0 else value
+        if not gate.higher_is_better:
+            return f"{gate.name} is {value}{unit}, {'within' if gate.passed else 'above'} the allowed {limit}{unit}"
         return f"{gate.name} is {value}{unit}, {comparison} the required {limit}{unit}"
-    if gate.kind == "share":
+    if gate.is_relative:
+        value += "% of its value"
+        limit += "%"
+    elif gate.kind == "share":
         value += " point" if value == "1" else " points"
         limit += " point" if limit == "1" else " points"
+    allowance = f"it may {'fall' if gate.higher_is_better else 'rise'} by {limit}"
     if gate.value == 0:
-        return f"{gate.name} did not change; it may fall by {limit}"
-    direction = "fell" if gate.value > 0 else "rose"
-    return f"{gate.name} {direction} by {value}; it may fall by {limit}"
+        return f"{gate.name} did not change; {allowance}"
+    direction = "fell" if (gate.value > 0) == gate.higher_is_better else "rose"
+    return f"{gate.name} {direction} by {value}; {allowance}"
 
 
 def _describe_finding_gate(gate: Gate) -> str:

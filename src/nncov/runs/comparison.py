@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from nncov.criteria.result import Result, ValueKind
-from nncov.errors import NncovError, ResultWarning, format_list, option
+from nncov.errors import NncovError, ResultWarning, format_count, format_list, option
 from nncov.results import (
     JSON_FORMAT,
     Assumption,
@@ -19,10 +19,11 @@ from nncov.results import (
     to_json_dict,
     warnings_to_json,
 )
-from nncov.runs.gates import ACCURACY, Gate
+from nncov.runs.gates import ACCURACY, Gate, kind_of
 from nncov.runs.paired_test import PairedChange, SuitePart, compare_overall, compare_parts, split_by_class
 from nncov.runs.per_class import by_class
 from nncov.runs.run import Run
+from nncov.runs.task_record import setting_differences
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,16 +103,24 @@ class Diff(BaseResult):
         return Change(ACCURACY, "share", self.a.accuracy, self.b.accuracy)
 
     @property
+    def metrics(self) -> tuple[Change, ...]:
+        """The task's metrics in both runs, with the main one first."""
+        return tuple(
+            Change(metric.name, kind_of(metric), self.a.metrics.get(metric.name), self.b.metrics.get(metric.name))
+            for metric in self.b.metric_kinds
+        )
+
+    @property
     def changed(self) -> tuple[int, ...]:
         """The indices of the inputs that two models predict differently. It is empty when suites are compared."""
-        if self.compares == "suites":
+        if self.compares == "suites" or not (self.a._has_predictions and self.b._has_predictions):
             return ()
-        return tuple(self.b.table.index[self.a.table.predicted != self.b.table.predicted].tolist())
+        return tuple(self.b.table.index[self.a.table.prediction_keys != self.b.table.prediction_keys].tolist())
 
     @property
     def agreement(self) -> float | None:
         """The share of inputs that two models predict alike, or None for two suites or without predictions."""
-        if self.compares == "suites" or not (self.b.classes and self.b.inputs):
+        if self.compares == "suites" or not (self.a._has_predictions and self.b._has_predictions and self.b.inputs):
             return None
         return 1 - len(self.changed) / self.b.inputs
 
@@ -161,6 +170,7 @@ class Diff(BaseResult):
                 "compares": self.compares,
                 "inputs": {"a": self.a.inputs, "b": self.b.inputs},
                 "accuracy": {"a": self.accuracy.a, "b": self.accuracy.b, "change": self.accuracy.change},
+                "metrics": {each.label: {"a": each.a, "b": each.b, "change": each.change} for each in self.metrics},
                 "criteria": [change.to_dict() for change in self.criteria],
                 "newly_failing": self.newly_failing,
                 "newly_passing": self.newly_passing,
@@ -234,6 +244,12 @@ def _decide_comparison(a: Run, b: Run, names: str, share_criteria: bool) -> Lite
         obstacles += [*of_model, f"the suite ({a.inputs:,} and {b.inputs:,} inputs, not the same ones)"]
     elif of_model and not np.array_equal(a.table.label, b.table.label):
         obstacles += [*of_model, "the labels"]
+    if a.task != b.task and a._task_record and b._task_record:
+        obstacles.append(f"{option('task')} ({a.task} and {b.task})")
+    else:
+        obstacles += setting_differences(a._task_record, b._task_record)
+    if of_model and a.table.outcomes and b.table.outcomes and not np.array_equal(a.table.labelled, b.table.labelled):
+        obstacles.append("which inputs have labels")
     if not share_criteria:
         obstacles.append("their criteria (they share none)")
     if obstacles:
@@ -292,6 +308,16 @@ def _model_warnings(a: Run, b: Run) -> Iterator[ResultWarning]:
             "The models have different neurons, as after an export that folds batch norms, so their coverage cannot "
             f"be compared. {option('max_drop')} without a name applies to the predictions only.",
         )
+    first = a.table.outcomes
+    second = b.table.outcomes
+    if first and second and a.table.fingerprint == b.table.fingerprint:
+        relabelled = int((first.label_keys != second.label_keys).sum())
+        if relabelled:
+            yield ResultWarning(
+                "labels-differ",
+                f"The labels of {format_count(relabelled, 'input')} differ between the runs, or are stored in another "
+                "way, so a change may not be the model's.",
+            )
     if a.table.fingerprint != b.table.fingerprint:
         yield ResultWarning(
             "inputs-matched-by-file",
@@ -314,6 +340,12 @@ def _comparison_warnings(a: Run, b: Run, pairs: Sequence[tuple[Result, Result]])
         yield ResultWarning(
             "bounds-differ",
             f"The bounds of {format_list(with_other_bounds)} differ between the runs. Give lower and upper to compare.",
+        )
+    if (a.table.outcomes is None) != (b.table.outcomes is None) and a.inputs and b.inputs:
+        yield ResultWarning(
+            "metrics-not-compared",
+            f"Only {'A' if a.table.outcomes else 'B'} holds predictions, so the metrics are not compared. "
+            f"Measure the other again with {option('task', a.task if a.table.outcomes else b.task)}.",
         )
     if a.neurons != b.neurons:
         yield ResultWarning(

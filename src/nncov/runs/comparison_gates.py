@@ -4,8 +4,17 @@ from dataclasses import replace
 
 from nncov.criteria.names import MISSING_FROM_FORMAT_1
 from nncov.errors import UsageError, option
-from nncov.runs.comparison import Diff, have_same_neurons
-from nncov.runs.gates import ACCURACY, AGREEMENT, Gate, Limits, fail_under_gates, parse_limits, resolve_limit
+from nncov.runs.comparison import Change, Diff, have_same_neurons
+from nncov.runs.gates import (
+    AGREEMENT,
+    Gate,
+    Limits,
+    Percentage,
+    fail_under_gates,
+    find_metric,
+    parse_limits,
+    resolve_limit,
+)
 
 
 def comparison_gates(
@@ -14,8 +23,10 @@ def comparison_gates(
     """Return all the gates of a comparison. `fail_under` applies to its second run."""
     gates = [*fail_under_gates(diff.b, fail_under), *_max_drop_gates(diff, max_drop)]
     if max_new_failures is not None:
-        if not _have_same_inputs(diff) or diff.b.accuracy is None:
+        if not _have_same_inputs(diff) or not diff.b.table.labelled.any():
             raise UsageError(f"{option('max_new_failures')} needs two runs on the same labelled suite.")
+        if not diff.b.has_failures:
+            raise UsageError(f"No input of these runs can fail. Measure them with {option('tolerance')}.")
         gates.append(Gate("new failures", "max-new-failures", "count", max_new_failures, len(diff.newly_failing)))
     if min_agreement is not None:
         gates.append(_agreement_gate(diff, min_agreement))
@@ -29,7 +40,7 @@ def _agreement_gate(diff: Diff, limit: float) -> Gate:
     # A model that has not changed counts as two suites, and must be able to pass.
     agreement = replace(diff, compares="models").agreement if _have_same_inputs(diff) else None
     if agreement is None:
-        raise UsageError(f"{option('min_agreement')} needs two runs of classifiers on the same suite.")
+        raise UsageError(f"{option('min_agreement')} needs two runs with predictions on the same suite.")
     return Gate(AGREEMENT, "fail-under", "share", limit, agreement)
 
 
@@ -45,9 +56,11 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
     """Return a gate for each limit on a drop.
 
     A limit without a name applies to every share that the baseline has on the same scale. A named one overrides it.
-    Between models with different neurons it applies to the accuracy, or without labels to the agreement.
+    Between models with different neurons it applies to the metrics, or without labels to the agreement.
+    A metric that is no share, such as a mean error, may worsen by a percentage of the baseline's value.
     """
-    changes = {change.label: change for change in (*diff.criteria, diff.accuracy)}
+    changes = {change.label: change for change in (*diff.criteria, diff.accuracy, *diff.metrics)}
+    metrics = diff.b.metric_kinds
     shared_results = [result for result in diff.b if result.label in changes]
     with_other_bounds = {result.label for result in shared_results if result.params != diff.a[result.label].params}
     shares = [
@@ -59,7 +72,8 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
     shares = [label for label in shares if label != MISSING_FROM_FORMAT_1 or changes[label].b is not None]
     only_predictions = diff.compares == "models" and not have_same_neurons(diff.a, diff.b)
     if only_predictions:
-        shares = [label for label in shares if label == ACCURACY]
+        shares = [label for label in shares if find_metric(label, metrics)]
+    shares += [main.name for main in metrics[:1] if not main.is_fraction and changes[main.name].a is not None]
     gates = {}
     general_limits = []
     named_limits = []
@@ -69,7 +83,9 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
         if name:
             named_limits.append((name, limit))
         elif shares:
-            general_limits += [(label, limit) for label in shares]
+            general_limits += [
+                (label, limit if changes[label].kind == "share" else Percentage(limit)) for label in shares
+            ]
         elif only_predictions and diff.agreement is not None:
             gates[AGREEMENT] = Gate(AGREEMENT, "max-drop", "share", limit, 1 - diff.agreement)
         else:
@@ -78,8 +94,22 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
                 "Name a criterion."
             )
     for name, limit in [*general_limits, *named_limits]:
-        label, kind = resolve_limit(name, limit, shared_results, "max_drop")
-        change = changes[label].change
-        drop = None if change is None else 0.0 - change  # Negation would turn 0.0 into -0.0.
-        gates[label] = Gate(label, "max-drop", kind, limit, drop)
+        metric = find_metric(name, metrics)
+        is_relative = metric is not None and not metric.is_fraction and isinstance(limit, Percentage)
+        label, kind = resolve_limit(name, float(limit) if is_relative else limit, shared_results, "max_drop", metrics)
+        higher_is_better = metric is None or metric.higher_is_better
+        drop = _measure_drop(changes[label], higher_is_better, is_relative)
+        gates[label] = Gate(
+            label, "max-drop", "share" if is_relative else kind, limit, drop, higher_is_better, is_relative
+        )
     return list(gates.values())
+
+
+def _measure_drop(change: Change, higher_is_better: bool, is_relative: bool) -> float | None:
+    """Return by how much a value has worsened. A relative change from 0 is undefined."""
+    if change.change is None:
+        return None
+    drop = 0.0 - change.change if higher_is_better else change.change  # Negation would turn 0.0 into -0.0.
+    if not is_relative or not drop:
+        return drop
+    return drop / abs(change.a) if change.a else None

@@ -90,6 +90,21 @@ class Run(BaseResult):
         return tuple(map(Metric, self.metrics)) if self._task_record is None else self._task_record.metric_kinds
 
     @property
+    def has_failures(self) -> bool:
+        """Whether a labelled input can fail. It cannot where there is only an error, and no tolerance for it."""
+        return self.classes is not None if self._task_record is None else self._task_record.has_failures
+
+    @property
+    def _has_predictions(self) -> bool:
+        return self.classes is not None or self.table.outcomes is not None
+
+    @property
+    def _error_name(self) -> str | None:
+        """The name of the error by which groups of inputs are compared, or None if their failures are counted."""
+        record = self._task_record
+        return record.error_name if record is not None and record.slices_test_error else None
+
+    @property
     def metric_tables(self) -> tuple[MetricTable, ...]:
         """The task's metrics broken down, for example by class."""
         return () if self._task_record is None else self._task_record.tables
@@ -159,6 +174,25 @@ class Run(BaseResult):
     def class_name(self, index: int) -> str:
         """Return the name of a class, or its index as text if it has none."""
         return self.class_names.get(index, str(index))
+
+    def _describe_row(self, row: int, table: InputTable | None = None) -> tuple[str | None, str | None]:
+        """Put the label and the prediction in a row of the run's table, or of another, into words if they are known."""
+        table = self.table if table is None else table
+        outcomes = table.outcomes
+        if outcomes is None:
+            label, predicted = int(table.label[row]), int(table.predicted[row])
+            return self.class_name(label) if label >= 0 else None, self.class_name(
+                predicted
+            ) if predicted >= 0 else None
+        if outcomes.expected_texts is None or outcomes.predicted_texts is None:
+            return None, None
+        return outcomes.expected_texts[row] if outcomes.labelled[row] else None, outcomes.predicted_texts[row]
+
+    def _format_error(self, error: float) -> str:
+        """Write an input's or a group's error, as a percentage if the task's main metric is a share."""
+        return (
+            f"{error:.1%}" if self.metric_kinds[0].is_fraction else f"{error:,.4g}" if error < 1e4 else f"{error:,.0f}"
+        )
 
     def _stored_criterion(self, label: str) -> Mapping[str, Any] | None:
         """Return the `params` and `state` of the criterion with exactly this label, or None if it is undefined."""

@@ -1,7 +1,7 @@
 """Orders the inputs of a run by a score, and says how early that order finds the failures. It needs no model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -24,7 +24,7 @@ from nncov.runs.run import Run
 from nncov.selection.gap_order import move_copies_back
 from nncov.selection.results import NO_GROUP, Ranking
 
-UNCERTAINTIES = ("gini", "margin", "entropy")
+UNCERTAINTIES = ("gini", "margin", "entropy", "confidence")
 # These criteria give each score. Only the scores are wanted, so the bounds are given and none has to be derived.
 SURPRISES = {"dsa": "dsc", "lsa": "lsc:lower=0,upper=1", "mdsa": "mdsc:lower=0,upper=1"}
 METHODS = (*UNCERTAINTIES, *SURPRISES, "surprise", "gaps", "coverage", "random")
@@ -40,9 +40,14 @@ def parse_method(by: str) -> str:
     return "dsa" if method == "surprise" else method
 
 
+def fit_method(method: str, options: RankOptions, scores: Container[str]) -> str:
+    """Return the method, or "confidence" in place of the default if a task gives that score and not the default's."""
+    return "confidence" if "by" not in options.chosen() and method not in scores and "confidence" in scores else method
+
+
 def rank_stored_run(run: Run, options: RankOptions) -> Ranking:
     """Rank a run that was measured earlier, by a score that it holds or by its gaps."""
-    method = parse_method(options.by)
+    method = fit_method(parse_method(options.by), options, run.table.scores)
     if not run.inputs:
         raise NncovError("The run holds no inputs. Measure at least one.")
     data = run._diagnosis_data
@@ -54,7 +59,7 @@ def rank_stored_run(run: Run, options: RankOptions) -> Ranking:
             criterion = SURPRISES[method].partition(":")[0]
             remedy = f"measure it with {option('criteria', criterion)}"
         elif method in UNCERTAINTIES:
-            remedy = "measure a classifier"
+            remedy = "measure a classifier, or another model whose task gives that score"
         elif method == "gaps":
             remedy = f"make it with {command('check')} and {option('new')}"
         else:
@@ -115,7 +120,7 @@ def build_ranking(
         message = f"{inputs} without a score, as not finite or unlike any reference, ranked first."
         warnings.append(ResultWarning("inputs-without-score", message))
     indices = run.table.index.tolist()
-    failed = run.table.failed[rows][run.table.label[rows] >= 0]
+    failed = run.table.failed[rows][run.table.labelled[rows]]
     failures = int(failed.sum())
     thumbnails = {index: sample.thumbnail for index, sample in run._samples.items() if sample.thumbnail}
     ranking = Ranking(
@@ -180,6 +185,6 @@ def _order_by_score(run: Run, method: str, seed: int) -> tuple[np.ndarray, np.nd
         scores = np.random.default_rng(seed).random(run.inputs)
     else:
         scores = run.table.scores.get(method, np.full(run.inputs, np.nan))
-    # A small margin means doubt, as a large value of any other score does.
-    keys = scores if method == "margin" else -scores
+    # A small margin or confidence means doubt, as a large value of any other score does.
+    keys = scores if method in ("margin", "confidence") else -scores
     return np.argsort(np.where(np.isnan(keys), -np.inf, keys), kind="stable"), scores

@@ -21,7 +21,7 @@ from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import choose_criteria, follow_reference
 from nncov.selection.cover import GreedyCover, share_criteria
 from nncov.selection.geometric_diversity import GeometricDiversity
-from nncov.selection.priority import SURPRISES, UNCERTAINTIES, build_ranking, parse_method
+from nncov.selection.priority import SURPRISES, UNCERTAINTIES, build_ranking, fit_method, parse_method
 from nncov.selection.results import Ranking, count_shown_inputs
 
 _THUMBNAIL_BYTES_IN_MEMORY = 2**25
@@ -47,7 +47,12 @@ def rank_suite(options: RankOptions) -> Ranking:
 
     def on_block(block: ActivationBlock) -> None:
         if method in UNCERTAINTIES and block.activations.outputs is None:
-            raise NncovError(f"{option('by', method)} needs a classifier. For this model, use lsa, mdsa or coverage.")
+            scores = [name for name in UNCERTAINTIES if block.judgement and name in block.judgement.outcomes.scores]
+            if fit_method(method, options, scores) not in scores:
+                choices = ", ".join([*scores, "lsa", "mdsa"])
+                raise NncovError(
+                    f"{option('by', method)} needs a classifier. For this model, use {choices} or coverage."
+                )
         diversity.add(block.activations)
         if method == "coverage":
             cover.add(block)
@@ -65,6 +70,7 @@ def rank_suite(options: RankOptions) -> Ranking:
             on_block=on_block,
         )
         require_inputs(run.inputs)
+        method = fit_method(method, options, run.table.scores)
         from_table = any(isinstance(source, TableSource) for source in suite.sources)
         joined = InputProperties.join(properties) if properties else None
         ranking = build_ranking(run, method, options, from_table, cover.greedy(), joined)

@@ -125,14 +125,15 @@ class Ranking(BaseResult):
         rows = []
         for position, row in enumerate(table_rows):
             score = self.scores[position]
+            label, predicted = self._run._describe_row(row)
             rows.append(
                 {
                     "rank": position + 1,
                     "index": self.order[position],
                     self._name_column: table.names[row] if table.names else None,
                     "score": None if math.isnan(score) else score,
-                    "predicted": self._class_name(int(table.predicted[row])),
-                    "label": self._class_name(int(table.label[row])),
+                    "predicted": predicted,
+                    "label": label,
                 }
             )
             if self.by == "gaps":
@@ -157,9 +158,6 @@ class Ranking(BaseResult):
         if number is not None:
             return self.name_group(number)
         return "not finite" if math.isnan(self.scores[position]) else "in no gap"
-
-    def _class_name(self, index: int) -> str | None:
-        return None if index < 0 else self._run.class_name(index)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from nncov.results import Assumption, to_json_dict
 from nncov.tasks.drawings import Drawing, Panel
 from nncov.tasks.fuzzing import Change, FuzzRules
 from nncov.tasks.outcomes import Metric, MetricTable, Outcome, Outcomes
+from nncov.tasks.plain_values import describe_value
 
 NO_LABEL = -1
 """Stands for a missing label, and for the prediction of an input on which the model gave no usable output."""
@@ -204,6 +205,12 @@ class Task(FuzzRules):
         image = self.image_of(batch)
         panel = Panel.of_text(expected) if image is None else Panel.of_image(image, expected)
         return Drawing(panel, Panel.of_text(self.describe_output(output)))
+
+    def describe_label(self, label: Any) -> str:
+        return describe_value(label)
+
+    def describe_output(self, output: Any) -> str:
+        return describe_value(output)
 
     @property
     def can_compare(self) -> bool:

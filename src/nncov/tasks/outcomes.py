@@ -72,13 +72,12 @@ class Outcomes:
         has_label = np.array(labelled, bool)
         rows = [np.atleast_2d(np.asarray([] if each.rows is None else each.rows, np.float64)) for each in outcomes]
         names = dict.fromkeys(name for each in outcomes for name in each.scores)
-        encoded = [each.prediction.encode(errors="replace") for each in outcomes]
         return Outcomes(
             labelled=has_label,
             failed=has_label & np.array([each.failed for each in outcomes], bool),
             error=np.where(has_label, np.array([each.error for each in outcomes], np.float64), np.nan),
             weight=np.array([each.weight for each in outcomes], np.float64),
-            keys=np.array([xxhash.xxh3_64_intdigest(text) for text in encoded], np.uint64),
+            keys=hash_texts([each.prediction for each in outcomes]),
             label_keys=np.zeros(len(outcomes), np.uint64),
             rows=_stack(rows),
             row_counts=np.array([len(part) if part.size else 0 for part in rows], np.int64),
@@ -138,6 +137,11 @@ class MetricTable:
     def to_dict(self) -> dict[str, Any]:
         """Return the table as plain values, as `--json` writes it."""
         return {"title": self.title, "columns": list(self.columns), "rows": [list(row) for row in self.rows]}
+
+
+def hash_texts(texts: Sequence[str]) -> np.ndarray:
+    """Return the keys of some predictions."""
+    return np.array([xxhash.xxh3_64_intdigest(text.encode(errors="replace")) for text in texts], np.uint64)
 
 
 def _stack(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -9,7 +9,10 @@ from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
 from nncov.tasks.detection import Detection
 from nncov.tasks.generation import Generation
+from nncov.tasks.multilabel import Multilabel
 from nncov.tasks.other import Other
+from nncov.tasks.outcomes import Metric
+from nncov.tasks.regression import Regression
 from nncov.tasks.segmentation import Segmentation
 from nncov.tasks.tokens import Tokens
 from nncov.tasks.transcription import Transcription
@@ -23,7 +26,18 @@ class Undecided(Other):
 
 TASKS: dict[str, type[Task]] = {
     task.name: task
-    for task in (Undecided, Classification, Detection, Segmentation, Generation, Tokens, Transcription, Other)
+    for task in (
+        Undecided,
+        Classification,
+        Multilabel,
+        Regression,
+        Detection,
+        Segmentation,
+        Generation,
+        Tokens,
+        Transcription,
+        Other,
+    )
 }
 """All tasks by name. `infer_task` asks them in this order."""
 
@@ -57,6 +71,12 @@ def find_task_class(name: str) -> type[Task] | None:
     for task_class in classes:
         classes += task_class.__subclasses__()
     return TASKS.get(name) or next((each for each in reversed(classes) if _name_of(each) == name), None)
+
+
+def possible_metrics(choice: Any) -> list[Metric]:
+    """Return the metrics of the chosen task, or those of all built-in tasks if the model has yet to decide it."""
+    tasks = TASKS.values() if choice == "auto" else [create_task(choice)]
+    return [metric for task in tasks for metric in task.metric_kinds]
 
 
 def built_in_name(task: Task) -> str:
