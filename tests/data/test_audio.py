@@ -108,6 +108,11 @@ def test_a_table_as_the_data_gives_only_the_clips_that_it_lists(tmp_path):
     assert (batch.names, list(batch.targets)) == (["b.wav"], ["only this"])
 
 
+def test_a_column_without_transcripts_is_reported(tmp_path):
+    (batch,), source = read(write_folder(tmp_path, [("a.wav", "a", "", "ann"), ("b.wav", "b", "", "bob")]))
+    assert (batch.targets, codes(source)) == (None, ["unlabelled-clips"])
+
+
 def test_two_transcripts_of_one_clip_are_refused(tmp_path):
     write_folder(tmp_path, [*ROWS, ("a.wav", "a", "b", "ann")])
     with pytest.raises(NncovError, match=r"line 4: a.wav has the label 'b', and 'a' above"):

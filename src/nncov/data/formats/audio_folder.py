@@ -109,7 +109,7 @@ class AudioFolderSource(Source):
         are_folders = names is None and not options.keeps_targets and options.label is None
         if are_folders:
             names = [file.partition("/")[0] if "/" in file else "" for file in self.files]
-        if not names or not any(names):
+        if names is None or (are_folders and not any(names)):
             self._warn_of_unread_tables(path)
             return
         unlabelled = [file for file, name in zip(self.files, names, strict=True) if not name]
@@ -117,6 +117,8 @@ class AudioFolderSource(Source):
             kind = "transcript" if options.takes_transcripts else "label"
             message = f"{path} has {format_count(len(unlabelled), 'clip')} without a {kind}: {format_list(unlabelled)}."
             self.warnings.append(ResultWarning("unlabelled-clips", message))
+        if not any(names):
+            return
         if options.keeps_targets:
             self.labels = Labels(None, has_other_targets=True, targets=[name or None for name in names])
             return
