@@ -55,6 +55,7 @@ nav:
   - Tasks:
       - tasks/index.md
       - tasks/transcription.md
+      - tasks/tokens.md
   - Reference:
       - reference/api.md
       - reference/functions.md

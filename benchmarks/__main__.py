@@ -29,6 +29,7 @@ from benchmarks import (
     study_cost,
     surprise,
     task_detection,
+    task_tokens,
     task_transcription,
 )
 
@@ -90,6 +91,9 @@ BENCHMARKS = {
     "transcription-whisper": task_transcription.whisper,
     "transcription-reference": task_transcription.reference,
     "transcription-memory": task_transcription.memory,
+    "tokens-equality": task_tokens.equality,
+    "tokens-overhead": task_tokens.overhead,
+    "tokens-memory": task_tokens.memory,
     "study-cost": study_cost.correlation,
 }
 

@@ -217,7 +217,7 @@ def test_the_fuzzer_finds_a_misspelt_place_and_replays_it(tmp_path):
     assert campaign.seeds_broken == 1
     rows = [json.loads(line) for line in (tmp_path / "found/findings.jsonl").read_text().splitlines()]
     assert rows
-    assert all("london" not in row["1"] and row["1"].startswith("ada visited") for row in rows)
+    assert all("london" not in row["tokens"] and row["tokens"].startswith("ada visited") for row in rows)
     assert nncov.replay(tmp_path / "found", Lookup(), **options).still_failing == len(rows)
     assert measure(Lookup(), tmp_path / "found", **options).metrics["recall"] == 0.5
 

@@ -38,7 +38,7 @@ def split_words(text: str) -> list[str]:
 
 def has_word_lists(table: DataTable, options: ReadOptions) -> bool:
     """Tell whether a table's texts are lists of words."""
-    if isinstance(table, ConllTable):
+    if isinstance(table, ConllTable) or any(_holds_findings(cells) for cells in table.columns.values()):
         return True
     titles = {normalise_column_name(name): name for name in table.columns}
     if options.columns or (not options.text and not titles.keys().isdisjoint(TEXT_COLUMN_NAMES)):
@@ -55,6 +55,8 @@ def read_sentences(table: DataTable, options: ReadOptions) -> tuple[DataTable, R
     tag_column = _choose_tag_column(table, options) if reads_tags else None
     word_column = _choose_word_column(table, tag_column, options)
     table = _group_words(table, word_column, tag_column)
+    if tag_column is not None and _holds_findings(table.columns[tag_column]):
+        return table, replace(options, text=[word_column], label=tag_column, task="tokens")
     tags = None if tag_column is None else _read_tags(table, tag_column)
     is_split = tags is not None or options.labels is not None
     sentences = [_read_words(table, word_column, row, is_split) for row in range(len(table.lines))]
@@ -67,8 +69,16 @@ def read_sentences(table: DataTable, options: ReadOptions) -> tuple[DataTable, R
             _compare_types(table, [tag for row in tags for tag in row or () if isinstance(tag, str)], options)
     elif isinstance(table, ConllTable):
         options = replace(options, label="none")
+    if isinstance(table, ConllTable):  # Findings and subsets are written with these titles.
+        columns = {"tokens": columns[word_column]} | ({"tags": columns[tag_column]} if tag_column else {})
+        options = replace(options, text=["tokens"], label="tags" if tag_column else "none")
     categories = {name: names for name, names in table.categories.items() if name != tag_column}
     return replace(table, columns=columns, categories=categories), options
+
+
+def _holds_findings(cells: list[Any]) -> bool:
+    """Tell whether the fuzzer wrote these labels. Each has the words and tags of the sentence that was mutated."""
+    return all(isinstance(cell, dict) and cell.keys() == {"words", "tags"} for cell in cells)
 
 
 def _holds_words(cells: list[Any]) -> bool:
@@ -98,7 +108,7 @@ def _choose_tag_column(table: DataTable, options: ReadOptions) -> str | None:
         if len(candidates) == 1 and not options.text and not _find_titled(table, WORD_COLUMN_NAMES):
             return None
     if options.task != "tokens":
-        candidates = [name for name in candidates if any(isinstance(cell, list) for cell in table.columns[name])]
+        candidates = [name for name in candidates if any(isinstance(cell, list | dict) for cell in table.columns[name])]
     if not candidates:
         return None
     known = _model_types(options)
@@ -166,7 +176,7 @@ def _group_words(table: DataTable, word_column: str, tag_column: str | None) -> 
 def _to_list(cell: Any) -> list[Any] | None:
     """Read a list, also as pandas writes one into a CSV file, or a text with spaces between its items."""
     if isinstance(cell, dict):
-        cell = cell.get("tags")  # The fuzzer stores its findings so.
+        return None
     if cell is None or isinstance(cell, list):
         return cell
     items = _parse_list(str(cell))
@@ -208,7 +218,7 @@ def _read_tags(table: DataTable, name: str) -> list[list[Any] | None]:
     rows = []
     for row, cell in enumerate(table.columns[name]):
         tags = []
-        for tag in _to_list(cell) or ():
+        for tag in [cell] if isinstance(cell, dict) else _to_list(cell) or ():
             if tag is None or isinstance(tag, list | dict) or not str(tag).strip():
                 raise NncovError(
                     f"{table.where(row)}: {name} needs one tag for each word, such as B-PER or O, and holds "

@@ -144,7 +144,7 @@ def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, An
     if inputs.details is not None and inputs.y.ndim == 1:
         targets = [inputs.details.targets[row] for row in inputs.original_rows(slice(None))]
         labels = [
-            to_json_value(target) if isinstance(target, str | list) else finding.get("expected_text")
+            to_json_value(target) if _is_cell(target) else finding.get("expected_text")
             for target, finding in zip(targets, manifest["findings"], strict=True)
         ]
         predicted = [finding.get("predicted_text") for finding in manifest["findings"]]
@@ -153,6 +153,11 @@ def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, An
     for name, json_rows in tables.items():
         rows = template.with_json_rows(json_rows).as_dicts(labels, **extra_columns)
         write_text(folder / name, json_lines(rows))
+
+
+def _is_cell(target: Any) -> bool:
+    """Tell whether a table can hold a target so that it reads back: an answer, a list, or words with their tags."""
+    return isinstance(target, str | list) or (isinstance(target, dict) and "tags" in target)
 
 
 def _write_clips(folder: Path, inputs: FindingInputs, manifest: Mapping[str, Any]) -> None:

@@ -51,7 +51,8 @@ class Tokens(Task):
     @staticmethod
     def matches(output: ModelOutput) -> bool:
         first = next((target for target in _or_empty(output.targets) if target is not None), None)
-        has_tags = isinstance(first, list) and output.batch.records is not None and output.batch.records.is_text
+        is_list = isinstance(first, list) or (isinstance(first, Mapping) and "tags" in first)
+        has_tags = is_list and output.batch.records is not None and output.batch.records.is_text
         return has_tags and find_token_scores(output.value, len(output.batch)) is not None
 
     def prepare(self) -> None:
@@ -92,6 +93,8 @@ class Tokens(Task):
             words = [str(position) for position in range(len(tags))]
             if batch.records is not None:
                 words = words_of(batch.records.rows[row][0])
+            if isinstance(target, Mapping) and target.get("words", words) != words:
+                tags = carry_tags({"words": target["words"], "tags": tags}, words, self._are_plain)[0]
             if len(words) != len(tags):
                 counts = f"{format_count(len(words), 'word')} and {format_count(len(tags), 'tag')}"
                 raise NncovError(f"{where} has {counts}. Give each word one tag.")
