@@ -144,7 +144,7 @@ def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, An
     if inputs.details is not None and inputs.y.ndim == 1:
         targets = [inputs.details.targets[row] for row in inputs.original_rows(slice(None))]
         labels = [
-            to_json_value(target) if _is_cell(target) else finding.get("expected_text")
+            _to_cell(target, finding.get("expected_text"))
             for target, finding in zip(targets, manifest["findings"], strict=True)
         ]
         predicted = [finding.get("predicted_text") for finding in manifest["findings"]]
@@ -155,9 +155,13 @@ def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, An
         write_text(folder / name, json_lines(rows))
 
 
-def _is_cell(target: Any) -> bool:
-    """Tell whether a table can hold a target so that it reads back: an answer, a list, or words with their tags."""
-    return isinstance(target, str | list) or (isinstance(target, dict) and "tags" in target)
+def _to_cell(stored_target: Any, description: str | None) -> Any:
+    """Return a target so that it reads back as a label, if it is an answer, a list, or words with their tags."""
+    pairs = stored_target.get("dict", ()) if isinstance(stored_target, dict) else ()
+    fields = {str(key): value for key, value in pairs}
+    if fields.keys() == {"words", "tags"}:
+        return fields
+    return to_json_value(stored_target) if isinstance(stored_target, str | list) else description
 
 
 def _write_clips(folder: Path, inputs: FindingInputs, manifest: Mapping[str, Any]) -> None:
