@@ -54,8 +54,11 @@ nav:
       - how-to/coming-from.md
   - Tasks:
       - tasks/index.md
+      - tasks/multilabel.md
+      - tasks/regression.md
       - tasks/transcription.md
       - tasks/tokens.md
+      - tasks/own-task.md
   - Reference:
       - reference/api.md
       - reference/functions.md

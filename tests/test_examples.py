@@ -41,3 +41,8 @@ def test_quantised_onnx(example, demo, tmp_path):
     shutil.copytree(demo, tmp_path / "nncov-demo")
     *_, broken, seeds = example("quantised_onnx")
     assert 0 < broken < seeds / 2
+
+
+def test_regression(example, tmp_path):
+    error, *_ = example("regression", outside.shared("data/tabular/adult.csv"))
+    assert 5 < error < 9 and "errors are larger" in (tmp_path / "hours.html").read_text("utf-8")

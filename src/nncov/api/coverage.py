@@ -45,7 +45,7 @@ def measure(model: ModelLike, test: Any, **keywords: Any) -> Run:
     start_call(options)
     if options.fail_under is not None:
         criteria = choose_criteria(options.criteria, options.has_reference)
-        check_fail_under(options.fail_under, criteria, possible_metrics(options.task))
+        check_fail_under(options.fail_under, criteria, possible_metrics(options))
     if options.out is not None:
         check_replaceable(options.out, "run")
     on_cluster = options.workers is not None or options.scheduler is not None

@@ -125,7 +125,7 @@ def _measure(options: CheckOptions) -> tuple[Run, "ActivationExtractor | None"]:
     check_fail_on(options.fail_on, options.has_reference, options.new is not None)
     if options.fail_under is not None:
         criteria = choose_criteria(options.criteria, options.has_reference)
-        check_fail_under(options.fail_under, criteria, possible_metrics(options.task))
+        check_fail_under(options.fail_under, criteria, possible_metrics(options))
     require_paths(options.new)
     if options.workers is not None or options.scheduler is not None:
         return measure_sharded(options), None

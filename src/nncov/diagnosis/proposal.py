@@ -58,7 +58,7 @@ _CONTRAST_DISCOUNT = 0.85
 
 
 @dataclass(frozen=True)
-class _Outcomes:
+class _KnownTargets:
     """The outcomes that a search may see: `is_target` has a value for each input of `is_known`."""
 
     is_known: Mask
@@ -121,7 +121,7 @@ class GroupSearch:
             overall: Whether to propose the plain discriminants of all targets too. For new data they find a change
                 to most of it. For failures they would only find the harder half of any suite.
         """
-        outcomes = _Outcomes(is_known, is_target[is_known])
+        outcomes = _KnownTargets(is_known, is_target[is_known])
         if not self._views or outcomes.is_target.all() or not outcomes.is_target.any():
             return []
         starts = [_find_richest_starts(view, outcomes, _SEEDS, _ENRICHED_STARTS) for view in self._views]
@@ -160,7 +160,7 @@ class GroupSearch:
             for view, members in zip(self._views, starts, strict=True)
         ]
 
-    def _grow_large_clusters(self, outcomes: _Outcomes, weights: Floats) -> list[Mixtures]:
+    def _grow_large_clusters(self, outcomes: _KnownTargets, weights: Floats) -> list[Mixtures]:
         """Grow clusters from large starts in each coarse view."""
         clusters = []
         for view in self._coarse_views:
@@ -179,7 +179,7 @@ class GroupSearch:
         chosen = _select_distinct(posteriors > 0.5, np.hstack(merits)) or [0]
         return self._sample.fit_mixtures(posteriors[chosen], steps)
 
-    def _fit_contrasts(self, starts: list[Mask], outcomes: _Outcomes) -> tuple[Floats, Floats]:
+    def _fit_contrasts(self, starts: list[Mask], outcomes: _KnownTargets) -> tuple[Floats, Floats]:
         """Self-train each view's starts on the outcomes. Return the directions of the best, and their scores."""
         weights = outcomes.standardise() + _CONTRAST_WEIGHT
         cores = []
@@ -191,7 +191,7 @@ class GroupSearch:
         members = self._sample.self_train(members, weights, _FINAL_CONTRAST_STEPS)
         return self._sample.fit_discriminants(members * weights)
 
-    def _fit_overall(self, outcomes: _Outcomes) -> tuple[Floats, Floats]:
+    def _fit_overall(self, outcomes: _KnownTargets) -> tuple[Floats, Floats]:
         """Return the discriminant of all targets in each coarse view, expressed in all features, and its scores."""
         scores = np.vstack([_score_overall(view, outcomes) for view in self._coarse_views])
         directions, _ = self._sample.fit_discriminants(scores)
@@ -204,7 +204,7 @@ class GroupSearch:
         return [Rule(row, float(threshold)) for row, threshold in zip(weights, thresholds + offsets, strict=True)]
 
 
-def _find_richest_starts(view: WhitenedSample, outcomes: _Outcomes, seeds: int, count: int) -> Mask:
+def _find_richest_starts(view: WhitenedSample, outcomes: _KnownTargets, seeds: int, count: int) -> Mask:
     """Return the `count` richest in targets among the neighbourhoods of `seeds` targets, richest first."""
     targets = np.flatnonzero(outcomes.is_known)[outcomes.is_target]
     neighbourhoods = view.find_neighbourhoods(targets[:seeds])
@@ -212,7 +212,7 @@ def _find_richest_starts(view: WhitenedSample, outcomes: _Outcomes, seeds: int, 
     return neighbourhoods[richest[:count]]
 
 
-def _score_overall(view: WhitenedSample, outcomes: _Outcomes) -> Floats:
+def _score_overall(view: WhitenedSample, outcomes: _KnownTargets) -> Floats:
     """Score the inputs by the discriminant of all targets, which finds a change that is spread over many classes."""
     _, scores = view.fit_discriminants(outcomes.standardise()[None])
     return scores

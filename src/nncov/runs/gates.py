@@ -144,13 +144,16 @@ def resolve_limit(
     return label, kind
 
 
-def check_fail_under(fail_under: Limits, criteria: Sequence[CriterionIdentity], metrics: Sequence[Metric] = ()) -> None:
+def check_fail_under(
+    fail_under: Limits, criteria: Sequence[CriterionIdentity], metrics: Sequence[Metric] | None = ()
+) -> None:
     """Check the limits before measuring, so that a mistake in them does not waste the work.
 
-    `metrics` are all that the task may turn out to have.
+    `metrics` are all that the task may turn out to have. If they are None, names are checked only afterwards.
     """
     for name, limit in parse_limits(fail_under, "fail_under"):
-        resolve_limit(name, limit, criteria, "fail_under", metrics)
+        if metrics is not None:
+            resolve_limit(name, limit, criteria, "fail_under", metrics)
 
 
 def fail_under_gates(run: GatedValues, fail_under: Limits) -> tuple[Gate, ...]:

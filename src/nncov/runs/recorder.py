@@ -15,12 +15,22 @@ from torch import Tensor, nn
 from nncov.capture.activations import Activations
 from nncov.capture.blocks import BlockBuffer, make_block
 from nncov.capture.extractor import ActivationExtractor
+from nncov.capture.judging import Judge, report_task_errors
 from nncov.config.coverage_options import RecordOptions
-from nncov.data.batch import Arguments, Batch, count_inputs, index_range, time_first_leaves, transpose_leaves
+from nncov.data.batch import (
+    Arguments,
+    Batch,
+    count_inputs,
+    index_range,
+    take_targets,
+    time_first_leaves,
+    transpose_leaves,
+)
 from nncov.data.items import is_number
 from nncov.data.labels import Labels, read_labels
+from nncov.data.targets import keep_targets
 from nncov.data.tensors import copy_tree, full_precision, map_leaves
-from nncov.errors import NncovError, ResultWarning, UsageError, format_count
+from nncov.errors import NncovError, ResultWarning, UsageError, format_count, option
 from nncov.models.placement import module_device
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
@@ -74,6 +84,9 @@ class Recorder:
         self._latest: list[tuple[Batch, Activations]] = []
         self._labels = Labels(None, origin="the recorded calls")
         self._has_unused_labels = False
+        # Decoding every call has a cost, so it is done only for a task that the user names.
+        self._judge = Judge(extractor.options.samples) if extractor.options.task != "auto" else None
+        extractor.judges = self._judge is not None
         self._inputs = 0
         self._failure_messages: list[str] = []
         self._lock = threading.RLock()
@@ -103,13 +116,16 @@ class Recorder:
         self._exits.close()
 
     def label(self, labels: Any) -> None:
-        """Give the true classes of the inputs of the latest call."""
+        """Give the true classes of the inputs of the latest call, or their labels for the task that was named."""
         if not self._latest:
             if self._failure_messages:
                 return
             raise UsageError("There is no call to label. Call the model first, inside the with block.")
         values = [labels] if isinstance(labels, str) or is_number(labels) else labels
         count = sum(len(batch) for batch, _ in self._latest)
+        if self._judge is not None and self._extractor.task.has_outcomes:
+            self._attach_targets(keep_targets(values, count, "The call's label list").targets)
+            return
         reader = self._extractor.reader
         classes = self._extractor.task.classes
         stored = read_labels(values, count, "The call's label list", is_classifier=classes is not None)
@@ -143,6 +159,7 @@ class Recorder:
             warnings.append(ResultWarning("calls-not-recorded", message))
         if self._has_unused_labels:
             message = "Labels were not used, because they, or the model's outputs, are not one class for each input."
+            message += f" For another task, name it with {option('task')}."
             warnings.append(ResultWarning("labels-unused", message))
         problem = self._extractor.reader.mapper.find_stream_problem(self._labels, lambda: run.classes)
         if problem:
@@ -162,6 +179,19 @@ class Recorder:
             _warnings=tuple(warnings),
             _states=states,
         )
+
+    def _attach_targets(self, targets: Any) -> None:
+        """Give the latest call its targets, and have the task read them, so that a wrong one fails at once."""
+        labelled = []
+        start = 0
+        for batch, activations in self._latest:
+            rows = slice(start, start + len(batch))
+            batch = replace(batch, targets=copy_tree(take_targets(targets, rows)), has_other_targets=True)
+            with report_task_errors(self._extractor.task):
+                self._extractor.task.read_labels(batch)
+            labelled.append((batch, activations))
+            start += len(batch)
+        self._latest = labelled
 
     def _replace_method(self, name: str, call: Callable[..., Any]) -> None:
         """Send the calls of one of the model's methods through `call`, until the recorder is left."""
@@ -285,7 +315,7 @@ class Recorder:
         latest = self._latest
         self._latest = []
         for batch, activations in latest:
-            for block in self._buffer.add(make_block(self._extractor, batch, activations)):
+            for block in self._buffer.add(make_block(self._extractor, batch, activations, self._judge)):
                 self._builder.add(block)
 
 

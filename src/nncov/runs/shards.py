@@ -28,6 +28,7 @@ from nncov.runs.measurement import measure_suite
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import choose_criteria, fit_profile, profile_destination
 from nncov.runs.run import Run
+from nncov.tasks.registry import create_task
 
 # A scheduler whose workers have yet to arrive gets this many shards.
 DEFAULT_SHARDS = 8
@@ -43,6 +44,7 @@ def measure_sharded(options: MeasureOptions) -> Run:
     criteria = [] if options.criteria is None else choose_criteria(options.criteria, options.has_reference)
     cluster_config = ClusterConfig(options.workers, options.scheduler)
     _check_shardable(options, criteria)
+    create_task(options.task)  # Combining the shards may need the code of a user's task.
     profile = options.profile
     destination = None
     if options.train is not None:

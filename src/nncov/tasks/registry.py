@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from nncov.config.options import ModelOptions, TaskOptions
 from nncov.errors import UsageError, option, suggest_choice
 from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.tasks.base import ModelOutput, Task
@@ -73,9 +74,14 @@ def find_task_class(name: str) -> type[Task] | None:
     return TASKS.get(name) or next((each for each in reversed(classes) if _name_of(each) == name), None)
 
 
-def possible_metrics(choice: Any) -> list[Metric]:
-    """Return the metrics of the chosen task, or those of all built-in tasks if the model has yet to decide it."""
-    tasks = TASKS.values() if choice == "auto" else [create_task(choice)]
+def possible_metrics(options: ModelOptions) -> list[Metric] | None:
+    """Return the metrics of the chosen task, or those of all built-in tasks if the model has yet to decide it.
+
+    Return None if the user has given an option of a task, since that may change the task's metrics.
+    """
+    if any(getattr(options, name) is not None for name in TaskOptions.model_fields):
+        return None
+    tasks = TASKS.values() if options.task == "auto" else [create_task(options.task)]
     return [metric for task in tasks for metric in task.metric_kinds]
 
 
