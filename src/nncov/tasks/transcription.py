@@ -50,6 +50,10 @@ class Transcription(Task):
             self.warn("transcripts-cut-off", message)
         return transcripts
 
+    def repeatable_part(self, outputs: Any) -> list[str]:
+        """Return the texts. Rounding changes an entropy near 0 by a large share, and no failure rests on it."""
+        return [output["text"] for output in outputs]
+
     def read_labels(self, batch: Batch) -> Sequence[str | None]:
         labels = super().read_labels(batch)
         wrong = next((label for label in labels if label is not None and not isinstance(label, str)), None)
