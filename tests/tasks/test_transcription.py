@@ -1,5 +1,6 @@
 """Transcripts are scored as jiwer scores them, and a clip gives the same results in any batch."""
 
+import csv
 import json
 import math
 
@@ -141,3 +142,50 @@ def test_an_audio_classifier_takes_its_labels_from_folders(tmp_path):
     run = nncov.measure(f"hf:{tmp_path / 'model'}", folder, criteria="nc")
     assert (run.task, run.table.label.tolist()) == ("classification", [1, 1, 0, 0])
     assert run.table.scores["confidence"] == pytest.approx(logits.softmax(1).amax(1).tolist())
+
+
+@pytest.fixture(scope="module")
+def speakers(tmp_path_factory):
+    """Bob speaks too softly for the model to hear any word, and Ann loses none."""
+    generator = np.random.default_rng(0)
+    rows = []
+    for row in range(120):
+        text = " ".join(generator.choice(["a", "b", "c"], 1 + row % 3))
+        speaker, level = ("bob", 0.05) if row % 4 == 0 else ("ann", 0.5)
+        rows.append((f"{row}.wav", speak(text, level=level * generator.uniform(0.8, 1.2)), text, speaker))
+    return write_folder(tmp_path_factory.mktemp("speakers"), rows)
+
+
+def test_check_compares_speakers_and_its_page_plays_the_clips(speakers, tmp_path, visit):
+    diagnosis = nncov.check(ToneReader(), speakers, slice_by="speaker", html=tmp_path / "check.html", **OPTIONS)
+    assert {group.value: (group.size, group.error_rate) for group in diagnosis.groups} == {
+        "bob": (30, 1),
+        "ann": (90, 0),
+    }
+    play = "async player => { player.muted = true; await player.play(); return player.duration }"
+    assert 0.05 < visit(tmp_path / "check.html").locator("audio").first.evaluate(play) < 1
+
+
+def test_private_data_leaves_no_sound_or_text(speakers, tmp_path):
+    files = {"html": tmp_path / "check.html", "out": tmp_path / "run.nncov"}
+    diagnosis = nncov.check(ToneReader(), speakers, slice_by="speaker", samples=False, **files, **OPTIONS)
+    assert len(diagnosis.groups) == 2
+    assert "<audio" not in files["html"].read_text("utf-8")
+    assert b"LAME" not in files["out"].read_bytes() and b".wav" not in files["out"].read_bytes()
+
+
+def test_a_worse_model_fails_the_gates(clips):
+    deaf = ToneReader()
+    deaf.filters.weight.data[[1, 5]] = 0  # It no longer hears the letter a.
+    before, after = (nncov.measure(model, clips, criteria="nc", **OPTIONS) for model in (ToneReader(), deaf))
+    assert after.metrics["wer"] == 5 / 8
+    assert nncov.report(before, fail_under={"wer": 0.5}).passed
+    assert not nncov.report(after, fail_under={"wer": 0.5}).passed
+    assert list(nncov.diff(before, after).changed) == [0, 1, 3]
+
+
+def test_a_minimized_folder_keeps_its_transcripts_and_speakers(clips, tmp_path):
+    kept = nncov.minimize(ToneReader(), clips, criteria="tknc:k=1", out=tmp_path / "kept", **OPTIONS).kept
+    rows = list(csv.DictReader((tmp_path / "kept" / "metadata.csv").read_text().splitlines()))
+    assert [(row["transcription"], row["speaker"]) for row in rows] == [ROWS[index][2:] for index in sorted(kept)]
+    assert nncov.measure(ToneReader(), tmp_path / "kept", criteria="nc", **OPTIONS).inputs == len(kept)
