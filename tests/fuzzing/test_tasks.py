@@ -209,6 +209,12 @@ def test_an_oracle_gets_outputs_in_their_own_structure(oracle):
     assert [13 <= x.mean() - mean <= 16 for x, mean in zip(campaign.inputs.x, (100, 120), strict=True)] == [True] * 2
 
 
+@pytest.mark.parametrize(("mutator", "warns"), [("shift:most=0.3", True), ("brightness", False)])
+def test_maps_that_do_not_move_with_the_image_get_a_warning(mutator, warns):
+    campaign = nncov.fuzz(Threshold(), flat_images(80), task="other", tolerance=0.1, mutators=mutator, budget=5)
+    assert ("outputs-not-moved" in campaign.to_dict()["warning_codes"]) == warns
+
+
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.sampled_from([Shift(0.3), Scale(0.3), Rotate(40), Shear(20)]), st.floats(0, 1), st.floats(0, 0.99))
 def test_masks_and_boxes_go_where_the_image_goes(mutator, strength, draw):

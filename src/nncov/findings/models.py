@@ -35,6 +35,8 @@ def second_model(extractor: ActivationExtractor, model: ModelLike, weights: Path
     if isinstance(second.encoder, NumericEncoder):
         second = replace(second, encoder=first.encoder)
     shared = {name: getattr(extractor.options, name) for name in (*_SHARED_OPTIONS, *extractor.task.option_names)}
+    if extractor.task.has_outcomes:
+        shared["classes"] = extractor.options.classes
     if second.name == first.name:  # Another architecture may give logits where the first gives probabilities.
         shared["scores"] = extractor.options.scores
     if second.resize is not None and second.image_size == first.image_size:
@@ -73,7 +75,7 @@ def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, 
     origin = Origin.of(extractor)
     model = extractor.runner.model
     switches = {"scales_pixels": model.scales_pixels, "reverses_channels": model.reverses_channels}
-    return {
+    settings = {
         "model": origin.model,
         "weights": origin.weights,
         **origin.checkpoint_settings(),
@@ -83,8 +85,12 @@ def replay_settings(extractor: ActivationExtractor, inputs: Batch) -> dict[str, 
         "made_for_model": inputs.made_for_model,
         "records": inputs.records.schema() if inputs.records and inputs.inputs is None else None,
         **({"sampling_rate": inputs.sampling_rate} if inputs.sampling_rate else {}),
-        **({"task_options": _task_options(extractor)} if extractor.task.has_outcomes else {}),
     }
+    if extractor.task.has_outcomes:
+        settings["task_options"] = _task_options(extractor)
+        if extractor.reader.classes is not None:  # A task may need them to decode, as it does tags or letters.
+            settings["listed_classes"] = to_json_value(extractor.reader.classes.names)
+    return settings
 
 
 def _task_options(extractor: ActivationExtractor) -> dict[str, Any]:

@@ -318,7 +318,8 @@ def check_oracles(oracles: Iterable[Oracle], extractor: ActivationExtractor, out
         if oracle.asks_task and not isinstance(task, Classification) and not task.can_compare:
             raise NncovError(
                 f"{extractor.runner.model.name} has no classes, so say what a failure is. Give {option('tolerance')} "
-                f"to limit {limited}, or {option('oracles', 'file.py:function')}."
+                f"to limit {limited}, or {option('oracles', 'file.py:function')}, or say what the output means with "
+                f"{option('task')}."
             )
         if getattr(oracle, "tolerance", None) is not None and not is_matrix(outputs):
             raise UsageError(

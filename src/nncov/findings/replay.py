@@ -65,11 +65,12 @@ def replay_findings(options: ReplayOptions) -> Replay:
     warnings = [*extractor.warnings(), *_encoder_warnings(extractor, manifest.settings)]
     if second is not None:
         warnings += second.warnings()
+    has_labels = manifest.classes is not None or any(oracle.name == "label" for oracle in oracles)
     return Replay(
         findings=len(manifest.findings),
         failing=tuple(failing),
         sources=tuple(inputs.source[failing].tolist()),
-        originals_wrong=None if manifest.classes is None and inputs.details is None else originals_wrong,
+        originals_wrong=originals_wrong if has_labels else None,
         same_weights=has_same_weights,
         warnings=tuple(dict.fromkeys(warnings)),
         assumptions=tuple(extractor.assumptions()),
@@ -109,7 +110,7 @@ def _stored_task_options(options: ReplayOptions, settings: StoredReplaySettings)
     for name, value in stored.items():
         if name not in given and isinstance(value, str) and names_user_code(value, ()):
             raise UsageError(f"{options.folder} was made with the code {value}. Give it again with {option(name)}.")
-    return stored
+    return stored if settings.listed_classes is None else {**stored, "classes": settings.listed_classes}
 
 
 def _encoder_warnings(extractor: ActivationExtractor, settings: StoredReplaySettings) -> list[ResultWarning]:

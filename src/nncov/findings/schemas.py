@@ -47,6 +47,7 @@ class StoredReplaySettings(ManifestSchema):
     scales_pixels: bool = False
     reverses_channels: bool = False
     task_options: dict[str, JsonValue] = Field(default_factory=dict)
+    listed_classes: dict[Annotated[int, Strict(False)], str] | None = None
     sampling_rate: Count | None = None
 
 

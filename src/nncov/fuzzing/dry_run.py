@@ -15,6 +15,7 @@ from nncov.criteria.base import Criterion
 from nncov.criteria.reference import ReferenceBuilder
 from nncov.data.batch import Batch
 from nncov.data.suite import Suite
+from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import CannotFit, NncovError, ResultWarning, command, format_count, option
 from nncov.findings.models import low_accuracy_advice
 from nncov.findings.oracles import Oracle, OracleInput, apply_oracles, check_oracles
@@ -29,9 +30,11 @@ from nncov.fuzzing.search import Search
 from nncov.fuzzing.seeds import Seeds
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import fit_criteria
+from nncov.tasks.other import Other
 
 # The outputs and targets of all seeds are held in memory.
 MAX_OUTPUT_BYTES = 2**30
+_MIN_MAP_SIDE = 4
 _FAILURE_PHRASES = {"label": "misclassified", "finite": "given NaN or infinity"}
 
 
@@ -82,6 +85,13 @@ class DryRun:
         if len(seeds) < len(all_seeds) / 2:
             message = f"Only {len(seeds):,} of the {format_count(len(all_seeds), 'seed')} pass unchanged."
             self.warnings.append(ResultWarning("few-seeds-pass", f"{message} {_advice(extractor)}"))
+        if self._compares_unmoved_maps():
+            message = (
+                "The model's outputs look like maps of the image, and stay where they are when the image is moved, so "
+                f"most findings will be false. Give {option('task', 'segmentation')} or a task that has `move_label`, "
+                f"or leave out the geometric mutators with {option('mutators')}."
+            )
+            self.warnings.append(ResultWarning("outputs-not-moved", message))
 
     def create_search(self, control: bool) -> Search:
         """Create the guided search, or its control, starting from the coverage of the seeds."""
@@ -90,6 +100,21 @@ class DryRun:
         criterion.load_state(copy.deepcopy(self._criterion_state))
         corpus = guide.create_corpus(self._seed_targets, self._seed_margins)
         return Search(self.executor, guide, corpus, criterion, self._extractor.options.seed)
+
+    def _compares_unmoved_maps(self) -> bool:
+        """Return whether a geometric step would fail even a perfect model, because its output has positions."""
+        executor = self.executor
+        task = executor.task
+        oracles = {oracle.name for oracle in self._oracles}
+        if not any(mutator.geometric for mutator in executor.engine.mutators) or not any(executor.engine.image_size(0)):
+            return False
+        if isinstance(task, Other) and "tolerance" in oracles:
+            shapes = [tensor.shape[1:] for tensor in tensors_in(task.unflatten(executor.seed_outputs[:1]))]
+        elif task.has_outcomes and "label" in oracles and not task.moves_labels:
+            shapes = [getattr(leaf, "shape", ()) for leaf in leaves(executor.expected[0])]
+        else:
+            return False
+        return any(len(shape) >= 2 and min(shape[-2:]) >= _MIN_MAP_SIDE for shape in shapes)
 
     def _check_seeds(self, seeds: Seeds, suite: Suite) -> tuple[Rows, Rows, Tensor]:
         """Return, for each seed, what the task expects, the model's output, and whether the seed passes."""

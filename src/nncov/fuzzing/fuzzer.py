@@ -42,6 +42,7 @@ _SETTING_NOUNS = {
     "against_weights": "the second model's weights",
     "seeds": "the seeds",
     "targets": "the labels",
+    "listed_classes": "the classes",
     "task_options": "the task's options",
     "records": "the seeds' columns",
     "colour_axis": "the seeds' layout",
