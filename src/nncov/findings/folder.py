@@ -140,28 +140,25 @@ def _write_tables(folder: Path, inputs: FindingInputs, manifest: Mapping[str, An
     """Write findings that are texts or rows, and their originals, as JSON Lines with the columns of the data."""
     template = Records.from_schema(manifest["settings"]["records"])
     labels = (inputs.y.squeeze(1) if inputs.y.shape[1:] == (1,) else inputs.y).tolist()
-    predicted = to_json_value(inputs.predicted)
-    if inputs.details is not None and inputs.y.ndim == 1:
-        targets = [inputs.details.targets[row] for row in inputs.original_rows(slice(None))]
-        labels = [
-            _to_cell(target, finding.get("expected_text"))
-            for target, finding in zip(targets, manifest["findings"], strict=True)
-        ]
-        predicted = [finding.get("predicted_text") for finding in manifest["findings"]]
-    extra_columns = {"source": inputs.source.tolist(), "predicted": predicted}
+    extra_columns = {"source": inputs.source.tolist(), "predicted": to_json_value(inputs.predicted)}
+    findings = manifest["findings"]
+    if inputs.details is not None and (inputs.y.ndim == 1 or "label" in manifest["settings"]["oracles"]):
+        labels = [_to_cell(inputs.details.targets[row]) for row in inputs.original_rows(slice(None))]
+        extra_columns["expected"] = [finding.get("expected_text") for finding in findings]
+        extra_columns["predicted"] = [finding.get("predicted_text") for finding in findings]
     tables = {FINDINGS_TABLE: inputs.x, ORIGINALS_TABLE: inputs.originals(slice(None))}
     for name, json_rows in tables.items():
         rows = template.with_json_rows(json_rows).as_dicts(labels, **extra_columns)
         write_text(folder / name, json_lines(rows))
 
 
-def _to_cell(stored_target: Any, description: str | None) -> Any:
-    """Return a target so that it reads back as a label, if it is an answer, a list, or words with their tags."""
+def _to_cell(stored_target: Any) -> Any:
+    """Return an answer, a list, or words with their tags as a label that can be read back. Other targets give None."""
     pairs = stored_target.get("dict", ()) if isinstance(stored_target, dict) else ()
     fields = {str(key): value for key, value in pairs}
     if fields.keys() == {"words", "tags"}:
         return fields
-    return to_json_value(stored_target) if isinstance(stored_target, str | list) else description
+    return to_json_value(stored_target) if isinstance(stored_target, str | list) else None
 
 
 def _write_clips(folder: Path, inputs: FindingInputs, manifest: Mapping[str, Any]) -> None:

@@ -232,10 +232,9 @@ def _advice(extractor: ActivationExtractor) -> str:
 def _no_seed_error(failure_counts: dict[str, int], seed_count: int, extractor: ActivationExtractor) -> NncovError:
     """Return the error for seeds that all fail. It names the commonest cause, and on a tie one other than `label`."""
     oracle = max(failure_counts, key=lambda name: (failure_counts[name], name != "label"))
+    counts = f"{failure_counts[oracle]:,} of {seed_count:,}"
     phrase = _FAILURE_PHRASES.get(oracle, f"failed by the oracle {oracle}")
+    cause = f"{counts} are {phrase} as they are"
     if oracle == "label" and extractor.task.has_outcomes:
-        phrase = "predicted wrongly, or without anything that mutants could keep,"
-    return NncovError(
-        f"There is no seed to fuzz: {failure_counts[oracle]:,} of {seed_count:,} are {phrase} as they are. "
-        f"{_advice(extractor)}"
-    )
+        cause = f"on {counts}, the model gets nothing right that mutants could keep"
+    return NncovError(f"There is no seed to fuzz: {cause}. {_advice(extractor)}")

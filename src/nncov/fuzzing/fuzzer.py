@@ -95,7 +95,7 @@ def run_campaign(options: FuzzOptions) -> Campaign:
             **_option_settings(options, oracles, second),
         }
         if extractor.task.has_outcomes:
-            settings["targets"] = seeds.targets_fingerprint
+            settings["targets"] = None if seeds.batch.targets is None else seeds.targets_fingerprint
         with checkpoint.report_damage():
             differences = Origin.of(extractor).checkpoint_differences(checkpoint.stored_settings)
         ignored = (*_CHANGEABLE_SETTINGS, "encoder")

@@ -9,18 +9,22 @@ from nncov.data.waveforms import encode_mp3
 from nncov.errors import format_count, format_list
 from nncov.findings.folder import MAX_SHOWN, shown_rows
 from nncov.fuzzing.results import Campaign, Finding
+from nncov.reports import galleries
 from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick
 from nncov.reports.figures import render_panels
 from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit_image
 from nncov.reports.pages import render_page
 from nncov.reports.summary import Section, Summary, assumption_section
 from nncov.reports.text import format_measurement, format_percent, format_settings
-from nncov.tasks.drawings import MAX_IMAGE_SIDE, Drawing
+from nncov.tasks.drawings import Drawing
 
 if TYPE_CHECKING:
     from nncov.findings.results import Replay
 
 MAX_CLASSES = 200
+MAX_EXAMPLES = 3
+MAX_EXAMPLE_TEXT = 60
+_DRAWN_IMAGE_SIDE = 300
 _STOP_REASONS = {
     "exhausted": "Tried every combination of categories",
     "budget": "The budget was spent",
@@ -42,7 +46,12 @@ def campaign_summary(campaign: Campaign) -> Summary:
     return Summary(
         f"Fuzzing {settings['model']} on {format_list(settings['sources'], 2)}",
         f"{format_count(campaign.distinct_failures, 'distinct failure')} on {campaign.seeds_broken:,} of {seeds}",
-        [_count_section(campaign), Section("", _describe_campaign(campaign)), assumption_section(campaign.assumptions)],
+        [
+            _count_section(campaign),
+            Section("", _describe_campaign(campaign)),
+            Section("", _describe_examples(campaign)),
+            assumption_section(campaign.assumptions),
+        ],
         campaign.warnings,
     )
 
@@ -72,7 +81,7 @@ def _describe_campaign(campaign: Campaign) -> list[str]:
     """Say why the campaign stopped, and how varied and how natural its findings are."""
     rate = "no evaluations"
     if campaign.seconds:
-        rate = f"{campaign.evaluations / campaign.seconds:,.0f} evaluations a second"
+        rate = f"{_format_rate(campaign.evaluations / campaign.seconds)} evaluations a second"
     lines = [
         f"{_STOP_REASONS.get(campaign.stop_reason, 'Stopped early')}: {rate}, "
         f"{format_percent(campaign.failure_rate or 0)} of them failing; "
@@ -87,6 +96,27 @@ def _describe_campaign(campaign: Campaign) -> list[str]:
     if not campaign.findings:
         lines.append("Finding nothing is no evidence of robustness: these mutators are few and mild.")
     return lines
+
+
+def _format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
+
+
+def _describe_examples(campaign: Campaign) -> list[str]:
+    """Put a few random findings into words, if the task has any for them."""
+    lines = []
+    for row in sorted(shown_rows(len(campaign.findings))[:MAX_EXAMPLES]):
+        finding = campaign.findings[row]
+        if finding.expected_text and finding.predicted_text is not None:
+            steps = "; ".join(step["text"] for step in finding.steps)
+            before, after = (_shorten(text) for text in (finding.expected_text, finding.predicted_text))
+            outcome = _describe_outcome(campaign, finding)
+            lines.append(f'Finding {row} ({steps}): {outcome}. "{before}" → "{after}"')
+    return lines
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= MAX_EXAMPLE_TEXT else text[: MAX_EXAMPLE_TEXT - 1] + "…"
 
 
 def _describe_naturalness(naturalness: Mapping[str, Any]) -> str:
@@ -109,7 +139,7 @@ def status_line(status: Mapping[str, Any]) -> str:
     """Give the speed, the coverage and the failures of a running campaign, for its progress bar."""
     rate = status["evaluations"] / max(status["seconds"], 1e-9)
     coverage = f"{status['criterion']} {format_measurement(status['coverage'], status['kind'])}"
-    return f"{rate:,.0f}/s  {coverage}  {format_count(status['distinct_failures'], 'failure')}"
+    return f"{_format_rate(rate)}/s  {coverage}  {format_count(status['distinct_failures'], 'failure')}"
 
 
 def replay_summary(replay: "Replay") -> Summary:
@@ -138,11 +168,8 @@ class FindingCard:
     is_text: bool = False
     sounds: Sequence[bytes] = ()
     drawing: Drawing | None = None
-
-    @property
-    def expected_title(self) -> str:
-        """What the page calls the first panel of the drawing."""
-        return {"label": "expected", "against": "the second model"}.get(self.finding.oracle, "predicted for the seed")
+    expected_title: str = "expected"
+    """What the page calls the first panel of the drawing."""
 
 
 def campaign_page(campaign: Campaign) -> str:
@@ -181,22 +208,30 @@ def _make_card(campaign: Campaign, row: int) -> FindingCard:
     if campaign.inputs is None:
         return card
     if row in _drawings(campaign):
-        card = replace(card, drawing=Drawing.from_json(_drawings(campaign)[row]))
+        drawing = Drawing.from_json(_drawings(campaign)[row])
+        card = replace(card, drawing=drawing, expected_title=_name_expectation(campaign, finding))
     settings = campaign.settings
     pair = (campaign.inputs.originals(row), campaign.inputs.x[row])
     if settings.get("sampling_rate"):
         played = pair[:1] if card.drawing is not None and card.drawing.sound else pair
         return replace(card, sounds=[encode_mp3(clip, settings["sampling_rate"]) for clip in played])
-    if settings["colour_axis"] and card.drawing is not None and card.drawing.predicted.image:
-        return replace(card, images=[to_data_uri(to_unit_image(pair[0], settings), MAX_IMAGE_SIDE)])
     if settings["colour_axis"]:
-        return replace(card, images=[to_data_uri(to_unit_image(x, settings)) for x in pair])
+        side = galleries.MAX_IMAGE_SIDE if card.drawing is None else _DRAWN_IMAGE_SIDE
+        return replace(card, images=[to_data_uri(to_unit_image(x, settings), side) for x in pair])
     if settings.get("records"):
         records = Records.from_schema(settings["records"]).with_json_rows(x.item() for x in pair)
     else:
         columns = tuple(f"column {column}:" for column in range(len(pair[0])))
         records = Records(columns, [tuple(x.tolist()) for x in pair], False)
     return replace(card, spans=mark_changes(records, *records.rows), is_text=records.is_text)
+
+
+def _name_expectation(campaign: Campaign, finding: Finding) -> str:
+    """Say where the output that was expected of a finding comes from."""
+    if finding.oracle == "against":
+        return "the second model"
+    is_label = finding.oracle == "label" and campaign.settings.get("targets")
+    return "expected" if is_label else "predicted for the seed"
 
 
 def _describe_outcome(campaign: Campaign, finding: Finding) -> str:
