@@ -215,6 +215,25 @@ def test_maps_that_do_not_move_with_the_image_get_a_warning(mutator, warns):
     assert ("outputs-not-moved" in campaign.to_dict()["warning_codes"]) == warns
 
 
+def test_a_multi_label_model_keeps_each_decision_and_a_tolerance_applies_to_its_logits():
+    # The logits are 0.2 * (mean - 110) and 0.2 * (300 - mean), and the seeds' means are 100 and 160.
+    model = Mean(lambda means, maps: 0.2 * torch.stack([means - 110, 300 - means], 1))
+    data = flat_images(80, 140), np.array([[0, 1], [1, 1]])
+    campaign = nncov.fuzz(model, data, task="multilabel", mutators="brightness", budget=100)
+    assert [(finding.source, finding.failure) for finding in campaign.findings] == [(0, "added 0")]
+    moved = nncov.fuzz(model, data, tolerance=3, mutators="brightness", budget=100)
+    assert [15 < abs(x.mean() - mean) < 19 for x, mean in zip(moved.inputs.x, (100, 160), strict=True)] == [True] * 2
+
+
+def test_a_regressor_with_labels_fails_where_its_output_moves(tmp_path):
+    data = flat_images(80, 140), np.array([100.5, 30.5])
+    campaign = nncov.fuzz(Mean(), data, tolerance=12.5, mutators="brightness", budget=100, out=tmp_path)
+    assert (campaign.settings["task"], campaign.seeds_broken) == ("regression", 2)
+    assert campaign.inputs.y[:, 0] == pytest.approx([100, 160])
+    assert (abs(campaign.inputs.predicted - campaign.inputs.y) > 12.5).all()
+    assert nncov.replay(tmp_path, Mean()).still_failing == 2 and nncov.replay(tmp_path, Mean(), tolerance=30).passed
+
+
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.sampled_from([Shift(0.3), Scale(0.3), Rotate(40), Shear(20)]), st.floats(0, 1), st.floats(0, 0.99))
 def test_masks_and_boxes_go_where_the_image_goes(mutator, strength, draw):

@@ -128,7 +128,7 @@ class Oracle(ABC):
     asks_task = False
     """Whether the task says what fails. For a classifier, the failure modes are then its classes."""
     reads_originals = False
-    """Whether it needs the outputs for the originals, even where the task is not classification."""
+    """Whether it compares outputs themselves with those for the originals, and not through the task."""
 
     @abstractmethod
     def judge(self, case: OracleInput) -> Verdict:

@@ -28,6 +28,9 @@ from nncov.io.checkpoint import Checkpoint
 from nncov.runs.origin import Origin
 from nncov.runs.profile import Profile
 from nncov.runs.reference_fit import reference_for
+from nncov.tasks.multilabel import Multilabel
+from nncov.tasks.other import Other
+from nncov.tasks.registry import Undecided
 
 DEFAULT_BUDGET = 20_000
 CHECKPOINT_SECONDS = 10.0
@@ -70,7 +73,7 @@ def run_campaign(options: FuzzOptions) -> Campaign:
     saved_searches = checkpoint.load()
 
     if options.task == "auto" and checkpoint.stored_settings.get("task") == "other":
-        # nncov 0.1 inferred this task for regressors and multi-label models too.
+        # nncov 0.1 inferred this task for every model that is not a classifier.
         options = options.model_copy(update={"task": "other"})
     extractor = ActivationExtractor(options.model, options)
     suite = extractor.reader.open(options.test)
@@ -86,6 +89,7 @@ def run_campaign(options: FuzzOptions) -> Campaign:
         seeds = read_seeds(extractor, suite)
         if judge is not None:
             judge.predict(next(seeds.chunks()).take(slice(2)))  # This makes a wrong judge fail before the search.
+        _keep_raw_outputs(extractor, oracles, seeds)
         profile = get_profile()
         dry_run = DryRun(extractor, oracles, guide, mutation, suite, seeds, profile)
         settings = {
@@ -195,6 +199,19 @@ class SearchRunner:
     def _state(self) -> dict[str, Any]:
         """Return the content of the checkpoint. A saved control that has not been restored yet stays in it."""
         return {**self._saved_searches, **{key: search.state() for key, search in self._searches.items()}}
+
+
+def _keep_raw_outputs(extractor: ActivationExtractor, oracles: Sequence[Oracle], seeds: Seeds) -> None:
+    """Do not infer the task `multilabel` for a tolerance or a user's oracle, which were written for the raw outputs.
+
+    That task would turn logits into probabilities, on which the same tolerance finds nothing.
+    """
+    if extractor.options.task != "auto" or not any(oracle.reads_originals for oracle in oracles):
+        return
+    if isinstance(extractor.task, Undecided):
+        extractor.predict(next(seeds.chunks()))
+    if isinstance(extractor.task, Multilabel) and not any(oracle.asks_task for oracle in oracles):
+        extractor.use_task(Other())
 
 
 def _check_limits(options: FuzzOptions) -> None:

@@ -209,6 +209,8 @@ def _make_card(campaign: Campaign, row: int) -> FindingCard:
         return card
     if row in _drawings(campaign):
         drawing = Drawing.from_json(_drawings(campaign)[row])
+        if drawing.expected.image and not drawing.predicted.image:  # It is only the input, which the card shows anyway.
+            drawing = replace(drawing, expected=replace(drawing.expected, image=None))
         card = replace(card, drawing=drawing, expected_title=_name_expectation(campaign, finding))
     settings = campaign.settings
     pair = (campaign.inputs.originals(row), campaign.inputs.x[row])

@@ -34,7 +34,7 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".w
 
 
 @dataclass(frozen=True)
-class Change:
+class ValueChange:
     """This holds one value in the first run, `a`, and in the second, `b`."""
 
     label: str
@@ -80,7 +80,7 @@ class Diff(BaseResult):
     a: Run = field(repr=False)
     b: Run = field(repr=False)
     compares: Literal["suites", "models"]
-    criteria: tuple[Change, ...]
+    criteria: tuple[ValueChange, ...]
     newly_failing: tuple[int, ...] = field(default=(), repr=False)
     """The indices of the inputs that `a` gets right and `b` does not. It is empty when suites are compared."""
     newly_passing: tuple[int, ...] = field(default=(), repr=False)
@@ -98,15 +98,15 @@ class Diff(BaseResult):
         return all(gate.passed for gate in self.gates)
 
     @property
-    def accuracy(self) -> Change:
+    def accuracy(self) -> ValueChange:
         """The accuracy of both runs."""
-        return Change(ACCURACY, "share", self.a.accuracy, self.b.accuracy)
+        return ValueChange(ACCURACY, "share", self.a.accuracy, self.b.accuracy)
 
     @property
-    def metrics(self) -> tuple[Change, ...]:
+    def metrics(self) -> tuple[ValueChange, ...]:
         """The task's metrics in both runs, with the main one first."""
         return tuple(
-            Change(metric.name, kind_of(metric), self.a.metrics.get(metric.name), self.b.metrics.get(metric.name))
+            ValueChange(metric.name, kind_of(metric), self.a.metrics.get(metric.name), self.b.metrics.get(metric.name))
             for metric in self.b.metric_kinds
         )
 
@@ -205,7 +205,7 @@ def compare(a: Run, b: Run, names: str) -> Diff:
     pairs = [(result, results_of_b[result.label]) for result in a if result.label in results_of_b]
     compares = _decide_comparison(a, b, names, share_criteria=bool(pairs))
     warnings = tuple(_comparison_warnings(a, b, pairs))
-    changes = [Change(first.label, first.kind, first.value, second.value) for first, second in pairs]
+    changes = [ValueChange(first.label, first.kind, first.value, second.value) for first, second in pairs]
     if compares == "models":
         # The neurons of two models do not correspond, so their cells are not matched.
         return Diff(
@@ -354,7 +354,7 @@ def _comparison_warnings(a: Run, b: Run, pairs: Sequence[tuple[Result, Result]])
         )
 
 
-def _match_cells(change: Change, criterion_name: str, a: Run, b: Run) -> Change:
+def _match_cells(change: ValueChange, criterion_name: str, a: Run, b: Run) -> ValueChange:
     """Add to a change how many cells or patterns only one run covers, if the criterion has any."""
     state_a = a._state(change.label)
     state_b = b._state(change.label)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nncov.criteria.names import MISSING_FROM_FORMAT_1
 from nncov.errors import UsageError, option
-from nncov.runs.comparison import Change, Diff, have_same_neurons
+from nncov.runs.comparison import Diff, ValueChange, have_same_neurons
 from nncov.runs.gates import (
     AGREEMENT,
     Gate,
@@ -105,7 +105,7 @@ def _max_drop_gates(diff: Diff, max_drop: Limits) -> list[Gate]:
     return list(gates.values())
 
 
-def _measure_drop(change: Change, higher_is_better: bool, is_relative: bool) -> float | None:
+def _measure_drop(change: ValueChange, higher_is_better: bool, is_relative: bool) -> float | None:
     """Return by how much a value has worsened. A relative change from 0 is undefined."""
     if change.change is None:
         return None
