@@ -219,7 +219,7 @@ def test_a_multi_label_model_keeps_each_decision_and_a_tolerance_applies_to_its_
     # The logits are 0.2 * (mean - 110) and 0.2 * (300 - mean), and the seeds' means are 100 and 160.
     model = Mean(lambda means, maps: 0.2 * torch.stack([means - 110, 300 - means], 1))
     data = flat_images(80, 140), np.array([[0, 1], [1, 1]])
-    campaign = nncov.fuzz(model, data, task="multilabel", mutators="brightness", budget=100)
+    campaign = nncov.fuzz(model, data, mutators="brightness", budget=100)
     assert [(finding.source, finding.failure) for finding in campaign.findings] == [(0, "added 0")]
     moved = nncov.fuzz(model, data, tolerance=3, mutators="brightness", budget=100)
     assert [15 < abs(x.mean() - mean) < 19 for x, mean in zip(moved.inputs.x, (100, 160), strict=True)] == [True] * 2
@@ -232,6 +232,14 @@ def test_a_regressor_with_labels_fails_where_its_output_moves(tmp_path):
     assert campaign.inputs.y[:, 0] == pytest.approx([100, 160])
     assert (abs(campaign.inputs.predicted - campaign.inputs.y) > 12.5).all()
     assert nncov.replay(tmp_path, Mean()).still_failing == 2 and nncov.replay(tmp_path, Mean(), tolerance=30).passed
+
+
+def test_a_campaign_that_was_started_without_a_task_is_resumed_without_it(tmp_path):
+    data = flat_images(80, 140), np.array([100.5, 30.5])
+    arguments = {"tolerance": 12.5, "mutators": "brightness", "out": tmp_path}
+    nncov.fuzz(Mean(), data, task="other", budget=20, **arguments)
+    resumed = nncov.fuzz(Mean(), data, budget=40, resume=True, **arguments)
+    assert (resumed.settings["task"], resumed.evaluations) == ("other", 40)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

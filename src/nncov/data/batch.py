@@ -138,9 +138,12 @@ def take_targets(targets: Any, rows: list[int] | slice) -> Any:
     return [targets[row] for row in (range(len(targets))[rows] if isinstance(rows, slice) else rows)]
 
 
-def _join_targets(parts: Sequence[Batch]) -> list[Any] | None:
+def _join_targets(parts: Sequence[Batch]) -> Any:
     if all(part.targets is None for part in parts):
         return None
+    arrays = [part.targets for part in parts]
+    if all(isinstance(array, np.ndarray) for array in arrays) and len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
     return [target for part in parts for target in ([None] * len(part) if part.targets is None else part.targets)]
 
 

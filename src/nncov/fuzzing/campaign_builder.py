@@ -6,6 +6,7 @@ from typing import Any
 
 from nncov.capture.extractor import ActivationExtractor
 from nncov.errors import ResultWarning, format_count, format_list, option
+from nncov.findings.rows import is_matrix
 from nncov.fuzzing.confirmation import ConfirmedFindings, collect_inputs, confirm_failures
 from nncov.fuzzing.dry_run import DryRun
 from nncov.fuzzing.executor import Executor
@@ -74,8 +75,8 @@ def _measure_naturalness(
     similarities = [finding.ssim for finding in confirmed.findings if finding.ssim is not None]
     if similarities:
         naturalness["ssim"] = sum(similarities) / len(similarities)
-    # Without a judge, the model of another task would have to generate or detect again, for little.
-    if confirmed.findings and run_model and (judge is not None or not executor.task.has_outcomes):
+    # Without a judge, a model that generates or detects would have to do it all again, for one score.
+    if confirmed.findings and run_model and (judge is not None or is_matrix(executor.seed_outputs)):
         stride = math.ceil(len(confirmed.findings) / MAX_NATURALNESS_SAMPLES)
         sampled_seeds = confirmed.seeds[::stride]
         unique_seeds, seed_rows = sampled_seeds.unique(return_inverse=True)
