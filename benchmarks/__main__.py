@@ -30,6 +30,7 @@ from benchmarks import (
     surprise,
     task_detection,
     task_tokens,
+    task_segmentation,
     task_transcription,
 )
 
@@ -84,6 +85,10 @@ BENCHMARKS = {
     "leaks": health.leaks,
     "leak-cost": health.leak_cost,
     "suspect-labels": health.suspect_labels,
+    "segmentation": task_segmentation.overhead,
+    "segmentation-reference": task_segmentation.reference,
+    "segmentation-shifts": task_segmentation.shifts,
+    "segmentation-memory": task_segmentation.memory,
     "detection": task_detection.overhead,
     "detection-reference": task_detection.reference,
     "detection-memory": task_detection.memory,

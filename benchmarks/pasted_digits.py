@@ -54,20 +54,30 @@ class Segmenter(nn.Module):
         return self.head(self.mix(edges + context))
 
 
-def segmenter() -> Segmenter:
+def segmenter() -> nn.Module:
     """Return the network, which is trained once from a fixed seed."""
-    weights = material.CACHE / "segmenter.safetensors"
     torch.manual_seed(0)
-    network = Segmenter()
+    return _load_or_train(Segmenter(), "segmenter", len(CLASSES), 8000, epochs=2)
+
+
+def ink_finder() -> nn.Module:
+    """Return a network that only tells digits from the background. It has no strides, so it is shift-equivariant."""
+    torch.manual_seed(0)
+    network = nn.Sequential(_block(3, 8), _block(8, 8, dilation=2), nn.Conv2d(8, 2, 1))
+    return _load_or_train(network, "ink-finder", 2, 3200, epochs=1)
+
+
+def _load_or_train(network: nn.Module, name: str, classes: int, count: int, epochs: int) -> nn.Module:
+    weights = material.CACHE / f"{name}.safetensors"
     if not weights.exists():
-        _train(network.to(memory_format=torch.channels_last))
-        write_bytes(weights, save({name: values.contiguous() for name, values in network.state_dict().items()}))
+        images, masks = map(torch.from_numpy, scenes("train", count))
+        _train(network.to(memory_format=torch.channels_last), images, masks.clamp(max=classes - 1), epochs)
+        write_bytes(weights, save({key: values.contiguous() for key, values in network.state_dict().items()}))
     network.load_state_dict(load_file(weights))
     return network.eval()
 
 
-def _train(network: nn.Module, epochs: int = 2) -> None:
-    images, masks = map(torch.from_numpy, scenes("train", 8000))
+def _train(network: nn.Module, images: Tensor, masks: Tensor, epochs: int) -> None:
     optimiser = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=epochs * len(images) // 16)
     for _ in range(epochs):
