@@ -11,7 +11,7 @@ from nncov.tasks.score_maps import resample_mask
 
 SIDE = 240
 LEGEND_CLASSES = 6
-_LINE_HEIGHT = 18
+_LINE_HEIGHT = 22
 _OPACITY = 0.55
 # Steps of the golden angle keep the hues of neighbouring classes far apart.
 _HUE_STEP = 0.381966
@@ -35,11 +35,11 @@ def draw_mask(image: Image.Image, mask: np.ndarray | None, name_of: Callable[[in
     picture = Image.new("RGB", (max(width, SIDE // 2), height + _LINE_HEIGHT * len(shown[:LEGEND_CLASSES])), "white")
     picture.paste(Image.fromarray(pixels.astype(np.uint8)))
     pen = ImageDraw.Draw(picture)
-    font = ImageFont.load_default(13)
+    font = ImageFont.load_default(17)
     for line, index in enumerate(shown[:LEGEND_CLASSES]):
         top = height + line * _LINE_HEIGHT
-        pen.rectangle((3, top + 4, 14, top + 15), _colour(index))
-        pen.text((20, top + 2), " ".join(name_of(index).split()), "black", font)
+        pen.rectangle((3, top + 5, 16, top + 18), _colour(index))
+        pen.text((22, top + 1), " ".join(name_of(index).split()), "black", font)
     return picture
 
 

@@ -43,6 +43,8 @@ class Segmentation(Task):
     metric_kinds = (Metric("miou"), Metric("pixel_accuracy"))
     error_name = "1 - IoU"
     option_names = ("min_iou", "ignore_index", "reduce_labels", "mask_colours")
+    # Occlusion is left out, because a square can hide a small object.
+    fuzz_mutators = ("shift", "scale", "rotate", "shear", "blur", "contrast", "brightness", "gamma", "noise", "jpeg")
 
     @staticmethod
     def matches(output: ModelOutput) -> bool:
