@@ -29,8 +29,8 @@ from benchmarks import (
     study_cost,
     surprise,
     task_detection,
-    task_tokens,
     task_segmentation,
+    task_tokens,
     task_transcription,
 )
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import nncov
 from benchmarks import material
+from nncov.models.model import Model
 
 TRAINING_ROWS = 6000
 TRAITS = ["high_income", "married", "long_hours", "graduate"]
@@ -37,19 +38,19 @@ def trait_tables() -> tuple[pandas.DataFrame, pandas.DataFrame]:
     return train, test
 
 
-def age_regressor() -> nncov.Model:
+def age_regressor() -> Model:
     """Return a model that predicts age in years."""
     table, _ = age_tables()
     return _train(table.drop(columns="age"), table[["age"]].to_numpy(), F.smooth_l1_loss)
 
 
-def trait_model() -> nncov.Model:
+def trait_model() -> Model:
     """Return a model with one logit for each of `TRAITS`."""
     table, _ = trait_tables()
     return _train(table.drop(columns=TRAITS), table[TRAITS].to_numpy(), F.binary_cross_entropy_with_logits)
 
 
-def _train(rows: pandas.DataFrame, targets: np.ndarray, loss: Callable[[Tensor, Tensor], Tensor]) -> nncov.Model:
+def _train(rows: pandas.DataFrame, targets: np.ndarray, loss: Callable[[Tensor, Tensor], Tensor]) -> Model:
     encoder = make_column_transformer(
         (StandardScaler(), make_column_selector(dtype_include="number")),
         remainder=OneHotEncoder(handle_unknown="ignore"),

@@ -62,7 +62,9 @@ def shifts(budget: int = 3000) -> Iterator[Figure | str]:
         if name == "with strides":
             yield f"Segmenter {name}: {detail}"
         else:
-            yield Figure(f"Segmenter {name}, seeds kept", 1 - campaign.seeds_broken / campaign.seeds, detail, at_least=1)
+            yield Figure(
+                f"Segmenter {name}, seeds kept", 1 - campaign.seeds_broken / campaign.seeds, detail, at_least=1
+            )
 
 
 def overhead(photos: int = 12, scenes: int = 5000) -> Iterator[Figure]:

@@ -173,6 +173,26 @@ def test_missing_spare_and_larger_masks(tmp_path):
     assert run.metrics == library_metrics(logits, masks[:5].repeat(2, 1).repeat(2, 2))
 
 
+def test_forms_of_python_data():
+    x, masks = map(torch.from_numpy, scenes())
+    pairs = list(zip(x.movedim(3, 1) / 255, masks, strict=True))
+    dicts = torch.utils.data.DataLoader([{"image": image, "mask": mask} for image, mask in pairs], 4)
+    assert measure(by_colour(), pairs).metrics["miou"] == 1
+    assert measure(by_colour(), dicts, task="segmentation").metrics["miou"] == 1
+    binary = (masks[:, None] > 0).float()
+    assert measure(nn.Conv2d(1, 1, 1), (binary, binary)).task == "other"
+
+
+def test_a_damaged_mask_can_be_skipped(tmp_path):
+    x, masks = scenes()
+    save(tmp_path / "images", x)
+    (save(tmp_path / "masks", masks) / "2.png").write_bytes(b"damaged")
+    with pytest.raises(nncov.NncovError, match=r"2\.png"):
+        measure(by_colour(), tmp_path)
+    run = measure(by_colour(), tmp_path, skip_unreadable=True)
+    assert run.metrics["miou"] == 1 and "unlabelled-images" in codes(run)
+
+
 def test_pairing_by_name(tmp_path):
     images = ["ulm/ulm_01_leftImg8bit.png", "bonn/bonn_01_leftImg8bit.png"]
     masks = ["bonn/bonn_01_gtFine_labelIds.png", "ulm/ulm_01_gtFine_labelIds.png"]

@@ -8,6 +8,7 @@ import numpy as np
 from nncov.config.specs import split_column_names
 from nncov.data.batch import Batch
 from nncov.data.crop_window import Window, find_crop_window
+from nncov.data.images import UnreadableImage
 from nncov.data.masks import WHITE, as_mask, read_mask
 from nncov.errors import NncovError, format_list, option
 from nncov.results import Assumption
@@ -47,11 +48,6 @@ class MaskReader:
     def read(self, batch: Batch, image_size: Size) -> list[StoredMask | None]:
         """Return the part of each input's mask that the model sees. `image_size` is that of the batch's images."""
         if batch.targets is None:
-            if batch.labels is not None:
-                raise NncovError(
-                    f"The labels are one class for each image, and a segmenter needs masks. Give {option('labels')} a "
-                    "folder of masks, or an array of the shape (inputs, height, width)."
-                )
             return [None] * len(batch)
         masks: list[StoredMask | None] = []
         for row, (index, target) in enumerate(zip(batch.indices.tolist(), batch.targets, strict=True)):
@@ -59,7 +55,16 @@ class MaskReader:
                 masks.append(None)
                 continue
             origin = str(target) if isinstance(target, Path) else f"The mask of input {index}"
-            values = self._decode(target, origin)
+            try:
+                values = self._decode(target, origin)
+            except UnreadableImage:
+                if not self._task.options.skip_unreadable:
+                    raise
+                self._task.warn(
+                    "unlabelled-images", f"{origin} cannot be read, so its image is left out of the metrics."
+                )
+                masks.append(None)
+                continue
             size = image_size
             is_resized = self._task.runner.model.image_size not in (None, image_size)
             if batch.image_sizes is not None:

@@ -63,7 +63,9 @@ class Segmentation(Task):
             mask = as_mask(target, "The mask")
         except NncovError:
             return False
-        # The target of a denoiser or an autoencoder is a picture, whose grey levels outnumber the channels.
+        # The target of an autoencoder is its input. That of a denoiser has more grey levels than there are channels.
+        if np.array_equal(mask.ravel(), output.batch.inputs[0].detach().cpu().float().numpy().ravel()):
+            return False
         return maps.ndim == 4 and len(np.unique(mask[(mask > 0) & (mask != WHITE)])) <= min(maps.shape[1:])
 
     def prepare(self) -> None:
@@ -97,8 +99,7 @@ class Segmentation(Task):
         return list(maps)
 
     def read_labels(self, batch: Batch) -> Sequence[StoredMask | None]:
-        has_labels = batch.targets is not None or batch.labels is not None
-        return self._masks.read(batch, self._image_size(batch)) if has_labels else [None] * len(batch)
+        return self._masks.read(batch, self._image_size(batch))
 
     def judge(self, output: Tensor, label: StoredMask | None) -> Outcome:
         """Score one image by its mean IoU. The prediction is resized to the mask, and the mask never to it."""

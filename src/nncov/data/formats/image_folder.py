@@ -104,7 +104,7 @@ class ImageFolderSource(Source):
     def _read_labels(self, path: Path) -> Labels:
         """Take the labels from a label file if there is one, and else from the names of the sub-folders."""
         label_file = self._options.labels
-        if label_file is not None and not isinstance(label_file, Path):
+        if label_file is not None and (not isinstance(label_file, Path) or label_file.suffix.lower() == ".npy"):
             return read_separate_labels(self._options, len(self.files), self.name)
         if label_file is None and path.is_dir():
             label_file = next((file for file in sorted(path.iterdir()) if file.name.lower() in LABEL_FILE_NAMES), None)

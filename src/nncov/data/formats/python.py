@@ -178,6 +178,7 @@ class PythonSource(Source):
         has_objects = any(isinstance(sample, tuple | list) and has_boxes(sample[-1]) for sample in samples)
         if has_objects and not self._options.keeps_targets:
             self._options = replace(self._options, task="detection")  # Boxes are never classes.
+        samples = [self._name_mask(sample) for sample in samples]
         has_masks = bool(samples) and self._options.arity.least == 1 and _has_mask(samples[0])
         splits_first = bool(samples) and (self._options.keeps_targets or has_masks)
         own_targets = None
@@ -207,6 +208,11 @@ class PythonSource(Source):
             yield replace(batch, indices=torch.tensor(rows[start : start + len(same_shape)]))
             start += len(same_shape)
 
+    def _name_mask(self, item: Any) -> Any:
+        """Make a segmenter's {"image": ..., "mask": ...} a pair. For other models, a mask is an input."""
+        is_pair = self._options.task == "segmentation" and isinstance(item, Mapping) and {"image", "mask"} <= set(item)
+        return (item["image"], item["mask"]) if is_pair else item
+
     def _convert_leaf(self, leaf: Any) -> Any:
         """Turn a PIL image or a numeric array into a tensor."""
         if isinstance(leaf, Image.Image):
@@ -220,7 +226,7 @@ class InMemorySource(PythonSource):
 
     def __init__(self, data: Any, name: str, options: ReadOptions) -> None:
         super().__init__(name, None, options)
-        self._inputs, targets = split_item(data, options.arity)
+        self._inputs, targets = split_item(self._name_mask(data), options.arity)
         # A single array may be a memory map, so it is converted one chunk at a time.
         self._is_lazy = isinstance(self._inputs, np.ndarray) and self._inputs.ndim > 0 and options.batch_axis != 1
         if self._is_lazy and not _is_numeric_array(self._inputs):
@@ -293,7 +299,7 @@ class IterableSource(PythonSource):
             if samples is None and isinstance(item, tuple | list) and len(item) == 2:
                 samples = pair_with_objects(item[0], item[1], self.name)
             if samples is None:
-                inputs, targets = split_item(item, self._options.arity)
+                inputs, targets = split_item(self._name_mask(item), self._options.arity)
                 batch = self._make_batch(inputs, targets, seen)
                 wanted = [position for position in range(len(batch)) if seen + position in rows]
                 seen += len(batch)
@@ -408,6 +414,14 @@ def _is_clip_list(data: Any) -> bool:
 
 
 def _is_sample(item: Any) -> bool:
-    """Tell a sample from a batch. Only a sample holds a PIL image, a single number, or the boxes of one image."""
-    parts = item if isinstance(item, tuple | list) else leaves(item)
+    """Tell a sample from a batch. Only a sample holds a PIL image, a single number, or one image's boxes or mask."""
+    parts = item if isinstance(item, tuple | list) else list(leaves(item))
+    shapes = [tuple(getattr(part, "shape", ())) for part in parts]
+    if (
+        len(shapes) == 2
+        and len(shapes[1]) == 2
+        and shapes[1][0] > 3
+        and shapes[0] in ((1, *shapes[1]), (3, *shapes[1]))
+    ):
+        return True
     return any(isinstance(part, Image.Image) or is_number(part) or has_boxes(part) for part in parts)
