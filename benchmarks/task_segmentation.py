@@ -47,7 +47,7 @@ def reference(count: int = 1000) -> Iterator[Figure | str]:
     for values in (swapped.head.weight.data, swapped.head.bias.data):
         values[[2, 3]] = values[[3, 2]]
     changed = nncov.measure(swapped, (images, masks))
-    failed = not nncov.diff(run, changed).passed
+    failed = not nncov.diff(run, changed, max_drop="miou=1%").passed
     detail = f"mIoU {run.metrics['miou']:.3f} becomes {changed.metrics['miou']:.3f}"
     yield Figure("Segmenter, diffs that fail after two classes are swapped", failed, detail, at_least=1)
 

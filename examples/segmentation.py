@@ -12,11 +12,11 @@ classes = ["background", "red", "green", "blue"]
 masks = torch.zeros(400, 24, 24, dtype=torch.long)
 for index, (top, left) in enumerate(torch.randint(2, 14, (400, 2)).tolist()):
     masks[index, top : top + 8, left : left + 8] = index % 3 + 1
-images = 0.6 * torch.rand(400, 3, 24, 24) + 0.4 * nn.functional.one_hot(masks)[..., 1:].movedim(3, 1)
+images = 0.5 * torch.rand(400, 3, 24, 24) + 0.5 * nn.functional.one_hot(masks)[..., 1:].movedim(3, 1)
 
 network = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 4, 3, padding=1))
 optimiser = torch.optim.Adam(network.parameters(), 0.03)
-for rows in torch.randint(300, (120, 8)):
+for rows in torch.randint(300, (200, 8)):
     optimiser.zero_grad()
     nn.functional.cross_entropy(network(images[rows]), masks[rows]).backward()
     optimiser.step()
@@ -31,7 +31,8 @@ swapped = copy.deepcopy(network)
 swapped[2].weight.data = network[2].weight.data[[0, 2, 1, 3]]
 swapped[2].bias.data = network[2].bias.data[[0, 2, 1, 3]]
 changed = nncov.measure(swapped, test, classes=classes)
-print(f"with two classes swapped: mIoU {changed.metrics['miou']:.3f}, passed: {nncov.diff(run, changed).passed}")
+passed = nncov.diff(run, changed, max_drop="miou=1%").passed
+print(f"with two classes swapped: mIoU {changed.metrics['miou']:.3f}, and the gate {'passes' if passed else 'fails'}")
 
 # Masks move with their images, so a network without strides gives no finding under shifts.
 campaign = nncov.fuzz(network, test, classes=classes, limit=20, mutators="shift", budget=200)

@@ -247,8 +247,8 @@ def test_swapped_classes_fail_the_gate(tmp_path):
     measure(by_colour(), scenes(30), out=files[0])
     swapped = measure(by_colour((0, 2, 1, 3)), scenes(30), out=files[1])
     assert swapped.metrics["miou"] == 0.5
-    assert main(["diff", str(files[0]), str(files[0]), "--quiet"]) == 0
-    assert main(["diff", *map(str, files), "--quiet"]) == 3
+    assert main(["diff", str(files[0]), str(files[0]), "--max-drop", "miou=1%", "--quiet"]) == 0
+    assert main(["diff", *map(str, files), "--max-drop", "1%", "--quiet"]) == 3
 
 
 def test_shards_combine_to_the_whole(tmp_path):
