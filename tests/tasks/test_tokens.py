@@ -14,7 +14,7 @@ from torch import nn
 import nncov
 from nncov.data.tags import Entity, find_entities
 from nncov.tasks.entity_changes import compare_entities, make_target
-from nncov.tasks.tokens import Verdict, judge_entities
+from nncov.tasks.tokens import EntityMatch, judge_entities
 from tests.support.hub_models import save_text_model
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -93,7 +93,7 @@ def test_errors_are_sorted_by_kind():
     expected = [Entity("A", 0, 1), Entity("A", 1, 2), Entity("A", 2, 4), Entity("A", 5, 6)]
     predicted = [Entity("A", 0, 1), Entity("B", 1, 2), Entity("A", 3, 4), Entity("A", 7, 8)]
     names = ["RIGHT", "WRONG_TYPE", "WRONG_WORDS", "MISSED", "MISPLACED", "MISPLACED", "INVENTED"]
-    assert [verdict for _, verdict in judge_entities(expected, predicted)] == [Verdict[name] for name in names]
+    assert [verdict for _, verdict in judge_entities(expected, predicted)] == [EntityMatch[name] for name in names]
 
 
 @pytest.mark.parametrize("batch_size", [None, 1])

@@ -27,7 +27,7 @@ _UNKNOWN_TYPE = -1
 _DRAWN_WORDS = 120
 
 
-class Verdict(IntEnum):
+class EntityMatch(IntEnum):
     """This is what became of an entity. The first four are of expected entities, and the others of predicted ones."""
 
     RIGHT = 0
@@ -109,7 +109,7 @@ class Tokens(Task):
         expected, predicted = self._find_both(label["tags"], output["tags"])
         verdicts = judge_entities(expected, predicted)
         types = {name: index for index, name in enumerate(self.facts["types"])}
-        wrong = sum(verdict is not Verdict.RIGHT for _, verdict in verdicts)
+        wrong = sum(verdict is not EntityMatch.RIGHT for _, verdict in verdicts)
         total = len(expected) + len(predicted)
         return Outcome(
             _describe(output["words"], predicted),
@@ -122,16 +122,18 @@ class Tokens(Task):
         )
 
     def summarise(self, outcomes: Outcomes) -> Mapping[str, float | None]:
-        return _score(np.bincount(outcomes.rows.reshape(-1, 2)[:, 1].astype(int), minlength=len(Verdict)))
+        return _score(np.bincount(outcomes.rows.reshape(-1, 2)[:, 1].astype(int), minlength=len(EntityMatch)))
 
     def tabulate(self, outcomes: Outcomes) -> Sequence[MetricTable]:
         types, verdicts = outcomes.rows.reshape(-1, 2).astype(int).T
         rows: list[list[str | int | float | None]] = []
         for index in np.unique(types).tolist():
-            counts = np.bincount(verdicts[types == index], minlength=len(Verdict))
+            counts = np.bincount(verdicts[types == index], minlength=len(EntityMatch))
             name = "(not the model's)" if index == _UNKNOWN_TYPE else self.facts["types"][index]
-            errors = counts[[Verdict.WRONG_TYPE, Verdict.WRONG_WORDS, Verdict.MISSED, Verdict.INVENTED]].tolist()
-            rows.append([name, int(counts[: Verdict.MISPLACED].sum()), *_score(counts).values(), *errors])
+            errors = counts[
+                [EntityMatch.WRONG_TYPE, EntityMatch.WRONG_WORDS, EntityMatch.MISSED, EntityMatch.INVENTED]
+            ].tolist()
+            rows.append([name, int(counts[: EntityMatch.MISPLACED].sum()), *_score(counts).values(), *errors])
         columns = ("type", "entities", "f1", "precision", "recall", "wrong type", "wrong words", "missed", "false")
         return [MetricTable("Entities by type", columns, rows)] if rows else []
 
@@ -248,26 +250,26 @@ class Tokens(Task):
         )
 
 
-def judge_entities(expected: Sequence[Entity], predicted: Sequence[Entity]) -> list[tuple[Entity, Verdict]]:
+def judge_entities(expected: Sequence[Entity], predicted: Sequence[Entity]) -> list[tuple[Entity, EntityMatch]]:
     """Give a verdict on each expected entity, and on each predicted one that was not expected."""
     right = set(expected) & set(predicted)
     missed = [entity for entity in expected if entity not in right]
     false = [entity for entity in predicted if entity not in right]
-    verdicts = [(entity, Verdict.RIGHT) for entity in expected if entity in right]
+    verdicts = [(entity, EntityMatch.RIGHT) for entity in expected if entity in right]
     for entity in missed:
         spans = [(other.start, other.stop) for other in false if other.overlaps(entity)]
-        verdict = Verdict.WRONG_WORDS if spans else Verdict.MISSED
-        verdicts.append((entity, Verdict.WRONG_TYPE if spans == [(entity.start, entity.stop)] else verdict))
+        verdict = EntityMatch.WRONG_WORDS if spans else EntityMatch.MISSED
+        verdicts.append((entity, EntityMatch.WRONG_TYPE if spans == [(entity.start, entity.stop)] else verdict))
     for entity in false:
-        verdicts.append((entity, Verdict.MISPLACED if any(map(entity.overlaps, missed)) else Verdict.INVENTED))
+        verdicts.append((entity, EntityMatch.MISPLACED if any(map(entity.overlaps, missed)) else EntityMatch.INVENTED))
     return verdicts
 
 
 def _score(counts: np.ndarray) -> dict[str, float | None]:
     """Return F1, precision and recall from the number of entities with each verdict."""
-    right = int(counts[Verdict.RIGHT])
-    expected = int(counts[: Verdict.MISPLACED].sum())
-    predicted = right + int(counts[Verdict.MISPLACED :].sum())
+    right = int(counts[EntityMatch.RIGHT])
+    expected = int(counts[: EntityMatch.MISPLACED].sum())
+    predicted = right + int(counts[EntityMatch.MISPLACED :].sum())
     ratios = {"f1": (2 * right, expected + predicted), "precision": (right, predicted), "recall": (right, expected)}
     return {name: part / whole if whole else None for name, (part, whole) in ratios.items()}
 
