@@ -51,12 +51,20 @@ FILES = {
     "numbered.tsv": conll("{n}\t{word}\t{tag}\tO", before="#\thttp://example.org\n"),
     "comments.conll": conll("{word} _ _ {tag}", before="# id 17 domain=en\n"),
     "reversed.bio": conll("{tag}\t{word}"),
+    "old-mac.txt": conll("{word} {tag}").replace("\n", "\r"),
+    "spreadsheet.txt": conll('"{word}";"{tag}"', between=";\n").replace('"' * 3, '"' * 4),
     "hub.jsonl": json_lines(),
     "other.jsonl": json_lines("Words", "Labels"),
     "pandas.csv": pd.DataFrame(SENTENCES, columns=["tokens", "tags"]).to_csv(),
     "spaces.csv": pd.DataFrame(
         [[" ".join(x) for x in pair] for pair in SENTENCES], columns=["text", "labels"]
     ).to_csv(),
+    "words.tsv": "sentence_id\tword\ttag\n"
+    + "".join(
+        f"{n}\t{word}\t{tag}\n".replace('"', '"' * 4)
+        for n, pair in enumerate(SENTENCES)
+        for word, tag in zip(*pair, strict=True)
+    ),
     "words.csv": pd.DataFrame(
         [(n, word, tag) for n, pair in enumerate(SENTENCES) for word, tag in zip(*pair, strict=True)],
         columns=["Sentence #", "Word", "Tag"],
@@ -68,6 +76,15 @@ FILES = {
 def test_every_layout_gives_the_same_sentences(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
     assert read(tmp_path / name)[0] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "data",
+    [SENTENCES, tuple(map(list, zip(*SENTENCES, strict=True))), [{"words": x, "labels": y} for x, y in SENTENCES]],
+    ids=["pairs", "two lists", "dicts"],
+)
+def test_lists_in_python_give_the_same_sentences(data):
+    assert read(data)[0] == EXPECTED
 
 
 def test_conllu_leaves_out_comments_and_contractions(tmp_path):

@@ -36,6 +36,33 @@ def split_words(text: str) -> list[str]:
     return [match[0] for match in _WORD.finditer(text)]
 
 
+def table_of_sentences(items: Any, name: str) -> DataTable | None:
+    """Make a table of a list of sentences, each a list of words, a pair of words and tags, or a dict of such lists."""
+    if not isinstance(items, list | tuple) or not items:
+        return None
+    if all(isinstance(item, dict) for item in items) and _has_text(items[0].values()):
+        rows = list(items)
+    elif not all(isinstance(item, list | tuple) for item in items):
+        return None
+    elif all(isinstance(word, str) for item in items for word in item):
+        rows = [{"tokens": list(words)} for words in items]
+    elif all(len(item) == 2 and _has_text(item[:1]) for item in items):
+        rows = [{"tokens": words, "tags": tags} for words, tags in items]
+    else:
+        return None
+    keys = dict.fromkeys(key for row in rows for key in row)
+    columns = {str(key): [_to_cell(row.get(key)) for row in rows] for key in keys}
+    return DataTable(name, columns, list(range(1, len(rows) + 1)))
+
+
+def _has_text(cells: Any) -> bool:
+    return any(isinstance(cell, str) or _holds_words([_to_cell(cell)]) for cell in cells)
+
+
+def _to_cell(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value.tolist() if hasattr(value, "tolist") else value
+
+
 def has_word_lists(table: DataTable, options: ReadOptions) -> bool:
     """Tell whether a table's texts are lists of words."""
     if isinstance(table, ConllTable) or any(_holds_findings(cells) for cells in table.columns.values()):

@@ -104,7 +104,7 @@ def read_text_and_guess(path: Path, encoding: str | None = None) -> tuple[str, s
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NncovError(f"{path} is not text: line {line} holds a NUL byte. Remove it, or check the path.")
     # Some Windows programs end a file with Ctrl-Z.
-    return re.sub(r"\r+\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a"), guess
+    return re.sub(r"\r\r\n|\r\n?", "\n", text).removeprefix("\ufeff").rstrip("\x1a"), guess
 
 
 def _recognise_encoding(data: bytes, user_encoding: str | None) -> str | None:

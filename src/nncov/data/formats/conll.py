@@ -77,10 +77,12 @@ def looks_like_conll(path: Path, options: TableOptions) -> bool:
     rows = [fields for fields in filled if len(fields) == width]
     if not rows or _share([" " in "".join(fields) for fields in rows]) > 0.2:
         return False
+    has_gaps = any(not fields for _, fields in lines)
+    if not has_gaps and any(normalise_column_name(field).startswith("sent") for field in rows[0]):
+        return False  # This table numbers its sentences.
     columns = zip(*rows, strict=True)
     if width > 1 and any(_share([bool(split_tag(cell)[0]) for cell in column]) >= 0.6 for column in columns):
         return True
-    has_gaps = any(not fields for _, fields in lines)
     return has_gaps and len(rows) >= 0.9 * len(filled) and len(rows) > 2 * sum(not fields for _, fields in lines)
 
 
@@ -91,13 +93,20 @@ def _share(flags: list[bool]) -> float:
 def _split_lines(text: str, separator: str | None) -> list[Line]:
     lines = text.split("\n")
     sample = [line.strip() for line in lines[:_SAMPLE_LINES] if line.strip() and not line.startswith("#")]
-    if separator is None and sample and _share(["\t" in line for line in sample]) >= 0.5:
-        separator = "\t"
+    if separator is None and sample:
+        marks = "\t" if _share([" " in line for line in sample]) > 0.2 else "\t;,"
+        separator = next((mark for mark in marks if _share([mark in line for line in sample]) > 0.5), None)
 
     def split(line: str) -> list[str]:
         # Only ASCII spaces separate, because a word may hold a no-break space.
         fields = line.split(separator) if separator and separator in line else re.split(r"[ \t]+", line)
-        return [stripped for field in fields if (stripped := field.strip(" \t\r\ufeff"))]
+        fields = [stripped for field in fields if (stripped := field.strip(" \t\r\ufeff"))]
+        if separator in (",", ";") and line.startswith(f'"{separator}"{separator}'):
+            fields = [separator, *fields[2:]]
+        # A spreadsheet puts quotes around every field, or only around the word that is a quotation mark.
+        are_all_quoted = len(fields) > 1 and all(len(field) > 1 and field[0] == field[-1] == '"' for field in fields)
+        fields = [field[1:-1].replace('""', '"') if are_all_quoted or field == '"' * 4 else field for field in fields]
+        return fields if any(fields) else []
 
     return [(number, split(line)) for number, line in enumerate(lines, 1)]
 

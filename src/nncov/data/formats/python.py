@@ -25,6 +25,7 @@ from nncov.data.records import Records
 from nncov.data.source import ReadOptions, Source, chunks, default_chunk_size
 from nncov.data.table import DataTable, table_from_frame, table_from_texts
 from nncov.data.table_source import TableSource
+from nncov.data.tagged_table import table_of_sentences
 from nncov.data.targets import keep_targets
 from nncov.data.tensors import leaves, map_leaves, tensors_in
 from nncov.errors import NncovError, UsageError, describe_error, option
@@ -42,6 +43,8 @@ def open_python_data(data: Any, name: str, options: ReadOptions) -> Source:
     table = _to_table(x, name)
     if table is None and options.task == "generation":
         table = table_of_prompts(x, name)
+    if table is None and options.task == "tokens":
+        table = table_of_sentences(x, name)
     if table is not None:
         if options.labels is None and y is not None:
             options = replace(options, labels=list(y) if isinstance(y, Iterator) else y)
