@@ -140,6 +140,18 @@ def test_a_hub_detector_equals_plain_transformers(tmp_path):
     runs = [measure(loaded, tmp_path / "instances.json", batch_size=size, box_format="xywh") for size in (1, 4)]
     assert runs[0].task == "detection" and runs[0]["nc"].value == runs[1]["nc"].value
     assert runs[0].metrics == runs[1].metrics == pytest.approx(expected)
+    # A training loader has run the processor, which writes boxes as shares of the image.
+    batches = [
+        dict(
+            processor(
+                image,
+                annotations={"image_id": index, "annotations": truth["annotations"][3 * index :][:3]},
+                return_tensors="pt",
+            )
+        )
+        for index, (image, _) in enumerate(scenes)
+    ]
+    assert measure(loaded, batches).metrics["map50"] > 0.5 * expected["map50"]
     with pytest.raises(NncovError, match="hf:NAME"):
         measure(model, torch.rand(2, 3, 32, 32), task="detection")
 

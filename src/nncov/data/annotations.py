@@ -177,7 +177,9 @@ class AnnotationReader:
         classes = self._classes
         if isinstance(category, str):
             return classes.index(category) if classes else None
-        if classes and category in self._names:
+        if classes and self._names:
+            if category not in self._names:
+                return None
             index = classes.index(self._names[category])
             if index is None and _is_class(classes, self._numbering.get(category)):
                 index = self._numbering[category]

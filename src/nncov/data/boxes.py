@@ -30,6 +30,7 @@ _EDGE_TOLERANCE = 0.01
 # Boxes are taken to be in another format if this share of them do not fit, and all fit in the other.
 _MISFIT_SHARE = 0.2
 _MIN_MISFITS = 3
+_EXAMPLES = 5
 
 
 def to_corners(values: np.ndarray, box_format: str, size: ImageSize) -> np.ndarray:
@@ -73,7 +74,7 @@ class BoxReader:
         self._format = user_format or "xyxy"
         self._box_count = 0
         self._misfits: Counter[str] = Counter()
-        self._images_with_misfits: dict[str, None] = {}
+        self._misfit_examples: list[str] = []
         self._first_reversed: str | None = None
 
     def convert(self, values: np.ndarray, usual_format: str, size: ImageSize, image: str) -> np.ndarray:
@@ -86,8 +87,8 @@ class BoxReader:
         self._box_count += len(values)
         misfits = {name: int((~_fit(to_corners(values, name, size), size)).sum()) for name in BOX_FORMATS}
         self._misfits.update(misfits)
-        if misfits[self._format]:
-            self._images_with_misfits[image] = None
+        if misfits[self._format] and len(self._misfit_examples) < _EXAMPLES:
+            self._misfit_examples.append(image)
         corners = to_corners(values, self._format, size)
         reversed_rows = np.flatnonzero((corners[:, 2:] < corners[:, :2]).any(1))
         if len(reversed_rows) and self._first_reversed is None:
@@ -113,11 +114,11 @@ class BoxReader:
 
     def warnings(self) -> list[ResultWarning]:
         """Warn of the boxes that do not fit their images."""
-        if not self._images_with_misfits:
+        if not self._misfit_examples:
             return []
         message = (
             f"{self._origin} has {format_count(self._misfits[self._format], 'box', 'boxes')} partly outside the "
-            f"image or under a pixel in size, in {format_list(self._images_with_misfits)}. "
+            f"image or under a pixel in size, as in {format_list(self._misfit_examples)}. "
             f"They are scored as they are. Correct them, or check {option('box_format')}."
         )
         return [ResultWarning("boxes-outside-image", message)]

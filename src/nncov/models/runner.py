@@ -291,8 +291,10 @@ class ModelRunner:
             if batch.sampling_rate and isinstance(inputs, dict):
                 return self.module(**inputs)
             processor = self.model.processor
-            if processor is None or not isinstance(batch.inputs, Tensor):
+            if processor is None or not isinstance(inputs, Mapping) or "pixel_values" not in inputs:
                 return input_format.call(self.module, inputs)
+            if not isinstance(batch.inputs, Tensor):  # The user has run the processor already.
+                return processor.postprocess(input_format.call(self.module, inputs), inputs["pixel_values"].shape[2:])
             height, width = change_axes(batch.inputs, input_format.axis_change).shape[2:]
             return processor.postprocess(self.module(**inputs), (height, width))
         except NncovError:
