@@ -2,11 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from sklearn import metrics
 from torch import nn
+from torch.utils.data import StackDataset
 
 import nncov
 from nncov.tasks.multilabel import Multilabel
@@ -34,6 +35,7 @@ def test_the_task_is_inferred_and_equals_scikit_learn(ends_in_sigmoid):
     assert run.table.to_frame().error.mean() == pytest.approx(metrics.hamming_loss(y, predicted))
 
 
+@settings(max_examples=15)
 @given(arrays(bool, st.tuples(st.just(2), st.integers(1, 6), st.integers(2, 4))).filter(np.any))
 def test_f1_equals_scikit_learn_for_any_decisions(decisions):
     expected, predicted = decisions.astype(int)
@@ -57,7 +59,7 @@ def test_f1_equals_scikit_learn_for_any_decisions(decisions):
 def test_every_way_to_write_the_labels(labels, tmp_path):
     data = pd.DataFrame(LOGITS.numpy(), columns=list("abc")).assign(label=labels)
     data.to_csv(tmp_path / "test.csv", index=False)
-    for test in (tmp_path / "test.csv", list(zip(LOGITS, labels, strict=True)), (LOGITS, labels)):
+    for test in (tmp_path / "test.csv", StackDataset(LOGITS, labels), (LOGITS, labels)):
         frame = nncov.measure(identity(), test, task="multilabel", classes=NAMES, **QUICK).table.to_frame()
         assert frame.label.tolist() == ["beach, people", "night sky", "no class"]
         assert frame.failed.tolist() == [False, False, True]

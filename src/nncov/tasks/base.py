@@ -201,10 +201,11 @@ class Task(FuzzRules):
 
     def draw(self, batch: Batch, output: Any, label: Any) -> Drawing | None:
         """Show the label beside the prediction, for a batch of one input. `label` is None if it has none."""
-        expected = "" if label is None else self.describe_label(label)
+        outcome = self.judge(output, label)
+        expected = outcome.expected
         image = self.image_of(batch)
         panel = Panel.of_text(expected) if image is None else Panel.of_image(image, expected)
-        return Drawing(panel, Panel.of_text(self.describe_output(output)))
+        return Drawing(panel, Panel.of_text(outcome.prediction))
 
     def describe_label(self, label: Any) -> str:
         return describe_value(label)

@@ -418,6 +418,8 @@ def _is_clip_list(data: Any) -> bool:
 
 def _is_sample(item: Any) -> bool:
     """Tell a sample from a batch. Only a sample holds a PIL image, a single number, or one image's boxes or mask."""
+    if isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], str):
+        return True  # A batch has a list of texts for its labels.
     parts = item if isinstance(item, tuple | list) else list(leaves(item))
     shapes = [tuple(getattr(part, "shape", ())) for part in parts]
     if (
