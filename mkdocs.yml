@@ -56,6 +56,7 @@ nav:
       - tasks/index.md
       - tasks/multilabel.md
       - tasks/regression.md
+      - tasks/detection.md
       - tasks/segmentation.md
       - tasks/transcription.md
       - tasks/tokens.md

@@ -11,7 +11,7 @@ import nncov
 from nncov.data.boxes import make_objects
 from nncov.data.mutators.geometry import Motion
 from nncov.errors import NncovError
-from nncov.tasks.box_matching import Verdict, match_boxes
+from nncov.tasks.box_matching import MatchKind, match_boxes
 from nncov.tasks.detection import Detection
 from tests.support.detectors import (
     COLOURS,
@@ -66,13 +66,13 @@ def test_errors_are_sorted_as_tide_sorts_them():
         (120, 120, 200, 200, 0, 1),
     )  # fmt: skip
     boxes = [
-        ((0, 0, 20, 20, 0, 0.99), Verdict.FOUND),
-        ((1, 0, 20, 20, 0, 0.98), Verdict.DUPLICATE),
-        ((30, 0, 70, 40, 1, 0.97), Verdict.WRONG_CLASS),
-        ((0, 100, 30, 200, 1, 0.96), Verdict.POOR_BOX),
-        ((0, 100, 30, 200, 0, 0.95), Verdict.BOTH),
-        ((100, 50, 110, 60, 0, 0.94), Verdict.BACKGROUND),
-        ((130, 130, 140, 140, 0, 0.93), Verdict.IGNORED),
+        ((0, 0, 20, 20, 0, 0.99), MatchKind.FOUND),
+        ((1, 0, 20, 20, 0, 0.98), MatchKind.DUPLICATE),
+        ((30, 0, 70, 40, 1, 0.97), MatchKind.WRONG_CLASS),
+        ((0, 100, 30, 200, 1, 0.96), MatchKind.POOR_BOX),
+        ((0, 100, 30, 200, 0, 0.95), MatchKind.BOTH),
+        ((100, 50, 110, 60, 0, 0.94), MatchKind.BACKGROUND),
+        ((130, 130, 140, 140, 0, 0.93), MatchKind.IGNORED),
     ]
     predicted = output(*(row for row, _ in boxes))
     matching = match_boxes({key: np.asarray(value) for key, value in predicted.items()}, label)

@@ -22,6 +22,8 @@ from nncov.tasks.outcomes import Outcomes
 # A block is complete once it has this many inputs, or this many neuron values.
 BLOCK_INPUTS = 1024
 BLOCK_VALUES = 2**22
+# A layer with this many values for one input is large enough for the gaps that it leaves in the heap to matter.
+LARGE_LAYER_VALUES = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,17 @@ class BlockBuffer:
             or self._input_count * sum(part.activations.widths.values()) >= BLOCK_VALUES
         ):
             yield from self.flush()
+
+    def consolidate(self) -> None:
+        """Join the parts so far into one, which stays in the buffer.
+
+        A part's many small tensors lie between the large ones of its pass. While they are kept, the gaps cannot
+        merge, and the next pass on an image of another size has to take new memory.
+        """
+        if len(self._parts) > 1:
+            input_count = self._input_count
+            self._parts = list(self.flush())
+            self._input_count = input_count
 
     def flush(self) -> Iterator[ActivationBlock]:
         """Yield what is left as one block, if anything is."""
@@ -141,6 +154,8 @@ def iter_blocks(
                 if not extractor.labels_are_usable(suite):
                     activations = replace(activations, labels=None)
                 yield from buffer.add(make_block(extractor, batch, activations, judge))
+                if extractor.plan.shapes.largest_output >= LARGE_LAYER_VALUES:
+                    buffer.consolidate()
             done += len(chunk)
     yield from buffer.flush()
     extractor.reader.collect_warnings(suite)

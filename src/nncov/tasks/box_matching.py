@@ -13,7 +13,7 @@ BACKGROUND_IOU = 0.1
 """A box that overlaps no object by more than this is on the background."""
 
 
-class Verdict(IntEnum):
+class MatchKind(IntEnum):
     """Says what became of a box or an object. Runs store these numbers."""
 
     FOUND = 0
@@ -44,12 +44,12 @@ class Matching:
     @property
     def false_boxes(self) -> np.ndarray:
         """Whether each box is an error."""
-        return ~np.isin(self.boxes, (Verdict.FOUND, Verdict.IGNORED))
+        return ~np.isin(self.boxes, (MatchKind.FOUND, MatchKind.IGNORED))
 
     @property
     def lost_objects(self) -> np.ndarray:
         """Whether each object should have been found and was not."""
-        return ~np.isin(self.objects, (Verdict.FOUND, Verdict.IGNORED))
+        return ~np.isin(self.objects, (MatchKind.FOUND, MatchKind.IGNORED))
 
 
 def overlaps(boxes: np.ndarray, others: np.ndarray, is_region: np.ndarray | None = None) -> np.ndarray:
@@ -70,40 +70,40 @@ def match_boxes(detections: Objects, objects: Objects) -> Matching:
     all_ious = overlaps(detections["boxes"], objects["boxes"], is_crowd)
     same_class = detections["labels"][:, None] == objects["labels"]
     ious = all_ious * ~is_crowd
-    box_verdicts = np.full(len(ious), Verdict.BACKGROUND)
-    object_verdicts = np.where(is_crowd, Verdict.IGNORED, Verdict.MISSED)
+    box_verdicts = np.full(len(ious), MatchKind.BACKGROUND)
+    object_verdicts = np.where(is_crowd, MatchKind.IGNORED, MatchKind.MISSED)
     partners = np.full(len(ious), -1)
     if not len(is_crowd):
         return Matching(box_verdicts, object_verdicts, partners)
 
     for box, row in enumerate(ious * same_class):
-        free = row * (object_verdicts == Verdict.MISSED)
+        free = row * (object_verdicts == MatchKind.MISSED)
         if free.max() >= MATCH_IOU:
             partners[box] = len(free) - 1 - free[::-1].argmax()  # pycocotools gives a tie to the later object.
-            box_verdicts[box] = Verdict.FOUND
-            object_verdicts[partners[box]] = Verdict.FOUND
+            box_verdicts[box] = MatchKind.FOUND
+            object_verdicts[partners[box]] = MatchKind.FOUND
         elif (all_ious[box] * same_class[box] * is_crowd).max() >= MATCH_IOU:
-            box_verdicts[box] = Verdict.IGNORED
+            box_verdicts[box] = MatchKind.IGNORED
 
-    for box in np.flatnonzero(box_verdicts == Verdict.BACKGROUND):
+    for box in np.flatnonzero(box_verdicts == MatchKind.BACKGROUND):
         verdict, partner = _sort_error(ious[box], same_class[box])
         box_verdicts[box] = verdict
         partners[box] = partner
-        if verdict in (Verdict.WRONG_CLASS, Verdict.POOR_BOX) and object_verdicts[partner] == Verdict.MISSED:
+        if verdict in (MatchKind.WRONG_CLASS, MatchKind.POOR_BOX) and object_verdicts[partner] == MatchKind.MISSED:
             object_verdicts[partner] = verdict
     return Matching(box_verdicts, object_verdicts, partners)
 
 
-def _sort_error(ious: np.ndarray, same_class: np.ndarray) -> tuple[Verdict, int]:
+def _sort_error(ious: np.ndarray, same_class: np.ndarray) -> tuple[MatchKind, int]:
     """Return the kind of a false box, and the object that it was meant for."""
     own = ious * same_class
     other = ious * ~same_class
     if BACKGROUND_IOU <= own.max() < MATCH_IOU:
-        return Verdict.POOR_BOX, int(own.argmax())
+        return MatchKind.POOR_BOX, int(own.argmax())
     if other.max() >= MATCH_IOU:
-        return Verdict.WRONG_CLASS, int(other.argmax())
+        return MatchKind.WRONG_CLASS, int(other.argmax())
     if own.max() >= MATCH_IOU:
-        return Verdict.DUPLICATE, int(own.argmax())
+        return MatchKind.DUPLICATE, int(own.argmax())
     if ious.max() <= BACKGROUND_IOU:
-        return Verdict.BACKGROUND, -1
-    return Verdict.BOTH, int(ious.argmax())
+        return MatchKind.BACKGROUND, -1
+    return MatchKind.BOTH, int(ious.argmax())

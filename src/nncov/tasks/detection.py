@@ -17,7 +17,7 @@ from nncov.io.user_code import import_extra
 from nncov.results import Assumption
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.box_drawing import IGNORED, RIGHT, WRONG, DrawnBox, draw_boxes
-from nncov.tasks.box_matching import Matching, Verdict, match_boxes
+from nncov.tasks.box_matching import Matching, MatchKind, match_boxes
 from nncov.tasks.detection_tables import DetectionTables, make_rows
 from nncov.tasks.detection_targets import find_departure, make_target, move_objects, select_boxes
 from nncov.tasks.drawings import Drawing, Panel
@@ -108,7 +108,7 @@ class Detection(Task):
             return Outcome(prediction, scores=scores)
         matching = match_boxes(confident, label)
         errors = int(matching.false_boxes.sum() + matching.lost_objects.sum())
-        found = int((matching.objects == Verdict.FOUND).sum())
+        found = int((matching.objects == MatchKind.FOUND).sum())
         return Outcome(
             prediction,
             failed=errors > 0 or not is_finite,
@@ -204,8 +204,8 @@ class Detection(Task):
 
     def _doubt_labels(self, verdicts: Counter[int]) -> None:
         """Warn if the errors are those of labels that are numbered, or boxes that are written, in another way."""
-        found = verdicts[Verdict.FOUND]
-        wrong_class = verdicts[Verdict.WRONG_CLASS]
+        found = verdicts[MatchKind.FOUND]
+        wrong_class = verdicts[MatchKind.WRONG_CLASS]
         if wrong_class >= _MIN_OBJECTS_TO_DOUBT and wrong_class > found:
             message = (
                 "Most objects that the model locates get another class than their label, so the labels may be "
@@ -230,12 +230,12 @@ class Detection(Task):
         return self.class_names.get(int(index), f"class {int(index)}")
 
     def _describe_errors(self, matching: Matching, boxes: Objects, objects: Objects) -> str:
-        groups = {verdict: boxes["labels"][matching.boxes == verdict] for verdict in Verdict}
-        groups[Verdict.MISSED] = objects["labels"][matching.objects == Verdict.MISSED]
+        groups = {verdict: boxes["labels"][matching.boxes == verdict] for verdict in MatchKind}
+        groups[MatchKind.MISSED] = objects["labels"][matching.objects == MatchKind.MISSED]
         return "; ".join(
             f"{verdict.words}: {self._count_classes(labels)}"
             for verdict, labels in groups.items()
-            if len(labels) and verdict not in (Verdict.FOUND, Verdict.IGNORED)
+            if len(labels) and verdict not in (MatchKind.FOUND, MatchKind.IGNORED)
         )
 
     def _mark_departure(self, target: Objects, output: Mapping[str, Any], count: int) -> tuple[Any, list[str], str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nncov.data.boxes import Objects, box_areas
 from nncov.tasks.average_precision import average_precisions, match_at_all_thresholds
-from nncov.tasks.box_matching import Matching, Verdict
+from nncov.tasks.box_matching import Matching, MatchKind
 from nncov.tasks.outcomes import MetricTable
 
 # Every row is (kind, class, value, code), and runs store them.
@@ -22,8 +22,8 @@ _FALSE_BOX = 2
 
 _SIZE_NAMES = ("small (under 32x32)", "medium", "large (from 96x96)")
 _SIZE_BOUNDS = (32**2, 96**2)
-_BOX_ERRORS = (Verdict.WRONG_CLASS, Verdict.POOR_BOX, Verdict.BOTH, Verdict.DUPLICATE, Verdict.BACKGROUND)
-_COUNT_COLUMNS = ("Objects", "Found", *(verdict.words.capitalize() for verdict in (*_BOX_ERRORS, Verdict.MISSED)))
+_BOX_ERRORS = (MatchKind.WRONG_CLASS, MatchKind.POOR_BOX, MatchKind.BOTH, MatchKind.DUPLICATE, MatchKind.BACKGROUND)
+_COUNT_COLUMNS = ("Objects", "Found", *(verdict.words.capitalize() for verdict in (*_BOX_ERRORS, MatchKind.MISSED)))
 
 
 def make_rows(detections: Objects, confident: Objects, objects: Objects, matching: Matching) -> np.ndarray:
@@ -89,7 +89,7 @@ class DetectionTables:
     def _count(self, chosen: np.ndarray) -> list[int]:
         """Return the values of `_COUNT_COLUMNS` for the chosen rows."""
         kinds, _, _, codes = self._table[chosen].T.astype(np.int64)
-        objects = np.bincount(codes[kinds == _OBJECT], minlength=len(Verdict))
-        boxes = np.bincount(codes[kinds == _FALSE_BOX], minlength=len(Verdict))
-        counts = [objects.sum(), objects[Verdict.FOUND], *boxes[list(_BOX_ERRORS)], objects[Verdict.MISSED]]
+        objects = np.bincount(codes[kinds == _OBJECT], minlength=len(MatchKind))
+        boxes = np.bincount(codes[kinds == _FALSE_BOX], minlength=len(MatchKind))
+        counts = [objects.sum(), objects[MatchKind.FOUND], *boxes[list(_BOX_ERRORS)], objects[MatchKind.MISSED]]
         return [int(count) for count in counts]

@@ -10,7 +10,7 @@ import numpy as np
 
 from nncov.data.boxes import ImageSize, Objects, make_objects
 from nncov.data.mutators.geometry import Motion
-from nncov.tasks.box_matching import BACKGROUND_IOU, MATCH_IOU, Verdict, match_boxes, overlaps
+from nncov.tasks.box_matching import BACKGROUND_IOU, MATCH_IOU, MatchKind, match_boxes, overlaps
 
 # An object has to stay if its box had this IoU, and if both its sides are this share of the image's shorter side.
 _FIRM_IOU = 0.7
@@ -50,7 +50,7 @@ def make_target(objects: Objects | None, detections: Objects, size: ImageSize, m
     if objects is None:
         objects = make_objects(firm["boxes"], firm["labels"])
     matching = match_boxes(firm, objects)
-    finders = np.flatnonzero(matching.boxes == Verdict.FOUND)
+    finders = np.flatnonzero(matching.boxes == MatchKind.FOUND)
     found = matching.partners[finders]
     boxes = objects["boxes"][found]
     is_close = overlaps(firm["boxes"][finders], boxes).diagonal() >= _FIRM_IOU
