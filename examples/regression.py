@@ -12,7 +12,6 @@ from torch import nn
 import nncov
 
 people = pd.read_csv(sys.argv[1]).dropna().sample(6000, random_state=0)
-people.columns = [name.replace("-", "_").replace(".", "_") for name in people.columns]
 hours = torch.tensor(people.pop("hours_per_week").to_numpy(), dtype=torch.float32)
 numbers = pd.get_dummies(people, dtype=float)
 mean, std = numbers.mean(), numbers.std().clip(lower=0.3)

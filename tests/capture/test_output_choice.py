@@ -114,7 +114,7 @@ def test_logits_that_sum_to_one_by_chance(batch_size):
 
 @pytest.mark.parametrize("batch_size", [1, 12])
 def test_counts_as_targets_of_one_output_are_no_classes(batch_size):
-    assert measure(nn.Linear(4, 1), (X, Y), batch_size=batch_size).task == "other"
+    assert measure(nn.Linear(4, 1), (X, Y), batch_size=batch_size).task == "regression"
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,8 @@ def test_half_precision_is_widened_whether_or_not_there_is_a_gpu(tmp_path, monke
 def test_a_multi_label_classifier_has_no_single_class(tmp_path):
     save_text_model(tmp_path, "bert", num_labels=3, problem_type="multi_label_classification")
     run = nncov.measure(f"hf:{tmp_path}", TEXTS, criteria="nc")
-    assert run.task == "other" and sum("multi-label" in warning for warning in run.warnings) == 1
+    assert (run.task, run.classes, run.metrics) == ("multilabel", None, {"f1": None, "f1_macro": None})
+    assert (run.table.scores["confidence"] >= 0.5).all()
 
 
 @pytest.mark.parametrize(
