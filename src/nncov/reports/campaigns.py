@@ -110,8 +110,10 @@ def _describe_examples(campaign: Campaign) -> list[str]:
         if finding.expected_text and finding.predicted_text is not None:
             steps = "; ".join(step["text"] for step in finding.steps)
             before, after = (_shorten(text) for text in (finding.expected_text, finding.predicted_text))
-            outcome = _describe_outcome(campaign, finding)
-            lines.append(f'Finding {row} ({steps}): {outcome}. "{before}" → "{after}"')
+            line = f"Finding {row} ({steps}): {_describe_outcome(campaign, finding)}."
+            # A list of the objects or classes in an image adds little to the failure.
+            is_told = finding.failure and campaign.settings["colour_axis"]
+            lines.append(line if is_told else f'{line} "{before}" → "{after}"')
     return lines
 
 
