@@ -46,6 +46,13 @@ def test_quantised_onnx(example, demo, tmp_path):
 def test_regression(example, tmp_path):
     error, *_ = example("regression", outside.shared("data/tabular/adult.csv"))
     assert 5 < error < 9 and "errors are larger" in (tmp_path / "hours.html").read_text("utf-8")
+
+
 def test_segmentation(example):
     miou, _, swapped_miou, broken, seeds = example("segmentation")
     assert miou > 0.9 and swapped_miou < 0.55 and (broken, seeds) == (0, 20)
+
+
+def test_multilabel(example):
+    f1, _, broken, people = example("multilabel", outside.shared("data/tabular/adult.csv"))
+    assert f1 > 0.45 and 0 < broken < people

@@ -43,7 +43,7 @@ class TableSource(Source):
         elif options.task == "tokens" or has_word_lists(table, options):
             table, options = read_sentences(table, options)
             self.length = self.estimate = len(table.lines)  # Rows of single words have been joined.
-        elif options.keeps_targets:
+        else:
             table = merge_label_columns(table, options)
         label_column = _choose_label_column(table, options)
         self._records = _read_records(table, label_column, options)
