@@ -66,6 +66,18 @@ def test_mistakes_in_a_task_are_named():
             nncov.measure(nn.Linear(2, 1), data, task=task, criteria="nc")
 
 
+def test_an_error_of_nan_fails_its_input_and_the_gate():
+    class Echo(nncov.Task):
+        def __init__(self):
+            self.tolerance = 5
+
+        def error(self, output, label):
+            return label or np.nan
+
+    run = nncov.measure(nn.Linear(2, 1), (torch.randn(3, 2), [0, 1, 6]), task=Echo, criteria="nc", fail_under="error=9")
+    assert run.table.failed.tolist() == [True, False, True] and not run.passed
+
+
 def test_the_words_of_a_task_stay_text(tmp_path):
     attack = "<script>alert(1)</script>"
 

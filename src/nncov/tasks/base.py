@@ -193,7 +193,7 @@ class Task(FuzzRules):
 
     def summarise(self, outcomes: Outcomes) -> Mapping[str, float | None]:
         """Return the metrics of some labelled inputs, of which there is at least one. None means undefined."""
-        return {"error": outcomes.mean_error}
+        return {"error": outcomes.mean_error if np.isfinite(outcomes.error).all() else None}
 
     def tabulate(self, outcomes: Outcomes) -> Sequence[MetricTable]:
         """Break the metrics of some labelled inputs down, for example by class."""

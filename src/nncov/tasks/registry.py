@@ -57,6 +57,8 @@ def create_task(choice: Any) -> Task:
         Task.__init__(task)  # The user may give one instance to several calls.
     elif isinstance(choice, type) and issubclass(choice, Task):
         task = call_factory(choice.__name__, choice)
+        if not hasattr(task, "facts"):  # The user's constructor need not call that of the base class.
+            Task.__init__(task)
     else:
         name = getattr(choice, "__name__", f"this {type(choice).__name__}")
         raise UsageError(
