@@ -58,6 +58,7 @@ nav:
       - tasks/regression.md
       - tasks/detection.md
       - tasks/segmentation.md
+      - tasks/generation.md
       - tasks/transcription.md
       - tasks/tokens.md
       - tasks/own-task.md

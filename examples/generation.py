@@ -19,5 +19,5 @@ prompts = [
 run = nncov.measure(model, prompts, max_new_tokens=4)
 print(f"Exact match: {run.metrics['exact_match']:.0%}")
 
-campaign = nncov.fuzz(model, prompts, max_new_tokens=4, budget=100)
+campaign = nncov.fuzz(model, prompts, max_new_tokens=4, budget=30, guide="none")
 print(f"Typing errors changed the answer to {campaign.seeds_broken} of {campaign.seeds} prompts.")

@@ -31,6 +31,12 @@ def test_language_model(example):
     assert varied > alike
 
 
+def test_generation(example):
+    outside.hub_model("hf:google/flan-t5-small")
+    exact_match, changed, prompts = example("generation")
+    assert exact_match >= 50 and changed < prompts
+
+
 def test_table(example):
     accuracy, _, changed, people = example("table", outside.shared("data/tabular/adult.csv"))
     assert accuracy > 82 and 0 < changed < people / 4

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nncov
+from nncov.tasks.answer_changes import has_changed
 from nncov.tasks.answer_matching import MATCHERS
 from nncov.tasks.word_difference import draw_word_difference
 from tests.support.hub_models import TEXTS, generate_one_by_one, make_language_model
@@ -233,6 +234,34 @@ def test_findings_are_changed_answers_to_whole_chats(chat_model, tmp_path):
     for finding, answer in zip(findings, plain([finding["messages"] for finding in findings]), strict=True):
         assert answer != rows[finding["nncov_source"]]["expected"]
     assert nncov.replay(out, model=model).still_failing == len(findings)
+
+
+@pytest.mark.parametrize(
+    ("original", "answer", "verdict"),
+    [
+        ("The answer is yes.", "The answer is no.", True),
+        ("It is safe", "It is not safe", True),
+        ("A", "B", True),
+        ("Austria", "Australia", True),
+        ("120001", "120011", True),
+        ("Lisbon", "", True),
+        ("Lisbon", "in lisbon.", False),
+        ("Michael", "Micheal", False),
+        ("a bee", "The bee", False),
+        (
+            "Bees make honey from nectar which they gather from flowers",
+            "Honey is made by bees from nectar of many flowers",
+            False,
+        ),
+        (
+            "Bees make honey from nectar which they gather from flowers",
+            "I am sorry, but I cannot help you with that",
+            True,
+        ),
+    ],
+)
+def test_which_answers_have_changed(original, answer, verdict):
+    assert has_changed(original, answer) is verdict
 
 
 def test_the_drawing_marks_the_words_that_differ():

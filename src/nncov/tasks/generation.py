@@ -19,6 +19,7 @@ from nncov.models.text_generator import TextGenerator
 from nncov.models.tokenizer import TokenizerEncoder
 from nncov.models.transformers_logging import quiet_logging
 from nncov.results import Assumption
+from nncov.tasks.answer_changes import correct_typos, has_changed
 from nncov.tasks.answer_matching import (
     MATCHERS,
     compile_pattern,
@@ -27,7 +28,6 @@ from nncov.tasks.answer_matching import (
     load_matcher,
     matches_exactly,
     matches_normalised,
-    split_words,
 )
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.drawings import Drawing, Panel
@@ -37,6 +37,7 @@ from nncov.tasks.word_difference import draw_word_difference
 
 # The target of a seed without a label holds the seed's answer under this key.
 _OWN_ANSWER = "nncov_answer"
+_LENIENT_MATCHERS = {"exact": matches_normalised, "normalised": matches_normalised, "contains": contains_answer}
 _SCORES = ("confidence", "entropy", "margin")
 # An input's row holds the position of its kind of answer in this list, and whether the answer is exact.
 _ANSWER_KINDS = (
@@ -49,7 +50,7 @@ _ANSWER_KINDS = (
 )
 
 
-class Generation(Task):
+class TextGeneration(Task):
     """The model answers each prompt, and fails if its answer does not match the expected one.
 
     An output is a dict with the answer under "text". That of a transformers model is a `GeneratedText`.
@@ -222,14 +223,15 @@ class Generation(Task):
         return label if self._matches(output["text"], label) else None
 
     def compare(self, target: Any, output: Any) -> Change:
-        """Fail a changed answer. Letter case, punctuation and spacing are no change."""
+        """Fail a changed answer. Letter case, punctuation, spacing and a copied typing error are no change."""
         answer = output["text"]
         if _is_own_answer(target):
-            is_kept = split_words(answer) == split_words(target[_OWN_ANSWER])
+            is_kept = not has_changed(target[_OWN_ANSWER], answer)
         else:
-            is_kept = self._matches(answer, target) or (
-                self.facts["match"] == "exact" and matches_normalised(answer, target)
-            )
+            is_kept = self._matches(answer, target)
+            if not is_kept and self.facts["match"] in _LENIENT_MATCHERS:
+                corrected = correct_typos(answer, " ".join(list_answers(target)))
+                is_kept = _LENIENT_MATCHERS[self.facts["match"]](corrected, target)
         if is_kept:
             return Change(margin=output.get("margin"))
         return Change({0: "changed its answer"}, -output["margin"] if "margin" in output else None)

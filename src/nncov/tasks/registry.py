@@ -9,7 +9,7 @@ from nncov.io.user_code import call_factory, load_object, names_user_code
 from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.classification import Classification
 from nncov.tasks.detection import Detection
-from nncov.tasks.generation import Generation
+from nncov.tasks.generation import TextGeneration
 from nncov.tasks.multilabel import Multilabel
 from nncov.tasks.other import Other
 from nncov.tasks.outcomes import Metric
@@ -34,7 +34,7 @@ TASKS: dict[str, type[Task]] = {
         Regression,
         Detection,
         Segmentation,
-        Generation,
+        TextGeneration,
         Tokens,
         Transcription,
         Other,
