@@ -9,12 +9,13 @@ import numpy as np
 
 from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.copies import group_copies
-from nncov.diagnosis.descriptions import Attributes, describe_group
+from nncov.diagnosis.descriptions import Attributes, Description, describe_group
 from nncov.diagnosis.error_test import Errors
 from nncov.diagnosis.groups import MIN_INPUTS, Group, Inputs, find_gaps, find_slices
 from nncov.diagnosis.results import Gap, Slice
 from nncov.diagnosis.shift import MIN_SIDE, DataShift, detect_shift
 from nncov.diagnosis.split import split_inputs
+from nncov.diagnosis.topics import MAX_PROMPTS, describe_topics
 from nncov.runs.input_set import DiagnosisData
 from nncov.runs.run import Run
 
@@ -204,10 +205,23 @@ class Comparison:
             failure_share=errors.share or 0.0,
         )
 
+    def _name_topics(self, group: Group, pool: Pool) -> str | None:
+        """Describe a gap among prompts by its topics. Return None for other inputs, and if no texts were kept."""
+        if self._run.task != "generation":
+            return None
+        input_set = self._data.input_sets[pool]
+        members = np.random.default_rng(0).permutation(group.members)[:MAX_PROMPTS]
+        words = self._attributes(pool).take(input_set.feature_rows[members]).words()
+        suite_words = self._attributes("test").words()
+        return describe_topics(input_set.features[members], words, suite_words) if words and suite_words else None
+
     def _describe_gap(self, group: Group, pool: Pool) -> Gap:
         input_set = self._data.input_sets[pool]
         rows = input_set.feature_rows[group.members]
         description = describe_group(self._attributes(pool).take(rows), self._attributes("test"))
+        topics = self._name_topics(group, pool)
+        if topics is not None:
+            description = Description(topics)
         counts = group.counts
         share = Proportion(counts.member_targets, counts.member_targets + counts.rest_targets)
         return Gap(
@@ -215,7 +229,7 @@ class Comparison:
             p=group.p,
             layers=group.layers,
             description=description.text,
-            is_described=bool(description.traits),
+            is_described=bool(description.traits or topics),
             confirmed_on=counts.members,
             rule=group.rule,
             source=pool,

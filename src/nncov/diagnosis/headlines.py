@@ -146,7 +146,7 @@ def _name_group(group: ConfirmedGroup) -> str:
     """Name the members of a group, as in "inputs that are darker"."""
     traits = _list_traits(group)
     if not traits:
-        return "one kind of input"
+        return "prompts on some topics" if group.is_described else "one kind of input"
     return "inputs " + " and ".join(map(_word_trait, traits))
 
 
@@ -166,7 +166,7 @@ def _word_trait(trait: Trait) -> str:
 def _describe(group: ConfirmedGroup) -> str:
     traits = _list_traits(group)
     if not traits:
-        return "The group has no simple description."
+        return f"They are {group.description}." if group.is_described else "The group has no simple description."
     return f"What sets the group apart: {' and '.join(trait.text for trait in traits)}."
 
 
