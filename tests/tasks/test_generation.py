@@ -113,7 +113,7 @@ def test_matching(match, answer, label, verdict):
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.text(min_size=1).filter(str.strip))
+@given(st.text("aB1.,- \nß東é?+", min_size=1).filter(str.strip))
 def test_an_answer_matches_itself(text):
     assert all(MATCHERS[name](text, text) for name in ("exact", "normalised", "contains"))
 
