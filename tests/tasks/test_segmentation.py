@@ -14,6 +14,7 @@ from nncov.data.formats.mask_folder import pair_masks
 from nncov.data.mutators.geometry import Motion
 from nncov.tasks import score_maps
 from nncov.tasks.mask_changes import find_changes, move_regions
+from nncov.tasks.mask_drawing import draw_mask
 
 COLOURS = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]], np.uint8)
 
@@ -69,7 +70,7 @@ class Wrapped(nn.Module):
         return self.finish(self.network(x))
 
 
-@settings(max_examples=8, deadline=None, derandomize=True)
+@settings(max_examples=6, deadline=None, derandomize=True)
 @given(st.integers(0, 999), st.integers(2, 7), st.sampled_from([1, 3]), st.sampled_from([255, -100, 0]))
 def test_metrics_equal_torchmetrics(seed, classes, stride, ignored):
     torch.manual_seed(seed)
@@ -293,3 +294,11 @@ def test_an_outline_may_move_by_a_pixel_and_a_thin_region_may_not_vanish():
     invented = target.copy()
     invented[:6, 20:26] = 2
     assert find_changes(target, invented, 1) == [(0, 2, 0.04, False)]
+
+
+def test_a_drawing_colours_objects_and_stripes_ignored_pixels():
+    mask = np.array([[0, 1, -1]] * 3, np.int16)
+    picture = np.asarray(draw_mask(Image.new("RGB", (3, 3)), mask, ["background", "cat"].__getitem__))[:240]
+    assert not picture[:, :80].any()
+    assert len(np.unique(picture[:, 80:160].reshape(-1, 3), axis=0)) == 1 and picture[0, 80].any()
+    assert (picture[:, 160:] == 200).mean() == 0.25

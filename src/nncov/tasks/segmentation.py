@@ -18,7 +18,7 @@ from nncov.tasks.base import ModelOutput, Task
 from nncov.tasks.drawings import Drawing, Panel
 from nncov.tasks.fuzzing import Change
 from nncov.tasks.mask_changes import find_changes, least_area, move_regions
-from nncov.tasks.mask_drawing import draw_mask
+from nncov.tasks.mask_drawing import SIDE, draw_mask
 from nncov.tasks.mask_labels import IGNORED, MaskReader, StoredMask
 from nncov.tasks.outcomes import Metric, MetricTable, Outcome, Outcomes
 from nncov.tasks.score_maps import Size, classify_pixels, find_score_maps, resample_mask
@@ -155,6 +155,7 @@ class Segmentation(Task):
         if image is None:
             return None
         mask = None if label is None else self._to_indices(label, output)
+        image.thumbnail((SIDE, SIDE))
         classes = self._classify(output, (image.height, image.width))
         return Drawing(
             Panel.of_image(draw_mask(image, mask, self.class_name), "" if mask is None else self.describe_label(mask)),
