@@ -20,6 +20,7 @@ from benchmarks import material
 from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
 from nncov.tasks.transcript_normalisers import normalise_basic
+from nncov.tasks.transcription import NO_WORDS
 from tests.support.tones import VOCABULARY, speak, write_folder
 
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
@@ -109,7 +110,7 @@ def _plain(name: str, count: int) -> dict:
                 ids = model(**inputs.to(DEVICE)).logits.argmax(2)
         texts += map(normalise_basic, processor.batch_decode(ids, skip_special_tokens=name == WHISPER))
     wer = jiwer.wer([row["text"] for row in rows], texts)
-    return {"seconds": time.perf_counter() - start, "wer": wer, "texts": texts}
+    return {"seconds": time.perf_counter() - start, "wer": wer, "texts": [text or NO_WORDS for text in texts]}
 
 
 if __name__ == "__main__":

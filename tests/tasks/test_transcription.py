@@ -98,6 +98,10 @@ def test_a_ctc_model_gives_what_it_gives_each_clip_alone(clips, tmp_path):
     plain = [tokenizer.decode(each.argmax(1)).lower() for each in logits]
     model = nncov.load_model(f"hf:{tmp_path / 'model'}")
     assert nncov.measure(model, clips, labels=plain, criteria="nc").metrics["wer"] == 0
+    arrays = [soundfile.read(file)[0] for file in sorted(clips.glob("*.wav"))]
+    assert nncov.measure(model, (arrays, plain), sampling_rate=8000, criteria="nc").metrics["wer"] == 0
+    (warning,) = nncov.measure(model, clips, sampling_rate=8000, criteria="nc").warnings
+    assert warning.code == "unused-option"
     values = values_of(model, clips)
     torch.testing.assert_close(values["lm_head"], torch.stack([each.mean(0) for each in logits]))
     assert_same(values_of(model, clips, batch_size=1), values)

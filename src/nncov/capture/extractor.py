@@ -256,7 +256,7 @@ class ActivationExtractor:
         if chunk.inputs is None and chunk.records is not None and chunk.records.is_text:
             yield from self._extract_texts(chunk, on_progress, size, decode)
             return
-        if chunk.sampling_rate and not self.runner.model.fixed_batch:
+        if chunk.sampling_rate and self.runner.model.fixed_batch != 1:
             yield from self._extract_clips(chunk, on_progress, size, decode)
             return
         done = 0

@@ -123,6 +123,13 @@ class SuiteReader:
     def _array_rate(self, suite: Suite) -> int | None:
         """Return the sampling rate of arrays, which do not state one, if they are to be read as waveforms."""
         audio = self.model.audio
+        are_files = all(isinstance(source, AudioFolderSource) for source in suite.sources)
+        if audio is not None and are_files and self.options.sampling_rate not in (None, audio.sampling_rate):
+            message = (
+                f"{option('sampling_rate')} has no effect on audio files here, because they state their own rate, "
+                f"and the model takes {audio.sampling_rate:,} Hz."
+            )
+            self._warn(ResultWarning("unused-option", message))
         if self.options.sampling_rate is not None or audio is None:
             return self.options.sampling_rate
         message = f"Waveforms are sampled at {audio.sampling_rate:,} Hz, as the model's feature extractor expects."

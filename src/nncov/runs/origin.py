@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from nncov.models.encoders import Encoder
 
 # These keys of `Origin.settings` are left out unless the user gives the option.
-_OPTIONAL_SETTINGS = ("pixel_range", "output", "scores", "preprocessing")
+_OPTIONAL_SETTINGS = ("pixel_range", "output", "scores", "preprocessing", "sampling_rate")
 
 # A tokenizer is recognised by what it makes of this text.
 _SAMPLE_TEXT = "The 12 quick brown foxes weren't JUMPING over a naïve dog's kennel, 東京!"
@@ -92,6 +92,8 @@ class Origin:
             settings["columns"] = extractor.reader.columns
         if extractor.options.pixel_range:
             settings["pixel_range"] = list(extractor.options.pixel_range)
+        if extractor.options.sampling_rate and model.audio is None:
+            settings["sampling_rate"] = extractor.options.sampling_rate
         if extractor.options.output is not None:
             settings["output"] = str(extractor.options.output)
         if extractor.options.scores is not None:

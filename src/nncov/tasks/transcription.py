@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nncov.data.batch import Batch
@@ -9,13 +10,15 @@ from nncov.data.waveforms import encode_mp3
 from nncov.errors import NncovError, option
 from nncov.io.user_code import import_extra
 from nncov.tasks.base import ModelOutput, Task
-from nncov.tasks.drawings import Drawing
+from nncov.tasks.drawings import Drawing, Panel
 from nncov.tasks.fuzzing import Change
 from nncov.tasks.outcomes import Metric, MetricTable, Outcome, Outcomes
 from nncov.tasks.transcript_decoding import TranscriptDecoder
 from nncov.tasks.transcript_normalisers import choose_normaliser, spell_alike
 from nncov.tasks.word_difference import draw_word_difference
 
+# An empty prediction would look like a right one in a report.
+NO_WORDS = "(no words)"
 _DIGIT = re.compile(r"\d")
 
 
@@ -66,7 +69,7 @@ class Transcription(Task):
         text = self.normalise(output["text"])
         scores = {name: output[name] for name in ("confidence", "entropy") if name in output}
         if label is None:
-            return Outcome(text, scores=scores)
+            return Outcome(text or NO_WORDS, scores=scores)
         expected = self.normalise(label)
         if self.options.normalise is None and bool(_DIGIT.search(text)) != bool(_DIGIT.search(expected)):
             message = (
@@ -84,7 +87,7 @@ class Transcription(Task):
         errors = sum(counts[1:])
         weight = max(1, sum(counts[:3]))
         row = [*counts, character_errors, len(expected)]
-        return Outcome(text, errors > 0, errors / weight, scores, [row], expected, weight)
+        return Outcome(text or NO_WORDS, errors > 0, errors / weight, scores, [row], expected, weight)
 
     def summarise(self, outcomes: Outcomes) -> Mapping[str, float | None]:
         """Divide all errors by all words, so that a long clip counts for more than a short one."""
@@ -103,7 +106,8 @@ class Transcription(Task):
     def draw(self, batch: Batch, output: Mapping[str, Any], label: Any) -> Drawing:
         sound = encode_mp3(batch.clips()[0], batch.sampling_rate) if batch.sampling_rate else None
         expected = None if label is None else self.describe_label(label)
-        return draw_word_difference(expected, output["text"], self.normalise, sound)
+        drawing = draw_word_difference(expected, output["text"], self.normalise, sound)
+        return drawing if output["text"].strip() else replace(drawing, predicted=Panel.of_text(NO_WORDS))
 
     def describe_label(self, label: Any) -> str:
         return str(label["text"] if isinstance(label, Mapping) else label)
