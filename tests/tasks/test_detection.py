@@ -118,6 +118,7 @@ def test_only_clear_changes_are_failures():
     assert failures((*cat, 0, 0.1)) == ["missed the cat"]
     assert failures((*cat, 1, 0.8)) == ["labelled the cat as dog"]
     assert failures((*cat, 0, 0.9), (20, 130, 80, 190, 1, 0.99)) == ["found dog on the background"]
+    assert failures((*cat, 0, 0.9), (20, 130, 30, 140, 1, 0.99)) == []
     half_out_of_view = task.move_label(target, Motion((1, 0, 50, 0, 1, 0), (200, 200)))
     assert failures((155, 100, 200, 160, 1, 0.99), target=half_out_of_view) == []
     assert task.fuzz_target(label, output((*doubtful, 1, 0.55))) is None

@@ -26,6 +26,7 @@ from nncov.tasks.outcomes import Metric, MetricTable, Outcome, Outcomes
 
 DEFAULT_MIN_SCORE = 0.5
 
+_BOX_COLOURS = {MatchKind.FOUND: RIGHT, MatchKind.IGNORED: IGNORED}
 _OUTPUT_KEYS = ("boxes", "scores", "labels")
 # With this many objects, classes that are mostly wrong or boxes that are never found point to the labels.
 _MIN_OBJECTS_TO_DOUBT = 10
@@ -143,7 +144,7 @@ class Detection(Task):
             else:
                 matching = match_boxes(boxes, label)
                 lost = matching.lost_objects
-                box_colours = [WRONG if is_false else RIGHT for is_false in matching.false_boxes]
+                box_colours = [_BOX_COLOURS.get(kind, WRONG) for kind in matching.boxes.tolist()]
                 caption = self._describe_errors(matching, boxes, label) or caption
             colours = np.where(label["iscrowd"], IGNORED, np.where(lost, WRONG, RIGHT)).tolist()
             drawn = list(map(DrawnBox, label["boxes"].tolist(), colours, map(self.class_name, label["labels"])))
@@ -242,7 +243,7 @@ class Detection(Task):
         """Return which objects of a target are lost, the colours of the `count` confident boxes, and a caption."""
         departure = find_departure(target, _to_arrays(output), self.min_score)
         wrong = {*departure.new_boxes, *departure.lost.values()}
-        colours = [WRONG if box in wrong else RIGHT for box in range(count)]
+        colours = [WRONG if box in wrong else IGNORED for box in range(count)]
         return np.isin(range(len(target["labels"])), list(departure.lost)), colours, self.describe_output(output)
 
 

@@ -12,11 +12,11 @@ from nncov.data.boxes import ImageSize, Objects, make_objects
 from nncov.data.mutators.geometry import Motion
 from nncov.tasks.box_matching import BACKGROUND_IOU, MATCH_IOU, MatchKind, match_boxes, overlaps
 
-# An object has to stay if its box had this IoU, and if both its sides are this share of the image's shorter side.
+# An object has to stay if its box had the firm IoU, and is lost if no box of its class has even the loose one.
 _FIRM_IOU = 0.7
-_MIN_SIDE = 0.06
-# It is lost if no box of its class has even this IoU.
 _LOOSE_IOU = 0.3
+# Both sides of a box have to be this share of the image's shorter side. A person may not recognise a smaller object.
+_MIN_SIDE = 0.15
 _MIN_SHARE_IN_FRAME = 0.9
 
 
@@ -54,8 +54,7 @@ def make_target(objects: Objects | None, detections: Objects, size: ImageSize, m
     found = matching.partners[finders]
     boxes = objects["boxes"][found]
     is_close = overlaps(firm["boxes"][finders], boxes).diagonal() >= _FIRM_IOU
-    is_large = (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE * min(size)).all(1)
-    kept = np.sort(found[is_close & is_large])
+    kept = np.sort(found[is_close & _are_large(boxes, min(size))])
     if len(objects["boxes"]) and not len(kept):
         return None
     return make_objects(objects["boxes"][kept], objects["labels"][kept]) | {
@@ -89,6 +88,11 @@ def find_departure(target: Objects, detections: Objects, min_score: float) -> De
     known = target["known_boxes"]
     is_unknown = overlaps(boxes, known, np.ones(len(known), bool)).max(1, initial=0) <= BACKGROUND_IOU
     is_in_frame = overlaps(boxes, target["frame"], np.ones(1, bool))[:, 0] >= _MIN_SHARE_IN_FRAME
-    shortfalls = np.where(is_unknown & is_in_frame, firm_score(min_score) - scores, 1)
+    is_large = _are_large(boxes, (target["frame"][0, 2:] - target["frame"][0, :2]).min())
+    shortfalls = np.where(is_unknown & is_in_frame & is_large, firm_score(min_score) - scores, 1)
     margin = min(leads.min(initial=1), shortfalls.min(initial=1))
     return Departure(lost, np.flatnonzero(shortfalls <= 0).tolist(), float(margin))
+
+
+def _are_large(boxes: np.ndarray, shorter_side: float) -> np.ndarray:
+    return np.all(boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE * shorter_side, axis=1)
