@@ -211,7 +211,8 @@ def test_commands(cli, tmp_path):
     assert cli("measure", "--model", "models.py:swapped", *flags, *gate)[0] == 3
     assert nncov.Run.load("bad.nncov").metrics["map50"] == pytest.approx(1 / 3, abs=0.1)
     assert "wrong class: red, green" in (tmp_path / "bad.html").read_text()
-    assert cli("diff", "good.nncov", "bad.nncov")[0] == 3
+    assert cli("diff", "good.nncov", "bad.nncov", "--max-drop", "map=0.1")[0] == 3
+    assert cli("diff", "bad.nncov", "good.nncov", "--max-drop", "map=0.1")[0] == 0
 
 
 def test_fuzzing_moves_boxes_and_finds_lost_objects(tmp_path):
