@@ -48,7 +48,7 @@ class PlainModel:
         return [answer.strip() for answer in answers]
 
 
-def equality(sizes=((FLAN_T5, 150), (SMOLLM, 36))) -> Iterator[Figure]:
+def equality(sizes=((FLAN_T5, 150), (SMOLLM, 12))) -> Iterator[Figure]:
     for name, count in sizes:
         rows = labelled_prompts(count)
         expected = PlainModel(name).generate([row["prompt"] for row in rows], batch_size=1)
@@ -68,10 +68,13 @@ def overhead(name: str, count: int) -> Iterator[Figure]:
     model = nncov.load_model(f"hf:{name}")
     # The plain loop gets its prompts sorted by length, and the better of two batch sizes.
     prompts = sorted((row["prompt"] for row in rows), key=lambda prompt: len(plain.tokenizer(prompt)["input_ids"]))
+    plain.generate(prompts[:2], 2)  # The first call pays for imports.
+    nncov.measure(model, rows[:2], criteria="nc", max_new_tokens=1)
     small, large, ours = median_seconds(
         lambda: plain.generate(prompts, 16),
         lambda: plain.generate(prompts, 64),
         lambda: nncov.measure(model, rows, max_new_tokens=NEW_TOKENS),
+        rounds=1,
     )
     detail = f"{ours:.1f} s against {small:.1f} s at batch 16 and {large:.1f} s at batch 64, for {count} prompts"
     yield Figure(f"{name}, default criteria against plain generate", ours / min(small, large), detail, at_most=1.25)

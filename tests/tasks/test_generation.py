@@ -157,6 +157,23 @@ def test_chats_in_every_form_go_through_the_template(chat_model, tmp_path):
     assert nncov.measure(model, (chats, right), **QUICK).metrics["exact_match"] == 1
 
 
+def test_a_subset_of_chats_keeps_all_messages_and_answers(chat_model, tmp_path):
+    rows = [{"messages": [{"role": "system", "content": "dull"}, user(text)], "answer": "film"} for text in TEXTS]
+    kept = nncov.minimize(chat_model[0], rows, out=tmp_path / "few.jsonl", **QUICK).kept
+    written = [json.loads(line) for line in (tmp_path / "few.jsonl").read_text().splitlines()]
+    assert written == [rows[index] | {"nncov_source": index} for index in sorted(kept)]
+    with pytest.raises(nncov.NncovError, match="Chats cannot be written"):
+        nncov.minimize(chat_model[0], rows, out=tmp_path / "few.csv", **QUICK)
+
+
+def test_rank_and_diff_go_by_confidence_and_answers(gpt2, chat_model):
+    run = nncov.measure(gpt2[0], TEXTS, **QUICK)
+    assert list(nncov.rank(run, by="confidence").order) == run.table.scores["confidence"].argsort().tolist()
+    pairs = zip(gpt2[1](TEXTS), chat_model[1]([[user(text)] for text in TEXTS]), strict=True)
+    changed = [index for index, (old, new) in enumerate(pairs) if old != new]
+    assert list(nncov.diff(run, nncov.measure(chat_model[0], TEXTS, **QUICK)).to_dict()["changed"]) == changed
+
+
 def test_a_plain_prompt_is_the_users_message_unless_the_template_is_off(chat_model):
     model, plain = chat_model
     run = nncov.measure(model, TEXTS, **QUICK)

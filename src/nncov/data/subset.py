@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nncov.data.batch import content_hashes
+from nncov.data.chats import Chat
 from nncov.data.formats.audio_folder import AudioFolderSource
 from nncov.data.formats.image_folder import ImageFolderSource
 from nncov.data.records import json_lines
@@ -120,6 +121,8 @@ def _write_table(path: Path, suite: Suite, indices: np.ndarray, labels: np.ndarr
         part = batch.take([row for row, index in enumerate(batch.indices.tolist()) if index in label_by_index])
         if part.records is None:
             raise UsageError(f"Only text and tables can be written as {path.suffix}. Give a name that ends in .npz.")
+        if path.suffix.lower() != ".jsonl" and any(isinstance(row[0], Chat) for row in part.records.rows):
+            raise UsageError(f"Chats cannot be written as {path.suffix}. Give a name that ends in .jsonl.")
         row_labels = [label_by_index[index] if label_by_index[index] >= 0 else None for index in part.indices.tolist()]
         if part.targets is not None and labels.max() < 0:
             row_labels = [_to_cell(target) for target in part.targets]

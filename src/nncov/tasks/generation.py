@@ -217,9 +217,9 @@ class TextGeneration(Task):
         return str(output["text"])
 
     def fuzz_target(self, label: Any, output: Any) -> Any:
-        """Return the expected answer if the model gives it, or without a label the model's own answer."""
+        """Return the expected answer if the model gives it, or without a label the model's own, if it has one."""
         if label is None:
-            return {_OWN_ANSWER: output["text"]}
+            return {_OWN_ANSWER: output["text"]} if output["text"] else None
         return label if self._matches(output["text"], label) else None
 
     def compare(self, target: Any, output: Any) -> Change:
