@@ -106,6 +106,7 @@ def test_the_column_of_tags_is_stated_and_can_be_chosen(tmp_path):
 def test_running_text_is_split_into_words(tmp_path):
     (tmp_path / "traffic.txt").write_text("Ada's in the U.S., for $3.50!\nSo is Zoë.\n")
     assert read(tmp_path / "traffic.txt")[0] == [("Ada 's in the U.S. , for $ 3.50 !", None), ("So is Zoë .", None)]
+    assert " ".join(split_words("I'm O'Neil - don't call Rolls-Royce.")) == "I 'm O'Neil - do n't call Rolls-Royce ."
     assert split_words("नमस्ते दिल्ली, 北京") == ["नमस्ते", "दिल्ली", ",", "北", "京"]
 
 

@@ -21,10 +21,13 @@ SPACE_IN_WORD = "\N{NO-BREAK SPACE}"
 
 _TAG_COLUMN_NAMES = ("nertags", "tags", "labels", "ner", "nertag", "tag", "label", "upos", "postags")
 _SENTENCE_COLUMN_NAMES = ("sentence", "sentenceid", "sentid", "sentenceidx", "sentencenumber")
-# Numbers and initials such as 3.5 and U.S. stay whole, and a possessive is a word, as in the CoNLL data.
+_CHARACTER_WORD = r"[\u3040-\u30ff\u4e00-\u9fff]"
+_LETTER = r"[^\s!-/:-@\[-`{-~\u2010-\u2027\u3001-\u30ff\u4e00-\u9fff\uff01-\uff0f]"
+_ENDING = r"n['\u2019]t\b|['\u2019](?:s|m|d|re|ve|ll)\b"
+# As in the CoNLL data, U.S., 3.5, O'Neil and Rolls-Royce stay whole, and endings such as 's and n't are words.
 _WORD = re.compile(
-    r"(?:[^\W\d_]\.){2,}|\d+(?:[.,:]\d+)+|['\u2019]s\b"
-    r"|[\u3040-\u30ff\u4e00-\u9fff]|[^\s!-/:-@\[-`{-~\u2010-\u2027\u3001-\u30ff\u4e00-\u9fff\uff01-\uff0f]+|\S"
+    rf"(?:[^\W\d_]\.){{2,}}|\d+(?:[.,:]\d+)+|{_ENDING}|{_CHARACTER_WORD}"
+    rf"|{_LETTER}(?:(?!{_ENDING})[-'\u2019]?{_LETTER})*|\S"
 )
 # Fewer sentences may lack a type by chance.
 _SENTENCES_TO_MISS_A_TYPE = 50

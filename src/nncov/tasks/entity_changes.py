@@ -83,11 +83,14 @@ def compare_entities(target: Tagged, output: Tagged, are_plain: bool) -> Change:
         return f"'{' '.join(words[entity.start : entity.stop])}' as {entity.type}"
 
     failures = {}
+    reported: set[Entity] = set()
     for entity, number in starts.items():
         found = [other for other in predicted if other.overlaps(entity)]
         start = min(other.start for other in (entity, *found))
         stop = max(other.stop for other in (entity, *found))
-        if entity not in found and is_scored[start:stop].all() and is_clear[start:stop].any():
+        is_new = entity not in found and reported.isdisjoint(found)  # Two entities that merge are one failure.
+        if is_new and is_scored[start:stop].all() and is_clear[start:stop].any():
+            reported.update(found)
             instead = f"tagged {' and '.join(map(quote, found))}, and not" if found else "missed"
             failures[number] = f"{instead} {quote(entity)}"
     for entity in predicted:
