@@ -144,7 +144,7 @@ def _build_embedder(module: Any, name: str, listed_steps: list[dict[str, str]]) 
     pooling = [stated] if isinstance(stated, str) else list(stated)
     if not pooling or not set(pooling) <= set(_POOLING_KEYS):
         raise _UnknownStep("its pooling")
-    steps = [
+    steps: list[Callable[[Tensor], Tensor]] = [
         _load_dense(name, step["path"]) if kind == "Dense" else nn.functional.normalize
         for kind, step in zip(kinds[2:], listed_steps[2:], strict=True)
     ]
@@ -169,7 +169,7 @@ def _read_json(name: str, file: str) -> Any:
 
 def _find_file(name: str, file: str) -> str | None:
     """Return the path of a file of a hub model or of a folder, or None if it has no such file."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         path: str | None = cached_file(name, file)
