@@ -54,8 +54,7 @@ def one_seed(seed: int, conditions: tuple[str, ...], changes: dict[str, list[tup
     original = rng.choice(len(train_images), ORIGINAL_IMAGES, replace=False)
 
     def score(model):
-        metadata = pandas.DataFrame({"condition": untouched_names})
-        return nncov.check(model, (untouched_images, labels[untouched]), metadata=metadata, criteria="nc")
+        return nncov.measure(model, (untouched_images, labels[untouched]), criteria="nc")
 
     diagnosis = nncov.check(material.resnet20(), (images[test], labels[test]), new=new_images, criteria="nc")
     for gap in diagnosis.gaps:
@@ -67,8 +66,9 @@ def one_seed(seed: int, conditions: tuple[str, ...], changes: dict[str, list[tup
     weak_accuracy, clean_accuracy = (1 - before.table.failed[rows].mean() for rows in (is_weak, ~is_weak))
     yield f"Seed {seed}: {weak_accuracy:.1%} right on weak conditions, and {clean_accuracy:.1%} on clean images"
 
+    new_run = nncov.measure(material.resnet20(), new_images, criteria="nc")
     for by in CHOICES:
-        chosen = np.array(nncov.rank(diagnosis, by=by, seed=seed).order[:BUDGET])
+        chosen = np.array(nncov.rank(diagnosis if by == "gaps" else new_run, by=by, seed=seed).order[:BUDGET])
         tuned = nncov.train(
             material.resnet20(),
             (train_images[original], train_labels[original]),
