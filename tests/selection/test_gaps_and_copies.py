@@ -96,6 +96,11 @@ def test_any_budget_is_spread_over_both_gaps(checked):
     assert ranking.rows()[0]["reason"].startswith("Gap 1: ") and ranking.rows()[-1]["reason"] == "in no gap"
 
 
+def test_another_order_says_that_it_leaves_the_new_data_out(checked):
+    codes = {by: [warning.code for warning in nncov.rank(checked, by=by).warnings] for by in ("gini", "gaps")}
+    assert "new-data-not-ranked" in codes["gini"] and "new-data-not-ranked" not in codes["gaps"]
+
+
 def test_the_order_of_the_pool_changes_no_choice():
     first, second = (nncov.rank(MODEL, pool, by="gaps", train=LABELLED) for pool in (POOL, POOL[::-1].copy()))
     assert first.order[:50] == tuple(599 - index for index in second.order[:50])

@@ -96,6 +96,12 @@ def build_ranking(
         pool = data.new
         labelled = data.test
         run = replace(run, table=pool.table, _samples={})
+    elif data.new is not None:
+        message = (
+            f"Ranking by {method} orders this run's test set, and not its new data. To order the new data, use "
+            f"{option('by', 'gaps')}, or give it to {command('rank')} as {option('test')} with the model."
+        )
+        warnings.append(ResultWarning("new-data-not-ranked", message))
     first_copies = _find_copies(properties or pool.properties, run.table.hash, options.keep_copies)
 
     gap_order = None
