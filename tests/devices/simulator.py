@@ -2,6 +2,9 @@
 
 import ctypes
 import gc
+import traceback
+from collections import Counter
+from pathlib import Path
 
 import torch
 from torch.utils._mode_utils import no_dispatch
@@ -23,6 +26,31 @@ class Rules:
     is_mps = False
 
 
+class Transfers:
+    """Counts what would stall a real device, by kind and by the line of nncov that caused it.
+
+    An "upload" is a copy to the device. A "wait" is a copy from it, or an operator that has to read its values.
+    """
+
+    counts = None  # Set this to a Counter to start counting.
+
+    @classmethod
+    def note(cls, kind):
+        if cls.counts is not None:
+            own = [frame for frame in traceback.extract_stack() if "nncov" in Path(frame.filename).parent.parts[-3:]]
+            cls.counts[kind, f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""] += 1
+
+    @classmethod
+    def during(cls, work):
+        """Return the counts of one call."""
+        cls.counts = counts = Counter()
+        try:
+            work()
+        finally:
+            cls.counts = None
+        return counts
+
+
 class DeviceTensor(torch.Tensor):
     """Claims to be on the device, and keeps its values in a CPU tensor."""
 
@@ -40,6 +68,7 @@ class DeviceTensor(torch.Tensor):
         return run_on_cpu(func, args, kwargs or {})
 
     def tolist(self):
+        Transfers.note("wait")
         return self.stored.tolist()
 
     def untyped_storage(self):
@@ -48,6 +77,7 @@ class DeviceTensor(torch.Tensor):
     def numpy(self, *, force=False):
         if not force:
             raise TypeError("A tensor on the device has to be moved to the CPU before .numpy().")
+        Transfers.note("wait")
         return self.stored.numpy().copy()
 
 
@@ -61,6 +91,24 @@ class Factories(TorchDispatchMode):
 def refuse_float64(tensors):
     if Rules.is_mps and any(tensor.dtype == torch.float64 for tensor in tensors):
         raise TypeError("The MPS framework doesn't support float64.")
+
+
+def note_transfers(func, args, tensors, ends_on_device):
+    operator = func.overloadpacket
+    if operator in COPIES:
+        starts_on_device = isinstance(tensors[-1], DeviceTensor)
+        if operator is aten.copy_:
+            ends_on_device = isinstance(tensors[0], DeviceTensor)
+        if starts_on_device != ends_on_device:
+            Transfers.note("upload" if ends_on_device else "wait")
+    elif operator in INDEXING:
+        for index in filter(torch.is_tensor, args[1]):
+            if not isinstance(index, DeviceTensor):
+                Transfers.note("upload")
+            elif index.dtype == torch.bool:
+                Transfers.note("wait")
+    elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+        Transfers.note("wait")
 
 
 def run_on_cpu(func, args, kwargs):
@@ -85,6 +133,7 @@ def run_on_cpu(func, args, kwargs):
     if Rules.is_mps and operator in MISSING_ON_MPS:
         raise NotImplementedError(f"The operator {func} is not currently implemented for the MPS device.")
 
+    note_transfers(func, args, tensors, ends_on_device)
     if torch.Tag.inplace_view in func.tags:  # An operator such as transpose_ changes the wrapper's shape too.
         with no_dispatch(), torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta):
             func(*args, **kwargs)
@@ -123,6 +172,7 @@ def allocate(*args, dtype=None, **_):
 
 
 def copy_to_device(source, target, *_):
+    Transfers.note("upload")
     target.stored.copy_(source)
     return target
 
