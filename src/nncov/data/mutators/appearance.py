@@ -12,6 +12,11 @@ from nncov.data.mutators.base import Mutator, Size, draw_sign, draw_signs
 
 SMALL_SIDE = 32
 NOISE_PATTERNS = 2**18
+_NINTHS = (
+    ("at the top left", "at the top", "at the top right"),
+    ("on the left", "in the centre", "on the right"),
+    ("at the bottom left", "at the bottom", "at the bottom right"),
+)
 
 
 def detail_factor(size: Sequence[int]) -> float:
@@ -34,6 +39,12 @@ class Contrast(Mutator):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"contrast {self.most ** (draw_sign(draws) * strength) - 1:+.0%}"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "higher contrast" if draw_sign(draws) > 0 else "lower contrast"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {abs(self.most ** (draw_sign(draws) * strength) - 1):.0%} or more"
+
 
 class Brightness(Mutator):
     """Add or subtract up to the share `most` of the range."""
@@ -49,6 +60,12 @@ class Brightness(Mutator):
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"brightness {255 * draw_sign(draws) * strength * self.most:+.0f}/255"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "higher brightness" if draw_sign(draws) > 0 else "lower brightness"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {255 * strength * self.most:.0f}/255 or more"
 
 
 class Gamma(Mutator):
@@ -66,6 +83,12 @@ class Gamma(Mutator):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"gamma {self.most ** (draw_sign(draws) * strength):.2f}"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "darkening by gamma" if draw_sign(draws) > 0 else "lightening by gamma"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"{self.most ** (draw_sign(draws) * strength):.2f} or {'more' if draw_sign(draws) > 0 else 'less'}"
+
 
 class Blur(Mutator):
     """Blur with a Gaussian of up to `sigma` pixels at a side of 32. It grows with the root of the side."""
@@ -82,6 +105,9 @@ class Blur(Mutator):
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"blurred, sigma {strength * self.sigma * detail_factor(size):.2f} px"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"of sigma {strength * self.sigma * detail_factor(size):.2f} px or more"
 
 
 class Noise(Mutator):
@@ -110,6 +136,9 @@ class Noise(Mutator):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"noise, sd {255 * strength * self.sd:.1f}/255"
 
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"of sd {255 * strength * self.sd:.1f}/255 or more"
+
 
 class Jpeg(Mutator):
     """Compress as JPEG, down to `quality` at a side of 32, and further on larger images."""
@@ -127,6 +156,12 @@ class Jpeg(Mutator):
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"JPEG quality {self._quality(strength, size)}"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "JPEG compression"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"at quality {self._quality(strength, size)} or less"
 
     def _quality(self, strength: float, size: Sequence[int]) -> int:
         lowest = (
@@ -156,6 +191,12 @@ class Occlusion(Mutator):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         side, top, left = self._square(strength, draws, size)
         return f"{side} px square at x={left}, y={top}"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return f"an occlusion {_NINTHS[int(3 * draws[0])][int(3 * draws[1])]}"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"with a side of {self._square(strength, draws, size)[0]} px or more"
 
     def _square(self, strength: float, draws: Sequence[float], size: Sequence[int]) -> tuple[int, int, int]:
         """Return the square's side, and the row and column of its top left corner."""
@@ -198,6 +239,12 @@ class Style(Mutator):
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"{float(self.share(torch.tensor(strength))):.0%} of another seed's colours and texture"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "another seed's style"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"at {float(self.share(torch.tensor(strength))):.0%} or more"
 
 
 def _split_bands(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:

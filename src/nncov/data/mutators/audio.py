@@ -56,6 +56,12 @@ class Speed(AudioMutator):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"speed times {self._steps(strength, draws) / _SPEED_STEPS:g}"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "higher speed" if draw_sign(draws) > 0 else "lower speed"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {abs(self._steps(strength, draws) / _SPEED_STEPS - 1):.1%} or more"
+
     def _steps(self, strength: float, draws: Sequence[float]) -> int:
         return round(_SPEED_STEPS * (1 + draw_sign(draws) * strength * self.change))
 
@@ -79,6 +85,12 @@ class Echo(AudioMutator):
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"echo of {strength * self.level:.0%} after {self._seconds(draws) * 1000:.0f} ms"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "an echo"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"of {strength * self.level:.0%} or more"
 
     def _seconds(self, draws: Sequence[float]) -> float:
         return _SHORTEST_ECHO_SECONDS + draws[0] * (self.delay - _SHORTEST_ECHO_SECONDS)
@@ -107,6 +119,13 @@ class BandLimit(AudioMutator):
         kind, cutoff = self._filter(strength, draws)
         return f"band limit {'below' if kind == 'lowpass' else 'above'} {cutoff:,.0f} Hz"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a high-pass filter" if draw_sign(draws) < 0 else "a low-pass filter"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        kind, cutoff = self._filter(strength, draws)
+        return f"at {cutoff:,.0f} Hz or {'less' if kind == 'lowpass' else 'more'}"
+
     def _filter(self, strength: float, draws: Sequence[float]) -> tuple[str, float]:
         if draw_sign(draws) < 0 or not strength:
             return "highpass", strength * self.low
@@ -130,6 +149,9 @@ class AudioNoise(AudioMutator):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"noise {self.snr - 20 * math.log10(max(strength, 1e-6)):.0f} dB below the signal"
 
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"at a signal-to-noise ratio of {self.snr - 20 * math.log10(max(strength, 1e-6)):.0f} dB or less"
+
 
 class Gain(AudioMutator):
     """Makes the clip louder or quieter by up to `db` decibels, but never so loud that it clips."""
@@ -149,6 +171,12 @@ class Gain(AudioMutator):
         if draw_sign(draws) < 0:
             return f"gain -{strength * self.db:.1f} dB"
         return f"gain up to +{strength * self.db:.1f} dB"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "higher gain" if draw_sign(draws) > 0 else "lower gain"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {strength * self.db:.1f} dB or more"
 
 
 # They are applied in the order in which a recording is made: speaker, room, line and amplifier.

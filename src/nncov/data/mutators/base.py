@@ -30,6 +30,14 @@ class BaseMutator(Parameterised, ABC):
         """Put one step into words, for reports. `size` is an image's height and width."""
         return f"{self.name} at {strength:.0%}"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        """Name what a step does at any strength, such as "lower contrast". Causes group findings by this name."""
+        return self.name
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        """Put this strength and all greater ones into words that can follow the name of the trigger."""
+        return f"at a strength of {strength:.0%} or more"
+
 
 class Mutator(BaseMutator):
     """Subclass this to add a mutator of images. Give it a `name`, and implement `apply`.

@@ -111,6 +111,12 @@ class Shift(Affine):
             moves.append(f"{abs(down)} px {'down' if down > 0 else 'up'}")
         return f"shifted {' and '.join(moves)}" if moves else "shifted 0 px"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a shift"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"of {math.hypot(*self.offset(strength, draws, size)):.0f} px or more"
+
 
 class Scale(Affine):
     """Enlarge or shrink about the centre, by up to the share `most`."""
@@ -132,6 +138,12 @@ class Scale(Affine):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"scaled to {self.factor(strength, draws):.0%}"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a larger scale" if self.factor(1, draws) > 1 else "a smaller scale"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {abs(self.factor(strength, draws) - 1):.0%} or more"
+
 
 class Rotate(Affine):
     """Rotate about the centre, by up to `degrees` either way."""
@@ -148,6 +160,12 @@ class Rotate(Affine):
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"rotated {strength * self.degrees:.1f}° {'clockwise' if draw_sign(draws) > 0 else 'anticlockwise'}"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "clockwise rotation" if draw_sign(draws) > 0 else "anticlockwise rotation"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {strength * self.degrees:.1f}° or more"
 
 
 class Shear(Affine):
@@ -166,3 +184,9 @@ class Shear(Affine):
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         axis = "horizontally" if draws[1] < 0.5 else "vertically"
         return f"sheared {draw_sign(draws) * strength * self.degrees:+.1f}° {axis}"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "horizontal shear" if draws[1] < 0.5 else "vertical shear"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: Size) -> str:
+        return f"by {strength * self.degrees:.1f}° or more"

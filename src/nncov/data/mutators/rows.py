@@ -96,6 +96,17 @@ class NumericStep(RowMutator):
     def describe(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
         return f"step in {self._choose_column(draws[0], numeric=True)}"
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        direction = "higher" if draws[1] >= 0.5 else "lower"
+        return f"{direction} {self._choose_column(draws[0], numeric=True)}"
+
+    def describe_threshold(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
+        name = self._choose_column(draws[0], numeric=True)
+        assert name is not None
+        column = self.columns[name]
+        step = strength * self.sd * column.sd
+        return f"by {int(step):,} or more" if column.whole else f"by {step:.3g} or more"
+
 
 class CategorySwap(RowMutator):
     """Give a categorical column another of its values."""
@@ -111,4 +122,7 @@ class CategorySwap(RowMutator):
         return row
 
     def describe(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
+        return f"another {self._choose_column(draws[0], numeric=False)}"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
         return f"another {self._choose_column(draws[0], numeric=False)}"

@@ -100,6 +100,9 @@ class Typo(TextEdit):
         key = neighbours[int(draws[2] * len(neighbours))]
         return original[:position] + (key.upper() if original[position].isupper() else key) + original[position + 1 :]
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a typo"
+
 
 class SwappedLetters(TextEdit):
     """Swap two adjacent letters."""
@@ -110,6 +113,9 @@ class SwappedLetters(TextEdit):
         position = _choose_inner_position(original, draws[1], 2)
         return original[:position] + original[position + 1] + original[position] + original[position + 2 :]
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a swap of two letters"
+
 
 class DroppedLetter(TextEdit):
     """Leave out a letter."""
@@ -119,6 +125,9 @@ class DroppedLetter(TextEdit):
     def replacement(self, original: str, draws: Sequence[float]) -> str:
         position = _choose_inner_position(original, draws[1])
         return original[:position] + original[position + 1 :]
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a dropped letter"
 
 
 class Case(TextEdit):
@@ -134,6 +143,9 @@ class Case(TextEdit):
             return original.lower()
         return original.upper() if draws[1] < 0.3 else original.capitalize()
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a word in another case"
+
 
 class Punctuation(TextEdit):
     """Drop a comma or a final stop, or add a stop. Question marks and quotes carry meaning, and stay."""
@@ -146,6 +158,9 @@ class Punctuation(TextEdit):
     def replacement(self, original: str, draws: Sequence[float]) -> str:
         return "" if original else "."
 
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a change of punctuation"
+
 
 class Spacing(TextEdit):
     """Double a space, or add or drop one beside punctuation. Words are never split or joined."""
@@ -157,6 +172,9 @@ class Spacing(TextEdit):
 
     def replacement(self, original: str, draws: Sequence[float]) -> str:
         return original[1:] if len(original) == 2 else f" {original}"
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a change of spacing"
 
 
 class Contraction(TextEdit):
@@ -171,6 +189,9 @@ class Contraction(TextEdit):
 
     def replacement(self, original: str, draws: Sequence[float]) -> str:
         return original[0] + self._OTHER_FORM[original.lower().replace(" '", "'")][1:]
+
+    def name_trigger(self, draws: Sequence[float]) -> str:
+        return "a contraction or its long form"
 
 
 TEXT_MUTATORS: tuple[type[TextMutator], ...] = (
