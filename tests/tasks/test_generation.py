@@ -65,6 +65,15 @@ def test_answers_are_those_of_plain_generate(kind, penalty, tmp_path):
     assert (run.task, answers_of(run), run.metrics) == ("generation", expected, {"exact_match": None})
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
+def test_prompts_of_different_lengths_share_a_batch(kind, tmp_path):
+    model, plain = save(tmp_path, kind)
+    expected = plain(TEXTS)
+    sizes = set()
+    model.module.lm_head.register_forward_hook(lambda _, args, logits: sizes.add(len(logits)))
+    assert answers_of(nncov.measure(model, TEXTS, **QUICK)) == expected and max(sizes) == len(TEXTS)
+
+
 def test_neurons_are_those_of_the_prompt_whatever_is_generated(gpt2):
     model, _ = gpt2
     together = nncov.extract(model, TEXTS, layers="*.c_fc")

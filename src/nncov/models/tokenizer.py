@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from nncov.data.records import Records
-from nncov.data.tensors import tensors_in
+from nncov.data.tensors import move_tensors, tensors_in
 from nncov.models.encoders import Encoder, require_text
 from nncov.models.module_state import eval_mode
 from nncov.models.placement import module_device
@@ -80,7 +80,7 @@ class TokenizerEncoder(Encoder):
         with eval_mode(module, device, seed=0):
             for padding in (0, min(_SAMPLE_PADDING, self.max_length - length)):
                 inputs = self._add_decoder_start(self._pad(tokens, padding))
-                output = module(**{key: value.to(device) for key, value in inputs.items()}, output_hidden_states=True)
+                output = module(**move_tensors(inputs, device), output_hidden_states=True)
                 # Padding may change only the last tokens, which the logits need not show.
                 hidden_states = [value for key, value in output.items() if key.endswith("hidden_states")]
                 results.append([tensors_in(output)[0], *tensors_in(hidden_states)])
