@@ -80,6 +80,9 @@ nav:
       - explanation/architecture.md
       - explanation/choosing-a-criterion.md
       - explanation/check-benchmarks.md
+      - explanation/ranking-benchmarks.md
+      - explanation/fuzzing-benchmarks.md
+      - explanation/attack-benchmarks.md
       - explanation/performance.md
       - explanation/nlc-experiments.md
       - explanation/coverage-and-robustness.md
