@@ -39,13 +39,14 @@ PYTHON_ONLY_OPTIONS: dict[str, type[Options]] = {
 _REFERENCE_INTRODUCTION = """\
 # Options
 
-An option has one name. It is a keyword in Python, a key in the [settings](../how-to/ci.md#settings), and
-with hyphens a flag.
-A switch is turned off with `--no-NAME`. In Python, `None` means the default. A text output is standard output if it is
-`-` on the command line, and may be an open file in Python.
+This page lists the options of each command, and ends with those that several commands [share](#shared-options).
 
-An option that cannot apply to a call gives the warning `unused-option`, unless it comes from the top level of the
-settings.
+- An option has one name. That name is a keyword in Python, a key in the [settings](../how-to/ci.md#settings), and,
+  with hyphens for its underscores, a flag.
+- `--no-NAME` turns a switch off. In Python, `None` stands for the default.
+- An option that writes text takes `-` for standard output. In Python it also takes an open file.
+- An option that cannot apply to a call gives the warning `unused-option`, unless it comes from the top level of the
+  settings.
 
 This page is made from the declarations in `nncov/config/`, by
 `python -m nncov.config.commands > docs/reference/options.md`.
@@ -93,7 +94,14 @@ def reference_page() -> str:
         own_rows = [row for row in rows.values() if row not in shared_rows]
         if function in PYTHON_ONLY_OPTIONS:
             parts.append("This function has no command.\n")
-        if own_rows:
+            own_rows = [
+                f"| `{declaration.name}` | {declaration.describe()} |\n"
+                for declaration in _applicable(options)
+                if rows[declaration.name] in own_rows
+            ]
+            if own_rows:
+                parts.append("| Name | Meaning |\n|---|---|\n" + "".join(own_rows))
+        elif own_rows:
             parts.append(_table(own_rows))
         shared_names = ", ".join(f"`{name}`" for name, row in rows.items() if row in shared_rows)
         parts.append(f"It takes these [shared options](#shared-options): {shared_names}.\n")
@@ -111,7 +119,7 @@ def _table(rows: Iterable[str]) -> str:
 
 def _table_row(declaration: Declaration) -> str:
     if declaration.notation.flag_type is None:
-        usage = ""
+        usage = "none"
     elif declaration.argument:
         usage = f"`{declaration.placeholder}`"
     else:
