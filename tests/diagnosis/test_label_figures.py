@@ -6,8 +6,9 @@ from scipy.special import softmax
 from scipy.stats import binomtest
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from nncov.diagnosis.class_metrics import Proportion, compute_class_metrics
+from nncov.diagnosis.class_metrics import compute_class_metrics
 from nncov.diagnosis.confidence import estimate_accuracy, find_suspect_labels
+from nncov.runs.proportion import Proportion
 
 
 @pytest.mark.parametrize(("successes", "trials"), [(0, 1), (1, 1), (8, 10), (917, 1000)])

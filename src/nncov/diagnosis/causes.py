@@ -14,10 +14,10 @@ from nncov.data.input_range import InputRange
 from nncov.data.mutators.appearance import Blur, Brightness, Contrast, Gamma, Jpeg, Noise, Occlusion
 from nncov.data.mutators.base import DRAWS, Mutator
 from nncov.data.property_extraction import compute_image_properties
-from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.descriptions import CauseTest, Description
 from nncov.diagnosis.traits import Trait
 from nncov.errors import NncovError
+from nncov.runs.proportion import Proportion
 
 MIN_INPUTS = 10
 MIN_SHARE_MOVED = 0.3

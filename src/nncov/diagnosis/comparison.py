@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 
-from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.copies import group_copies
 from nncov.diagnosis.descriptions import Attributes, Description, describe_group
 from nncov.diagnosis.error_test import Errors
@@ -17,6 +16,7 @@ from nncov.diagnosis.shift import MIN_SIDE, DataShift, detect_shift
 from nncov.diagnosis.split import split_inputs
 from nncov.diagnosis.topics import MAX_PROMPTS, describe_topics
 from nncov.runs.input_set import DiagnosisData
+from nncov.runs.proportion import Proportion
 from nncov.runs.run import Run
 
 Pool = Literal["train", "new"]

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from nncov.data.properties import InputProperties
-from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.traits import Trait, TraitSearch, TraitSource, finite_mean, measure_separation
+from nncov.runs.proportion import Proportion
 
 NO_DESCRIPTION = "no simple description"
 MIN_SEPARATION = 0.5

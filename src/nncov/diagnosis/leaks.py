@@ -6,9 +6,9 @@ import numpy as np
 from scipy.stats import binom
 
 from nncov.data.properties import InputProperties
-from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.copies import NO_COPY, find_copies, group_copies
 from nncov.errors import ResultWarning, format_count, option
+from nncov.runs.proportion import Proportion
 
 # Equal rows of a table are leaks if chance would give as many less often than this.
 _CHANCE_LEVEL = 0.01

@@ -9,9 +9,9 @@ from scipy.stats import hypergeom
 
 from nncov.data.properties import encode_categories, format_cell, is_numeric
 from nncov.data.table import normalise_column_name
-from nncov.diagnosis.class_metrics import Proportion
 from nncov.diagnosis.error_test import Errors
 from nncov.errors import ResultWarning, UsageError, format_list, option
+from nncov.runs.proportion import Proportion
 
 MAX_NUMERIC_VALUES = 12
 """A numeric column with more distinct values than this is cut into bins."""

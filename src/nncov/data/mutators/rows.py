@@ -102,7 +102,8 @@ class NumericStep(RowMutator):
 
     def describe_threshold(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
         name = self._choose_column(draws[0], numeric=True)
-        assert name is not None
+        if name is None:
+            return super().describe_threshold(strength, draws, size)
         column = self.columns[name]
         step = strength * self.sd * column.sd
         return f"by {int(step):,} or more" if column.whole else f"by {step:.3g} or more"
