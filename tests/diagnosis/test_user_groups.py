@@ -44,6 +44,22 @@ def test_metadata_is_matched_with_the_inputs(tmp_path, text, names, cameras, war
         assert metadata.columns["camera"].tolist() == cameras
 
 
+@pytest.mark.parametrize(
+    ("text", "column", "warnings"),
+    [
+        ("camera\nx\ny\nx", "camera", []),
+        ("Camera model\nx\ny\nx", "Camera model", []),
+        ("x\ny\nx", "0", ["table-without-header"]),
+    ],
+)
+def test_a_lone_column_of_metadata_has_a_title_unless_its_first_cell_recurs(tmp_path, text, column, warnings):
+    (tmp_path / "metadata.csv").write_text(text + "\n")
+    metadata = load_metadata(tmp_path / "metadata.csv", INDEX, None)
+    assert {name: cells.tolist() for name, cells in metadata.columns.items()} == {column: ["x", "y", "x"]}
+    assert codes(metadata.warnings) == warnings
+    assert not any("text" in warning.replace(str(tmp_path), "") for warning in metadata.warnings)
+
+
 def test_a_data_frame_is_matched_by_its_index_or_by_a_shared_id():
     frame = pd.DataFrame({"lux": [3, 1, 2]}, index=["c.png", "a.png", "b.png"])
     assert load_metadata(frame, INDEX, FILES).columns["lux"].tolist() == [1, 2, 3]

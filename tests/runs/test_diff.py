@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -86,3 +87,17 @@ def test_agreement():
     assert not nncov.diff(old, new, min_agreement=0.7).passed and nncov.diff(old, old, min_agreement=1).passed
     with pytest.raises(nncov.UsageError, match="same suite"):
         nncov.diff(old, run([0]), min_agreement=1)
+
+
+def test_two_runs_of_one_name_are_told_apart(tmp_path, cli):
+    torch.manual_seed(0)
+    old, new = torch.nn.Linear(2, 3), torch.nn.Linear(2, 3)
+    x, other_x = torch.randn(2, 8, 2)
+    first = nncov.measure(old, x, criteria="nc", out=tmp_path / "old.nncov")
+    for model, inputs, difference in [(new, x, "weights"), (old, other_x, "inputs")]:
+        second = nncov.measure(model, inputs, criteria="nc", out=tmp_path / "new.nncov")
+        nncov.diff(first, second, markdown=tmp_path / "diff.md")
+        names = re.findall(rf"[AB]: (.*{difference} \w{{8}})", (tmp_path / "diff.md").read_text())
+        assert len(set(names)) == 2
+    _, printed, _ = cli("diff", tmp_path / "old.nncov", tmp_path / "new.nncov")
+    assert "old.nncov" in printed and "new.nncov" in printed

@@ -38,6 +38,8 @@ class TableOptions:
     sheet: str | None = None
     default_sheet: str = "data"
     """The sheet to read if a workbook has several and the user named none."""
+    holds_inputs: bool = True
+    """Whether the rows are a model's inputs. If they are not, a lone column of words names groups and not texts."""
 
     @classmethod
     def of(cls, options: Any, default_sheet: str = "data") -> "TableOptions":

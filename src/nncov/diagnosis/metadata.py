@@ -1,7 +1,7 @@
 """Read what the user knows about each test input, and match it with the inputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def load_metadata(
     Returns:
         The columns other than the key, with a warning if some inputs, or all, have no row.
     """
-    table = _read_table(metadata, table_options)
+    table = _read_table(metadata, replace(table_options or TableOptions(), holds_inputs=False))
     if table is None:
         raise UsageError(f"{option('metadata')} takes a file or a DataFrame, not a {type(metadata).__name__}.")
     key = _match_names(table, names) or _match_ids(table, index, test, table_options) or _match_indices(table, index)

@@ -99,7 +99,24 @@ def _change_section(diff: Diff) -> Section:
         if diff.compares == "suites":
             row += ["" if count is None else f"{count:,}" for count in (change.only_a, change.only_b)]
         rows.append(row)
-    return Section("", [f"A: {run_title(diff.a)}", f"B: {run_title(diff.b)}"], titles, rows, range(1, 6))
+    name_a, name_b = _name_both_runs(diff)
+    return Section("", [f"A: {name_a}", f"B: {name_b}"], titles, rows, range(1, 6))
+
+
+def _name_both_runs(diff: Diff) -> list[str]:
+    """Name each run by its model and suite. If that does not tell them apart, add its file and what differs."""
+    runs = (diff.a, diff.b)
+    if run_title(diff.a) != run_title(diff.b):
+        return [run_title(run) for run in runs]
+    names = []
+    for run in runs:
+        details = [] if run._file is None else [f"from {run._file}"]
+        if diff.a.origin.weights != diff.b.origin.weights:
+            details.append(f"weights {run.origin.weights[:8]}")
+        if diff.a.table.fingerprint != diff.b.table.fingerprint:
+            details.append(f"inputs {run.table.fingerprint[:8]}")
+        names.append(f"{run_title(run)} ({', '.join(details)})" if details else run_title(run))
+    return names
 
 
 def _anchor_section(diff: Diff, max_rows: int) -> Section:

@@ -47,7 +47,7 @@ def read_delimited(path: Path, wanted: list[str], options: TableOptions) -> Data
     wanted_names = set(map(normalise_column_name, wanted))
     grid = read_grid(path, options, {*TEXT_COLUMN_NAMES, *wanted_names})
     table = DataTable(str(path), {}, [], grid.separator, assumptions=list(grid.assumptions))
-    rows, has_header = _find_header(grid, table, wanted_names, options.header)
+    rows, has_header = _find_header(grid, table, wanted_names, options)
     if has_header:
         header = rows.iloc[0].tolist()
         rows = _drop_repeated_headers(rows, table)
@@ -65,14 +65,15 @@ def read_delimited(path: Path, wanted: list[str], options: TableOptions) -> Data
     names = _name_columns(header, cells, table)
     table.columns = {name: [cell or None for cell in cells[:, position]] for position, name in names.items()}
     table.lines = rows.index.tolist()
-    if not has_header and len(header) == 1 and not _holds_numbers(cells[:, 0]):
+    if options.holds_inputs and not has_header and len(header) == 1 and not _holds_numbers(cells[:, 0]):
         table.columns = {"text": table.columns["0"]}
         table.is_plain = True
     return table
 
 
-def _find_header(grid: Grid, table: DataTable, wanted_names: set[str], line: int | None) -> tuple[Any, bool]:
-    """Return the rows below any titles, and whether the first of them is a header. `line` is the user's choice."""
+def _find_header(grid: Grid, table: DataTable, wanted_names: set[str], options: TableOptions) -> tuple[Any, bool]:
+    """Return the rows below any titles, and whether the first of them is a header."""
+    line = options.header
     if line == 0:
         return grid.cells, False
     if line is not None:
@@ -88,13 +89,18 @@ def _find_header(grid: Grid, table: DataTable, wanted_names: set[str], line: int
     sample = rows.to_numpy()[:_SAMPLE_ROWS]
     first_row = sample[0].tolist()
     line = rows.index[0]
-    is_lone_text = len(first_row) == 1 and not _holds_numbers(sample[1:, 0])
+    is_lone_column_of_words = len(first_row) == 1 and not _holds_numbers(sample[1:, 0])
+    is_lone_text = is_lone_column_of_words and options.holds_inputs
     if _has_known_name(first_row, wanted_names):
         has_header = True
         is_plain_to_see = True
     elif is_lone_text:
         is_plain_to_see = first_row == ["0"] or _is_text_title(first_row[0])
         has_header = is_plain_to_see or (first_row[0].isidentifier() and not wanted_names)
+    elif is_lone_column_of_words:
+        # The names of groups repeat, and a title does not.
+        has_header = first_row[0] not in rows[0].iloc[1:].tolist()
+        is_plain_to_see = True
     else:
         has_header = not _starts_with_data(sample, wanted_names)
         is_plain_to_see = not any(map(_NUMBER.fullmatch, first_row)) and any(map(_holds_numbers, sample[1:].T))
@@ -104,7 +110,9 @@ def _find_header(grid: Grid, table: DataTable, wanted_names: set[str], line: int
         table.assumptions.append(Assumption("header", message, "header"))
     if not has_header:
         table.assumptions.append(Assumption("header", f"{table.name} has no header.", "header"))
-        reading = "each row is a text" if is_lone_text else f"its columns are called 0 to {grid.widths[line] - 1}"
+        reading = f"its columns are called 0 to {grid.widths[line] - 1}"
+        if len(first_row) == 1:
+            reading = "each row is a text" if is_lone_text else "its column is called 0"
         message = f"{table.name} seems to have no header, so {reading}. If it has one, pass {option('header', line)}."
         table.warn(ResultWarning("table-without-header", message))
     elif not is_plain_to_see:
