@@ -55,6 +55,10 @@ class Corpus(ABC):
         """Choose the parents of the next round. An unchanged seed is a mutant with an empty chain."""
 
     @abstractmethod
+    def undo_pick(self) -> None:
+        """Go back to the state before the last `pick`, because its round was interrupted."""
+
+    @abstractmethod
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
         """Keep those mutants of a round that are worth varying further."""
 
@@ -81,6 +85,9 @@ class UniformCorpus(Corpus):
             for seed, draw in zip(seeds, draws, strict=True)
         ]
 
+    def undo_pick(self) -> None:
+        """Do nothing, because picking does not change this corpus."""
+
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
         for row in np.flatnonzero(feedback.interesting & ~feedback.failed).tolist():
             seed, chain = feedback.mutants[row]
@@ -100,7 +107,7 @@ class ActiveParent:
 
     position: int
     """The parent's position in the pool."""
-    tries: int = 0
+    tries: int
 
 
 class PaperCorpus(Corpus):
@@ -115,15 +122,19 @@ class PaperCorpus(Corpus):
         self._pool = [Mutant(seed) for seed in range(seed_count)]
         self._successes = [0] * seed_count
         self._active: list[ActiveParent] = []
+        self._active_before_pick = self._active
 
     def pick(self, count: int, rng: np.random.Generator) -> list[Mutant]:
-        self._active = [parent for parent in self._active if parent.tries < PAPER_MAX_TRIES][:count]
+        self._active_before_pick = self._active
+        kept = [parent for parent in self._active if parent.tries < PAPER_MAX_TRIES][:count]
         weights = np.maximum(1 - np.array(self._successes) / 5, 0.01)
-        positions = rng.choice(len(weights), count - len(self._active), p=weights / weights.sum())
-        self._active += [ActiveParent(position) for position in positions.tolist()]
-        for parent in self._active:
-            parent.tries += 1
+        positions = rng.choice(len(weights), count - len(kept), p=weights / weights.sum())
+        self._active = [ActiveParent(parent.position, parent.tries + 1) for parent in kept]
+        self._active += [ActiveParent(position, 1) for position in positions.tolist()]
         return [self._pool[parent.position] for parent in self._active]
+
+    def undo_pick(self) -> None:
+        self._active = self._active_before_pick
 
     def update(self, feedback: Feedback, rng: np.random.Generator) -> None:
         for row in np.flatnonzero(feedback.interesting | feedback.failed).tolist():
@@ -177,17 +188,22 @@ class MarginCorpus(Corpus):
         self._targets = targets.copy()
         self._margins = margins / self._margin_unit
         self._tries = np.zeros(margins.shape)
+        self._tries_before_pick = self._tries
         self._chains: list[list[Chain]] = [[()] * slot_count for _ in range(seed_count)]
         self._failure_counts = np.zeros(seed_count)
         self._failing_chains: list[Chain] = []
 
     def pick(self, count: int, rng: np.random.Generator) -> list[Mutant]:
+        self._tries_before_pick = self._tries.copy()
         parents = self._pick_from_slots(count, rng)
         random_seeds = rng.integers(len(self._margins), size=count - len(parents)).tolist()
         draws = rng.random(count).tolist()
         for seed, draw in zip(random_seeds, draws, strict=False):
             parents.append(Mutant(seed, _choose_chain(self._failing_chains, draw, TRANSFER_SHARE)))
         return parents
+
+    def undo_pick(self) -> None:
+        self._tries = self._tries_before_pick
 
     def _pick_from_slots(self, count: int, rng: np.random.Generator) -> list[Mutant]:
         """Choose those of a round's `count` parents that follow the margins."""

@@ -1,6 +1,7 @@
 """Runs mutants through the model, and asks the oracles which of them fail."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -95,6 +96,8 @@ class Executor:
         self.seed_outputs = seed_outputs
         self.seeds = engine.seeds
         self.round_size = _choose_round_size(engine.seeds)
+        self.seconds_per_input = 0.0
+        """How long the last call of `run` took for each of its inputs."""
         self._first_target_of_oracle: dict[int, int] = {}
 
     @property
@@ -103,6 +106,7 @@ class Executor:
 
     def run(self, inputs: Any, mutants: Sequence[Mutant]) -> Execution:
         """Run and judge inputs in the form of `Seeds.values`, which are what these mutants were rendered as."""
+        start = time.perf_counter()
         seeds = [mutant.seed for mutant in mutants]
         expected = take_rows(self.expected, seeds)
         if self.task.moves_labels:
@@ -126,6 +130,7 @@ class Executor:
             if verdict.margins is not None:
                 self._first_target_of_oracle[oracle] = margins.shape[1]
                 margins = torch.cat([margins, verdict.margins.float()], dim=1)
+        self.seconds_per_input = (time.perf_counter() - start) / len(seeds)
         return Execution(seeds, predictions, expected, verdicts, modes.numpy(), margins.numpy())
 
     def target_of(self, failure: Failure) -> int | None:

@@ -1,9 +1,7 @@
 """Runs a whole fuzzing campaign: the dry run of the seeds, the search, shrinking, the control, and the summary."""
 
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ from nncov.fuzzing.campaign_builder import build_campaign
 from nncov.fuzzing.chains import MutationEngine
 from nncov.fuzzing.dry_run import DryRun
 from nncov.fuzzing.guide import Guide, choose_guide
+from nncov.fuzzing.interrupts import Interrupts, RoundInterrupted
 from nncov.fuzzing.mutation_config import MutationConfig
 from nncov.fuzzing.results import Campaign, write_campaign
 from nncov.fuzzing.search import Search
@@ -104,8 +103,8 @@ def run_campaign(options: FuzzOptions) -> Campaign:
             differences = Origin.of(extractor).checkpoint_differences(checkpoint.stored_settings)
         ignored = (*_CHANGEABLE_SETTINGS, "encoder")
         checkpoint.identify(settings, ignore=ignored, nouns=_SETTING_NOUNS, other_differences=differences)
-        with _defer_interrupts() as interrupted:
-            runner = SearchRunner(options, dry_run, checkpoint, saved_searches, interrupted)
+        with Interrupts().installed() as interrupts:
+            runner = SearchRunner(options, dry_run, checkpoint, saved_searches, interrupts)
             search, control, stop_reason = runner.run()
         campaign = build_campaign(dry_run, search, control, stop_reason, judge, settings)
     if second is not None:
@@ -124,13 +123,13 @@ class SearchRunner:
         dry_run: DryRun,
         checkpoint: Checkpoint,
         saved_searches: dict[str, Any],
-        interrupted: threading.Event,
+        interrupts: Interrupts,
     ) -> None:
         self._options = options
         self._dry_run = dry_run
         self._checkpoint = checkpoint
         self._saved_searches = saved_searches
-        self._interrupted = interrupted
+        self._interrupts = interrupts
         self._report_progress = dry_run.executor.extractor.report_progress
         self._searches: dict[str, Search] = {}
         self._has_saved = False
@@ -145,14 +144,15 @@ class SearchRunner:
                 f"All {search.stats.proposals:,} mutants were rejected, as out of bounds or unchanged. "
                 f"Change the strength of {names}, or the bounds with {option('validity')}."
             )
-        if self._options.shrink and not self._interrupted.is_set():
-            self._shrink(search)
+        if self._options.shrink and not self._interrupts.received:
+            with suppress(RoundInterrupted):
+                self._shrink(search)
         control = None
         if self._options.control:
             control = self._start_search("control")
             self._run_rounds(control, "Control", search.stats.evaluations, None)
         self._checkpoint.save(self._state)
-        if self._interrupted.is_set():
+        if self._interrupts.received:
             stop_reason = "interrupted"
         return search, control, stop_reason
 
@@ -171,9 +171,12 @@ class SearchRunner:
             stop_reason = search.stop_reason(budget, seconds)
             if stop_reason is not None:
                 return stop_reason
-            if self._interrupted.is_set():
+            if self._interrupts.received:
                 return "interrupted"
-            search.run_round(budget)
+            try:
+                search.run_round(budget, seconds, self._interrupts)
+            except RoundInterrupted:
+                return "interrupted"
             # A search that has only rejected mutants may end in an error, which should leave no folder behind.
             if search.stats.evaluations:
                 self._save_progress()
@@ -182,10 +185,10 @@ class SearchRunner:
                 self._options.watch(search.status())
 
     def _shrink(self, search: Search) -> None:
-        for finished in shrink_failures(search):
+        for finished in shrink_failures(search, self._interrupts):
             self._report_progress("Shrinking", finished, len(search.failures))
             self._save_progress()
-            if self._interrupted.is_set():
+            if self._interrupts.received:
                 return
 
     def _save_progress(self) -> None:
@@ -286,27 +289,3 @@ def _option_settings(
         "time": options.time,
         "control": options.control,
     }
-
-
-@contextmanager
-def _defer_interrupts() -> Iterator[threading.Event]:
-    """Make the first Ctrl-C or SIGTERM only set an event, so that the round can end with a consistent state.
-
-    A second signal acts as usual. Handlers that the calling program has installed are left alone.
-    """
-    interrupted = threading.Event()
-    previous_handlers: dict[int, Any] = {}
-
-    def handle(number: int, frame: object) -> None:
-        interrupted.set()
-        signal.signal(number, previous_handlers[number])
-
-    if threading.current_thread() is threading.main_thread():
-        for signal_number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(signal_number) in (signal.SIG_DFL, signal.default_int_handler):
-                previous_handlers[signal_number] = signal.signal(signal_number, handle)
-    try:
-        yield interrupted
-    finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)

@@ -16,6 +16,7 @@ from nncov.fuzzing.chains import Chain, Mutant, chain_from_stored
 from nncov.fuzzing.corpus import Corpus, Feedback
 from nncov.fuzzing.executor import Execution, Executor, Failure
 from nncov.fuzzing.guide import Guide
+from nncov.fuzzing.interrupts import MAX_WAIT_SECONDS, Interrupts, RoundInterrupted
 
 MAX_FINDINGS = 100_000
 MAX_CURVE_POINTS = 200
@@ -89,26 +90,28 @@ class Search:
         self._max_failures = min(MAX_FINDINGS, MAX_BYTES // executor.seeds.input_bytes)
         self.stats.curve.append(self._current_point())
 
-    def run_round(self, budget: int | None) -> None:
-        """Run one round: pick parents, mutate them, run the valid mutants, and update the coverage and the corpus."""
-        start = time.perf_counter()
-        engine = self.executor.engine
-        if engine.all_chains:
-            children = self._next_untried_mutants()
-            parents = [Mutant(child.seed) for child in children]
-        else:
-            parents = self._corpus.pick(self.executor.round_size, self._rng)
-            children = [engine.vary(parent, self._rng) for parent in parents]
-        rendered = engine.render(children)
+    def run_round(self, budget: int | None, seconds: float | None, interrupts: Interrupts) -> None:
+        """Run one round: pick parents, mutate them, run the valid mutants, and update the coverage and the corpus.
 
-        rows = np.flatnonzero(rendered.valid)
-        if budget is not None:
-            rows = rows[: budget - self.stats.evaluations]
+        A round that ends in `RoundInterrupted` leaves the search as it was, so a resumed search repeats it.
+        """
+        start = time.perf_counter()
+        random_state = self._rng.bit_generator.state
+        parents, children = self._propose()
+        try:
+            with interrupts.interruptible(self.executor.seconds_per_input * len(children)):
+                rendered = self.executor.engine.render(children)
+                rows = np.flatnonzero(rendered.valid)[: self._max_evaluations(budget, seconds)]
+                mutants = [children[row] for row in rows.tolist()]
+                execution = self.executor.run(rendered.inputs[rows], mutants) if mutants else None
+        except RoundInterrupted:
+            self._rng.bit_generator.state = random_state
+            if not self.executor.engine.all_chains:
+                self._corpus.undo_pick()
+            raise
         self._count_proposals(parents, children, rendered.valid, rows)
 
-        if len(rows):
-            mutants = [children[row] for row in rows]
-            execution = self.executor.run(rendered.inputs[rows], mutants)
+        if execution is not None:
             reached = self._record_failures(mutants, execution)
             # Every guide adds to the criterion in the same way, so that their curves can be compared.
             gains = torch.cat([self.criterion.admit(part) for part in execution.predictions.activations])
@@ -160,6 +163,26 @@ class Search:
             "coverage": [point.coverage for point in points],
         }
 
+    def _propose(self) -> tuple[list[Mutant], list[Mutant]]:
+        """Return the parents of the next round, and a child of each."""
+        engine = self.executor.engine
+        if engine.all_chains:
+            children = self._next_untried_mutants()
+            return [Mutant(child.seed) for child in children], children
+        parents = self._corpus.pick(self.executor.round_size, self._rng)
+        return parents, [engine.vary(parent, self._rng) for parent in parents]
+
+    def _max_evaluations(self, budget: int | None, seconds: float | None) -> int:
+        """Return how many mutants the next round may run, within the budget and without going far past the time."""
+        count = self.executor.round_size
+        if budget is not None:
+            count = min(count, budget - self.stats.evaluations)
+        if seconds is not None:
+            seconds_left = seconds - self.stats.seconds + MAX_WAIT_SECONDS
+            if count * self.executor.seconds_per_input > seconds_left:
+                count = max(1, int(seconds_left / self.executor.seconds_per_input))
+        return count
+
     def _next_untried_mutants(self) -> list[Mutant]:
         """Return the next round of a search that tries every chain on every seed."""
         chains = self.executor.engine.all_chains
@@ -172,7 +195,7 @@ class Search:
     ) -> None:
         count = len(children)
         if len(evaluated_rows) < valid.sum():
-            count = int(evaluated_rows[-1]) + 1  # The proposals after the budget's last mutant were never needed.
+            count = int(evaluated_rows[-1]) + 1  # The proposals after the search's last mutant were never needed.
         for parent, child, is_valid in zip(parents[:count], children, valid.tolist(), strict=False):
             for mutator in {step.mutator for step in child.chain if step not in parent.chain}:
                 self.stats.proposed_by_mutator[mutator] += 1

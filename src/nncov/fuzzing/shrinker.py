@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nncov.fuzzing.chains import DECIMALS, Chain, Mutant
 from nncov.fuzzing.executor import Failure
+from nncov.fuzzing.interrupts import Interrupts
 from nncov.fuzzing.search import Search
 
 BISECTIONS = 3
@@ -27,7 +28,7 @@ class ShrinkJob(NamedTuple):
     candidate: Chain
 
 
-def shrink_failures(search: Search) -> Iterator[int]:
+def shrink_failures(search: Search, interrupts: Interrupts) -> Iterator[int]:
     """Shrink the search's failures in place. After each batch, yield how many are finished."""
     executor = search.executor
     mutators = executor.engine.mutators
@@ -49,7 +50,8 @@ def shrink_failures(search: Search) -> Iterator[int]:
             continue
 
         mutants = [Mutant(job.failure.seed, job.candidate) for job in jobs]
-        reproduced, evaluations = executor.reproduce(mutants, [job.failure for job in jobs])
+        with interrupts.interruptible(executor.seconds_per_input * len(jobs)):
+            reproduced, evaluations = executor.reproduce(mutants, [job.failure for job in jobs])
         search.stats.shrink_evaluations += evaluations
 
         unfinished_jobs = []
