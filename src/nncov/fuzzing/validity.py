@@ -7,7 +7,7 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from nncov.config.specs import Parameterised
 from nncov.data.mutators.rows import ColumnSummary
 from nncov.data.mutators.text import find_protected_words
+from nncov.data.mutators.text_content import ContentMutator
 from nncov.data.records import RecordValues
 
 # A value in [0, 1] that moves by no more than this counts as unchanged.
@@ -107,6 +108,16 @@ class PaperValidity(ImageValidity):
         return few_changes | small_changes
 
 
+class UnboundedValidity(ImageValidity):
+    """This admits every image. A sweep uses it, because its metric is over all inputs."""
+
+    allows_repeats = False
+    steps = 1
+
+    def holds(self, mutants: Tensor, seeds: Tensor) -> Tensor:
+        return mutants.new_ones(len(mutants)).bool()
+
+
 class AudioValidity(Validity):
     """This is the rule for audio. Each mutator bounds its own change, and occurs in a chain at most once.
 
@@ -124,6 +135,8 @@ class AudioValidity(Validity):
 class TextValidity(Validity):
     """These are the rules for texts. Negations and numbers stay, and no word has more than one typing error.
 
+    Swapped names and places, and added sentences, do not count as changed words if their mutators are in use.
+
     Args:
         words: The greatest share of the words that may change. One word always may.
         steps: The greatest length of a chain.
@@ -134,9 +147,13 @@ class TextValidity(Validity):
         self.steps = steps
         self._check("words", 0, 1)
         self._check("steps", 1, 16)
+        self.admitted: Sequence[ContentMutator] = ()
+        """The mutators whose changes are undone before a text is compared with its seed."""
 
     def holds(self, text: str, seed: str) -> bool:
         """Return whether `text` is a valid mutant of `seed`."""
+        for mutator in self.admitted:
+            text = mutator.undo(text, seed)
         old_words = re.findall(r"\w+", seed.casefold())
         new_words = re.findall(r"\w+", text.casefold())
         changed_words = 0
