@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -107,7 +108,7 @@ def make_block(
     extractor: ActivationExtractor, batch: Batch, activations: Activations, judge: Judge | None = None
 ) -> ActivationBlock:
     """Join a batch's activations with the labels, hashes, names and thumbnails of its inputs."""
-    missing = [None] * len(batch)
+    missing: list[Any] = [None] * len(batch)
     labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
     names = batch.names if extractor.options.samples and batch.names else missing
     images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails or extractor.describes_inputs else None

@@ -58,7 +58,9 @@ class ImageLabel:
 def has_boxes(target: Any) -> bool:
     """Tell whether a target holds the objects of one image: a dict of arrays, or a list with a dict for each object."""
     if isinstance(target, list | tuple):
-        return bool(target) and all(isinstance(item, Mapping) and np.shape(item.get("bbox")) == (4,) for item in target)
+        return bool(target) and all(
+            isinstance(item, Mapping) and np.shape(item.get("bbox", ())) == (4,) for item in target
+        )
     if not isinstance(target, Mapping):
         return False
     return any(key in target and getattr(target[key], "ndim", 2) <= 2 for key in _BOX_KEYS)
@@ -198,7 +200,7 @@ class AnnotationReader:
 
 def _is_class(classes: Classes, index: int | None) -> bool:
     """Tell whether a model can predict this index. COCO's ids have gaps, which models fill with a placeholder."""
-    return index in classes.names and classes.names[index].lower() not in _UNUSED_CLASS_NAMES
+    return index is not None and index in classes.names and classes.names[index].lower() not in _UNUSED_CLASS_NAMES
 
 
 def _find_numbering(names: Mapping[int, str], classes: Classes) -> dict[int, int]:

@@ -118,7 +118,8 @@ class Verdict:
     def join(cls, parts: Sequence["Verdict"]) -> "Verdict":
         """Concatenate one oracle's verdicts on consecutive batches."""
         columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
-        return cls(*(None if column[0] is None else join_rows(column) for column in columns))
+        joined: list[Any] = [None if column[0] is None else join_rows(column) for column in columns]
+        return cls(*joined)
 
 
 class Oracle(ABC):

@@ -111,7 +111,7 @@ class DryRun:
         if isinstance(task, Other) and "tolerance" in oracles:
             shapes = [tensor.shape[1:] for tensor in tensors_in(task.unflatten(executor.seed_outputs[:1]))]
         elif task.has_outcomes and "label" in oracles and not task.moves_labels:
-            shapes = [getattr(leaf, "shape", ()) for leaf in leaves(executor.expected[0])]
+            shapes = [leaf.shape for leaf in leaves(executor.expected[0]) if hasattr(leaf, "shape")]
         else:
             return False
         return any(len(shape) >= 2 and min(shape[-2:]) >= _MIN_MAP_SIDE for shape in shapes)

@@ -32,8 +32,8 @@ class Interrupts:
         try:
             yield self
         finally:
-            for number, handler in self._previous_handlers.items():
-                signal.signal(number, handler)
+            for handled, handler in self._previous_handlers.items():
+                signal.signal(handled, handler)
 
     @contextmanager
     def interruptible(self, expected_seconds: float) -> Iterator[None]:

@@ -215,7 +215,7 @@ def _list_end_tokens(module: Any) -> list[int]:
 def _as_encoder_output(states: Tensor) -> Any:
     from transformers.modeling_outputs import BaseModelOutput
 
-    return BaseModelOutput(last_hidden_state=states)  # type: ignore[arg-type]
+    return BaseModelOutput(last_hidden_state=states)
 
 
 def _take_without_padding(inputs: Mapping[str, Any], row: int, count: int) -> dict[str, Any]:

@@ -51,7 +51,8 @@ def order_by_error(run: Run, rows: np.ndarray | None = None) -> np.ndarray:
     rows = np.arange(len(table)) if rows is None else rows
     error = table.outcomes.error
     rows = rows[table.failed[rows] | (error[rows] > 0)]
-    return rows[np.lexsort([table.hash[rows], -np.nan_to_num(error[rows], nan=np.inf), ~table.failed[rows]])]
+    order = np.lexsort([table.hash[rows], -np.nan_to_num(error[rows], nan=np.inf), ~table.failed[rows]])
+    return np.asarray(rows[order])
 
 
 def worst_input_section(run: Run, max_rows: int) -> Section:

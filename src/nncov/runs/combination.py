@@ -24,6 +24,7 @@ from nncov.runs.samples import Sample, choose_sample_rows
 from nncov.runs.table import InputTable
 from nncov.runs.task_record import TaskRecord, setting_differences
 from nncov.tasks.base import Task
+from nncov.tasks.drawings import Drawing
 from nncov.tasks.registry import create_task, find_task_class
 
 
@@ -212,7 +213,7 @@ def _summarise(
     task = create_task(task_class)
     if record is None:
         return task.metrics(torch.from_numpy(table.predicted), torch.from_numpy(table.label)), None
-    drawings = {}
+    drawings: dict[int, Drawing] = {}
     for part, offset in zip(parts, offsets, strict=True):
         if part._task_record is not None:
             task.facts = {**part._task_record.facts, **task.facts}

@@ -85,7 +85,7 @@ def match_boxes(detections: Objects, objects: Objects) -> Matching:
         elif (all_ious[box] * same_class[box] * is_crowd).max() >= MATCH_IOU:
             box_verdicts[box] = MatchKind.IGNORED
 
-    for box in np.flatnonzero(box_verdicts == MatchKind.BACKGROUND):
+    for box in np.flatnonzero(box_verdicts == MatchKind.BACKGROUND).tolist():
         verdict, partner = _sort_error(ious[box], same_class[box])
         box_verdicts[box] = verdict
         partners[box] = partner

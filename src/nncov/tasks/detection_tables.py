@@ -65,7 +65,7 @@ class DetectionTables:
     def by_size(self) -> MetricTable:
         """Count the errors of each kind for COCO's three sizes of objects, and for all of them."""
         sizes = np.digitize(self._table[:, 2], _SIZE_BOUNDS)
-        rows = [[name, *self._count(sizes == size)] for size, name in enumerate(_SIZE_NAMES)]
+        rows: list[list[str | int]] = [[name, *self._count(sizes == size)] for size, name in enumerate(_SIZE_NAMES)]
         rows.append(["all", *self._count(sizes >= 0)])
         return MetricTable("Errors by object size", ("Size", *_COUNT_COLUMNS), rows)
 

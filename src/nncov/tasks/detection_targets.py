@@ -66,7 +66,8 @@ def make_target(objects: Objects | None, detections: Objects, size: ImageSize, m
 def move_objects(objects: Objects, motion: Motion) -> Objects:
     """Move a label or a target with its image. An object that partly leaves the frame no longer counts."""
     boxes, shares = motion.move_boxes(objects["boxes"])
-    moved = {key: motion.move_boxes(objects[key])[0] for key in ("known_boxes", "frame") if key in objects}
+    keys: list[str] = ["known_boxes", "frame"]
+    moved = {key: motion.move_boxes(objects[key])[0] for key in keys if key in objects}
     is_ignored = np.asarray(objects["iscrowd"]) | (shares < _MIN_SHARE_IN_FRAME)
     return {**objects, **moved, "boxes": boxes, "iscrowd": is_ignored}
 
@@ -95,4 +96,4 @@ def find_departure(target: Objects, detections: Objects, min_score: float) -> De
 
 
 def _are_large(boxes: np.ndarray, shorter_side: float) -> np.ndarray:
-    return np.all(boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE * shorter_side, axis=1)
+    return np.asarray(np.all(boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE * shorter_side, axis=1))

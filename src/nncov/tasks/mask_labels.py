@@ -78,7 +78,7 @@ class MaskReader:
         """Return a mask as the model's class indices, with `IGNORED` for the pixels that do not count."""
         values = mask["values"]
         if self._ignore_index is None and not self.reduces_labels and self._is_black_and_white(mask, classes):
-            return (values == WHITE).astype(np.int16)
+            return np.asarray(values == WHITE, np.int16)
         limit = classes or MAX_CLASSES
         if (
             not self.reduces_labels

@@ -107,7 +107,7 @@ class Multilabel(Task):
         if label is None:
             return Outcome(prediction, scores=scores)
         expected = label == 1
-        wrong = np.count_nonzero(expected != predicted) if is_finite else len(expected)
+        wrong = int(np.count_nonzero(expected != predicted)) if is_finite else len(expected)
         (classes,) = (expected | predicted).nonzero()
         rows = np.array([classes, expected[classes], predicted[classes]]).T
         return Outcome(prediction, wrong > 0, wrong / len(expected), scores, rows, self._name_classes(expected))

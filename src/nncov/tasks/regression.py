@@ -75,7 +75,7 @@ class Regression(Task):
             return [None] * len(batch)
         if isinstance(targets, np.ndarray) and targets.dtype.kind in "biuf":
             rows = targets.astype(np.float64).reshape(len(batch), -1)
-            is_complete = ~np.isnan(rows).any(1)
+            is_complete = np.asarray(~np.isnan(rows).any(1))
             if not np.isinf(rows).any() and (is_complete | np.isnan(rows).all(1)).all():
                 return [row if has_label else None for row, has_label in zip(rows, is_complete.tolist(), strict=True)]
         return [self._read_label(target, batch, row) for row, target in enumerate(targets)]

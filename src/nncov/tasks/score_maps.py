@@ -52,7 +52,7 @@ def resample_mask(mask: np.ndarray, size: Size) -> np.ndarray:
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(mask.shape, size, strict=True)
     )
-    return mask[rows][:, columns]
+    return np.asarray(mask[rows][:, columns])
 
 
 def _enlarge(scores: Tensor, size: Size) -> Tensor:

@@ -144,7 +144,7 @@ class AudioNoise(AudioMutator):
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         generator = np.random.default_rng([int(draw * 2**32) for draw in draws])
         deviation = strength * 10 ** (-self.snr / 20) * math.sqrt(np.square(samples, dtype=np.float64).mean())
-        return samples + deviation * generator.standard_normal(len(samples), np.float32)
+        return np.asarray(samples + deviation * generator.standard_normal(len(samples), np.float32))
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"noise {self.snr - 20 * math.log10(max(strength, 1e-6)):.0f} dB below the signal"
@@ -165,7 +165,7 @@ class Gain(AudioMutator):
     def apply(self, samples: np.ndarray, rate: int, strength: float, draws: Sequence[float]) -> np.ndarray:
         factor: float = 10 ** (draw_sign(draws) * strength * self.db / 20)
         headroom = max(1.0, 1 / max(float(np.abs(samples).max()), 1e-9))
-        return samples * min(factor, headroom)
+        return np.asarray(samples * min(factor, headroom))
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         if draw_sign(draws) < 0:
