@@ -103,7 +103,7 @@ def test_each_validity_rule_rejects_on_its_own():
 def test_lineages_keep_to_the_rules_and_render_alike_in_any_batch(seed, preset):
     engine, rng, lineage = create_engine(preset), np.random.default_rng(seed), [Mutant(seed % 4)]
     for _ in range(20):
-        lineage.append(engine.vary(lineage[-1], rng))
+        lineage += engine.vary_all(lineage[-1:], rng)
         used = [step.mutator for step in lineage[-1].chain]
         assert 0 < len(used) <= engine.validity.steps and sum(engine.mutators[at].geometric for at in used) <= 1
         assert preset != "default" or len(set(used)) == len(used)

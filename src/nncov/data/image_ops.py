@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from nncov.data.tensors import upload
 from nncov.data.waveforms import PREVIEW_RATE, encode_mp3
 
 ChannelAxis = Literal["first", "last", "none"]
@@ -55,13 +56,18 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
 
 def apply_kernels(images: Tensor, kernels: Tensor) -> Tensor:
     """Convolve each image along both axes with its own row of `kernels`, which has an odd length."""
-    count, channels = images.shape[:2]
     radius = kernels.shape[1] // 2
-    weights = (kernels / kernels.sum(1, keepdim=True)).repeat_interleave(channels, dim=0)
-    planes = F.pad(images, (radius,) * 4, mode="replicate").flatten(0, 1)[None]
-    for shape in ((-1, 1), (1, -1)):
-        planes = F.conv2d(planes, weights.view(count * channels, 1, *shape), groups=count * channels)
-    return planes.view_as(images)
+    weights = upload(kernels / kernels.sum(1, keepdim=True), images.device).T[..., None].unbind()
+    padded = F.pad(images, (radius,) * 4, mode="replicate").contiguous()
+    # This sums shifted copies, because a grouped convolution is compiled anew for each number of images. In a
+    # flattened image, the next row is one width further on, and the next column one value.
+    values = padded.flatten(1)
+    for stride in (padded.shape[3], 1):
+        shifted = values.unfold(1, values.shape[1] - 2 * radius * stride, stride).unbind(1)
+        values = shifted[0] * weights[0]
+        for neighbours, weight in zip(shifted[1:], weights[1:], strict=True):
+            values.addcmul_(neighbours, weight)
+    return values.as_strided(images.shape, (values.shape[1], padded[0, 0].numel(), padded.shape[3], 1)).contiguous()
 
 
 def gaussian_kernels(sigma: Tensor, largest: float) -> Tensor:
@@ -72,23 +78,33 @@ def gaussian_kernels(sigma: Tensor, largest: float) -> Tensor:
 
 def jpeg_round_trip(images: Tensor, qualities: Sequence[int], full_chroma: bool = True) -> Tensor:
     """Save each image as JPEG at its quality, and read it again. `full_chroma` turns chroma subsampling off."""
-    count, channels, height, width = images.shape
+    channels, height, width = images.shape[1:]
     if channels not in (1, 3):
         planes = images.reshape(-1, 1, height, width)
         return jpeg_round_trip(planes, np.repeat(qualities, channels).tolist()).view_as(images)
     # With full chroma the blocks of 8 pixels are independent, so images of one quality can share a file.
     padded = F.pad(images, (0, 0, 0, -height % 8), mode="replicate") if full_chroma and height % 8 else images
-    pixels = (padded * 255).round_().to(torch.uint8).movedim(1, -1).contiguous().cpu().numpy()
+    pixels = levels_to_bytes((padded * 255).round_(), "last").cpu().numpy()
     per_file = max(1, MAX_JPEG_SIDE // pixels.shape[1]) if full_chroma else 1
     for quality in set(qualities):
-        same_quality = [row for row in range(count) if qualities[row] == quality]
+        same_quality = np.flatnonzero(np.equal(qualities, quality))
         for rows in (same_quality[start : start + per_file] for start in range(0, len(same_quality), per_file)):
             strip = pixels[rows].reshape(-1, width, channels)
             file = io.BytesIO()
             image = Image.fromarray(strip if channels == 3 else strip[..., 0])
             image.save(file, "JPEG", quality=quality, subsampling=0 if full_chroma else -1)
             pixels[rows] = np.asarray(Image.open(file, formats=["JPEG"])).reshape(len(rows), *pixels.shape[1:])
-    return torch.from_numpy(pixels[:, :height]).movedim(-1, 1).contiguous() / 255
+    decoded = upload(torch.from_numpy(pixels), images.device)[:, :height].movedim(-1, 1)
+    return decoded.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+
+
+def levels_to_bytes(levels: Tensor, axis: ChannelAxis) -> Tensor:
+    """Convert channels-first images of whole numbers from 0 to 255 to uint8, with their channels at `axis`."""
+    pixels = levels.new_empty(from_channels_first(levels, axis).shape, dtype=torch.uint8)
+    # With channels innermost, one copy would work three values at a time.
+    for target, source in zip(to_channels_first(pixels, axis).unbind(1), levels.unbind(1), strict=True):
+        target.copy_(source)
+    return pixels
 
 
 def to_channels_first(x: Tensor, axis: ChannelAxis | None) -> Tensor:

@@ -74,6 +74,11 @@ def move_tensors(tree: Any, device: torch.device) -> Any:
     return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Bring a tensor from the CPU to `device`. On CUDA, the copy does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def to_float64(tensor: Tensor) -> Tensor:
     """Convert a tensor to float64 on its device, or on the CPU if it is on MPS, which has no float64."""
     return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()

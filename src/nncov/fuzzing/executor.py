@@ -92,6 +92,7 @@ class Executor:
         self.extractor = extractor
         self.oracles = oracles
         self.engine = engine
+        engine.model_device = extractor.runner.device
         self.expected = expected
         self.seed_outputs = seed_outputs
         self.seeds = engine.seeds

@@ -16,8 +16,9 @@ from nncov.data.mutators.text_content import CONTENT_MUTATORS, ContentMutator, W
 from nncov.errors import NncovError, UsageError, format_list, option, suggest_choice
 from nncov.fuzzing.audio_engine import AudioMutationEngine
 from nncov.fuzzing.chains import MutationEngine
-from nncov.fuzzing.engines import ImageMutationEngine, MixedImageMutationEngine, RowMutationEngine, TextMutationEngine
+from nncov.fuzzing.engines import RowMutationEngine, TextMutationEngine
 from nncov.fuzzing.guide import PAPER_PRESET
+from nncov.fuzzing.image_engine import ImageMutationEngine, MixedImageMutationEngine
 from nncov.fuzzing.seeds import AudioSeeds, ImageSeeds, MixedImageSeeds, RecordSeeds, Seeds
 from nncov.fuzzing.validity import (
     AudioValidity,

@@ -170,7 +170,7 @@ class Search:
             children = self._next_untried_mutants()
             return [Mutant(child.seed) for child in children], children
         parents = self._corpus.pick(self.executor.round_size, self._rng)
-        return parents, [engine.vary(parent, self._rng) for parent in parents]
+        return parents, engine.vary_all(parents, self._rng)
 
     def _max_evaluations(self, budget: int | None, seconds: float | None) -> int:
         """Return how many mutants the next round may run, within the budget and without going far past the time."""

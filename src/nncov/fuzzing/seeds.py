@@ -15,8 +15,8 @@ from torch import Tensor
 from nncov.capture.extractor import ActivationExtractor
 from nncov.data.audio_files import MAX_SECONDS
 from nncov.data.batch import Batch, content_hashes
-from nncov.data.image_ops import ChannelAxis, from_channels_first, to_channels_first
-from nncov.data.input_range import InputRange
+from nncov.data.image_ops import ChannelAxis, from_channels_first, levels_to_bytes, to_channels_first
+from nncov.data.input_range import LEVELS, InputRange
 from nncov.data.ragged import is_ragged, ragged_array
 from nncov.data.rebatching import make_batches
 from nncov.data.records import Records, RecordValues
@@ -129,18 +129,24 @@ class ImageSeeds(Seeds):
         height, width = shape[1:] if self.channel_axis == "first" else shape[:2]
         return height, width
 
-    def images(self, rows: Tensor) -> Tensor:
-        """Return a copy of some seeds as mutators take them: (inputs, channels, height, width) floats in [0, 1]."""
-        return self._to_images(self.batch.inputs[rows])
+    def inputs(self, rows: Tensor) -> Tensor:
+        """Return a copy of some seeds, laid out and typed as the data had them."""
+        selected: Tensor = self.batch.inputs.index_select(0, rows)
+        return selected
 
     def images_of_one_size(self, rows: Tensor) -> Tensor:
-        """Return some seeds at the size of the first seed of all, for mutators that look at other seeds."""
-        return self.images(rows)
+        """Return some seeds as images of the size of the first seed of all, for mutators that look at other seeds."""
+        return self.to_images(self.inputs(rows))
 
-    def _to_images(self, inputs: Tensor) -> Tensor:
-        images = to_channels_first(inputs, self.channel_axis).contiguous()
-        above_low = self.input_range.to_units(images) - self.input_range.low
-        return above_low.div_(self.input_range.span).float().clamp_(0, 1)
+    def to_images(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        """Convert inputs to what mutators take: (inputs, channels, height, width) floats in [0, 1]."""
+        values = to_channels_first(inputs, self.channel_axis)
+        if out is None:
+            out = values.new_empty(values.shape, dtype=torch.float32)
+        if self._spans_all_bytes:
+            return out.copy_(values).div_(LEVELS)
+        above_low = self.input_range.to_units(values) - self.input_range.low
+        return out.copy_(above_low.div_(self.input_range.span)).clamp_(0, 1)
 
     def round_in_place(self, images: Tensor) -> Tensor:
         """Round images in [0, 1] to the levels that the seeds can take, such as the 256 of 8-bit images."""
@@ -149,22 +155,32 @@ class ImageSeeds(Seeds):
         levels = self.input_range.span / self.input_range.step
         return images.mul_(levels).round_().div_(levels)
 
-    def to_inputs(self, images: Tensor) -> Tensor:
-        """Convert images in [0, 1] to the form of `values`: clipped, rounded, and laid out and typed as the seeds."""
-        inputs = self.input_range.to_valid_input((images * self.input_range.span).add_(self.input_range.low))
-        return from_channels_first(inputs, self.channel_axis).contiguous()
+    def round_to_inputs(self, images: Tensor) -> Tensor:
+        """Round images in [0, 1] in place, and return them in the form of `values`."""
+        if self._spans_all_bytes:
+            inputs = levels_to_bytes(images.mul_(LEVELS).round_(), self.channel_axis)
+            images.div_(LEVELS)
+            return inputs
+        units = (self.round_in_place(images) * self.input_range.span).add_(self.input_range.low)
+        return from_channels_first(self.input_range.to_valid_input(units), self.channel_axis).contiguous()
+
+    @property
+    def _spans_all_bytes(self) -> bool:
+        """Whether the seeds are bytes without narrower bounds. They are the usual case, and need few conversions."""
+        return (self.input_range.dtype, self.input_range.low, self.input_range.high) == (torch.uint8, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class MixedImageSeeds(ImageSeeds):
     """These seeds are images of different sizes, so the inputs of `batch` are a ragged array."""
 
-    def images(self, rows: Tensor) -> Tensor:
+    def inputs(self, rows: Tensor) -> Tensor:
         """Return one seed, at its own size."""
-        return self._to_images(torch.tensor(self.values[int(rows)])[None])
+        return torch.tensor(self.values[int(rows)])[None]
 
     def images_of_one_size(self, rows: Tensor) -> Tensor:
-        return torch.cat([F.interpolate(self.images(row), self.image_size(0), mode="area") for row in rows.split(1)])
+        images = (self.to_images(self.inputs(row)) for row in rows.split(1))
+        return torch.cat([F.interpolate(image, self.image_size(0), mode="area") for image in images])
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nncov.data.image_ops import apply_kernels, gaussian_kernels, jpeg_round_trip
 from nncov.data.mutators.base import Mutator, Size, draw_sign, draw_signs
+from nncov.data.tensors import upload
 
 SMALL_SIDE = 32
 NOISE_PATTERNS = 2**18
@@ -28,13 +29,15 @@ class Contrast(Mutator):
     """Stretch or flatten the values about the image's mean, by up to the factor `most`."""
 
     name = "contrast"
+    takes_device_images = True
 
     def __init__(self, most: float = 1.4) -> None:
         self.most = most
         self._check("most", 1, 100)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return images.mean((1, 2, 3), keepdim=True).lerp(images, self.most ** (draw_signs(draws) * strength))
+        factors = upload(self.most ** (draw_signs(draws) * strength), images.device)
+        return images.mean((1, 2, 3), keepdim=True).lerp(images, factors)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"contrast {self.most ** (draw_sign(draws) * strength) - 1:+.0%}"
@@ -50,13 +53,14 @@ class Brightness(Mutator):
     """Add or subtract up to the share `most` of the range."""
 
     name = "brightness"
+    takes_device_images = True
 
     def __init__(self, most: float = 0.1) -> None:
         self.most = most
         self._check("most", 0, 1)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return images + draw_signs(draws) * strength * self.most
+        return images + upload(draw_signs(draws) * strength * self.most, images.device)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"brightness {255 * draw_sign(draws) * strength * self.most:+.0f}/255"
@@ -72,13 +76,15 @@ class Gamma(Mutator):
     """Raise the values to a power from 1 / `most` to `most`."""
 
     name = "gamma"
+    takes_device_images = True
 
     def __init__(self, most: float = 1.4) -> None:
         self.most = most
         self._check("most", 1, 100)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return images.clamp(min=1e-12).log_().mul_(self.most ** (draw_signs(draws) * strength)).exp_()
+        powers = upload(self.most ** (draw_signs(draws) * strength), images.device)
+        return images.clamp(min=1e-12).log_().mul_(powers).exp_()
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"gamma {self.most ** (draw_sign(draws) * strength):.2f}"
@@ -94,6 +100,7 @@ class Blur(Mutator):
     """Blur with a Gaussian of up to `sigma` pixels at a side of 32. It grows with the root of the side."""
 
     name = "blur"
+    takes_device_images = True
 
     def __init__(self, sigma: float = 0.5) -> None:
         self.sigma = sigma
@@ -114,6 +121,7 @@ class Noise(Mutator):
     """Add Gaussian noise, with a standard deviation of up to the share `sd` of the range."""
 
     name = "noise"
+    takes_device_images = True
     _sequence = torch.zeros(0)
 
     def __init__(self, sd: float = 0.03) -> None:
@@ -122,15 +130,16 @@ class Noise(Mutator):
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
         starts = ((draws[:, 0].double() + draws[:, 1] / 10_000) * NOISE_PATTERNS).long()
-        noise = self._patterns(images[0].numel()).index_select(0, starts)
-        return images.addcmul_(noise.view_as(images), strength * self.sd)
+        noise = self._patterns(images[0].numel(), images.device)[upload(starts, images.device)]
+        return images.addcmul_(noise.view_as(images), upload(strength * self.sd, images.device))
 
-    def _patterns(self, size: int) -> Tensor:
+    def _patterns(self, size: int, device: torch.device) -> Tensor:
         """Return the stretches of one long sequence of noise. Taking one is far faster than drawing anew."""
         if len(self._sequence) < size + NOISE_PATTERNS:
             # A longer sequence starts with the same values, so the order of the images does not matter.
             sequence = np.random.default_rng(0).standard_normal(size + NOISE_PATTERNS, np.float32)
             self._sequence = torch.from_numpy(sequence)
+        self._sequence = self._sequence.to(device)
         return self._sequence.unfold(0, size, 1)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
@@ -144,15 +153,15 @@ class Jpeg(Mutator):
     """Compress as JPEG, down to `quality` at a side of 32, and further on larger images."""
 
     name = "jpeg"
+    takes_device_images = True
 
     def __init__(self, quality: int = 70) -> None:
         self.quality = quality
         self._check("quality", 1, 100)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return jpeg_round_trip(
-            images, [self._quality(amount, images.shape[2:]) for amount in strength.flatten().tolist()]
-        )
+        size = tuple(images.shape[2:])
+        return jpeg_round_trip(images, [self._quality(amount, size) for amount in strength.flatten().tolist()])
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"JPEG quality {self._quality(strength, size)}"
@@ -177,16 +186,22 @@ class Occlusion(Mutator):
     """Cover the image with a grey square of up to the share `side` of the shorter side."""
 
     name = "occlusion"
+    takes_device_images = True
 
     def __init__(self, side: float = 0.125) -> None:
         self.side = side
         self._check("side", 0, 1)
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        for image, amount, image_draws in zip(images, strength.flatten().tolist(), draws.tolist(), strict=True):
-            side, top, left = self._square(amount, image_draws, images.shape[2:])
-            image[:, top : top + side, left : left + side] = image_draws[2]
-        return images
+        height, width = images.shape[2:]
+        steps = zip(strength.flatten().tolist(), draws.tolist(), strict=True)
+        squares = [(*self._square(amount, values, (height, width)), values[2]) for amount, values in steps]
+        on_device = upload(torch.from_numpy(np.array(squares, np.float32)), images.device)
+        side, top, left, grey = on_device.T.reshape(4, -1, 1, 1, 1)
+        rows = torch.arange(height, device=images.device)[:, None] - top
+        columns = torch.arange(width, device=images.device) - left
+        is_covered = ((rows >= 0) & (rows < side)).to(images) * ((columns >= 0) & (columns < side)).to(images)
+        return images.lerp_(grey.to(images), is_covered)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         side, top, left = self._square(strength, draws, size)
@@ -201,14 +216,14 @@ class Occlusion(Mutator):
     def _square(self, strength: float, draws: Sequence[float], size: Sequence[int]) -> tuple[int, int, int]:
         """Return the square's side, and the row and column of its top left corner."""
         side = round(strength * self.side * min(size))
-        top, left = (int(draw * (length - side + 1)) for draw, length in zip(draws, size, strict=False))
-        return side, top, left
+        return side, int(draws[0] * (size[0] - side + 1)), int(draws[1] * (size[1] - side + 1))
 
 
 class Style(Mutator):
     """Move each channel's mean, and the spread of its coarse and fine detail, towards another seed's."""
 
     name = "style"
+    takes_device_images = True
 
     def __init__(self, most: float = 0.4) -> None:
         self.most = most
@@ -217,25 +232,34 @@ class Style(Mutator):
     def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
         self._seeds = seeds
         self._count = count
-        self._styles: dict[int, Tensor] = {}
+        self._styles: Tensor | None = None
+        self._has_style = np.zeros(count, bool)
 
     def share(self, strength: Tensor) -> Tensor:
         """Return how far the image moves towards the other seed's style."""
         return strength * self.most
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        donors = (draws[:, 0].double() * self._count).long().clamp(max=self._count - 1).tolist()
-        new_donors = list(set(donors) - self._styles.keys())
-        if new_donors:
-            mean, coarse, fine = _split_bands(self._seeds(torch.tensor(new_donors)))
-            self._styles |= zip(
-                new_donors, torch.stack([mean, _root_mean_square(coarse), _root_mean_square(fine)], dim=1), strict=True
-            )
-        styled, *donor_spreads = torch.stack([self._styles[donor] for donor in donors], dim=1)
+        donors = (draws[:, 0].double() * self._count).long().clamp(max=self._count - 1)
+        styled, *donor_spreads = self._donor_styles(donors, images).unbind(1)
         for band, spread in zip(_split_bands(images)[1:], donor_spreads, strict=True):
             # A nearly flat band holds only noise, which must not be blown up.
             styled = styled.addcmul(band, (spread / _root_mean_square(band)).clamp(0.5, 2))
-        return images.lerp_(styled, self.share(strength))
+        return images.lerp_(styled, upload(self.share(strength), images.device))
+
+    def _donor_styles(self, donors: Tensor, images: Tensor) -> Tensor:
+        """Return the means and the two spreads of these seeds. A seed is measured when it is first needed."""
+        device = images.device
+        if self._styles is None:
+            self._styles = images.new_empty((self._count, 3, images.shape[1], 1, 1))
+        self._styles = self._styles.to(device)
+        new_donors = torch.from_numpy(np.unique(donors.numpy()[~self._has_style[donors.numpy()]]))
+        if len(new_donors):
+            mean, coarse, fine = _split_bands(upload(self._seeds(new_donors), device))
+            styles = torch.stack([mean, _root_mean_square(coarse), _root_mean_square(fine)], dim=1)
+            self._styles[upload(new_donors, device)] = styles
+            self._has_style[new_donors.numpy()] = True
+        return self._styles[upload(donors, device)]
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"{float(self.share(torch.tensor(strength))):.0%} of another seed's colours and texture"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -49,6 +49,15 @@ class Mutator(BaseMutator):
         ...     def apply(self, images, strength, draws):
         ...         return images * (1 - 0.3 * strength)
     """
+
+    takes_device_images: ClassVar[bool] = False
+    """Whether `apply` gets its images on the model's device. Its other arguments are always on the CPU."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A class with its own `apply` may have been written for the CPU, whatever it inherits from.
+        if "apply" in vars(cls) and "takes_device_images" not in vars(cls):
+            cls.takes_device_images = False
 
     def prepare(self, seeds: Callable[[Tensor], Tensor], count: int) -> None:
         """Look at the seeds once, before the first call of `apply`.

@@ -10,6 +10,7 @@ from nncov.data.image_ops import apply_kernels, gaussian_kernels
 from nncov.data.mutators.appearance import Style
 from nncov.data.mutators.base import Mutator, Size
 from nncov.data.mutators.geometry import Rotate, Scale, Shift
+from nncov.data.tensors import upload
 
 _DIRECTIONS = [(right, down) for right in (-5, 0, 5) for down in (-5, 0, 5) if right or down]
 _FILTERS = ("box", "Gaussian", "median")
@@ -40,9 +41,11 @@ class PaperContrast(Mutator):
     """Multiply the values by 0.8 to 2."""
 
     name = "contrast"
+    takes_device_images = True
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return images * (1 + strength * torch.where(draws[:, 0] < 1 / 6, -0.2, 1).view_as(strength))
+        factors = 1 + strength * torch.where(draws[:, 0] < 1 / 6, -0.2, 1).view_as(strength)
+        return images * upload(factors, images.device)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"contrast {strength * (-0.2 if draws[0] < 1 / 6 else 1):+.0%}"
@@ -52,9 +55,10 @@ class PaperBrightness(Mutator):
     """Add 10 to 70 levels of 255."""
 
     name = "brightness"
+    takes_device_images = True
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
-        return images + (10 + 60 * strength) / 255
+        return images + upload((10 + 60 * strength) / 255, images.device)
 
     def describe(self, strength: float, draws: Sequence[float], size: Size) -> str:
         return f"brightness +{10 + 60 * strength:.0f}/255"
@@ -64,12 +68,13 @@ class PaperBlur(Mutator):
     """Apply a box, Gaussian or median filter of 3 or 5 pixels."""
 
     name = "blur"
+    takes_device_images = True
 
     def apply(self, images: Tensor, strength: Tensor, draws: Tensor) -> Tensor:
         filter_indices = (len(_FILTERS) * draws[:, 0]).long()
         widths = torch.where(strength.flatten() >= 0.5, 5, 3)
         for index, width in set(zip(filter_indices.tolist(), widths.tolist(), strict=True)):
-            rows = (filter_indices == index) & (widths == width)
+            rows = upload(((filter_indices == index) & (widths == width)).nonzero()[:, 0], images.device)
             images[rows] = _smooth(images[rows], _FILTERS[index], width)
         return images
 
