@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from nncov.config.coverage_options import RunOutputOptions
 from nncov.config.declarations import Options, declarations
 from nncov.config.options import TABLE_OPTIONS, GateOptions, HtmlOptions, JsonOptions, PluginOptions
 from nncov.config.value_types import is_stream
@@ -14,9 +15,11 @@ from nncov.errors import NncovError, ResultWarning, option
 from nncov.findings.folder import CHECKPOINT
 from nncov.io.files import PathLike, check_document, check_writable, write_text
 from nncov.io.locks import lock_outputs
+from nncov.io.storage import check_replaceable
 from nncov.io.user_code import load_module
 from nncov.reports.text import format_json
 from nncov.results import BaseResult
+from nncov.runs.compact import save_compact
 from nncov.runs.comparison import Diff
 from nncov.runs.gates import fail_under_gates
 from nncov.runs.run import Run
@@ -40,6 +43,9 @@ def start_call(options: Options) -> None:
     files = _values_of_kind(options, "output")
     for path in _paths_in(files.values()):
         check_writable(path)
+    if isinstance(options, RunOutputOptions) and options.compact_out is not None:
+        check_named_once(options, {"compact_out": options.compact_out})
+        check_replaceable(options.compact_out, "run")
     # The profile of `measure` is not locked, because shards that are given the same training data all write it alike.
     keywords = options.keywords()
     lock_outputs(_paths_in([keywords.get("out"), keywords.get("csv"), *files.values(), *documents.values()]))
@@ -58,8 +64,10 @@ def finish_call(result: ResultT, options: JsonOptions, page: Callable[[ResultT],
     return finished
 
 
-def finish_run(run: Run, options: GateOptions) -> Run:
+def finish_run(run: Run, options: RunOutputOptions) -> Run:
     """Return the run with its gates and warnings about unused options, having written its reports."""
+    if options.compact_out is not None:
+        save_compact(run, options.compact_out)
     run = add_warnings(run, unused_option_warnings(options))
     run = replace(run, gates=fail_under_gates(run, options.fail_under))
     write_reports(run, options)

@@ -17,6 +17,7 @@ from nncov.diagnosis.results import Diagnosis as Diagnosis
 from nncov.errors import NncovError, UsageError, option
 from nncov.io.files import check_writable
 from nncov.io.storage import check_replaceable, report_damage
+from nncov.runs.compact import save_compact
 from nncov.runs.gates import check_fail_under, fail_under_gates
 from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run, as_run
@@ -67,6 +68,8 @@ def check(model: Any = None, test: Any = None, **keywords: Any) -> Diagnosis:
     diagnosis = mark_shown_inputs(diagnosis)
     if options.out is not None:
         diagnosis.save(options.out)
+    if options.compact_out is not None:
+        save_compact(diagnosis, options.compact_out)
 
     diagnosis = add_warnings(diagnosis, unused_option_warnings(options))
     gates = (*fail_on_gates(diagnosis, options.fail_on), *fail_under_gates(diagnosis, options.fail_under))

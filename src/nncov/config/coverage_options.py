@@ -81,7 +81,15 @@ class CoverageOptions(ModelOptions, ReferenceOptions, CriteriaOptions):
     """Holds what it takes to fit criteria and to measure inputs with them."""
 
 
-class MeasureOptions(ModelArgument, SuiteArgument, CoverageOptions, ClusterOptions, ResumeOptions, GateOptions):
+class RunOutputOptions(GateOptions):
+    """Adds a small run file to the outputs."""
+
+    compact_out: OutputFile | None = declare(
+        None, "Write a small run file to keep as a baseline. It can be reported and compared, but not combined."
+    )
+
+
+class MeasureOptions(ModelArgument, SuiteArgument, CoverageOptions, ClusterOptions, ResumeOptions, RunOutputOptions):
     """Holds the options of `measure`."""
 
     heading = "Data"
@@ -151,7 +159,7 @@ class PytestOptions(CoverageOptions, GateOptions, FindingGateOptions):
     diagnose: Switch = declare(False, "Report the findings of check for the recorded calls.")
 
 
-class CombineOptions(PluginOptions, SampleOptions, GateOptions):
+class CombineOptions(PluginOptions, SampleOptions, RunOutputOptions):
     """Holds the options of `combine`."""
 
     runs: FilesOrObjects = declare(REQUIRED, "The runs, or their files.", argument=True, metavar="RUN...")
@@ -164,7 +172,7 @@ class RunArgument(Options):
     run: FileOrObject = declare(REQUIRED, "A run, or its file.", argument=True, metavar="RUN")
 
 
-class ReportOptions(RunArgument, SampleOptions, GateOptions):
+class ReportOptions(RunArgument, SampleOptions, RunOutputOptions):
     """Holds the options of `report`."""
 
 

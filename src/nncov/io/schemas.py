@@ -354,6 +354,7 @@ class StoredRun(StoredWarnings):
     assumptions: list[StoredAssumption] = []
     diagnosis: StoredDiagnosisData | None = None
     task_record: StoredTaskRecord | None = None
+    compact: bool = False
 
     @model_validator(mode="after")
     def _check_parts(self) -> "StoredRun":

@@ -18,6 +18,7 @@ from nncov.io.files import PathLike
 from nncov.io.storage import check_replaceable, report_damage
 from nncov.results import merge_assumptions
 from nncov.runs.activity import LayerActivity
+from nncov.runs.compact import require_full
 from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run, as_run
 from nncov.runs.samples import Sample, choose_sample_rows
@@ -52,6 +53,8 @@ def combine(*runs: Run | PathLike | list[Run | PathLike], out: PathLike | None =
     if out is not None:
         check_replaceable(out, "run")
     parts = [as_run(source, samples) for source in sources]
+    for part in parts:
+        require_full(part, "be combined")
     names = [f"run {number}" if isinstance(source, Run) else str(source) for number, source in enumerate(sources, 1)]
     with report_damage("run", *(part._file for part in parts)):
         _check_measured_alike(parts, names)
@@ -70,6 +73,7 @@ def combine_repeats(parts: Sequence[Run]) -> Run:
 
 def restore_criterion(run: Run, spec: str) -> Criterion | None:
     """Return a criterion as it was when the run ended, or None if it was undefined."""
+    require_full(run, "name a witness")
     result = run[spec]
     stored = run._stored_criterion(result.label)
     return None if stored is None else _rebuild_criterion(result.name, stored)

@@ -83,6 +83,8 @@ class Run(BaseResult):
     """What `check` needs of each input. `measure` does not gather it."""
     _task_record: TaskRecord | None = field(default=None, kw_only=True)
     """It is None for classification, and for a model whose outputs are not interpreted."""
+    _is_compact: bool = field(default=False, kw_only=True)
+    """Whether the states hold only what `diff` reads, so that no criterion can be rebuilt from them."""
 
     @property
     def metric_kinds(self) -> tuple[Metric, ...]:
@@ -279,6 +281,8 @@ class Run(BaseResult):
             tree["diagnosis"] = self._diagnosis_data.to_tree()
         if self._task_record is not None:
             tree["task_record"] = self._task_record.to_tree()
+        if self._is_compact:
+            tree["compact"] = True
         write_tree(path, "run", tree)
 
     @classmethod
@@ -312,6 +316,7 @@ class Run(BaseResult):
                 assumptions=assumptions_from_json(dict(stored)),
                 _diagnosis_data=DiagnosisData.from_stored(stored.diagnosis, table) if stored.diagnosis else None,
                 _task_record=TaskRecord.from_stored(stored.task_record) if stored.task_record else None,
+                _is_compact=stored.compact,
             )
 
 
