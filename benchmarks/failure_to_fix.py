@@ -97,6 +97,8 @@ def resnet20() -> Iterator[Figure | str]:
     for by, (weak, clean) in means.items():
         yield f"By {by}: {weak:+.1f} points on weak conditions, and {clean:+.1f} on clean images"
     detail = f"{means['gaps'][0]:+.1f} and {means['random'][0]:+.1f} points"
-    yield Figure("The gain by gaps over that by chance", means["gaps"][0] / means["random"][0], detail, at_least=2)
+    # A ratio to a gain near or below zero would mean nothing, so chance is credited with at least one point.
+    ratio = means["gaps"][0] / max(1, means["random"][0])
+    yield Figure("The gain by gaps over that by chance, or over one point", ratio, detail, at_least=2)
     loss = max(0, -means["gaps"][1])
     yield Figure("The loss on clean images, over one point", loss, f"{loss:.1f} points", at_most=1)

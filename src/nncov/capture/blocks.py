@@ -17,6 +17,7 @@ from nncov.data.image_ops import make_thumbnails
 from nncov.data.properties import InputProperties
 from nncov.data.property_extraction import compute_properties
 from nncov.data.suite import Suite
+from nncov.data.tensors import upload
 from nncov.data.waveforms import make_preview
 from nncov.tasks.outcomes import Outcomes
 
@@ -109,7 +110,10 @@ def make_block(
 ) -> ActivationBlock:
     """Join a batch's activations with the labels, hashes, names and thumbnails of its inputs."""
     missing: list[Any] = [None] * len(batch)
-    labels = torch.full_like(batch.indices, -1) if activations.labels is None else activations.labels.cpu()
+    labels = torch.full_like(batch.indices, -1)
+    if activations.labels is not None:
+        # The batch's own copy spares a wait for the device. A recorded call has none.
+        labels = (activations.labels if batch.labels is None else batch.labels).cpu()
     names = batch.names if extractor.options.samples and batch.names else missing
     images = extractor.runner.as_images(batch) if extractor.keeps_thumbnails or extractor.describes_inputs else None
     bounds = extractor.options.bounds
@@ -123,7 +127,7 @@ def make_block(
     judgement = None
     if judge is not None and extractor.task.has_outcomes:
         judgement = judge.judge(extractor.task, batch, activations.decoded, hashes)
-    numbered = replace(activations, indices=batch.indices.to(activations.device), decoded=None)
+    numbered = replace(activations, indices=upload(batch.indices, activations.device), decoded=None)
     return ActivationBlock(numbered, batch.indices, labels, hashes, [*names], [*thumbnails], properties, judgement)
 
 

@@ -26,7 +26,7 @@ from nncov.capture.tracer import ForwardTracer
 from nncov.config.options import ModelOptions, TaskOptions
 from nncov.data.batch import Batch, content_hashes
 from nncov.data.suite import Suite
-from nncov.data.tensors import move_tensors
+from nncov.data.tensors import move_tensors, upload
 from nncov.errors import NncovError, ResultWarning, format_count, option
 from nncov.models.loader import ModelLike, copy_preprocessing, load_model
 from nncov.models.onnx.module import OnnxModule
@@ -328,7 +328,7 @@ class ActivationExtractor:
         layers, trace, logits = move_tensors((layers, trace, logits), self.runner.device)
         labels = None
         if batch.labels is not None and logits is not None:
-            labels = batch.labels.to(logits.device)
+            labels = upload(batch.labels, logits.device)
         spreads = move_tensors(collector.spreads, self.runner.device)
         return Activations(layers, trace, logits, labels, decoded=decoded, spreads=spreads)
 

@@ -41,6 +41,8 @@ class Hits:
             A hit for each true entry.
         """
         flat = mask.flatten(1)
+        if not flat.is_cpu:
+            return MaskedHits(torch.arange(flat.shape[1], device=flat.device).expand_as(flat), flat, flat.shape[1])
         rows, cells = nonzero_pairs(flat.detach())
         return cls(rows, cells, flat.shape[1])
 
@@ -60,10 +62,9 @@ class Hits:
             >>> hits.rows.tolist(), hits.cells.tolist()
             ([0, 2], [4, 2])
         """
-        flat = cells.flatten()
-        positions = nonzero_flat(flat >= 0)
-        rows = torch.arange(len(cells), device=cells.device)[:, None].expand_as(cells).flatten()
-        return cls(rows.index_select(0, positions), flat.index_select(0, positions), total)
+        if not cells.is_cpu and total:
+            return MaskedHits(cells.clamp(min=0).long(), cells >= 0, total)
+        return cls(*_list_pairs(cells, cells >= 0), total)
 
     def _add_to_counts(self, counts: Tensor) -> None:
         """Add 1 to `counts[cell]` for each hit."""
@@ -79,8 +80,56 @@ class Hits:
         return self.cells.device
 
 
+def _list_pairs(grid: Tensor, is_hit: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the row and the cell number of each entry of an (inputs, any) grid that is a hit."""
+    positions = nonzero_flat(is_hit)
+    rows = torch.arange(len(grid), device=grid.device)[:, None].expand_as(grid).flatten()
+    return rows.index_select(0, positions), grid.flatten().index_select(0, positions)
+
+
+class MaskedHits(Hits):
+    """Hits on an accelerator. They are counted without listing the pairs, for which the CPU would have to wait.
+
+    Args:
+        grid: Valid cell numbers, of shape (inputs, any).
+        is_hit: Which entries of the grid are hits.
+        total: The number of cells in the layer.
+    """
+
+    _grid: Tensor
+    _is_hit: Tensor
+
+    def __init__(self, grid: Tensor, is_hit: Tensor, total: int) -> None:
+        # The base class is frozen, so plain assignment would raise.
+        vars(self).update(_grid=grid, _is_hit=is_hit, total=total)
+
+    @cached_property
+    def _pairs(self) -> tuple[Tensor, Tensor]:
+        return _list_pairs(self._grid, self._is_hit)
+
+    @property
+    def rows(self) -> Tensor:
+        return self._pairs[0]
+
+    @property
+    def cells(self) -> Tensor:
+        return self._pairs[1]
+
+    def _add_to_counts(self, counts: Tensor) -> None:
+        counts.scatter_add_(0, self._grid.flatten(), self._is_hit.flatten().to(counts.dtype))
+
+    def _mark_in_table(self, table: Tensor, offsets: Tensor) -> None:
+        counts = torch.zeros_like(table, dtype=torch.int32)
+        counts.scatter_add_(0, (self._grid + offsets[:, None]).flatten(), self._is_hit.flatten().int())
+        table |= counts > 0
+
+    @property
+    def _device(self) -> torch.device:
+        return self._grid.device
+
+
 class DenseHits(Hits):
-    """Hits where nearly every input hits one cell of every neuron. They are counted without listing the pairs.
+    """Hits on a CPU where nearly every input hits one cell of every neuron. They are counted without listing the pairs.
 
     Args:
         grid: The cell numbers, of shape (inputs, neurons).

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nncov.capture.activations import Activations
-from nncov.criteria.hits import DenseHits, Hits
+from nncov.criteria.hits import DenseHits, Hits, MaskedHits
 from nncov.criteria.numerics.statistics import NeuronStatistics, float64_values
 from nncov.criteria.reference import Reference, warn_of_unfitted_layers
 from nncov.criteria.registry import register
@@ -115,6 +115,9 @@ class KMultisectionCoverage(RangeCriterion):
         # Sections count from 1 within a neuron, and cells from 0 within the layer.
         cells = sections.add_(torch.arange(width, dtype=values.dtype, device=values.device) * self.k - 1)
 
+        if not values.is_cpu:
+            is_inside = ~_mark_corners(values, statistics, 0.0, tolerance).any(2)
+            return MaskedHits(cells.long(), is_inside, width * self.k)
         outside = _find_corner_hits(batch, name, statistics, 0.0, tolerance)
         misses = outside.rows * width + outside.cells // 2
         return DenseHits(cells.long(), misses, width * self.k)
@@ -184,9 +187,23 @@ class StrongActivationCoverage(CornerCriterion):
     cells_per_neuron = 1
 
     def layer_hits(self, batch: Activations, name: str, statistics: NeuronStatistics, tolerance: Tensor) -> Hits:
+        values = float64_values(batch, name)
+        if not values.is_cpu:
+            return Hits.where(values > _widen_range(statistics, self.sigma, tolerance)[1])
         corners = _find_corner_hits(batch, name, statistics, self.sigma, tolerance)
         upper = nonzero_flat(corners.cells % 2 == 1)
         return Hits(corners.rows[upper], corners.cells[upper] // 2, corners.total // 2)
+
+
+def _widen_range(statistics: NeuronStatistics, sigma: float, tolerance: Tensor) -> tuple[Tensor, Tensor]:
+    margin = sigma * statistics.sd
+    return statistics.lo - margin - tolerance, statistics.hi + margin + tolerance
+
+
+def _mark_corners(values: Tensor, statistics: NeuronStatistics, sigma: float, tolerance: Tensor) -> Tensor:
+    """Return an (inputs, neurons, 2) mask of the values that lie below and above the widened ranges."""
+    lower, upper = _widen_range(statistics, sigma, tolerance)
+    return torch.stack([values < lower, values > upper], dim=2)
 
 
 def _find_corner_hits(
@@ -196,9 +213,9 @@ def _find_corner_hits(
 
     def compute() -> Hits:
         values = float64_values(batch, name)
-        margin = sigma * statistics.sd
-        lower = statistics.lo - margin - tolerance
-        upper = statistics.hi + margin + tolerance
+        if not values.is_cpu:
+            return Hits.where(_mark_corners(values, statistics, sigma, tolerance))
+        lower, upper = _widen_range(statistics, sigma, tolerance)
         rows, neurons = nonzero_pairs(values.clamp(lower, upper).ne_(values).bool())
         is_above = values[rows, neurons] > upper[neurons]
         return Hits(rows, 2 * neurons + is_above, 2 * values.shape[1])

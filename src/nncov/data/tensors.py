@@ -1,7 +1,7 @@
 """Work on tensors in nested tuples, lists and dicts, and choose their precision and device."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -75,8 +75,15 @@ def move_tensors(tree: Any, device: torch.device) -> Any:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Bring a tensor from the CPU to `device`. On CUDA, the copy does not wait for the work that is queued there."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    """Copy a tensor to `device`. On CUDA, the CPU does not wait for the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_cuda)
+
+
+def download_columns(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Bring matrices with the same number of rows to the CPU, in one copy."""
+    if all(matrix.is_cpu for matrix in matrices):
+        return list(matrices)
+    return list(torch.cat(list(matrices), dim=1).cpu().split([matrix.shape[1] for matrix in matrices], dim=1))
 
 
 def to_float64(tensor: Tensor) -> Tensor:

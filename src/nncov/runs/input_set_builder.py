@@ -1,7 +1,7 @@
 """Gathers from blocks of activations the table of a data set, and what `check` needs of each input."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from nncov.capture.blocks import ActivationBlock
 from nncov.capture.extractor import ActivationExtractor
 from nncov.criteria.numerics.reservoir import Reservoir, splitmix64
 from nncov.data.properties import InputProperties
-from nncov.data.tensors import to_arrays, to_tensors
+from nncov.data.tensors import download_columns, to_arrays, to_tensors
 from nncov.io.schemas import StoredTable
 from nncov.runs.features import FeatureLayout, LayerShape
 from nncov.runs.input_set import THUMBNAILS_IN_MEMORY, InputSet, layout_from_tree, layout_to_tree
@@ -141,13 +141,18 @@ def encode_features(layout: FeatureLayout, activations: Activations) -> np.ndarr
     if not layout.layers or not len(activations):
         return np.zeros((len(activations), layout.width), np.float16)
 
-    def read(tensors: Mapping[str, torch.Tensor], layer: LayerShape) -> np.ndarray:
-        if layer.name not in tensors:
-            return np.zeros((len(activations), layer.neurons), np.float32)
-        return tensors[layer.name].float().cpu().numpy()
+    def read(tensors: Mapping[str, torch.Tensor], layers: Sequence[LayerShape]) -> dict[str, np.ndarray]:
+        reached = [layer.name for layer in layers if layer.name in tensors]
+        values = dict(zip(reached, download_columns([tensors[name].float() for name in reached]), strict=True))
+        return {
+            layer.name: values[layer.name].numpy()
+            if layer.name in values
+            else np.zeros((len(activations), layer.neurons), np.float32)
+            for layer in layers
+        }
 
-    means = {layer.name: read(activations.layers, layer) for layer in layout.stored_layers}
-    spreads = {layer.name: read(activations.spreads, layer) for layer in layout.stored_layers if layer.has_spread}
+    means = read(activations.layers, layout.stored_layers)
+    spreads = read(activations.spreads, [layer for layer in layout.stored_layers if layer.has_spread])
     return layout.encode(means, spreads)
 
 

@@ -1,6 +1,7 @@
 """Draws seeded samples from a stream, independently of its order and of how it is cut into batches."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Reservoir:
         part = [priorities, *columns]
         if self._cutoff is not None:
             rows = (priorities < self._cutoff).nonzero()[:, 0]
-            part = [column[rows.to(column.device)] for column in part]
+            part = [_take_rows(column, rows) for column in part]
         self._parts.append(part)
         self._num_rows += len(part[0])
         if self._num_rows > OVERFILL * self.capacity:
@@ -94,7 +95,19 @@ class Reservoir:
         """Join the parts into one that is sorted by priority and has at most `capacity` rows."""
         joined = [torch.cat(pieces) for pieces in zip(*self._parts, strict=True)]
         order = joined[0].argsort(stable=True)[: self.capacity]
-        part = [column[order.to(column.device)] for column in joined]
+        part = [_take_rows(column, order) for column in joined]
         self._parts = [part]
         self._num_rows = len(order)
         self._cutoff = part[0][-1] if len(order) == self.capacity else None
+
+
+def _take_rows(column: Tensor, rows: Tensor) -> Tensor:
+    if column.is_cpu or not rows.is_cpu:
+        return column[rows.to(column.device)]
+    return column[_upload_rows(rows.numpy().tobytes(), column.device)]
+
+
+@lru_cache(maxsize=2)
+def _upload_rows(rows: bytes, device: torch.device) -> Tensor:
+    """The reservoirs of all layers take the same rows one after another, and this copies them to the device once."""
+    return torch.from_numpy(np.frombuffer(rows, np.int64).copy()).to(device)
