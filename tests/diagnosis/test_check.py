@@ -253,3 +253,10 @@ def test_a_fifth_of_cifar_taken_at_night_is_one_blind_spot(resnet20):
     night = diagnosis.slices[0]
     assert f1(night.inputs, np.arange(400)) > 0.9 and night.is_blind_spot and night.cause.reproduces
     assert night.description.startswith("darker") and diagnosis.headlines[0].position == 0
+
+
+def test_a_gap_has_its_true_share_of_new_data_that_contains_the_test_set():
+    new = np.concatenate([CLEAN[0], sides(100, 5, dark=100)[0]])
+    gap = check(CLEAN, new=new).gaps[0]
+    assert f1(gap.inputs, np.arange(400, 500)) > 0.9
+    assert gap.interval[0] < 100 / 500 < gap.interval[1]

@@ -222,22 +222,31 @@ class Comparison:
         topics = self._name_topics(group, pool)
         if topics is not None:
             description = Description(topics)
-        counts = group.counts
-        share = Proportion(counts.member_targets, counts.member_targets + counts.rest_targets)
+        share = self._count_held_out_members(group, pool)
         return Gap(
             inputs=input_set.table.index[rows],
             p=group.p,
             layers=group.layers,
             description=description.text,
             is_described=bool(description.traits or topics),
-            confirmed_on=counts.members,
+            confirmed_on=group.counts.members,
             rule=group.rule,
             source=pool,
-            share=counts.target_share,
+            share=share.value or 0.0,
             interval=share.interval,
-            test_share=counts.other_share,
+            test_share=self._count_held_out_members(group, "test").value or 0.0,
             _description=description,
         )
+
+    def _count_held_out_members(self, group: Group, source: str) -> Proportion:
+        """Count a gap's members among the distinct held-out inputs of one data set.
+
+        The search counts an input that is in both data sets for only one of them, which would distort their shares.
+        """
+        hashes = self._hashes(source)
+        split = split_inputs(hashes, np.zeros(len(hashes), dtype=bool), self._data.seed)
+        is_member = group.rule.contains(self._data.input_sets[source].features)
+        return Proportion.of(is_member[split.rows[split.is_held_out]])
 
 
 def _is_fragment(part: Slice, other: Slice) -> bool:
