@@ -76,10 +76,11 @@ nav:
       - reference/limits.md
       - reference/stored-formats.md
       - reference/reports.md
+      - reference/json.md
   - Explanation:
-      - explanation/architecture.md
-      - explanation/choosing-a-criterion.md
+      - explanation/check-method.md
       - explanation/check-benchmarks.md
+      - explanation/choosing-a-criterion.md
       - explanation/ranking-benchmarks.md
       - explanation/fuzzing-benchmarks.md
       - explanation/attack-benchmarks.md
@@ -87,3 +88,4 @@ nav:
       - explanation/nlc-experiments.md
       - explanation/coverage-and-robustness.md
       - explanation/depth.md
+      - explanation/architecture.md
