@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 
@@ -32,8 +33,9 @@ def linear(classes=2, features=20, inputs=30):
 def floats(digits):
     model, _, (x, y) = digits
     x, y = torch.from_numpy(x[:40, None]) / 255, torch.from_numpy(y[:40])
-    right = model.module.eval()(x).argmax(1) == y
-    return model.module, x[right], y[right]
+    module = copy.deepcopy(model.module).eval()  # foolbox leaves gradients on the weights, which other tests share.
+    right = module(x).argmax(1) == y
+    return module, x[right], y[right]
 
 
 @pytest.mark.parametrize(("norm", "dual", "eps"), [("inf", 1, 0.005), ("2", 2, 0.02)])
