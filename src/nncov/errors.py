@@ -109,6 +109,11 @@ def format_count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {plural or noun + 's'}"
 
 
+def shorten_text(text: str, most: int) -> str:
+    """Cut a text to at most `most` characters, of which the last is then an ellipsis."""
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
 def describe_error(error: BaseException) -> str:
     """Shorten another library's error to one line that fits into a message."""
     if isinstance(error, OSError) and error.strerror:

@@ -17,8 +17,8 @@ from PIL import Image
 from torch import nn
 
 import nncov
+from nncov.diagnosis.findings import SuspectLabel
 from nncov.diagnosis.headlines import add_headlines
-from nncov.diagnosis.results import SuspectLabel
 from nncov.reports import diagnosis_tables
 from nncov.reports.diagnosis_summary import format_rate
 from nncov.reports.diagnosis_tables import build_confusion_matrix, split_row

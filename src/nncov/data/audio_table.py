@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nncov.data.formats.registry import TABLE_FORMATS, read_table_file
+from nncov.data.label_columns import unread_labels_warning
 from nncov.data.label_files import FileIndex
 from nncov.data.properties import format_cell
 from nncov.data.source import ReadOptions
@@ -114,11 +115,7 @@ class AudioTable:
         if len(matches) > 1 or (matches and normalise_column_name(matches[0]) not in usual_names[:3]):
             self.assumptions.append(Assumption("label-column", f"The column '{matches[0]}' holds the {kind}.", "label"))
         if not matches and others and options.role == "test":
-            message = (
-                f"No column of {self.name} is read as {kind}. If one of {format_list(others)} holds them, name it "
-                f"with {option('label')}; if none does, pass {option('label', 'none')}."
-            )
-            self.warnings.append(ResultWarning("labels-not-found", message))
+            self.warnings.append(unread_labels_warning(self.name, others, kind))
         return matches[0] if matches else None
 
     def _match_rows(self, file_index: FileIndex, must_all_exist: bool) -> None:

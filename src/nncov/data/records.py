@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nncov.data.chats import Chat
+from nncov.errors import shorten_text
 
 RecordValues = tuple[Any, ...]
 """The values of one record: strings, numbers, and None for an empty cell."""
@@ -55,7 +56,7 @@ class Records:
     def descriptions(self) -> list[str]:
         """Describe each record in a short text for reports."""
         texts = (" | ".join(row) if self.is_text else describe(self.columns, row) for row in self.rows)
-        return [text if len(text) <= MAX_DESCRIPTION else text[: MAX_DESCRIPTION - 1] + "…" for text in texts]
+        return [shorten_text(text, MAX_DESCRIPTION) for text in texts]
 
     def to_json_rows(self) -> np.ndarray:
         """Encode each record as a JSON list, so that all fit in one array. Content hashes are made of these."""

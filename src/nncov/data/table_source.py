@@ -13,7 +13,7 @@ from nncov.data.cells import parse_integer, typed_column
 from nncov.data.chats import Chat
 from nncov.data.class_mapper import infer_class_values
 from nncov.data.classes import Classes
-from nncov.data.label_columns import merge_label_columns
+from nncov.data.label_columns import merge_label_columns, unread_labels_warning
 from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import LabelKind, Labels, labels_from_names, read_labels
 from nncov.data.prompts import read_prompts
@@ -95,11 +95,7 @@ class TableSource(Source):
             and normalise_column_name(name) not in _COUNTER_COLUMN_NAMES
         ]
         if unread:
-            message = (
-                f"{table.name} is read without labels. If one of {format_list(unread)} holds them, name it with "
-                f"{option('label')}; if none does, pass {option('label', 'none')}."
-            )
-            self.warnings.append(ResultWarning("labels-not-found", message))
+            self.warnings.append(unread_labels_warning(table.name, unread))
 
     def _find_incomplete_rows(self, table: DataTable, options: ReadOptions) -> set[int]:
         """Return the rows to skip because an input cell is empty, or raise an error if none may be skipped."""

@@ -25,7 +25,7 @@ def keep_targets(targets: Any, inputs: int, origin: str) -> Labels:
     elif hasattr(targets, "iloc"):
         targets = targets.astype(object).where(targets.notna(), None).to_numpy().tolist()
     elif isinstance(targets, Mapping):
-        targets = [_select_row(targets, row, inputs) for row in range(inputs)]
+        targets = [select_row(targets, row, inputs) for row in range(inputs)]
     if isinstance(targets, np.ndarray) and targets.dtype.kind in "UO":
         targets = targets.tolist()
     if not isinstance(targets, np.ndarray | Sequence) or isinstance(targets, str) or getattr(targets, "ndim", 1) == 0:
@@ -76,6 +76,6 @@ def _to_array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _select_row(targets: Mapping[str, Any], row: int, inputs: int) -> Any:
-    """Return one input's part of a dict that a DataLoader has collated."""
-    return map_leaves(lambda x: x[row] if getattr(x, "shape", ())[:1] == (inputs,) else x, targets)
+def select_row(tree: Any, row: int, inputs: int) -> Any:
+    """Return one input's part of a batch's targets or outputs. A leaf without a row for each input stays whole."""
+    return map_leaves(lambda x: x[row] if getattr(x, "shape", ())[:1] == (inputs,) else x, tree)

@@ -9,11 +9,12 @@ from nncov.diagnosis.class_metrics import compute_class_metrics
 from nncov.diagnosis.comparison import Comparison
 from nncov.diagnosis.confidence import estimate_accuracy, find_suspect_labels
 from nncov.diagnosis.error_test import Errors
+from nncov.diagnosis.findings import ClassFigures, Duplicates, Leak, NewData, SuspectLabel, UserGroup
 from nncov.diagnosis.groups import ALPHA
 from nncov.diagnosis.headlines import add_headlines
 from nncov.diagnosis.leaks import find_duplicates, find_leaks
 from nncov.diagnosis.limits import list_limits
-from nncov.diagnosis.results import ClassFigures, Diagnosis, Duplicates, Leak, NewData, SuspectLabel, UserGroup
+from nncov.diagnosis.results import Diagnosis
 from nncov.diagnosis.user_groups import GroupErrors, compare_user_groups
 from nncov.errors import ResultWarning
 from nncov.runs.input_set import DiagnosisData, InputSet

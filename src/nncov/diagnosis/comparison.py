@@ -10,8 +10,8 @@ import numpy as np
 from nncov.diagnosis.copies import group_copies
 from nncov.diagnosis.descriptions import Attributes, Description, describe_group
 from nncov.diagnosis.error_test import Errors
+from nncov.diagnosis.findings import Gap, Slice
 from nncov.diagnosis.groups import MIN_INPUTS, Group, Inputs, find_gaps, find_slices
-from nncov.diagnosis.results import Gap, Slice
 from nncov.diagnosis.shift import MIN_SIDE, DataShift, detect_shift
 from nncov.diagnosis.split import split_inputs
 from nncov.diagnosis.topics import MAX_PROMPTS, describe_topics

@@ -10,7 +10,8 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
-from nncov.diagnosis.results import Cause, ConfirmedGroup, DataName, Diagnosis, Example, Gap, Headline
+from nncov.diagnosis.findings import Cause, ConfirmedGroup, DataName, Example, Gap, Headline
+from nncov.diagnosis.results import Diagnosis
 
 EXAMPLES = 10
 # This many examples of a headline are drawn with their labels beside their predictions.

@@ -10,7 +10,8 @@ import numpy as np
 from nncov.diagnosis.class_metrics import MIN_CLASS_SIZE
 from nncov.diagnosis.confidence import TYPICAL_ERROR
 from nncov.diagnosis.examples import EXAMPLES, GroupT, choose_examples, illustrate_group
-from nncov.diagnosis.results import DATA_NOUNS, ConfirmedGroup, Diagnosis, Gap, Headline, Slice
+from nncov.diagnosis.findings import DATA_NOUNS, ConfirmedGroup, Gap, Headline, Slice
+from nncov.diagnosis.results import Diagnosis
 from nncov.diagnosis.traits import Trait
 from nncov.errors import command, format_count, format_list, option
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from nncov.diagnosis.comparison import Comparison, Pool
 from nncov.diagnosis.error_test import LARGE_ERROR_SHARE
+from nncov.diagnosis.findings import DATA_NOUNS
 from nncov.diagnosis.groups import MIN_INPUTS, smallest_findable_group
-from nncov.diagnosis.results import DATA_NOUNS, Diagnosis
+from nncov.diagnosis.results import Diagnosis
 from nncov.diagnosis.shift import MIN_SIDE
 from nncov.errors import ResultWarning, command, format_count, option
 

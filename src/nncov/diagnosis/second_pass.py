@@ -30,9 +30,10 @@ from nncov.data.waveforms import PREVIEW_RATE, encode_mp3, make_preview
 from nncov.diagnosis.causes import check_cause, has_mutator
 from nncov.diagnosis.descriptions import CauseTest
 from nncov.diagnosis.examples import DRAWN_EXAMPLES, identify_group, list_non_members, list_shown_inputs
+from nncov.diagnosis.findings import Cause, ConfirmedGroup, DataName, Gap
 from nncov.diagnosis.headlines import add_headlines
 from nncov.diagnosis.metadata import Metadata, load_metadata, read_clip_columns, read_other_columns
-from nncov.diagnosis.results import Cause, ConfirmedGroup, DataName, Diagnosis, Gap
+from nncov.diagnosis.results import Diagnosis
 from nncov.errors import NncovError, ResultWarning, option
 from nncov.runs.input_set_builder import encode_features
 from nncov.runs.origin import Origin

@@ -4,6 +4,7 @@
 preprocessing. Each source of models has its own file or package: hubs.py, huggingface.py, onnx/ and zoo/.
 checkpoint_file.py reads a weights file, and weights.py finds the model's weights in it.
 
-`ModelRunner` (runner.py) runs a `Model`. It finds the layout in which the module takes its inputs
-(input_layout.py), has a `Preprocessor` make the tensors, and undoes every change to the module (module_state.py).
+`ModelRunner` (runner.py) runs a `Model`. It finds the format in which the module takes its inputs (input_format.py
+tries the candidates that input_layout.py lists), has a `Preprocessor` make the tensors, and undoes every change to
+the module (module_state.py).
 """

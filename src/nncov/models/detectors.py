@@ -12,9 +12,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from nncov.data.classes import Classes
-from nncov.errors import NncovError, describe_error, option
+from nncov.errors import NncovError
 from nncov.models.model import Model
-from nncov.models.weights import WeightsFile, find_weight
+from nncov.models.weights import WeightsFile, download_error, find_weight
 from nncov.models.wrappers import unwrap
 
 _COCO_CLASSES = 91
@@ -74,10 +74,7 @@ def load_torchvision_detector(torchvision: Any, name: str, published: Any, weigh
     try:
         module = torchvision.models.get_model(name, weights=published, progress=False)
     except Exception as error:
-        raise NncovError(
-            f"Could not get the pretrained weights of {spec}: {describe_error(error)}. "
-            f"Check the network, or give a local file with {option('weights')}."
-        ) from error
+        raise download_error(spec, error) from error
     return mark_torchvision_detector(
         Model(module, spec, classes=Classes.from_names(published.meta["categories"], spec))
     )

@@ -8,12 +8,12 @@ from torch import nn
 
 from nncov.config.specs import split_spec
 from nncov.data.classes import Classes
-from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, option, suggest_choice
+from nncov.errors import NncovError, ResultWarning, UsageError, option, suggest_choice
 from nncov.io.user_code import import_extra
 from nncov.models.detectors import load_torchvision_detector
 from nncov.models.model import Model
 from nncov.models.segmenters import load_torchvision_segmenter
-from nncov.models.weights import WeightsFile, find_weight, head_size
+from nncov.models.weights import WeightsFile, download_error, find_weight, head_size
 from nncov.results import Assumption
 
 MAX_INPUT_CHANNELS = 1024
@@ -31,7 +31,7 @@ def load_timm_model(name: str, weights: WeightsFile | None) -> Model:
     try:
         module = timm.create_model(name, pretrained=weights is None)
     except Exception as error:
-        raise _download_error(f"timm:{name}", error) from error
+        raise download_error(f"timm:{name}", error) from error
     config = timm.data.resolve_data_config({}, model=module)
     channels = config["input_size"][0]
     if weights is not None:
@@ -124,7 +124,7 @@ def load_torchvision_model(spec: str, weights: WeightsFile | None) -> Model:
         try:
             module = torchvision.models.get_model(name, weights=published[tag], progress=False)
         except Exception as error:
-            raise _download_error(f"torchvision:{spec}", error) from error
+            raise download_error(f"torchvision:{spec}", error) from error
         names = published[tag].meta["categories"]
         classes = Classes.from_rows({index: [text] for index, text in enumerate(names)}, f"torchvision:{name}")
     else:
@@ -198,10 +198,3 @@ def _set_transform_input(model: Model, stated: bool | None, weights: WeightsFile
         "transform_input=true confirms the guess."
     )
     return replace(model, warnings=(ResultWarning("input-transform-guessed", message),))
-
-
-def _download_error(name: str, error: Exception) -> NncovError:
-    return NncovError(
-        f"Could not get the pretrained weights of {name}: {describe_error(error)}. "
-        f"Check the name and the network, or give a local file with {option('weights')}."
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,20 +14,17 @@ from nncov.data.batch import Batch
 from nncov.data.image_ops import ChannelAxis
 from nncov.data.tensors import leaves, tensors_in
 from nncov.errors import NncovError, ResultWarning, UsageError, describe_error, format_count, option
+from nncov.models.input_format import AmbiguousChannels, InputFormat, InputFormatSearch, describe_shapes
 from nncov.models.input_layout import (
     MAX_CHANNELS,
     AxisChange,
-    CallStyle,
     change_axes,
     forward_arity,
-    list_axis_changes,
-    list_call_styles,
 )
 from nncov.models.model import Model
-from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters, suits_channels_last, without_cudnn
+from nncov.models.module_state import WeightFormat, eval_mode, frozen_parameters, without_cudnn
 from nncov.models.onnx.module import OnnxModule
-from nncov.models.outputs import outputs_agree
-from nncov.models.placement import DeviceError, OutOfMemory, choose_device, is_out_of_memory, raise_if_device_error
+from nncov.models.placement import OutOfMemory, choose_device, is_out_of_memory, raise_if_device_error
 from nncov.models.preprocessor import Preprocessor, describe_axes, describe_image_preprocessing
 from nncov.models.wrappers import fingerprint, unwrap
 from nncov.results import Assumption
@@ -37,22 +34,6 @@ T = TypeVar("T")
 _RANGE_TOLERANCE = 1e-4
 # Normalised pixels stay below this, and those of most 8-bit images do not.
 _LARGEST_SCALED_PIXEL = 3
-
-
-class AmbiguousChannels(NncovError):
-    """The model runs whether the data has its channels first or last, so the user has to say which."""
-
-
-@dataclass(frozen=True)
-class InputFormat:
-    """Says how batches of one type and shape are handed to the model."""
-
-    axis_change: AxisChange
-    call: CallStyle
-    channels_last: bool = False
-    """Whether images and convolution weights are put into channels-last memory."""
-    keeps_8_bit_range: bool = False
-    """Whether pixels go back to 0 to 255 for a graph that scales them itself. So do an attack's floats."""
 
 
 class ModelRunner:
@@ -301,7 +282,7 @@ class ModelRunner:
             raise
         except Exception as error:
             raise_if_device_error(error, self.device, len(batch))
-            message = f"The model fails on inputs of shape {_describe_shapes(batch)}: {describe_error(error)}."
+            message = f"The model fails on inputs of shape {describe_shapes(batch)}: {describe_error(error)}."
             if batch.sampling_rate:
                 raise NncovError(
                     f"The model fails on audio of {batch.sampling_rate:,} Hz: {describe_error(error)}. It is given "
@@ -338,87 +319,13 @@ class ModelRunner:
         self.assumptions += [*describe_axes(batch, axis_change, self._options), *assumptions]
 
     def _find_format(self, batch: Batch) -> InputFormat:
-        """Try the formats on the batch's first and last inputs, or failing that on a sample of another size."""
-        if self.model.processor is not None and isinstance(batch.inputs, Tensor):
-            # A processor settles how the model is called, and trial passes on large images are slow.
-            changes = (change for group in self._list_axis_changes(batch) for change in group)
-            fitting = [change for change in changes if _is_grey_or_rgb(change_axes(batch.inputs, change))]
-            if len(fitting) == 1:
-                channels_last = self.device.type == "cpu" and suits_channels_last(self.module)
-                return InputFormat(fitting[0], list_call_styles(self.module, batch.inputs)[0], channels_last)
-        size = self.model.fixed_batch or 2
-        rows = [len(batch) - 1 if position % 2 else 0 for position in range(size)]
-        try:
-            return self._try_formats(batch.take(rows))
-        except NncovError as error:
-            if self.model.fixed_batch or isinstance(error, AmbiguousChannels):
-                raise
-            # Some models take only the batch size that they were given.
-            sample = batch.take([0]) if isinstance(error, OutOfMemory) else batch
-        return self._try_formats(sample)
+        keeps_8_bit_range = self._keeps_8_bit_range(batch.inputs)
 
-    def _try_formats(self, sample: Batch) -> InputFormat:
-        """Return the likeliest format in which the model runs, or raise the error of the likeliest one."""
-        errors: list[NncovError] = []
-        for group in self._list_axis_changes(sample):
-            successes = []
-            for axis_change in group:
-                try:
-                    successes.append(self._try_call_styles(sample, axis_change))
-                except DeviceError:
-                    raise
-                except NncovError as error:
-                    errors.append(error)
-            if len(successes) > 1:
-                raise AmbiguousChannels(
-                    f"Inputs of shape {_describe_shapes(sample)} could have their channels first or last, and the "
-                    f"model runs either way. Say where the data has them: {option('channels', 'first')} or "
-                    f"{option('channels', 'last')}."
-                )
-            if successes:
-                input_format, output = successes[0]
-                return self._try_channels_last(sample, input_format, output)
-        raise errors[0]
+        def run(sample: Batch, input_format: InputFormat) -> Any:
+            return self._call(input_format, self._to_tensors(sample, input_format), sample)
 
-    def _list_axis_changes(self, sample: Batch) -> list[list[AxisChange]]:
-        x = sample.inputs
-        if not isinstance(x, Tensor) or sample.time_first:
-            return [["unchanged"]]
-        if sample.sampling_rate:
-            return [["unchanged"], ["add channel"]]
-        groups = list_axis_changes(x, self.preprocessor.channels, sample.channels or self._options.channels)
-        if sum(size != 1 for size in self.model.input_shape or ()) > 1:
-            # The graph would fold flattened inputs into its own shape, whatever their axes meant.
-            groups = [group for group in groups if group != ["flatten"]]
-        if sample.made_for_model and x.dtype != torch.uint8 and self._options.channels is None:
-            # The user's code made these floats, so they are tried first as they are, and are never ambiguous.
-            others: list[list[AxisChange]] = [[change] for group in groups for change in group if change != "unchanged"]
-            return [["unchanged"], *others]
-        return groups
-
-    def _try_call_styles(self, sample: Batch, axis_change: AxisChange) -> tuple[InputFormat, Any]:
-        """Return the first format with these axes in which the model runs, and its output."""
-        errors: list[NncovError] = []
-        for call in list_call_styles(self.module, sample.inputs):
-            input_format = InputFormat(axis_change, call, keeps_8_bit_range=self._keeps_8_bit_range(sample.inputs))
-            try:
-                return input_format, self._call(input_format, self._to_tensors(sample, input_format), sample)
-            except DeviceError:
-                raise
-            except NncovError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _try_channels_last(self, sample: Batch, input_format: InputFormat, expected: Any) -> InputFormat:
-        """Choose channels-last memory, on which CPU convolutions are faster, if the model's output stays the same."""
-        if self.device.type != "cpu" or not suits_channels_last(self.module) or not isinstance(sample.inputs, Tensor):
-            return input_format
-        faster = replace(input_format, channels_last=True)
-        try:
-            agrees = outputs_agree(self._call(faster, self._to_tensors(sample, faster), sample), expected)
-        except (NncovError, ValueError, RuntimeError):  # A model that calls .view() may fail on this memory.
-            return input_format
-        return faster if agrees else input_format
+        search = InputFormatSearch(self.model, self.preprocessor, self._options, run, keeps_8_bit_range)
+        return search.find(batch)
 
     def _check_graph_scaling(self, batch: Batch, input_format: InputFormat) -> None:
         """State what a graph that scales its own pixels is given, and warn if that has been scaled already."""
@@ -467,11 +374,3 @@ def _format_key(batch: Batch) -> str:
         return str((type(x), list(x) if isinstance(x, dict) else len(leaves(x))))
     short_axes = [size if size <= MAX_CHANNELS else 0 for size in x.shape[1:]] if x.ndim > 3 else []
     return str((x.dtype, x.ndim, short_axes, batch.channels, batch.made_for_model, batch.sampling_rate))
-
-
-def _is_grey_or_rgb(x: Tensor) -> bool:
-    return x.ndim == 4 and x.shape[1] in (1, 3)
-
-
-def _describe_shapes(batch: Batch) -> str:
-    return " and ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(batch.inputs)) or "unknown"

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from nncov.data.classes import Classes
-from nncov.errors import NncovError, describe_error, option
 from nncov.models.detectors import DetectorProcessor
 from nncov.models.image_processor import add_image_processor
 from nncov.models.model import Model
-from nncov.models.weights import WeightsFile, head_size
+from nncov.models.weights import WeightsFile, download_error, head_size
 
 # These predict a set of masks with a class each, which only their own post-processing turns into one map.
 _MASK_CLASSIFIERS = ("MaskFormerForInstanceSegmentation", "Mask2FormerForUniversalSegmentation")
@@ -55,10 +54,7 @@ def load_torchvision_segmenter(torchvision: Any, name: str, published: Any, weig
         try:
             module = torchvision.models.get_model(name, weights=published, progress=False)
         except Exception as error:
-            raise NncovError(
-                f"Could not get the pretrained weights of {spec}: {describe_error(error)}. "
-                f"Check the network, or give a local file with {option('weights')}."
-            ) from error
+            raise download_error(spec, error) from error
         names = ["background", *published.meta["categories"][1:]]
         classes = Classes.from_names(names, spec)
     else:

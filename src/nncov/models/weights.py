@@ -102,6 +102,14 @@ def write_weights(module: nn.Module, path: PathLike) -> None:
     write_bytes(path, save(state, metadata={"nncov": "weights"}))
 
 
+def download_error(name: str, error: Exception) -> NncovError:
+    """Return the error for a model whose pretrained weights could not be fetched."""
+    return NncovError(
+        f"Could not get the pretrained weights of {name}: {describe_error(error)}. "
+        f"Check the name and the network, or give a local file with {option('weights')}."
+    )
+
+
 def find_weight(weights: WeightsFile, layer: str) -> Tensor | None:
     """Return a layer's weight tensor, whatever prefix the keys have."""
     ending = f".{layer}.weight"

@@ -7,17 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nncov.diagnosis.examples import COPIES_SHOWN, DRAWN_EXAMPLES
-from nncov.diagnosis.results import (
-    ConfirmedGroup,
-    DataName,
-    Diagnosis,
-    Example,
-    Gap,
-    Headline,
-    Interval,
-    Slice,
-    UserGroup,
-)
+from nncov.diagnosis.findings import ConfirmedGroup, DataName, Example, Gap, Headline, Interval, Slice, UserGroup
+from nncov.diagnosis.results import Diagnosis
 from nncov.reports import diagnosis_summary, galleries
 from nncov.reports.diagnosis_summary import DATA_NAMES, find_group, name_headline
 from nncov.reports.diagnosis_tables import CsvPacker, build_confusion_matrix, build_example_table

@@ -5,7 +5,8 @@ The reader may never have heard of coverage, so the verdict and the findings use
 
 from collections.abc import Sequence
 
-from nncov.diagnosis.results import ClassFigures, Diagnosis, Gap, Headline, Interval, NewData, Slice, UserGroup
+from nncov.diagnosis.findings import ClassFigures, Gap, Headline, Interval, NewData, Slice, UserGroup
+from nncov.diagnosis.results import Diagnosis
 from nncov.errors import format_count, format_list
 from nncov.reports.summaries import MAX_ROWS, gate_section, run_title
 from nncov.reports.summary import Section, Summary, assumption_section

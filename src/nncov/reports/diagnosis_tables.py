@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from nncov.diagnosis.results import Diagnosis, Example
+from nncov.diagnosis.findings import Example
+from nncov.diagnosis.results import Diagnosis
 from nncov.io.spreadsheet import format_csv
 
 MAX_CLASSES = 20

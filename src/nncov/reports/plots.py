@@ -24,7 +24,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from nncov.errors import escape_control_characters
+from nncov.errors import escape_control_characters, shorten_text
 from nncov.reports.charts import (
     Chart,
     ChartPanel,
@@ -124,10 +124,7 @@ def _chart_style() -> Iterator[None]:
 
 
 def _shorten(label: str) -> str:
-    label = escape_control_characters(label)
-    if len(label) <= MAX_LABEL_LENGTH:
-        return label
-    return label[: MAX_LABEL_LENGTH - 1] + "…"
+    return shorten_text(escape_control_characters(label), MAX_LABEL_LENGTH)
 
 
 def _label_width(labels: Sequence[str]) -> int:

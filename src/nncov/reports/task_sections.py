@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nncov.errors import format_count
+from nncov.errors import format_count, shorten_text
 from nncov.reports.summary import Section
 from nncov.reports.text import format_percent
 from nncov.runs.run import Run
@@ -69,8 +69,7 @@ def worst_input_section(run: Run, max_rows: int) -> Section:
 
 def shorten_cell(text: str) -> str:
     """Cut a text to a length that suits a table's cell, on one line."""
-    text = " ".join(text.split())
-    return text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 1] + "…"
+    return shorten_text(" ".join(text.split()), _MAX_CELL)
 
 
 def drawing_cards(run: Run, rows: Sequence[int] | np.ndarray) -> list[DrawingCard]:

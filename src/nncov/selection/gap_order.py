@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nncov.diagnosis.comparison import Comparison
-from nncov.diagnosis.results import Gap, Slice
+from nncov.diagnosis.findings import Gap, Slice
 from nncov.errors import ResultWarning
 from nncov.runs.input_set import DiagnosisData, InputSet
 from nncov.runs.run import Run

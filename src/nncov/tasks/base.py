@@ -12,6 +12,7 @@ from torch import Tensor
 from nncov.config.options import ModelOptions
 from nncov.data.batch import Batch
 from nncov.data.image_ops import make_thumbnails
+from nncov.data.targets import select_row
 from nncov.data.tensors import map_leaves
 from nncov.errors import NncovError, ResultWarning
 from nncov.models.runner import ModelRunner
@@ -161,7 +162,7 @@ class Task(FuzzRules):
         value = map_leaves(_to_cpu, value)
         if isinstance(value, Tensor) and value.shape[:1] == (count,):
             return list(value)
-        return [_select_row(value, row, count) for row in range(count)]
+        return [select_row(value, row, count) for row in range(count)]
 
     def repeatable_part(self, outputs: Any) -> Any:
         """Return the part of what `decode` returned that has to be the same in every pass and every batch."""
@@ -281,10 +282,6 @@ class Task(FuzzRules):
 
 def _to_cpu(leaf: Any) -> Any:
     return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
-
-
-def _select_row(value: Any, row: int, count: int) -> Any:
-    return map_leaves(lambda x: x[row] if isinstance(x, Tensor) and x.shape[:1] == (count,) else x, value)
 
 
 def _is_missing(target: Any) -> bool:

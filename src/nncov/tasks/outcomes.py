@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from nncov.errors import shorten_text
+
 # A run keeps this many characters of each prediction and label. Its keys are made of the whole text.
 MAX_TEXT = 300
 _COLUMNS = ("labelled", "failed", "error", "weight", "keys", "label_keys", "row_counts")
@@ -82,8 +84,8 @@ class Outcomes:
             rows=_stack(rows),
             row_counts=np.array([len(part) if part.size else 0 for part in rows], np.int64),
             scores={name: np.array([float(each.scores.get(name, np.nan)) for each in outcomes]) for name in names},
-            predicted_texts=[_shorten(each.prediction) for each in outcomes],
-            expected_texts=[_shorten(each.expected) for each in outcomes],
+            predicted_texts=[shorten_text(each.prediction, MAX_TEXT) for each in outcomes],
+            expected_texts=[shorten_text(each.expected, MAX_TEXT) for each in outcomes],
         )
 
     @staticmethod
@@ -147,7 +149,3 @@ def hash_texts(texts: Sequence[str]) -> np.ndarray:
 def _stack(parts: Sequence[np.ndarray]) -> np.ndarray:
     filled = [part for part in parts if part.size]
     return np.concatenate(filled) if filled else np.zeros((0, 0))
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 1] + "…"

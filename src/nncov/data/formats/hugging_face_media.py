@@ -15,6 +15,7 @@ from nncov.data.audio_table import TRANSCRIPT_COLUMNS
 from nncov.data.batch import Batch
 from nncov.data.formats.image_folder import CHUNK_IMAGES
 from nncov.data.images import PixelScaleLog, UnreadableImage, is_greyscale, open_image, to_pixels
+from nncov.data.label_columns import unread_labels_warning
 from nncov.data.label_files import read_separate_labels
 from nncov.data.labels import LabelKind, Labels, read_labels
 from nncov.data.source import CHUNK_BYTES, ReadOptions, Source
@@ -156,11 +157,7 @@ class MediaSource(Source):
         if matches and (len(set(matches)) > 1 or normalise_column_name(matches[0]) not in usual[:3]):
             self._assume(Assumption("label-column", f"The column '{matches[0]}' holds the labels.", "label"))
         if not matches and others and options.role == "test":
-            message = (
-                f"{self.name} is read without labels. If one of {format_list(others)} holds them, name it with "
-                f"{option('label')}; if none does, pass {option('label', 'none')}."
-            )
-            self.warnings.append(ResultWarning("labels-not-found", message))
+            self.warnings.append(unread_labels_warning(self.name, others))
         return matches[0] if matches else None
 
     def _read_known_labels(self) -> None:
