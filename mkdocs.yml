@@ -40,6 +40,7 @@ nav:
       - how-to/choosing-inputs.md
       - how-to/ci.md
       - how-to/fuzzing.md
+      - how-to/sweep.md
       - how-to/attacks.md
       - how-to/training.md
       - how-to/recording.md
@@ -67,6 +68,7 @@ nav:
       - reference/functions.md
       - reference/options.md
       - reference/criteria.md
+      - reference/mutators.md
       - reference/attacks.md
       - reference/models.md
       - reference/data.md

@@ -1,5 +1,6 @@
 from .api import Campaign as Campaign
 from .api import Run as Run
+from .api import Sweep as Sweep
 from .api.attacks import attack as attack
 from .api.attacks import defence as defence
 from .api.attacks import robustness as robustness

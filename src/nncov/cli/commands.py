@@ -22,6 +22,7 @@ from nncov.reports.report import Report, summarize
 from nncov.reports.robustness import robustness_summary
 from nncov.reports.summaries import layer_summary, ranking_summary, subset_summary
 from nncov.reports.summary import Summary, assumption_section
+from nncov.reports.sweeps import sweep_summary
 from nncov.reports.text import describe_gate, format_percent
 from nncov.results import Assumption
 from nncov.runs.run import Run
@@ -45,7 +46,7 @@ def run_command(command: str, keywords: dict[str, Any]) -> None:
     terminal = Terminal(show_progress=not options.quiet, show_summary=not options.quiet and piped is None)
     if "progress" in declarations(options_class):
         keywords["progress"] = terminal.report_progress
-    if "watch" in declarations(options_class):
+    if "watch" in declarations(options_class) and not options.sweep:
         keywords["watch"] = lambda counts: terminal.set_status(status_line(counts))
     _keep_freed_memory()
     with terminal.working():
@@ -101,6 +102,10 @@ def _summary_printer(make_summary: Callable[[Any], Summary]) -> Printer:
 def _print_gated(terminal: Terminal, result: Any, options: Any) -> None:
     summary = summarize(Report(result, result.gates) if isinstance(result, Run) else result)
     terminal.show(summary, summary.warnings)
+    _exit_if_gates_failed(result)
+
+
+def _exit_if_gates_failed(result: Any) -> None:
     for gate in result.gates:
         if not gate.passed:
             print_problem("Gate failed", describe_gate(gate), "red")
@@ -140,7 +145,17 @@ def _print_witness(terminal: Terminal, pair: tuple[int, int] | None, options: An
         terminal.show(f"Inputs {pair[0]} and {pair[1]}.")
 
 
+def _print_sweep(terminal: Terminal, sweep: Any, options: Any) -> None:
+    terminal.show(sweep_summary(sweep), sweep.warnings)
+    terminal.show("")
+    terminal.show(f"For the plots and examples, open {Path(options.out, REPORT)}")
+    _exit_if_gates_failed(sweep)
+
+
 def _print_campaign(terminal: Terminal, campaign: Any, options: Any) -> None:
+    if options.sweep:
+        _print_sweep(terminal, campaign, options)
+        return
     terminal.show(campaign_summary(campaign), campaign.warnings)
     terminal.show("")
     terminal.show(f"To see the findings, open {Path(options.out, REPORT)}")

@@ -44,6 +44,8 @@ def build_command(command: str) -> Callable[..., None]:
         typed = {name: value for name, value in flags.items() if value is not None and value != []}
         with use_option_formatter(format_flag):
             keywords = _merge_with_settings(command, typed, config)
+            if keywords.get("sweep"):  # A sweep would be refused the folder of an earlier campaign.
+                keywords.setdefault("out", "nncov-sweep")
             _apply_command_defaults(keywords, declared)
             run_command(command, keywords)
 

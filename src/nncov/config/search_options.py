@@ -16,9 +16,11 @@ from nncov.config.options import (
     SuiteArgument,
 )
 from nncov.config.value_types import (
+    Document,
     File,
     Folder,
     Function,
+    GateLimits,
     Integer,
     ModelSpec,
     Names,
@@ -29,6 +31,11 @@ from nncov.config.value_types import (
     Switch,
     Text,
     TextOrObject,
+)
+
+_SEARCH_OPTIONS = (
+    *("guide", "budget", "time", "control", "validity", "shrink", "causes", "oracles", "judge", "judge_weights"),
+    *("train", "profile", "watch", *TRAIN_DATA_OPTIONS),
 )
 
 
@@ -43,9 +50,33 @@ class OracleOptions(Options):
     against_weights: File | None = declare(None, "The weights of that second model.", needs=["against"])
 
 
+class SweepOptions(Options):
+    """Turns `fuzz` into a sweep, and holds its gates."""
+
+    heading = "Sweep"
+    sweep: Switch = declare(
+        False, "Do not search, but measure the task's metric on all inputs under each mutator at five strengths."
+    )
+    fail_under: GateLimits = declare(
+        None,
+        "Fail a gate if the metric is worse than this under any mutator, or as in fog@0.4=0.8 under one up to a "
+        "strength.",
+        metavar="[NAME=]VALUE",
+    )
+    max_drop: GateLimits = declare(
+        None, "Fail a gate if the metric is worse than its clean value by more than this.", metavar="[NAME=]VALUE"
+    )
+    max_regression: GateLimits = declare(
+        None, "Fail a gate if the metric is worse than the second model's by more than this.", metavar="[NAME=]VALUE"
+    )
+    markdown: Document | None = declare(None, "Write a sweep's summary for a pull request.")
+    junit: Document | None = declare(None, "Write JUnit XML, with a test for each gate of a sweep.")
+
+
 class FuzzOptions(
     ModelArgument,
     SuiteArgument,
+    SweepOptions,
     OracleOptions,
     ModelOptions,
     ReferenceOptions,
@@ -63,7 +94,9 @@ class FuzzOptions(
     time: Number | None = declare(None, "Search for this many seconds.", metavar="S")
     control: Switch = declare(False, "Also run the unguided fuzzer at the same budget.")
     preset: Text = declare("default", "Choose nlc-paper for the settings of NLC's authors.")
-    mutators: Specs = declare(None, "Use only these mutators: names, file.py:Class, or all.", flags=["--mutator"])
+    mutators: Specs = declare(
+        None, "Use only these mutators: names, camera, weather, file.py:Class, or all.", flags=["--mutator"]
+    )
     validity: Text | None = declare(None, "Other bounds on a mutant, such as rms=0.05,steps=2.", metavar="K=V,...")
     free: Names | None = declare(None, "Columns whose category may be swapped.", metavar="A,B,...")
     freeze: Names | None = declare(None, "Columns of numbers that must not change.", metavar="A,B,...")
@@ -73,6 +106,11 @@ class FuzzOptions(
     judge_weights: File | None = declare(None, "The weights of the judge.", needs=["judge"])
     out: Folder | None = declare(None, "A new folder for the findings and a report.", command_default="nncov-findings")
     watch: Function | None = declare(None, "Is called with a dict of counts after each round.")
+
+    def unused(self) -> dict[str, str]:
+        if not self.sweep:
+            return super().unused() | dict.fromkeys(["markdown", "junit"], "only a sweep writes it")
+        return super().unused() | dict.fromkeys(_SEARCH_OPTIONS, "a sweep does not search")
 
 
 class ReplayOptions(ModelArgument, OracleOptions, ModelOptions, JsonOptions):

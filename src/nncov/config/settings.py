@@ -30,6 +30,7 @@ _COMMANDS_REACHED = {
     **dict.fromkeys(["out", "json", "html", "markdown", "junit"], ("measure",)),
     "criteria": ("check", "fit", "measure", "pytest"),
     "fail_under": ("check", "measure", "combine", "report", "diff"),
+    "max_drop": ("diff",),
     # The weights under test are not to be trained on.
     "weights": tuple(name for name in SECTIONS if name != "train"),
 }

@@ -27,7 +27,8 @@ from nncov.fuzzing.validity import (
     PaperValidity,
     RowValidity,
     TextValidity,
-    UnboundedValidity,
+    UnboundedImageValidity,
+    UnboundedRowValidity,
 )
 from nncov.io.user_code import load_object, names_user_code
 from nncov.tasks.base import Task
@@ -57,7 +58,7 @@ class MutationConfig:
     ignores_content: bool = False
     """Whether the task's answer should stay under other names, places and added sentences."""
     sweeps: bool = False
-    """Whether this is for a sweep, which has more mutators by default, and no bounds on an image."""
+    """Whether this is for a sweep, which has more mutators by default, and no bounds on a mutant."""
 
     def for_task(self, task: Task) -> "MutationConfig":
         """Return this configuration with a task's defaults, except under the paper's preset, which has its own."""
@@ -115,7 +116,7 @@ class MutationConfig:
             mutators = self._choose_mutators(Mutator, IMAGE_MUTATORS, defaults, added, CONDITIONS)
             validity = from_text(ConservativeValidity, bounds)
         if self.sweeps:
-            validity = UnboundedValidity()
+            validity = UnboundedImageValidity()
         for mutator in mutators:
             if self.moves_labels and mutator.geometric and not isinstance(mutator, Affine):
                 raise UsageError(
@@ -145,7 +146,8 @@ class MutationConfig:
                 f"Name some with {option('free')}."
             )
         mutators = self._choose_mutators(RowMutator, [NumericStep, CategorySwap], defaults)
-        return RowMutationEngine(seeds, mutators, from_text(RowValidity, bounds), columns)
+        validity = UnboundedRowValidity() if self.sweeps else from_text(RowValidity, bounds)
+        return RowMutationEngine(seeds, mutators, validity, columns)
 
     def _choose_mutators(
         self,

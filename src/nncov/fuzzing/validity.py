@@ -108,7 +108,7 @@ class PaperValidity(ImageValidity):
         return few_changes | small_changes
 
 
-class UnboundedValidity(ImageValidity):
+class UnboundedImageValidity(ImageValidity):
     """This admits every image. A sweep uses it, because its metric is over all inputs."""
 
     allows_repeats = False
@@ -215,3 +215,10 @@ class RowValidity(Validity):
             return False
         # The factor lets a step of exactly the greatest size pass, whatever the rounding.
         return bool(abs(new - old) <= self.sd * column.sd * (1 + 1e-9))
+
+
+class UnboundedRowValidity(RowValidity):
+    """This admits every row. A sweep uses it, because its metric is over all inputs."""
+
+    def holds(self, row: RecordValues, seed: RecordValues, columns: Iterable[ColumnSummary]) -> bool:
+        return True

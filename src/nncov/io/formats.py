@@ -19,7 +19,9 @@ FORMATS = {
     "measuring": 2,  # The checkpoint of `measure`.
     "checkpoint": 1,  # The checkpoint of `fuzz`.
     "training": 1,  # The checkpoint of `train`.
+    "sweeping": 1,  # The checkpoint of a sweep.
     "findings": 1,
+    "sweep": 1,
     "study": 1,
 }
 

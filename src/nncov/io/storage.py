@@ -19,7 +19,7 @@ from nncov.version import __version__
 
 # In the JSON, {"$array": key} stands for the file's array of that key.
 _ARRAY_MARKER = "$array"
-_KIND_NOUNS = {"measuring": "measuring checkpoint", "training": "training checkpoint"}
+_KIND_NOUNS = {"measuring": "measuring checkpoint", "training": "training checkpoint", "sweeping": "sweep checkpoint"}
 _PARSING_ERRORS = (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 

@@ -9,6 +9,7 @@ from nncov.adversarial.results import AttackReport, DefenceResult, RobustnessRes
 from nncov.capture.layer_list import LayerList
 from nncov.diagnosis.results import Diagnosis
 from nncov.fuzzing.results import Campaign
+from nncov.fuzzing.sweep.results import Sweep
 from nncov.reports import summaries
 from nncov.reports.summary import Summary
 from nncov.results import notebook_html
@@ -68,6 +69,13 @@ def campaign_html(campaign: Campaign) -> str:
     from nncov.reports.campaigns import campaign_page
 
     return wrap_in_frame(campaign_page(campaign))
+
+
+@notebook_html.register
+def sweep_html(sweep: Sweep) -> str:
+    from nncov.reports.sweeps import sweep_documents
+
+    return wrap_in_frame(sweep_documents(sweep, ["html"])["html"])
 
 
 @notebook_html.register

@@ -57,6 +57,10 @@ class FuzzRules:
         """Return a label or a target as it is after the image has been shifted, scaled, rotated or sheared."""
         return label
 
+    def align_label(self, label: Any, output: Any) -> Any:
+        """Return a label as it applies to the output for a changed input, which may have other words."""
+        return label
+
     def compare(self, target: Any, output: Any) -> Change:
         """Return the ways in which a mutant's output clearly misses its target. The seed's own output has to pass."""
         raise NotImplementedError

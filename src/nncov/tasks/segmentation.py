@@ -188,7 +188,9 @@ class Segmentation(Task):
         target = np.where((mask == classes) & is_good[mask], mask, IGNORED).astype(np.int16)
         return target if (target != IGNORED).any() else None
 
-    def move_label(self, label: np.ndarray, motion: Motion) -> np.ndarray:
+    def move_label(self, label: StoredMask | np.ndarray, motion: Motion) -> np.ndarray:
+        if isinstance(label, dict):  # A metric counts all that stays in view, where a target drops what is cut.
+            return motion.move_mask(self._masks.to_indices(label, self.facts.get("classes")), IGNORED)
         return move_regions(np.asarray(label), motion)
 
     def compare(self, target: np.ndarray, output: Tensor) -> Change:

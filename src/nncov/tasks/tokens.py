@@ -150,6 +150,11 @@ class Tokens(Task):
     def fuzz_target(self, label: Tagged | None, output: Tagged) -> Tagged | None:
         return make_target(label, output, self._are_plain)
 
+    def align_label(self, label: Tagged, output: Tagged) -> Tagged:
+        if len(label["tags"]) == len(output["tags"]):
+            return label
+        return {"words": output["words"], "tags": carry_tags(label, output["words"], self._are_plain)[0]}
+
     def compare(self, target: Tagged, output: Tagged) -> Change:
         return compare_entities(target, output, self._are_plain)
 
