@@ -1,9 +1,7 @@
 """Regression and multi-label models on the Adult table: equality with scikit-learn, findings, and overhead."""
 
 import json
-import subprocess
 import sys
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +12,7 @@ from sklearn import metrics
 import nncov
 from benchmarks import adult_models
 from benchmarks.figures import Figure
+from benchmarks.task_timing import Stopwatch, overhead_figure, run_in_process
 
 CASES = {
     "regression": (adult_models.age_regressor, adult_models.age_tables, ["age"]),
@@ -44,9 +43,8 @@ def findings(budget: int = 6000) -> Iterator[str]:
 def overhead(copies: int = 25) -> Iterator[Figure]:
     """Each side runs in a process of its own, and encodes the rows and computes the metrics within its time."""
     for task in CASES:
-        plain, ours = (_in_process(side, task, copies) for side in ("plain", "nncov"))
-        detail = f"{ours:.2f} s against {plain:.2f} s for {2000 * copies:,} rows"
-        yield Figure(f"Adult, {task}, measure against a plain loop", ours / plain, detail, at_most=1.25)
+        plain, ours = (run_in_process(__name__, side, task, copies) for side in ("plain", "nncov"))
+        yield overhead_figure(f"Adult, {task}", f"{2000 * copies:,} rows", plain, ours)
 
 
 def _load(task: str, copies: int = 1):
@@ -68,21 +66,16 @@ def _plain_metrics(task: str, model, rows: pandas.DataFrame, targets: np.ndarray
     }
 
 
-def _in_process(side: str, task: str, copies: int) -> float:
-    command = [sys.executable, "-m", "benchmarks.task_adult", side, task, str(copies)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
-
-
-def _time(side: str, task: str, copies: int) -> float:
+def _time(side: str, task: str, copies: int) -> dict[str, float]:
     model, rows, targets = _load(task, copies)
     measure = nncov.measure
-    start = time.perf_counter()
+    watch = Stopwatch()
     if side == "plain":
         _plain_metrics(task, model, rows, targets)
     else:
         measure(model, (rows, targets))
-    return time.perf_counter() - start
+    return watch.read()
 
 
 if __name__ == "__main__":
-    print(_time(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+    print(json.dumps(_time(sys.argv[1], sys.argv[2], int(sys.argv[3]))))

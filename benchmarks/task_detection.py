@@ -1,10 +1,8 @@
 """Detection: equality with plain transformers and pycocotools, the time that measuring adds, and memory."""
 
 import json
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,11 +13,12 @@ import nncov
 from benchmarks import material
 from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
+from benchmarks.task_timing import Stopwatch, overhead_figure, run_in_process
 from tests.support.detectors import make_scenes, plain_map, save_hub_detector, save_scenes
 
 DETR = "facebook/detr-resnet-50"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TIMED_IMAGES = 12
+TIMED_IMAGES = 10
 # Plain transformers and pycocotools 2.0.11 give these on all 50 photos, one at a time.
 REFERENCE = {"map": 0.4659, "map50": 0.6609}
 
@@ -33,9 +32,8 @@ def reference() -> Iterator[Figure | str]:
 
 def overhead(count: int = TIMED_IMAGES, name: str = DETR) -> Iterator[Figure]:
     """Each side runs in a process of its own. Both decode and resize within their time, and neither loads in it."""
-    plain, ours = (_in_process(side, count, name) for side in ("plain", "nncov"))
-    detail = f"{ours['seconds']:.1f} s against {plain['seconds']:.1f} s for {count} photos on {DEVICE}"
-    yield Figure("DETR, measure against a plain loop", ours["seconds"] / plain["seconds"], detail, at_most=1.25)
+    plain, ours = (run_in_process(__name__, side, count, name) for side in ("plain", "nncov"))
+    yield overhead_figure("DETR", f"{count} photos on {DEVICE}", plain, ours)
     for metric in REFERENCE:
         ratio = (1 + ours[metric]) / (1 + plain[metric])
         detail = f"{ours[metric]:.6f} against {plain[metric]:.6f}"
@@ -55,17 +53,12 @@ def memory(count: int = 200) -> Iterator[Figure]:
     yield Figure("Detection, peak memory at ten times the images", peaks[1] / peaks[0], detail, at_most=1.10)
 
 
-def _in_process(side: str, count: int, name: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.task_detection", side, str(count), name]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
-
-
 def _measure(count: int, name: str) -> dict[str, float]:
     model = nncov.load_model(f"hf:{name}")
     measure = nncov.measure
-    start = time.perf_counter()
+    watch = Stopwatch()
     run = measure(model, material.data_path("coco-sample/instances.json"), limit=count)
-    return {"seconds": time.perf_counter() - start, **run.metrics}
+    return {**watch.read(), **run.metrics}
 
 
 def _plain(count: int, name: str) -> dict[str, float]:
@@ -74,7 +67,7 @@ def _plain(count: int, name: str) -> dict[str, float]:
 
     processor = AutoImageProcessor.from_pretrained(name)
     model = AutoModelForObjectDetection.from_pretrained(name).eval().to(DEVICE, memory_format=torch.channels_last)
-    start = time.perf_counter()
+    watch = Stopwatch()
     folder = material.data_path("coco-sample")
     truth = json.loads((folder / "instances.json").read_text())
     truth["images"] = sorted(truth["images"], key=lambda image: image["file_name"])[:count]
@@ -90,8 +83,8 @@ def _plain(count: int, name: str) -> dict[str, float]:
         ):
             box = [left, top, right - left, bottom - top]
             results.append({"image_id": entry["id"], "category_id": label, "bbox": box, "score": score})
-    seconds = time.perf_counter() - start
-    return {"seconds": seconds, **plain_map(truth, results)}
+    times = watch.read()
+    return {**times, **plain_map(truth, results)}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Generation: the same answers as plain `generate`, the cost of measuring, and topics that are planted in traffic."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import torch
 
 import nncov
-from benchmarks.figures import Figure, median_seconds
+from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
 from benchmarks.prompts import PLANTED, labelled_prompts, planted_prompts
+from benchmarks.task_timing import Stopwatch, overhead_figure, run_in_process
 
 FLAN_T5 = "google/flan-t5-small"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,21 +65,11 @@ def equality(sizes=((FLAN_T5, 150), (SMOLLM, 12))) -> Iterator[Figure]:
 
 
 def overhead(name: str, count: int) -> Iterator[Figure]:
-    rows = labelled_prompts(count)
-    plain = PlainModel(name)
-    model = nncov.load_model(f"hf:{name}")
-    # The plain loop gets its prompts sorted by length, and the better of two batch sizes.
-    prompts = sorted((row["prompt"] for row in rows), key=lambda prompt: len(plain.tokenizer(prompt)["input_ids"]))
-    plain.generate(prompts[:2], 2)  # The first call pays for imports.
-    nncov.measure(model, rows[:2], criteria="nc", max_new_tokens=1)
-    small, large, ours = median_seconds(
-        lambda: plain.generate(prompts, 16),
-        lambda: plain.generate(prompts, 64),
-        lambda: nncov.measure(model, rows, max_new_tokens=NEW_TOKENS),
-        rounds=1,
-    )
-    detail = f"{ours:.1f} s against {small:.1f} s at batch 16 and {large:.1f} s at batch 64, for {count} prompts"
-    yield Figure(f"{name}, default criteria against plain generate", ours / min(small, large), detail, at_most=1.25)
+    """Each side runs in a process of its own, after a first call that pays for imports."""
+    plain, ours = (run_in_process(__name__, side, name, count) for side in ("plain", "nncov"))
+    yield overhead_figure(name, f"{count} prompts", plain, ours)
+    same = sum(first == second for first, second in zip(ours["answers"], plain["answers"], strict=True))
+    yield Figure(f"{name}, answers equal to plain generate", same / count, f"{same} of {count}", at_least=1)
 
 
 def memory() -> Iterator[Figure]:
@@ -113,3 +105,31 @@ def planted_topics(name: str = FLAN_T5, seed: int = 0) -> Iterator[Figure]:
     false_gaps = nncov.check(model, test, new=usual, **options).gaps
     detail = f"{len(false_gaps)} gaps in {len(usual)} prompts"
     yield Figure(f"{name}, traffic without planted topics has no gap", float(not false_gaps), detail, at_least=1)
+
+
+def _plain(name: str, count: int) -> dict:
+    """Generate for the prompts sorted by length, at the better of two batch sizes."""
+    plain = PlainModel(name)
+    prompts = [row["prompt"] for row in labelled_prompts(count)]
+    by_length = sorted(prompts, key=lambda prompt: len(plain.tokenizer(prompt)["input_ids"]))
+    plain.generate(prompts[:2], 2)
+    readings = []
+    for batch_size in (16, 64):
+        watch = Stopwatch()
+        answers = dict(zip(by_length, plain.generate(by_length, batch_size), strict=True))
+        readings.append(watch.read())
+    return min(readings, key=lambda reading: reading["seconds"]) | {"answers": [answers[text] for text in prompts]}
+
+
+def _measure(name: str, count: int) -> dict:
+    model = nncov.load_model(f"hf:{name}")
+    rows = labelled_prompts(count)
+    nncov.measure(model, rows[:2], criteria="nc", max_new_tokens=1)
+    watch = Stopwatch()
+    run = nncov.measure(model, rows, max_new_tokens=NEW_TOKENS)
+    return {**watch.read(), "answers": run.table.to_frame()["predicted"].tolist()}
+
+
+if __name__ == "__main__":
+    job = _plain if sys.argv[1] == "plain" else _measure
+    print(json.dumps(job(sys.argv[2], int(sys.argv[3]))))

@@ -2,10 +2,8 @@
 
 import copy
 import json
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +16,7 @@ import nncov
 from benchmarks import material, pasted_digits
 from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
+from benchmarks.task_timing import Stopwatch, overhead_figure, run_in_process
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COCO_CLASSES = 91
@@ -67,16 +66,15 @@ def shifts(budget: int = 3000) -> Iterator[Figure | str]:
             )
 
 
-def overhead(photos: int = 24, scenes: int = 5000) -> Iterator[Figure]:
+def overhead(photos: int = 16, scenes: int = 5000) -> Iterator[Figure]:
     """Each side runs in a process of its own, and counts its confusion matrix within its time."""
     pasted_digits.segmenter()
     with tempfile.TemporaryDirectory() as scratch:
         _save_segformer_and_photos(Path(scratch), photos)
         np.savez(Path(scratch) / "scenes.npz", **dict(zip("xy", pasted_digits.scenes("test", scenes), strict=True)))
-        for case, name in (("photos", f"SegFormer-B0 on {photos} photos"), ("scenes", f"{scenes:,} small scenes")):
-            plain, ours = (_in_process(side, case, scratch) for side in ("plain", "nncov"))
-            detail = f"{ours['seconds']:.1f} s against {plain['seconds']:.1f} s on {DEVICE}"
-            yield Figure(f"{name}, measure against a plain loop", ours["seconds"] / plain["seconds"], detail, 1.25)
+        for case, name, count in (("photos", "SegFormer-B0", photos), ("scenes", "The small segmenter", scenes)):
+            plain, ours = (run_in_process(__name__, side, case, scratch) for side in ("plain", "nncov"))
+            yield overhead_figure(name, f"{count:,} {case} on {DEVICE}", plain, ours)
             detail = f"{ours['miou']:.6f} against {plain['miou']:.6f}"
             yield Figure(f"{name}, mIoU against the plain one", ours["miou"] / plain["miou"], detail, 1.001, 0.999)
 
@@ -115,17 +113,12 @@ def _save_segformer_and_photos(folder: Path, count: int) -> None:
         Image.fromarray(mask).save(folder / "masks" / f"{photo.stem}.png")
 
 
-def _in_process(side: str, case: str, folder: str) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.task_segmentation", side, case, folder]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
-
-
 def _measure(case: str, folder: Path) -> dict[str, float]:
     model = nncov.load_model(f"hf:{folder / 'model'}" if case == "photos" else pasted_digits.segmenter())
     measure = nncov.measure
-    start = time.perf_counter()
+    watch = Stopwatch()
     run = measure(model, folder if case == "photos" else folder / "scenes.npz", device=DEVICE)
-    return {"seconds": time.perf_counter() - start, **run.metrics}
+    return {**watch.read(), **run.metrics}
 
 
 def _plain(case: str, folder: Path) -> dict[str, float]:
@@ -139,7 +132,7 @@ def _plain(case: str, folder: Path) -> dict[str, float]:
         network = pasted_digits.segmenter()
         results = _segment_scenes(network, folder)
     network.eval().to(DEVICE, memory_format=torch.channels_last)
-    start = time.perf_counter()
+    watch = Stopwatch()
     cells = np.zeros(256 * COCO_CLASSES)
     with torch.inference_mode():
         for masks, predicted in results:
@@ -147,7 +140,7 @@ def _plain(case: str, folder: Path) -> dict[str, float]:
     matrix = cells.reshape(256, COCO_CLASSES)[:COCO_CLASSES]
     union = matrix.sum(0) + matrix.sum(1) - matrix.diagonal()
     miou = np.mean(matrix.diagonal()[union > 0] / union[union > 0])
-    return {"seconds": time.perf_counter() - start, "miou": float(miou)}
+    return {**watch.read(), "miou": float(miou)}
 
 
 def _segment_photos(network: nn.Module, processor, folder: Path) -> Iterator[tuple[np.ndarray, torch.Tensor]]:

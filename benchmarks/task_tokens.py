@@ -1,7 +1,9 @@
 """Tokens: the same F1 as seqeval on plain inference, and the cost of measuring a tagger."""
 
 import csv
+import json
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +12,9 @@ import torch
 
 import nncov
 from benchmarks import material
-from benchmarks.figures import Figure, median_seconds
+from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
+from benchmarks.task_timing import Stopwatch, overhead_figure, run_in_process
 from nncov.data.tagged_table import split_words
 
 BERT_NER = "dslim/bert-base-NER"
@@ -72,18 +75,12 @@ def equality(count: int = 120) -> Iterator[Figure]:
     yield Figure(f"{BERT_NER}, F1 against seqeval", f1 / expected, detail, at_least=1 - 1e-9, at_most=1 + 1e-9)
 
 
-def overhead(count: int = 160) -> Iterator[Figure]:
-    plain = PlainTagger()
-    model = nncov.load_model(f"hf:{BERT_NER}")
-    # The plain loop gets its sentences sorted by length, and the better of two batch sizes.
-    sentences = sorted(review_sentences(count), key=lambda words: len(plain.tokenizer.tokenize(" ".join(words))))
+def overhead(count: int = 240) -> Iterator[Figure]:
+    """Each side runs in a process of its own. The plain loop only tags, and `measure` also reads and scores."""
     with tempfile.TemporaryDirectory() as scratch:
-        path = write_conll(Path(scratch, "test.conll"), sentences, plain.tag(sentences, 16))
-        small, large, ours = median_seconds(
-            lambda: plain.tag(sentences, 16), lambda: plain.tag(sentences, 32), lambda: nncov.measure(model, path)
-        )
-    detail = f"{ours:.1f} s against {small:.1f} s at batch 16 and {large:.1f} s at batch 32, for {count} sentences"
-    yield Figure(f"{BERT_NER}, measuring against plain inference", ours / min(small, large), detail, at_most=1.25)
+        path = Path(scratch, "test.conll")
+        plain, ours = (run_in_process(__name__, side, path, count) for side in ("plain", "nncov"))
+    yield overhead_figure(BERT_NER, f"{count} sentences", plain, ours)
 
 
 def memory(count: int = 1100) -> Iterator[Figure]:
@@ -97,3 +94,30 @@ def memory(count: int = 1100) -> Iterator[Figure]:
             peaks.append(peak_megabytes("measure", *job))
     detail = f"{peaks[1]:.0f} MB for {3 * count:,} sentences against {peaks[0]:.0f} MB for {count:,}"
     yield Figure(f"{BERT_NER}, peak memory at three times the sentences", peaks[1] / peaks[0], detail, at_most=1.10)
+
+
+def _plain(path: Path, count: int) -> dict[str, float]:
+    """Tag the sentences sorted by length, at the better of two batch sizes, and write the tags for the other side."""
+    plain = PlainTagger()
+    sentences = review_sentences(count)
+    order = sorted(range(count), key=lambda row: len(plain.tokenizer.tokenize(" ".join(sentences[row]))))
+    readings = []
+    for batch_size in (16, 32):
+        watch = Stopwatch()
+        tags = dict(zip(order, plain.tag([sentences[row] for row in order], batch_size), strict=True))
+        readings.append(watch.read())
+    write_conll(path, sentences, [tags[row] for row in range(count)])
+    return min(readings, key=lambda reading: reading["seconds"])
+
+
+def _measure(path: Path) -> dict[str, float]:
+    model = nncov.load_model(f"hf:{BERT_NER}")
+    measure = nncov.measure
+    watch = Stopwatch()
+    measure(model, path)
+    return watch.read()
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[2])
+    print(json.dumps(_plain(file, int(sys.argv[3])) if sys.argv[1] == "plain" else _measure(file)))

@@ -2,10 +2,8 @@
 
 import csv
 import json
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +17,7 @@ import nncov
 from benchmarks import material
 from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
+from benchmarks.task_timing import Stopwatch, overhead_figure, run_in_process
 from nncov.tasks.transcript_normalisers import normalise_basic
 from nncov.tasks.transcription import NO_WORDS
 from tests.support.tones import VOCABULARY, speak, write_folder
@@ -40,11 +39,10 @@ def reference() -> Iterator[Figure]:
         yield Figure(f"wav2vec 2.0, wer of {name}", rates[name] / expected, detail, at_least=0.999, at_most=1.001)
 
 
-def overhead(name: str = WAV2VEC2, count: int = 150) -> Iterator[Figure]:
+def overhead(name: str = WAV2VEC2, count: int = 100) -> Iterator[Figure]:
     """Each side runs in a process of its own. Both read, resample and score within their time, and neither loads."""
-    plain, ours = (_in_process(side, name, count) for side in ("plain", "nncov"))
-    detail = f"{ours['seconds']:.1f} s against {plain['seconds']:.1f} s for {count} clips on {DEVICE}"
-    yield Figure(f"{name}, measure against a plain loop", ours["seconds"] / plain["seconds"], detail, at_most=1.25)
+    plain, ours = (run_in_process(__name__, side, name, count) for side in ("plain", "nncov"))
+    yield overhead_figure(name, f"{count} clips on {DEVICE}", plain, ours)
     equal = sum(first == second for first, second in zip(ours["texts"], plain["texts"], strict=True))
     detail = f"{equal} of {count}; wer {ours['wer']:.4f} against {plain['wer']:.4f}"
     yield Figure(f"{name}, transcripts equal to the plain ones", equal / count, detail, at_least=1)
@@ -72,19 +70,14 @@ def memory(count: int = 1200) -> Iterator[Figure]:
     yield Figure("Transcription, peak memory at ten times the clips", peaks[1] / peaks[0], detail, at_most=1.10)
 
 
-def _in_process(side: str, name: str, count: int) -> dict:
-    command = [sys.executable, "-m", "benchmarks.task_transcription", side, name, str(count)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
-
-
 def _measure(name: str, count: int) -> dict:
     model = nncov.load_model(f"hf:{name}")
     measure = nncov.measure
     options = WHISPER_OPTIONS if name == WHISPER else {}
-    start = time.perf_counter()
+    watch = Stopwatch()
     run = measure(model, material.data_path("spoken-digits"), limit=count, device=DEVICE, **options)
-    seconds = time.perf_counter() - start
-    return {"seconds": seconds, "wer": run.metrics["wer"], "texts": run.table.to_frame()["predicted"].tolist()}
+    times = watch.read()
+    return {**times, "wer": run.metrics["wer"], "texts": run.table.to_frame()["predicted"].tolist()}
 
 
 def _plain(name: str, count: int) -> dict:
@@ -95,7 +88,7 @@ def _plain(name: str, count: int) -> dict:
     model_class = AutoModelForSpeechSeq2Seq if name == WHISPER else AutoModelForCTC
     model = model_class.from_pretrained(name).eval().to(DEVICE)
     size = 4 if name == WHISPER else 1
-    start = time.perf_counter()
+    watch = Stopwatch()
     folder = material.data_path("spoken-digits")
     with (folder / "metadata.csv").open() as file:
         rows = sorted(csv.DictReader(file), key=lambda row: row["file_name"])[:count]
@@ -110,7 +103,7 @@ def _plain(name: str, count: int) -> dict:
                 ids = model(**inputs.to(DEVICE)).logits.argmax(2)
         texts += map(normalise_basic, processor.batch_decode(ids, skip_special_tokens=name == WHISPER))
     wer = jiwer.wer([row["text"] for row in rows], texts)
-    return {"seconds": time.perf_counter() - start, "wer": wer, "texts": [text or NO_WORDS for text in texts]}
+    return {**watch.read(), "wer": wer, "texts": [text or NO_WORDS for text in texts]}
 
 
 if __name__ == "__main__":
