@@ -1,5 +1,7 @@
 """A compact run is reported and compared as the full one is."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -58,3 +60,11 @@ def test_a_compact_check_keeps_its_findings(tmp_path):
     assert diagnosis.slices
     again = nncov.check(tmp_path / "compact.nncov")
     assert [found.inputs.tolist() for found in again.slices] == [found.inputs.tolist() for found in diagnosis.slices]
+
+
+def test_a_stored_compact_run_opens_and_compares():
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    difference = nncov.diff(fixtures / "compact-2.nncov", fixtures / "format-2.nncov")
+    by_label = {change.label: change for change in difference.criteria}
+    assert by_label["nlc"].a == pytest.approx(by_label["nlc"].b)
+    assert (by_label["kmnc:k=5"].only_a, by_label["kmnc:k=5"].only_b) == (0, 0)

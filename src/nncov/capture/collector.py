@@ -148,7 +148,7 @@ class ActivationCollector:
         if values.ndim != 4 or values.shape[1] != values.shape[2] or self.padding.has_images:
             return None
         mask = self.padding.peek_mask(values.shape[1])
-        if mask is None or not mask.is_certain or mask.is_real.all():
+        if mask is None or not mask.is_certain or not mask.has_padding:
             return None
         is_real = mask.is_real.to(values.device)
         return is_real[:, :, None] & is_real[:, None, :]
@@ -174,7 +174,7 @@ class ActivationCollector:
         is_real = None
         if masked_axes:
             step_axis, mask = masked_axes[-1]
-            if not mask.is_real.all():
+            if mask.has_padding:
                 shape = [size if axis in (0, step_axis) else 1 for axis, size in enumerate(values.shape[:-1])]
                 is_real = mask.is_real.to(values.device).reshape(shape)
         elif position_axes and name is not None:
@@ -199,9 +199,15 @@ class ActivationCollector:
 def spread_over_positions(values: Tensor, is_real: Tensor | None) -> Tensor:
     """Return the standard deviation of (inputs, positions..., neurons) over the positions that `is_real` marks."""
     # Tensor.std takes several times as long, and knows no mask.
-    mean = reduce_positions(values, "mean", is_real, channels_first=False)
-    deviations = values - mean.reshape(len(values), *[1] * (values.ndim - 2), -1)
-    return reduce_positions(deviations.square_(), "mean", is_real, channels_first=False).sqrt_()
+    deviations = values - _average(values, is_real).reshape(len(values), *[1] * (values.ndim - 2), -1)
+    return _average(deviations.square_(), is_real).sqrt_()
+
+
+def _average(values: Tensor, is_real: Tensor | None) -> Tensor:
+    if is_real is None and values.ndim == 4 and values.dtype == torch.float32:
+        # On a few rows of a feature map, summing one axis at a time is about twice as fast.
+        return values.sum(1).sum(1).div_(values.shape[1] * values.shape[2])
+    return reduce_positions(values, "mean", is_real, channels_first=False)
 
 
 def reduce_positions(values: Tensor, reduction: str, is_real: Tensor | None, channels_first: bool) -> Tensor:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -55,6 +55,11 @@ class PaddingMask:
         """Whether the mask was stated rather than guessed."""
         return self.source >= MaskSource.STANDARD
 
+    @cached_property
+    def has_padding(self) -> bool:
+        """Whether any position is padding. Every layer asks, and finding out waits for the device."""
+        return not self.is_real.all()
+
 
 class PaddingTracker:
     """Keeps the padding masks of one forward pass, by sequence length."""
@@ -74,7 +79,7 @@ class PaddingTracker:
 
     def has_padding(self) -> bool:
         """Return whether any mask of the pass marks some position as padding."""
-        return any(not mask.is_real.all() for mask in self._masks.values())
+        return any(mask.has_padding for mask in self._masks.values())
 
     def has_certain_mask(self, steps: int) -> bool:
         """Return whether a mask of this length was stated rather than guessed."""
