@@ -278,9 +278,15 @@ class ActivationExtractor:
         A finding has to fail again in any batch, so the first call checks that the model is deterministic, and
         whether its inputs have to run one at a time.
         """
+        return self.start_predicting(chunk)()
+
+    def start_predicting(self, chunk: Batch) -> Callable[[], Predictions]:
+        """Queue the passes of `predict` on the device, and return a function that waits for their results."""
         if not self._checked_repeatable:
             self._check_repeatable(chunk)
-        return self._predict(chunk, 1 if self.one_at_a_time else None)
+        extracted = self.extract(chunk, batch_size=1 if self.one_at_a_time else None, decode=True)
+        parts = [activations for _, activations in extracted]
+        return lambda: Predictions.join(parts, self.runner.model.name)
 
     def expected(self, batch: Batch, outputs: Tensor, suite: Suite) -> Tensor:
         """Return what the task expects for changed copies of these inputs of `suite`."""

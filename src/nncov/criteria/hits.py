@@ -75,9 +75,22 @@ class Hits:
         positions = offsets.index_select(0, self.rows.to(offsets.device)).add_(self.cells)
         table.index_fill_(0, positions, True)
 
+    def _count_new_cells(self, counts: Tensor, inputs: int) -> Tensor:
+        """Return, for each input, how many cells without a count it is the first to hit."""
+        new_hits = nonzero_flat(counts.index_select(0, self.cells) == 0)
+        return _count_first_hits(self.rows[new_hits], self.cells[new_hits], self.total, inputs)
+
     @property
     def _device(self) -> torch.device:
         return self.cells.device
+
+
+def _count_first_hits(rows: Tensor, cells: Tensor, total: int, inputs: int) -> Tensor:
+    """Return, for each input, in how many cells it has the lowest row. Pairs with the row `inputs` do not count."""
+    rows = rows.to(cells.device, torch.long)
+    first_rows = rows.new_empty(total).scatter_reduce_(0, cells.long(), rows, "amin", include_self=False)
+    is_first = first_rows.index_select(0, cells) == rows
+    return rows.new_zeros(inputs + 1).scatter_add_(0, rows, is_first.long())[:inputs]
 
 
 def _list_pairs(grid: Tensor, is_hit: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,6 +135,11 @@ class MaskedHits(Hits):
         counts = torch.zeros_like(table, dtype=torch.int32)
         counts.scatter_add_(0, (self._grid + offsets[:, None]).flatten(), self._is_hit.flatten().int())
         table |= counts > 0
+
+    def _count_new_cells(self, counts: Tensor, inputs: int) -> Tensor:
+        is_new = self._is_hit & (counts[self._grid] == 0)
+        rows = torch.where(is_new, torch.arange(len(is_new), device=is_new.device)[:, None], inputs)
+        return _count_first_hits(rows.flatten(), self._grid.flatten(), self.total, inputs)
 
     @property
     def _device(self) -> torch.device:
@@ -170,6 +188,11 @@ class DenseHits(Hits):
         real_hit = positions.index_fill_(0, self._misses, -1).max()
         if real_hit >= 0:
             table.index_fill_(0, positions.index_fill_(0, self._misses, real_hit), True)
+
+    def _count_new_cells(self, counts: Tensor, inputs: int) -> Tensor:
+        cells = self._grid.flatten()
+        new_hits = nonzero_flat((counts.index_select(0, cells) == 0).index_fill_(0, self._misses, False))
+        return _count_first_hits(new_hits // self._grid.shape[1], cells[new_hits], self.total, inputs)
 
     @property
     def _device(self) -> torch.device:

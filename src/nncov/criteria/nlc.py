@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,16 @@ from torch import Tensor
 
 from nncov.capture.activations import Activations
 from nncov.criteria.base import Criterion, fewer_neurons_advice
-from nncov.criteria.numerics.covariance import RunningCovariance
+from nncov.criteria.numerics.covariance import RunningCovariance, mean_abs_of_each
 from nncov.criteria.numerics.statistics import float64_values
 from nncov.criteria.registry import register
 from nncov.criteria.result import LayerResult, Result
+from nncov.data.tensors import download_columns, upload
 from nncov.errors import NncovError, ResultWarning, format_list, option
 
 MEGABYTE = 2**20
+# `_select_by_bound` scores this many candidates at once, and starts again after the first one that it selects.
+_LOOKAHEAD = 8
 
 
 @register
@@ -113,11 +116,11 @@ class NeuralCoverage(Criterion):
     def result(self) -> Result:
         if self._too_wide and not self._layers:
             return self.undefined(f"every layer is too wide. {self._too_wide_warning()}")
-        terms = {name: self._scored_covariance(name).mean_abs() for name in self._layers}
+        terms = dict(zip(self._layers, mean_abs_of_each(map(self._scored_covariance, self._layers)), strict=True))
         value = float(sum(terms.values()))
         details: dict[str, Any] = {"left_out": list(self._too_wide)}
         if self.prior:
-            prior_value = sum(prior.mean_abs() for prior in self._priors.values())
+            prior_value = sum(mean_abs_of_each(self._priors.values()))
             details["prior"] = prior_value
             details["increase"] = value - prior_value
         return self._result(
@@ -178,19 +181,25 @@ class NeuralCoverage(Criterion):
         if self.greedy:
             return super()._admit(batch)
         self._add_new_layers(batch.widths, batch.device)
+        names = [name for name in batch.layers if name in self._layers]
+        if not names:
+            return torch.zeros(len(batch))
+        deviations = []
         products = []
         counts = []
         terms = []
-        for name, values in batch.layers.items():
-            if name in self._layers:
-                covariance = self._scored_covariance(name).move_to(batch.device)
-                products.append(covariance.signed_products(values).cpu() / covariance.width**2)
-                counts.append(float(covariance.count))
-                terms.append(covariance.mean_abs())
-        if not products:
-            return torch.zeros(len(batch))
-        gains = torch.from_numpy(_select_by_bound(torch.stack(products).numpy(), np.array(counts), np.array(terms)))
-        self.update(batch.take((gains > 0).to(batch.device)))
+        for name in names:
+            covariance = self._scored_covariance(name).move_to(batch.device)
+            layer_deviations, layer_products = covariance.signed_deviations(batch.layers[name])
+            deviations.append(layer_deviations)
+            products.append(layer_products / covariance.width**2)
+            counts.append(float(covariance.count))
+            terms.append(covariance.mean_abs_on_device())
+        matrices = download_columns([torch.cat(deviations, dim=1), torch.cat(products, dim=1)])
+        widths = [layer_deviations.shape[1] for layer_deviations in deviations]
+        bounds = _select_by_bound(*matrices, widths, np.array(counts), torch.stack(terms).cpu().numpy())
+        gains = torch.from_numpy(bounds)
+        self.update(batch.take(upload(gains.nonzero()[:, 0], batch.device)))
         return gains
 
     def _merge(self, other: "NeuralCoverage") -> None:
@@ -264,33 +273,48 @@ def _add_if_term_grows(covariance: RunningCovariance, group: Tensor) -> RunningC
     return with_group if with_group.mean_abs() > covariance.mean_abs() else covariance
 
 
-def _select_by_bound(products: np.ndarray, counts: np.ndarray, terms: np.ndarray) -> np.ndarray:
+def _select_by_bound(
+    deviations: Tensor, products: Tensor, widths: Sequence[int], counts: np.ndarray, terms: np.ndarray
+) -> np.ndarray:
     """Go through the candidates in order, and select each one that raises the lower bound on the value.
 
-    Each selected candidate moves the mean. The products of pairs account for that without another matrix product.
+    Each selected candidate moves the mean. The sum of their deviations accounts for that without another matrix
+    product.
 
     Args:
-        products: The layers' `signed_products` over m^2, of shape (layers, candidates, candidates).
+        deviations: The first of the layers' `signed_deviations`, side by side, with a row for each candidate.
+        products: The second of them, each divided by m^2.
+        widths: The number of columns of each layer.
         counts: The number of inputs that each layer has seen.
         terms: Each layer's term.
 
     Returns:
         By how much each candidate raised the bound, which is 0 if it was not selected.
     """
-    gains = np.zeros(products.shape[1])
-    with_selected = np.zeros(products.shape[:2])  # The sum of each candidate's products with the selected ones.
-    among_selected = np.zeros(len(products))  # The sum of the products of all pairs of selected candidates.
-    for row in range(len(gains)):
+    u = deviations.detach().numpy()
+    u_g = products.detach().numpy()
+    starts = np.cumsum([0, *widths[:-1]])
+    squares = np.add.reduceat(u_g * u, starts, axis=1)
+    gains = np.zeros(len(u))
+    selected_sum = np.zeros(u.shape[1])
+    among_selected = np.zeros(len(widths))  # The sum of the products of all pairs of selected candidates.
+    row = 0
+    while row < len(gains):
+        rows = slice(row, row + _LOOKAHEAD)
         n = np.maximum(counts, 1)
-        square = products[:, row, row]
-        cross = with_selected[:, row]
-        square_from_new_mean = square - 2 * cross / n + among_selected / n**2
-        new_terms = counts / (counts + 1) * (terms + square_from_new_mean / (counts + 1))
-        gain = (new_terms - terms).sum()
-        if gain > 0:
-            gains[row] = gain
-            terms = new_terms
-            counts = counts + 1
-            among_selected = among_selected + 2 * cross + square
-            with_selected += products[:, row]
+        cross = np.add.reduceat(u_g[rows] * selected_sum, starts, axis=1)
+        squares_from_new_mean = squares[rows] - 2 * cross / n + among_selected / n**2
+        new_terms = counts / (counts + 1) * (terms + squares_from_new_mean / (counts + 1))
+        rises = (new_terms - terms).sum(1)
+        first = int((rises > 0).argmax())
+        if not rises[first] > 0:
+            row += _LOOKAHEAD
+            continue
+        row += first
+        gains[row] = rises[first]
+        terms = new_terms[first]
+        counts = counts + 1
+        among_selected += 2 * cross[first] + squares[row]
+        selected_sum += u[row]
+        row += 1
     return gains

@@ -15,7 +15,6 @@ from nncov.criteria.hits import Hits
 from nncov.criteria.numerics.growth import growth_curve
 from nncov.criteria.reference import Reference
 from nncov.criteria.result import LayerResult, Result, ValueKind
-from nncov.data.tensors import nonzero_flat
 from nncov.errors import NncovError
 
 MAX_CELLS = 2**28
@@ -84,7 +83,7 @@ class ShareCriterion(Criterion):
                 self._ensure_counts(name, width * self.cells_per_neuron, torch.device("cpu"))
 
     def value(self) -> float | None:
-        covered = sum(int(counts.count_nonzero()) for counts in self.counts.values())
+        covered = int(_add_up([counts.count_nonzero() for counts in self.counts.values()])) if self.counts else 0
         return covered / max(1, self._total_cells())
 
     def result(self) -> Result:
@@ -134,15 +133,11 @@ class ShareCriterion(Criterion):
     def _admit(self, batch: Activations) -> Tensor:
         """Add the whole batch at once, and credit each new cell to the first input that hits it."""
         layer_hits = list(self.hits(batch))
-        new_cells = torch.zeros(len(batch), dtype=torch.long, device="cpu")
-        for name, hits in layer_hits:
-            counts = self._ensure_counts(name, hits.total, hits.cells.device)
-            new_hits = nonzero_flat(counts.index_select(0, hits.cells) == 0)
-            if len(new_hits):
-                rows = hits.rows[new_hits].cpu()
-                cells, cell_of_hit = hits.cells[new_hits].cpu().unique(return_inverse=True)
-                first_rows = torch.full_like(cells, len(batch)).scatter_reduce_(0, cell_of_hit, rows, "amin")
-                new_cells += first_rows.bincount(minlength=len(batch))
+        by_layer = [
+            hits._count_new_cells(self._ensure_counts(name, hits.total, hits._device), len(batch))
+            for name, hits in layer_hits
+        ]
+        new_cells = _add_up(by_layer) if by_layer else torch.zeros(len(batch))
         self._by_class = None  # Generated inputs say nothing about the classes of a suite.
         self._pending_hits = layer_hits
         self._update(batch)
@@ -210,6 +205,11 @@ class ShareCriterion(Criterion):
         if self.cells_per_neuron:
             neurons = is_covered.view(-1, self.cells_per_neuron).float().mean(1).cpu().numpy()
         return LayerResult(covered / len(counts), covered, len(counts), neurons=neurons)
+
+
+def _add_up(by_layer: list[Tensor]) -> Tensor:
+    """Return the sum over the layers on the CPU, with one wait for the device."""
+    return torch.stack([values.to(by_layer[0].device) for values in by_layer]).sum(0).cpu()
 
 
 def _count_true_by_row(mask: Tensor) -> Tensor:

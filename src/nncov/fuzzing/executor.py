@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 
 from nncov.capture.activations import Predictions
 from nncov.capture.extractor import ActivationExtractor
+from nncov.data.batch import Batch
 from nncov.data.ragged import is_ragged
 from nncov.findings.oracles import PASSED, ROUNDING_MARGIN, Oracle, OracleInput, Verdict, apply_oracles
 from nncov.findings.rows import Rows, join_rows, take_rows
@@ -108,18 +109,28 @@ class Executor:
     def run(self, inputs: Any, mutants: Sequence[Mutant]) -> Execution:
         """Run and judge inputs in the form of `Seeds.values`, which are what these mutants were rendered as."""
         start = time.perf_counter()
+        execution = self.start(inputs, mutants)()
+        self.seconds_per_input = (time.perf_counter() - start) / len(mutants)
+        return execution
+
+    def start(self, inputs: Any, mutants: Sequence[Mutant]) -> Callable[[], Execution]:
+        """Begin what `run` does, and return a function that finishes it. An accelerator computes in between."""
+        started = [(batch, self.extractor.start_predicting(batch)) for batch in self.seeds.make_batches(inputs)]
+        return lambda: self._judge([(batch, finish()) for batch, finish in started], mutants)
+
+    def _judge(self, predicted: Sequence[tuple[Batch, Predictions]], mutants: Sequence[Mutant]) -> Execution:
+        """Ask the oracles about the model's outputs for consecutive batches of these mutants."""
         seeds = [mutant.seed for mutant in mutants]
         expected = take_rows(self.expected, seeds)
         if self.task.moves_labels:
             expected = move_targets(self.task, expected, map(self.engine.motion, mutants))
         seed_outputs = take_rows(self.seed_outputs, seeds)
         rounding = max(ROUNDING_MARGIN, self.extractor.tolerance)
-        parts = []
+        parts = [part for _, part in predicted]
         verdict_parts = []
-        for batch in self.seeds.make_batches(inputs):
+        for batch, part in predicted:
             rows = slice(int(batch.indices[0]), int(batch.indices[-1]) + 1)
-            parts.append(self.extractor.predict(batch))
-            case = OracleInput(self.task, batch, parts[-1].outputs, expected[rows], seed_outputs[rows], rounding)
+            case = OracleInput(self.task, batch, part.outputs, expected[rows], seed_outputs[rows], rounding)
             verdict_parts.append(apply_oracles(self.oracles, case))
         activations = [activations for part in parts for activations in part.activations]
         predictions = Predictions(join_rows([part.outputs for part in parts]), activations)
@@ -131,7 +142,6 @@ class Executor:
             if verdict.margins is not None:
                 self._first_target_of_oracle[oracle] = margins.shape[1]
                 margins = torch.cat([margins, verdict.margins.float()], dim=1)
-        self.seconds_per_input = (time.perf_counter() - start) / len(seeds)
         return Execution(seeds, predictions, expected, verdicts, modes.numpy(), margins.numpy())
 
     def target_of(self, failure: Failure) -> int | None:
@@ -140,17 +150,6 @@ class Executor:
             return None
         # A classifier has a margin for each class. Other tasks have one for all the ways to fail.
         return self._first_target_of_oracle[failure.oracle] + (0 if self.task.has_outcomes else failure.mode)
-
-    def reproduce(self, mutants: Sequence[Mutant], failures: Sequence[Failure]) -> tuple[list[bool], int]:
-        """Return whether each mutant is valid and shows its failure, and how many mutants had to be run."""
-        rendered = self.engine.render(mutants)
-        valid_rows = np.flatnonzero(rendered.valid).tolist()
-        reproduced = [False] * len(mutants)
-        if valid_rows:
-            execution = self.run(rendered.inputs[valid_rows], [mutants[row] for row in valid_rows])
-            for position, row in enumerate(valid_rows):
-                reproduced[row] = failures[row] in execution.failures(position)
-        return reproduced, len(valid_rows)
 
 
 def _choose_round_size(seeds: Seeds) -> int:

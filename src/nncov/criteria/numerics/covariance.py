@@ -1,6 +1,7 @@
 """Computes a covariance matrix in float64 over a stream of batches."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,8 +86,13 @@ class RunningCovariance:
 
     def mean_abs(self) -> float:
         """Return the mean absolute entry of the covariance matrix, with divisor n."""
-        total = sum(float(_sum_with_mirror_image(panel.abs())) for panel in self.panels)
-        return total / (max(1, self.count) * self.width**2)
+        return float(self.mean_abs_on_device())
+
+    def mean_abs_on_device(self) -> Tensor:
+        """Return `mean_abs` as a tensor, for which the CPU need not wait."""
+        total = functools.reduce(torch.add, (_sum_with_mirror_image(panel.abs()) for panel in self.panels))
+        mean: Tensor = total / (max(1, self.count) * self.width**2)
+        return mean
 
     def mean_abs_with_each(self, values: Tensor) -> Tensor:
         """Return for each row what `mean_abs` would be if that row alone were added."""
@@ -102,19 +108,21 @@ class RunningCovariance:
         means: Tensor = totals / ((self.count + 1) * self.width**2)
         return means
 
-    def signed_products(self, values: Tensor) -> Tensor:
-        """Return u G v^T for each pair of rows, where u and v are the rows' deviations from the mean.
+    def signed_deviations(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's deviation u from the mean, and the product u G.
 
         G holds the signs of the scatter matrix, with ones on the diagonal. No entry of G exceeds 1 in magnitude, so
-        the products give a lower bound on what the rows would add to the sum of the absolute entries.
+        u G u^T gives a lower bound on what a row would add to the sum of the absolute entries.
         """
         deviations = to_float64(values) - self.mean
-        upper_part = deviations.new_zeros(len(deviations), len(deviations))
+        products = torch.zeros_like(deviations)
         for start, panel in self._enumerate_panels():
+            stop = start + len(panel)
             signs = panel.sign().fill_diagonal_(1)
-            signs[:, : len(panel)] /= 2  # Adding the transpose below counts the diagonal block twice.
-            upper_part += deviations[:, start : start + len(panel)] @ (signs @ deviations[:, start:].T)
-        return upper_part + upper_part.T
+            products[:, start:].addmm_(deviations[:, start:stop], signs)
+            if stop < self.width:  # The part to the right of the diagonal block also stands for its mirror image.
+                products[:, start:stop].addmm_(deviations[:, stop:], signs[:, len(panel) :].T)
+        return deviations, products
 
     def _enumerate_panels(self) -> Iterator[tuple[int, Tensor]]:
         """Yield each panel with the index of its first row, which is also that of its first column."""
@@ -129,6 +137,12 @@ class RunningCovariance:
         self.mean = self.mean + shift * (count / total)
         self.count = total
         return shift * weight
+
+
+def mean_abs_of_each(covariances: Iterable[RunningCovariance]) -> list[float]:
+    """Return `mean_abs` of each covariance, with one wait for the device."""
+    means = [covariance.mean_abs_on_device() for covariance in covariances]
+    return torch.stack([mean.to(means[0].device) for mean in means]).tolist() if means else []
 
 
 def _sum_with_mirror_image(panel: Tensor) -> Tensor:
