@@ -25,7 +25,12 @@ class ActivationCollector:
     """
 
     def __init__(
-        self, plan: CapturePlan, batch_size: int, user_mask: Tensor | None, with_spreads: bool = False
+        self,
+        plan: CapturePlan,
+        batch_size: int,
+        user_mask: Tensor | None,
+        with_spreads: bool = False,
+        reads_layers: bool = True,
     ) -> None:
         self.padding = PaddingTracker(batch_size)
         self.rows_were_mixed = False
@@ -34,6 +39,7 @@ class ActivationCollector:
         """With `with_spreads`, each neuron's standard deviation over positions, by layer."""
         self._plan = plan
         self._with_spreads = with_spreads and plan.reduce != "none"
+        self._reads_layers = reads_layers
         self._batch_size = batch_size
         self._saw_root_call = False
         self._values: dict[str | None, Tensor] = {}
@@ -67,7 +73,7 @@ class ActivationCollector:
         plan = self._plan
         key = layer.key
         layout = plan.shapes.layouts.get(key)
-        if layout is NoBatchAxis.CONSTANT or not layer.output.tensor.numel():
+        if not self._reads_layers or layout is NoBatchAxis.CONSTANT or not layer.output.tensor.numel():
             return
         self._track_padding(layer, layout)
         is_selected = key in plan.selection

@@ -111,6 +111,7 @@ class ActivationExtractor:
         self.judges = False
         """Whether passes decode their outputs for a task that judges each input."""
         self._has_judged = False
+        self._reads_layers = True
         self._may_classify = True
         self.tracer = ForwardTracer(self.runner.module, self.settings)
         self.widths: dict[str, int] = {}
@@ -174,6 +175,15 @@ class ActivationExtractor:
             yield
         finally:
             self.judges = False
+
+    @contextmanager
+    def outputs_only(self) -> Iterator[None]:
+        """Make the passes inside the block faster, by leaving the layers out of their activations."""
+        self._reads_layers = False
+        try:
+            yield
+        finally:
+            self._reads_layers = True
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -305,7 +315,7 @@ class ActivationExtractor:
                 raise NncovError(
                     f"The mask function returned shape {tuple(mask.shape)}. It must return (inputs, steps)."
                 )
-        return ActivationCollector(self.plan, len(batch), mask, self.diagnoses)
+        return ActivationCollector(self.plan, len(batch), mask, self.diagnoses, self._reads_layers)
 
     def finish_pass(
         self, batch: Batch, collector: ActivationCollector, output: Any, decode: bool = False

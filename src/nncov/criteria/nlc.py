@@ -195,9 +195,11 @@ class NeuralCoverage(Criterion):
             products.append(layer_products / covariance.width**2)
             counts.append(float(covariance.count))
             terms.append(covariance.mean_abs_on_device())
-        matrices = download_columns([torch.cat(deviations, dim=1), torch.cat(products, dim=1)])
+        all_deviations, all_products = download_columns([torch.cat(deviations, dim=1), torch.cat(products, dim=1)])
         widths = [layer_deviations.shape[1] for layer_deviations in deviations]
-        bounds = _select_by_bound(*matrices, widths, np.array(counts), torch.stack(terms).cpu().numpy())
+        bounds = _select_by_bound(
+            all_deviations, all_products, widths, np.array(counts), torch.stack(terms).cpu().numpy()
+        )
         gains = torch.from_numpy(bounds)
         self.update(batch.take(upload(gains.nonzero()[:, 0], batch.device)))
         return gains

@@ -71,7 +71,8 @@ class CandidateBatch:
     def start(self) -> None:
         """Hand the inputs to the model."""
         if self.evaluations:
-            self._finish = self._executor.start(self._inputs, self._mutants)
+            with self._executor.extractor.outputs_only():
+                self._finish = self._executor.start(self._inputs, self._mutants)
 
     def wait(self) -> Execution | None:
         """Return what came of the inputs, or None if there were none to run."""
