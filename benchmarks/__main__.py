@@ -58,6 +58,7 @@ BENCHMARKS = {
     "fuzz-mnist": fuzzing.mnist,
     "fuzz-photos": fuzzing.photos,
     "fuzz-speed": fuzzing.speed,
+    "fuzz-speed-resnet50": fuzzing.speed_resnet50,
     "fuzz-memory": fuzzing.memory,
     "pgd": attacks.pgd,
     "auto-resnet": auto_attack.resnet20,

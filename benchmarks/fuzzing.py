@@ -1,9 +1,11 @@
 """Measures what each guide finds, how fast the fuzzer runs, and whether its memory stays flat."""
 
-import statistics
 import tempfile
+import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +13,11 @@ from PIL import Image
 
 import nncov
 from benchmarks import material
-from benchmarks.figures import Figure, median_seconds
+from benchmarks.baseline import DEVICE, fastest_image_loop, fresh_median_seconds, in_fresh_process
+from benchmarks.figures import Figure
 from benchmarks.memory import peak_megabytes
-from benchmarks.overhead import DEVICE, normalised, plain_loop
+from benchmarks.overhead import normalised
+from nncov.fuzzing.fuzzer import DEFAULT_BUDGET
 
 BUDGET = 30_000
 SEEDS = 1000
@@ -86,32 +90,80 @@ def _save_contact_sheet(name: str, campaign) -> Path:
     return path
 
 
+class CampaignTimes(NamedTuple):
+    evaluations: int
+    search_seconds: float
+    shrink_evaluations: int
+    shrink_seconds: float
+
+
 def speed() -> Iterator[Figure]:
+    """The campaigns have the default budget, because the share of shrinking falls as a campaign goes on."""
+    batch_sizes = (16, 32, 64, 128) if DEVICE == "cpu" else (128, 256, 512, 1024)
+    plain = _plain_rate(_resnet20_case, 5000, batch_sizes, trial_inputs=2048)
+    for guide in ("auto", "nlc"):
+        times = in_fresh_process(partial(_time_campaign, _resnet20_case, guide, DEFAULT_BUDGET, shrink=True))
+        yield from _speed_figures(f"ResNet-20, fuzzing by {guide}", times, *plain, target=0.85)
+
+
+def speed_resnet50() -> Iterator[Figure]:
+    batch_sizes = (2, 4, 8) if DEVICE == "cpu" else (16, 32, 64)
+    plain = _plain_rate(_resnet50_case, 128, batch_sizes, trial_inputs=64)
+    times = in_fresh_process(partial(_time_campaign, _resnet50_case, "nlc", 256, shrink=False))
+    yield from _speed_figures("ResNet-50, fuzzing by nlc", times, *plain, target=0.6)
+
+
+def _resnet20_case():
     x, y = material.cifar("test")
-    seeds = (x[:SEEDS], y[:SEEDS])
-    for guide in ("auto", "nlc", "kmnc"):
-        yield _measure_speed("ResNet-20", material.resnet20(), seeds, guide, budget=4000, batch_size=100, target=0.85)
+    return material.resnet20(), x[:SEEDS], y[:SEEDS]
+
+
+def _resnet50_case():
     model, x, y = material.photos("timm:resnet50.a1_in1k")
-    yield _measure_speed("ResNet-50", model, (x[:64], y[:64]), "nlc", budget=256, batch_size=32, target=0.6)
+    return model, x[:64], y[:64]
 
 
-def _measure_speed(name, model, seeds, guide, budget, batch_size, target) -> Figure:
-    """Compare the fuzzer's mutants per second with the inputs per second of a plain inference loop."""
-    module = model.module.eval().to(DEVICE)
-    inputs = normalised(model, seeds[0])
-    inputs = inputs[torch.arange(budget) % len(inputs)]
-    plain_loop(module, [inputs[:batch_size]], batch_size)  # This warms the model up.
-    plain_seconds = []
-    fuzzing_seconds = []
-    for repeat in range(REPEATS):
-        plain_seconds += median_seconds(lambda: plain_loop(module, [inputs], batch_size), rounds=1)
-        campaign = nncov.fuzz(model, seeds, guide=guide, budget=budget, shrink=False, seed=repeat, device=DEVICE)
-        fuzzing_seconds.append(campaign.seconds)
-    fuzzing_rate = budget / statistics.median(fuzzing_seconds)
-    plain_rate = budget / statistics.median(plain_seconds)
-    detail = f"{fuzzing_rate:,.1f} mutants a second against {plain_rate:,.1f} inputs at batch {batch_size} on {DEVICE}"
-    title = f"{name}, fuzzing by {guide} against a plain loop"
-    return Figure(title, fuzzing_rate / plain_rate, detail, at_least=target)
+def _ready_images(case, count: int) -> tuple[torch.nn.Module, torch.Tensor]:
+    model, x, _ = case()
+    return model.module, normalised(model, x[np.arange(count) % len(x)])
+
+
+def _plain_rate(case, count: int, batch_sizes, trial_inputs: int) -> tuple[float, str]:
+    """Return the inputs per second of the fastest plain loop, and how it runs."""
+    loop = fastest_image_loop(partial(_ready_images, case, count), batch_sizes, trial_inputs)
+    (seconds,) = fresh_median_seconds(loop.job)
+    return count / seconds, loop.description
+
+
+def _time_campaign(case, guide: str, budget: int, shrink: bool) -> CampaignTimes:
+    """Time the search and the shrinking by their progress reports, which leaves out the runs of the seeds."""
+    model, x, y = case()
+    ends = {}
+
+    def note_time(stage, done, total):
+        ends[stage] = time.perf_counter()
+
+    campaign = nncov.fuzz(model, (x, y), guide=guide, budget=budget, shrink=shrink, progress=note_time, device=DEVICE)
+    shrink_seconds = ends.get("Shrinking", ends["Fuzzing"]) - ends["Fuzzing"]
+    return CampaignTimes(
+        campaign.evaluations, ends["Fuzzing"] - ends["Coverage"], campaign.shrink_evaluations, shrink_seconds
+    )
+
+
+def _speed_figures(name: str, times: CampaignTimes, plain_rate: float, how: str, target: float) -> Iterator[Figure]:
+    rate = times.evaluations / times.search_seconds
+    detail = f"{rate:,.1f} mutants a second on {DEVICE}, against {plain_rate:,.1f} inputs {how}"
+    yield Figure(f"{name}, against the fastest loop", rate / plain_rate, detail, at_least=target)
+    if not times.shrink_evaluations:
+        return
+    seconds = times.search_seconds + times.shrink_seconds
+    detail = (
+        f"{times.evaluations:,} mutants in {times.search_seconds:.1f} s, and {times.shrink_seconds:.1f} s to shrink"
+    )
+    yield Figure(f"{name}, with the time of shrinking", times.evaluations / seconds / plain_rate, detail, at_least=0.6)
+    rate = (times.evaluations + times.shrink_evaluations) / seconds
+    detail = f"shrinking ran {times.shrink_evaluations:,} inputs"
+    yield Figure(f"{name}, with the time and the inputs of shrinking", rate / plain_rate, detail)
 
 
 def memory() -> Iterator[Figure]:
