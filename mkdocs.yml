@@ -6,6 +6,7 @@ theme:
   name: material
   font: false # Fonts would be fetched from another host.
   features: [navigation.tabs, navigation.footer, content.code.copy]
+extra_css: [style.css]
 exclude_docs: "*.py"
 validation:
   omitted_files: warn

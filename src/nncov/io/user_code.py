@@ -66,7 +66,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise NncovError(
             f"This needs {module}, which failed to import ({describe_error(error)}). "
-            f"In the nncov checkout, run: pip install '.[{extra}]'"
+            f"Install nncov with its extra '{extra}'. In a clone, run: pip install '.[{extra}]'"
         ) from error
 
 
