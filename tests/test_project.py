@@ -90,7 +90,8 @@ def test_no_class_name_is_used_twice():
 
 
 def test_the_warnings_page_lists_exactly_the_codes_in_use():
-    calls = [node for node in source_nodes(ast.Call) if ast.unparse(node.func) in ("ResultWarning", "self.warn")]
+    functions = ("ResultWarning", "self.warn", "self._task.warn")
+    calls = [node for node in source_nodes(ast.Call) if ast.unparse(node.func) in functions]
     in_use = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)}
     page = (ROOT / "docs/reference/warnings.md").read_text("utf-8")
     listed = re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE)
