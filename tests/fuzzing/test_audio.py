@@ -55,7 +55,7 @@ def test_only_the_quiet_clip_breaks_and_its_finding_fails_again(tmp_path):
     (finding,) = campaign.findings
     assert (finding.name, finding.failure, campaign.seeds) == ("quiet.wav", "lost 'b'", 2)
     assert 0.05 < np.abs(soundfile.read(out / "finding-0.wav")[0]).max() < 0.1
-    assert (out / "report.html").read_text("utf-8").count("<audio") == 2
+    assert (out / "report.html").read_text("utf-8").partition('id="findings"')[2].count("<audio") == 2
     assert nncov.replay(out, ToneReader(), classes=VOCABULARY).still_failing == 1
     assert nncov.measure(ToneReader(), out, criteria="nc", **OPTIONS).metrics["wer"] == 1
 

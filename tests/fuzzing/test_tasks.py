@@ -101,7 +101,7 @@ def test_findings_of_mixed_sizes_are_stored_drawn_and_replayed(found):
         assert hidden and "left" in finding.steps[0]["text"] and finding.failure == "lost pixels of <class 1>"
         assert (finding.expected_text, finding.predicted_text) == ("36 pixels", f"{36 - hidden} pixels")
     page = (folder / "report.html").read_text()
-    assert "Finding 0 (shifted " in page and page.count('alt="finding"') == 4
+    assert "Finding 0 (shifted " in page and page.partition('id="findings"')[2].count('alt="finding"') == 4
     assert page.count('alt="predicted"') == 4 and "&lt;class 1&gt;" in page and "<class 1>" not in page
 
     replay = nncov.replay(folder, Threshold(3), task=Masks)

@@ -101,6 +101,7 @@ class FuzzOptions(
     free: Names | None = declare(None, "Columns whose category may be swapped.", metavar="A,B,...")
     freeze: Names | None = declare(None, "Columns of numbers that must not change.", metavar="A,B,...")
     shrink: Switch = declare(True, "Make each finding as close to its seed as possible before storing it.")
+    test_causes: Switch = declare(True, "Test the commonest causes of the findings on other seeds.")
     tolerance: Number | None = declare(None, "An input fails if its error, or else an output's change, is larger.")
     judge: ModelSpec = declare(None, "A second model that rates how natural the findings are.")
     judge_weights: File | None = declare(None, "The weights of the judge.", needs=["judge"])

@@ -4,10 +4,10 @@ The field names here are the keys in the files, so changing one needs a new form
 The classes that hold the same data in memory are separate, and can be renamed freely.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field, JsonValue, Strict
+from pydantic import ConfigDict, Field, JsonValue, Strict, model_validator
 
 from nncov.io.schemas import Count, Integer, Number, Schema, StoredAssumption
 
@@ -92,6 +92,48 @@ class StoredFuzzFinding(ManifestSchema):
     failure: str | None = None
     expected_text: str | None = None
     predicted_text: str | None = None
+    seed_confidence: float | None = None
+    expected_confidence: float | None = None
+    near_boundary: bool = False
+
+
+class StoredCauseTest(ManifestSchema):
+    """This is the stored form of `CauseTest`."""
+
+    seeds: Annotated[Count, Field(ge=1)]
+    broken: Count
+    control: Literal["random", "parts", "unchanged"]
+    control_rate: float
+    p: float
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> "StoredCauseTest":
+        if self.broken > self.seeds:
+            raise ValueError("more seeds are broken than were tested")
+        return self
+
+
+class StoredCauseExample(ManifestSchema):
+    """This is the stored form of `CauseExample`."""
+
+    row: Count
+    confidence_before: float | None
+    confidence_after: float | None
+    expected_after: float | None
+
+
+class StoredCause(ManifestSchema):
+    """This is the stored form of `Cause`."""
+
+    description: str
+    trigger: str
+    mutators: list[str]
+    oracle: str
+    rows: list[Count]
+    seeds: Count
+    confirmed: bool
+    test: StoredCauseTest | None
+    examples: list[StoredCauseExample]
 
 
 class StoredMotion(Schema):
@@ -134,6 +176,17 @@ class StoredCampaign(ManifestSchema):
     """This key is optional in format 1."""
     assumptions: list[StoredAssumption] = Field(default_factory=list)
     findings: list[StoredFuzzFinding]
+    causes: list[StoredCause] = Field(default_factory=list)
+    """This key and the next two are optional in format 1."""
+    seeds_near_boundary: Count = 0
+    cause_evaluations: Count = 0
+
+    @model_validator(mode="after")
+    def _check_rows_of_causes(self) -> "StoredCampaign":
+        for cause in self.causes:
+            if any(row >= len(self.findings) for row in [*cause.rows, *(example.row for example in cause.examples)]):
+                raise ValueError("a cause names a finding that does not exist")
+        return self
 
 
 class StoredFailureRecord(Schema):

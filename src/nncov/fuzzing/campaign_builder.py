@@ -7,10 +7,13 @@ from typing import Any
 from nncov.capture.extractor import ActivationExtractor
 from nncov.errors import ResultWarning, format_count, format_list, option
 from nncov.findings.rows import is_matrix
+from nncov.fuzzing.cause_examples import add_examples
+from nncov.fuzzing.causes import find_causes
 from nncov.fuzzing.confirmation import ConfirmedFindings, collect_inputs, confirm_failures
 from nncov.fuzzing.dry_run import DryRun
 from nncov.fuzzing.executor import Executor
 from nncov.fuzzing.naturalness import score_naturalness
+from nncov.fuzzing.near_boundary import find_near_boundary
 from nncov.fuzzing.results import Campaign
 from nncov.fuzzing.search import Search
 from nncov.results import merge_assumptions
@@ -28,12 +31,19 @@ def build_campaign(
     stop_reason: str,
     judge: ActivationExtractor | None,
     settings: Mapping[str, Any],
+    tests_causes: bool,
 ) -> Campaign:
-    """Confirm the failures of `search`, and return them with the campaign's summary."""
+    """Confirm the failures of `search`, and return them with their causes and the campaign's summary."""
     executor = search.executor
     extractor = executor.extractor
     stats = search.stats
-    confirmed = confirm_failures(search)
+    near_boundary = find_near_boundary(executor, dry_run.seed_margins)
+    confirmed = confirm_failures(search, near_boundary)
+    tests_causes = tests_causes and stop_reason != "interrupted"
+    causes, cause_evaluations = find_causes(
+        executor, confirmed, near_boundary, stats.evaluations if tests_causes else 0
+    )
+    causes = add_examples(executor, confirmed, causes)
     curve = search.curve()
     return Campaign(
         findings=tuple(confirmed.findings),
@@ -61,6 +71,9 @@ def build_campaign(
         settings=settings,
         warnings=(*dry_run.warnings, *extractor.warnings(), *_search_warnings(search, confirmed, stop_reason)),
         assumptions=merge_assumptions(extractor.assumptions(), dry_run.profile_assumptions),
+        causes=tuple(causes),
+        seeds_near_boundary=int(near_boundary.sum()),
+        cause_evaluations=cause_evaluations,
         inputs=collect_inputs(executor, confirmed) if extractor.options.samples else None,
     )
 

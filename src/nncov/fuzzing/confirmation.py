@@ -40,8 +40,8 @@ class ConfirmedFindings:
         return torch.tensor([mutant.seed for mutant in self.mutants], dtype=torch.long)
 
 
-def confirm_failures(search: Search) -> ConfirmedFindings:
-    """Return the failures of a search that fail again in the same way."""
+def confirm_failures(search: Search, near_boundary: np.ndarray) -> ConfirmedFindings:
+    """Return the failures of a search that fail again in the same way. `near_boundary` has a flag for each seed."""
     executor = search.executor
     failures = sorted(search.failures)
     # This copy is filled in place, so that the inputs are never in memory twice.
@@ -61,10 +61,14 @@ def confirm_failures(search: Search) -> ConfirmedFindings:
             row = positions[mutant]
             if not rendered.valid[row] or failures[index] not in execution.failures(row):
                 continue
-            drawing = _draw(executor, rendered.inputs, execution, row, failures[index]) if index in drawn else None
+            oracle = failures[index].oracle
+            drawing = draw_finding(executor, rendered.inputs, execution, row, oracle) if index in drawn else None
             if drawing is not None:
                 confirmed.drawings[len(confirmed.findings)] = drawing
-            confirmed.findings.append(_make_finding(search, failures[index], execution, row, similarities[row]))
+            finding = _make_finding(search, failures[index], execution, row, similarities[row])
+            if near_boundary[mutant.seed] and executor.oracles[oracle].asks_task:
+                finding = replace(finding, near_boundary=True)
+            confirmed.findings.append(finding)
             confirmed.mutants.append(mutant)
             rows.append(row)
         confirmed.inputs[start : start + len(rows)] = rendered.inputs[rows]
@@ -98,12 +102,15 @@ def _make_finding(search: Search, failure: Failure, execution: Execution, row: i
     outputs: Rows = execution.predictions.outputs[row : row + 1]
     is_finite = bool(are_finite(outputs)[0])
     if isinstance(task, Classification):
+        expected = int(executor.expected[failure.seed])
         return replace(
             finding,
-            expected=int(executor.expected[failure.seed]),
+            expected=expected,
             predicted=int(task.predict(outputs)) if is_finite else None,
             wrong=failure.mode if oracle.asks_task else None,
             confidence=float(task.uncertainty(outputs)["confidence"]) if is_finite else None,
+            seed_confidence=float(executor.seed_outputs[failure.seed].double().softmax(0)[expected]),
+            expected_confidence=float(outputs[0].double().softmax(0)[expected]) if is_finite else None,
         )
     # A task's words may quote the input, as an answer or the name of an entity does.
     if not task.has_outcomes or not keeps_samples or not is_finite:
@@ -119,13 +126,14 @@ def _make_finding(search: Search, failure: Failure, execution: Execution, row: i
         )
 
 
-def _draw(executor: Executor, inputs: Any, execution: Execution, row: int, failure: Failure) -> dict[str, Any] | None:
+def draw_finding(executor: Executor, inputs: Any, execution: Execution, row: int, oracle: int) -> dict[str, Any] | None:
+    """Have the task draw one mutant's output beside what the oracle at this position expected."""
     outputs = execution.predictions.outputs[row : row + 1]
     if not are_finite(outputs)[0]:
         return None
     (batch,) = executor.seeds.make_batches(inputs[[row]])
     with report_task_errors(executor.task):
-        drawing = executor.task.draw(batch, outputs[0], execution.target(row, failure.oracle))
+        drawing = executor.task.draw(batch, outputs[0], execution.target(row, oracle))
     return None if drawing is None else drawing.to_json()
 
 

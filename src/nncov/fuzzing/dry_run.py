@@ -76,7 +76,7 @@ class DryRun:
         seeds = all_seeds.take(rows)
         engine = mutation.for_task(extractor.task).create_engine(all_seeds, seeds)
         self.executor = Executor(extractor, oracles, engine, take_rows(expected, rows), take_rows(outputs, rows))
-        self._criterion_state, self._seed_targets, self._seed_margins = self._measure_seeds()
+        self._criterion_state, self._seed_targets, self.seed_margins = self._measure_seeds()
 
         self.seeds_set_aside = len(all_seeds) - len(seeds)
         self.evaluations = len(all_seeds) + len(seeds)
@@ -98,7 +98,7 @@ class DryRun:
         guide = self._guide.as_control() if control else self._guide
         criterion = self._fit_new_criterion()
         criterion.load_state(copy.deepcopy(self._criterion_state))
-        corpus = guide.create_corpus(self._seed_targets, self._seed_margins)
+        corpus = guide.create_corpus(self._seed_targets, self.seed_margins)
         return Search(self.executor, guide, corpus, criterion, self._extractor.options.seed)
 
     def _compares_unmoved_maps(self) -> bool:

@@ -106,7 +106,7 @@ def run_campaign(options: FuzzOptions) -> Campaign:
         with Interrupts().installed() as interrupts:
             runner = SearchRunner(options, dry_run, checkpoint, saved_searches, interrupts)
             search, control, stop_reason = runner.run()
-        campaign = build_campaign(dry_run, search, control, stop_reason, judge, settings)
+        campaign = build_campaign(dry_run, search, control, stop_reason, judge, settings, options.test_causes)
     if second is not None:
         campaign = replace(campaign, warnings=tuple(dict.fromkeys([*campaign.warnings, *second.warnings()])))
     if options.out is not None:

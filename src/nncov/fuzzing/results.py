@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nncov.errors import NncovError, ResultWarning
 from nncov.findings.folder import FindingInputs, read_folder, write_folder
 from nncov.findings.schemas import StoredCampaign, StoredFuzzFinding
+from nncov.fuzzing.cause_results import Cause, cause_from_stored, cause_to_tree
 from nncov.io.files import PathLike
 from nncov.io.storage import report_damage
 from nncov.results import (
@@ -60,6 +61,12 @@ class Finding:
     """What the task expected, in one line."""
     predicted_text: str | None = None
     """What the model predicted, in one line."""
+    seed_confidence: float | None = None
+    """The probability that a classifier gives to the expected class on the seed."""
+    expected_confidence: float | None = None
+    """The probability that it still gives to that class on the finding."""
+    near_boundary: bool = False
+    """Whether the seed almost failed unchanged. Such a finding belongs to no cause."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,7 +75,8 @@ class Campaign(BaseResult):
 
     Example:
         campaign = nncov.Campaign.load("findings")
-        campaign.to_frame().groupby("expected").size()
+        for cause in campaign.causes:
+            print(cause.description)
     """
 
     findings: tuple[Finding, ...]
@@ -104,6 +112,12 @@ class Campaign(BaseResult):
     warnings: tuple[ResultWarning, ...]
     assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What nncov had to guess about the model and the data."""
+    causes: tuple[Cause, ...] = field(default=(), kw_only=True)
+    """The findings grouped by their triggers, those with most seeds first. A folder of nncov 0.1 has none."""
+    seeds_near_boundary: int = field(default=0, kw_only=True)
+    """The number of fuzzed seeds that almost fail unchanged, and so are left out of the causes."""
+    cause_evaluations: int = field(default=0, kw_only=True)
+    """The number of mutants that were run to test the causes."""
     inputs: FindingInputs | None = None
     """The failing inputs, unless they were kept private. `inputs.x[i]` is the input of `findings[i]`."""
 
@@ -181,13 +195,14 @@ class Campaign(BaseResult):
         )
 
     def to_frame(self) -> "pd.DataFrame":
-        """Return a row for each finding, with a column for each field of `Finding`. The `steps` are in words."""
+        """Return a row for each finding, with the fields of `Finding` and its `cause`. The `steps` are in words."""
+        triggers = {row: cause.trigger for cause in self.causes for row in cause.rows}
         rows = []
-        for finding in self.findings:
+        for row, finding in enumerate(self.findings):
             steps = ", ".join(step["text"] for step in finding.steps)
-            rows.append({**_finding_to_tree(finding), "steps": steps})
+            rows.append({**_finding_to_tree(finding), "steps": steps, "cause": triggers.get(row)})
         columns = [name for name in StoredFuzzFinding.model_fields if self.classes is None or name not in _TEXT_FIELDS]
-        return data_frame(rows, columns)
+        return data_frame(rows, [*columns, "cause"])
 
     def __repr__(self) -> str:
         return f"<Campaign of {self.evaluations:,} evaluations: {self.distinct_failures:,} distinct failures>"
@@ -228,6 +243,9 @@ class Campaign(BaseResult):
                 settings=stored.settings,
                 warnings=warnings_from_json(manifest),
                 assumptions=assumptions_from_json(manifest),
+                causes=tuple(cause_from_stored(cause) for cause in stored.causes),
+                seeds_near_boundary=stored.seeds_near_boundary,
+                cause_evaluations=stored.cause_evaluations,
                 inputs=inputs,
             )
 
@@ -254,6 +272,9 @@ def _summary_to_tree(campaign: Campaign) -> dict[str, Any]:
         "rejected": campaign.rejected,
         "seed_evaluations": campaign.seed_evaluations,
         "shrink_evaluations": campaign.shrink_evaluations,
+        "cause_evaluations": campaign.cause_evaluations,
+        "seeds_near_boundary": campaign.seeds_near_boundary,
+        "causes": [cause_to_tree(cause) for cause in campaign.causes],
         "seconds": campaign.seconds,
         "coverage": campaign.coverage,
         "curve": campaign.curve,
@@ -280,6 +301,9 @@ def _finding_to_tree(finding: Finding) -> dict[str, Any]:
         "steps_found": finding.steps_found,
         "evaluation": finding.evaluation,
         "ssim": finding.ssim,
+        "seed_confidence": finding.seed_confidence,
+        "expected_confidence": finding.expected_confidence,
+        "near_boundary": finding.near_boundary,
         **{name: text for name, text in texts.items() if text is not None},
     }
 
@@ -300,4 +324,7 @@ def _finding_from_stored(stored: StoredFuzzFinding) -> Finding:
         failure=stored.failure,
         expected_text=stored.expected_text,
         predicted_text=stored.predicted_text,
+        seed_confidence=stored.seed_confidence,
+        expected_confidence=stored.expected_confidence,
+        near_boundary=stored.near_boundary,
     )

@@ -8,8 +8,9 @@ from nncov.data.records import Records
 from nncov.data.waveforms import encode_mp3
 from nncov.errors import format_count, format_list
 from nncov.findings.folder import MAX_SHOWN, shown_rows
+from nncov.fuzzing.cause_results import Cause, CauseExample
 from nncov.fuzzing.results import Campaign, Finding
-from nncov.reports import galleries
+from nncov.reports import cause_text, galleries
 from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick
 from nncov.reports.figures import render_panels
 from nncov.reports.galleries import TextSpan, mark_changes, to_data_uri, to_unit_image
@@ -25,6 +26,8 @@ MAX_CLASSES = 200
 MAX_EXAMPLES = 3
 MAX_EXAMPLE_TEXT = 60
 _DRAWN_IMAGE_SIDE = 300
+_EXAMPLE_IMAGE_SIDE = 520
+_CAUSES_HEADING = "Causes"
 _STOP_REASONS = {
     "exhausted": "Tried every combination of categories",
     "budget": "The budget was spent",
@@ -47,6 +50,7 @@ def campaign_summary(campaign: Campaign) -> Summary:
         f"Fuzzing {settings['model']} on {format_list(settings['sources'], 2)}",
         f"{format_count(campaign.distinct_failures, 'distinct failure')} on {campaign.seeds_broken:,} of {seeds}",
         [
+            Section(_CAUSES_HEADING, _describe_causes(campaign)),
             _count_section(campaign),
             Section("", _describe_campaign(campaign)),
             Section("", _describe_examples(campaign)),
@@ -54,6 +58,28 @@ def campaign_summary(campaign: Campaign) -> Summary:
         ],
         campaign.warnings,
     )
+
+
+def _describe_causes(campaign: Campaign) -> list[str]:
+    """List the confirmed causes, each with its evidence and an example, and say what became of the other findings."""
+    lines = []
+    confirmed = [cause for cause in campaign.causes if cause.confirmed]
+    for number, cause in enumerate(confirmed, 1):
+        lines.append(f"{number}. {cause_text.as_sentence(cause.description)}")
+        lines.append(f"   {cause_text.describe_evidence(cause)}")
+        lines += [f"   {_describe_example(campaign, example)}" for example in cause.examples[:1]]
+    remarks = [cause_text.describe_unconfirmed(campaign), cause_text.describe_near_boundary(campaign)]
+    return lines + [remark for remark in remarks if remark]
+
+
+def _describe_example(campaign: Campaign, example: CauseExample) -> str:
+    finding = campaign.findings[example.row]
+    steps = "; ".join(step["text"] for step in finding.steps)
+    before, after = cause_text.describe_confidences(campaign, example)
+    if finding.expected is not None and finding.oracle == "label":
+        return f"Example: seed {finding.source} ({steps}): {before} → {after}."
+    confidences = f" ({before} → {after})" if before and after else ""
+    return f"Example: seed {finding.source} ({steps}): {_describe_outcome(campaign, finding)}{confidences}."
 
 
 def _count_section(campaign: Campaign) -> Section:
@@ -174,17 +200,31 @@ class FindingCard:
     """What the page calls the first panel of the drawing."""
 
 
+@dataclass(frozen=True)
+class CauseCard:
+    """A cause as the page shows it. Each example comes with the model's confidence before and after the change."""
+
+    cause: Cause
+    examples: Sequence[tuple[FindingCard, tuple[str, str]]]
+
+
 def campaign_page(campaign: Campaign) -> str:
     """Render the report of a campaign."""
     summary = campaign_summary(campaign)
-    rows = list(dict.fromkeys([*_drawings(campaign), *shown_rows(len(campaign.findings))]))[:MAX_SHOWN]
+    # The examples of causes have drawings too, and they are no random sample.
+    examples = {example.row for cause in campaign.causes for example in cause.examples}
+    drawn = [row for row in _drawings(campaign) if row not in examples]
+    rows = list(dict.fromkeys([*drawn, *shown_rows(len(campaign.findings))]))[:MAX_SHOWN]
     rows.sort(key=lambda row: _severity(campaign.findings[row]))
     classes = sorted(campaign.by_class, key=lambda row: -row["from"] - row["to"])
     return render_page(
         "campaign.html",
         title=summary.title,
         summary=summary,
+        sections=[section for section in summary.nonempty_sections if section.heading != _CAUSES_HEADING],
         campaign=campaign,
+        causes=[_make_cause_card(campaign, cause) for cause in campaign.causes],
+        words=cause_text,
         cards=[_make_card(campaign, row) for row in rows],
         panels=render_panels(_progress_charts(campaign)),
         mutators=sorted(campaign.by_mutator, key=lambda row: -row["findings"]),
@@ -204,7 +244,15 @@ def _severity(finding: Finding) -> float:
     return -finding.ssim if finding.ssim else len(finding.steps)
 
 
-def _make_card(campaign: Campaign, row: int) -> FindingCard:
+def _make_cause_card(campaign: Campaign, cause: Cause) -> CauseCard:
+    examples = [
+        (_make_card(campaign, example.row, _EXAMPLE_IMAGE_SIDE), cause_text.describe_confidences(campaign, example))
+        for example in cause.examples
+    ]
+    return CauseCard(cause, examples)
+
+
+def _make_card(campaign: Campaign, row: int, image_side: int = galleries.MAX_IMAGE_SIDE) -> FindingCard:
     finding = campaign.findings[row]
     card = FindingCard(row, finding, _describe_outcome(campaign, finding))
     if campaign.inputs is None:
@@ -220,7 +268,7 @@ def _make_card(campaign: Campaign, row: int) -> FindingCard:
         played = pair[:1] if card.drawing is not None and card.drawing.sound else pair
         return replace(card, sounds=[encode_mp3(clip, settings["sampling_rate"]) for clip in played])
     if settings["colour_axis"]:
-        side = galleries.MAX_IMAGE_SIDE if card.drawing is None else _DRAWN_IMAGE_SIDE
+        side = image_side if card.drawing is None else _DRAWN_IMAGE_SIDE
         return replace(card, images=[to_data_uri(to_unit_image(x, settings), side) for x in pair])
     if settings.get("records"):
         records = Records.from_schema(settings["records"]).with_json_rows(x.item() for x in pair)
