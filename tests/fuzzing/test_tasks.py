@@ -102,7 +102,11 @@ def test_findings_of_mixed_sizes_are_stored_drawn_and_replayed(found):
         assert (finding.expected_text, finding.predicted_text) == ("36 pixels", f"{36 - hidden} pixels")
     page = (folder / "report.html").read_text()
     assert "Finding 0 (shifted " in page and page.partition('id="findings"')[2].count('alt="finding"') == 4
-    assert page.count('alt="predicted"') == 4 and "&lt;class 1&gt;" in page and "<class 1>" not in page
+    assert (
+        page.partition('id="findings"')[2].count('alt="predicted"') == 4
+        and "&lt;class 1&gt;" in page
+        and "<class 1>" not in page
+    )
 
     replay = nncov.replay(folder, Threshold(3), task=Masks)
     assert (replay.still_failing, replay.originals_wrong) == (4, 0)

@@ -183,14 +183,26 @@ def _group_findings(
 
     A confirmed combination comes first, then the confirmed step that breaks most seeds, and then the commonest step.
     """
-    confirmed = [trigger for trigger, result in tested.items() if result.test.confirmed]
-    confirmed.sort(key=lambda trigger: (-len(trigger.kinds), -tested[trigger].test.rate))
+    rates = {trigger: result.test.rate for trigger, result in tested.items() if result.test.confirmed}
+    confirmed = [trigger for trigger in rates if not _is_redundant(trigger, rates)]
+    confirmed.sort(key=lambda trigger: (-len(trigger.kinds), -rates[trigger]))
     weights = weigh_triggers(findings.values(), 1)
     groups = defaultdict(list)
     for row, finding in findings.items():
         commonest = max(finding.triggers(1), key=lambda trigger: weights[trigger])
         groups[next(filter(finding.contains, confirmed), commonest)].append(row)
     return groups
+
+
+def _is_redundant(trigger: Trigger, rates: Mapping[Trigger, float]) -> bool:
+    """Return whether a part of a combination is confirmed by itself, and breaks at least half as many seeds.
+
+    The other steps then only tip seeds that a little more of that part would break anyway.
+    """
+    return any(
+        part.oracle == trigger.oracle and set(part.kinds) < set(trigger.kinds) and 2 * rate >= rates[trigger]
+        for part, rate in rates.items()
+    )
 
 
 def _describe_cause(executor: Executor, hypothesis: Hypothesis, trial: TriggerTrial, test: CauseTest) -> str:

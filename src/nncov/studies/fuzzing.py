@@ -100,6 +100,7 @@ def fuzz_with_guide(context: JobContext) -> JobResult:
         preset="nlc-paper",
         profile=settings["profile"],
         shrink=False,
+        test_causes=False,
         layers=setup["layers"],
         bounds=setup.get("bounds"),
         channels=seeds.channels or setup.get("channels"),

@@ -98,7 +98,9 @@ class NumericStep(RowMutator):
 
     def name_trigger(self, draws: Sequence[float]) -> str:
         direction = "higher" if draws[1] >= 0.5 else "lower"
-        return f"{direction} {self._choose_column(draws[0], numeric=True)}"
+        name = str(self._choose_column(draws[0], numeric=True))
+        # The columns of a matrix are named by their numbers.
+        return f"{direction} column {name}" if name.isdigit() else f"{direction} {name}"
 
     def describe_threshold(self, strength: float, draws: Sequence[float], size: tuple[int, int]) -> str:
         name = self._choose_column(draws[0], numeric=True)
