@@ -97,8 +97,8 @@ class StoredFuzzFinding(ManifestSchema):
     near_boundary: bool = False
 
 
-class StoredCauseTest(ManifestSchema):
-    """This is the stored form of `CauseTest`."""
+class StoredHeldOutTest(ManifestSchema):
+    """This is the stored form of `HeldOutTest`."""
 
     seeds: Annotated[Count, Field(ge=1)]
     broken: Count
@@ -107,7 +107,7 @@ class StoredCauseTest(ManifestSchema):
     p: float
 
     @model_validator(mode="after")
-    def _check_counts(self) -> "StoredCauseTest":
+    def _check_counts(self) -> "StoredHeldOutTest":
         if self.broken > self.seeds:
             raise ValueError("more seeds are broken than were tested")
         return self
@@ -122,8 +122,8 @@ class StoredCauseExample(ManifestSchema):
     expected_after: float | None
 
 
-class StoredCause(ManifestSchema):
-    """This is the stored form of `Cause`."""
+class StoredCampaignCause(ManifestSchema):
+    """This is the stored form of `CampaignCause`."""
 
     description: str
     trigger: str
@@ -132,7 +132,7 @@ class StoredCause(ManifestSchema):
     rows: list[Count]
     seeds: Count
     confirmed: bool
-    test: StoredCauseTest | None
+    test: StoredHeldOutTest | None
     examples: list[StoredCauseExample]
 
 
@@ -176,7 +176,7 @@ class StoredCampaign(ManifestSchema):
     """This key is optional in format 1."""
     assumptions: list[StoredAssumption] = Field(default_factory=list)
     findings: list[StoredFuzzFinding]
-    causes: list[StoredCause] = Field(default_factory=list)
+    causes: list[StoredCampaignCause] = Field(default_factory=list)
     """This key and the next two are optional in format 1."""
     seeds_near_boundary: Count = 0
     cause_evaluations: Count = 0

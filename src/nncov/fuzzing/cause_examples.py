@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nncov.capture.judging import report_task_errors
 from nncov.findings.rows import are_finite
-from nncov.fuzzing.cause_results import Cause, CauseExample
+from nncov.fuzzing.cause_results import CampaignCause, CauseExample
 from nncov.fuzzing.chains import Mutant
 from nncov.fuzzing.confirmation import ConfirmedFindings, draw_finding
 from nncov.fuzzing.executor import Execution, Executor
@@ -18,7 +18,9 @@ EXAMPLES_PER_CAUSE = 4
 MIN_ILLUSTRATED_CAUSES = 4
 
 
-def add_examples(executor: Executor, confirmed: ConfirmedFindings, causes: Sequence[Cause]) -> list[Cause]:
+def add_examples(
+    executor: Executor, confirmed: ConfirmedFindings, causes: Sequence[CampaignCause]
+) -> list[CampaignCause]:
     """Return the causes with their examples, and add the drawings of those to `confirmed`."""
     spare = MIN_ILLUSTRATED_CAUSES - sum(cause.confirmed for cause in causes)
     illustrated = []
@@ -30,7 +32,7 @@ def add_examples(executor: Executor, confirmed: ConfirmedFindings, causes: Seque
     return illustrated
 
 
-def _choose_rows(confirmed: ConfirmedFindings, cause: Cause) -> list[int]:
+def _choose_rows(confirmed: ConfirmedFindings, cause: CampaignCause) -> list[int]:
     """Choose findings of different seeds: those with the fewest steps, and then those with the surest seeds."""
 
     def order(row: int) -> tuple[int, float]:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nncov.findings.schemas import StoredCause, StoredCauseTest
+from nncov.findings.schemas import StoredCampaignCause, StoredHeldOutTest
 from nncov.runs.proportion import Proportion
 
 
 @dataclass(frozen=True)
-class CauseTest:
+class HeldOutTest:
     """Holds what a trigger did to seeds that played no part in suggesting it, beside a control."""
 
     seeds: int
@@ -49,7 +49,7 @@ class CauseExample:
 
 
 @dataclass(frozen=True)
-class Cause:
+class CampaignCause:
     """Groups the findings that need one kind of change, such as blur."""
 
     description: str
@@ -63,7 +63,7 @@ class Cause:
     """The positions of its findings in `Campaign.findings`. No finding has two causes."""
     seeds: int
     """The number of seeds that those findings come from."""
-    test: CauseTest | None
+    test: HeldOutTest | None
     """The test on other seeds, or None if there was none."""
     examples: tuple[CauseExample, ...]
 
@@ -78,7 +78,7 @@ class Cause:
         return self.test is not None and self.test.confirmed
 
 
-def cause_to_tree(cause: Cause) -> dict[str, Any]:
+def cause_to_tree(cause: CampaignCause) -> dict[str, Any]:
     """Return a cause as findings.json and `--json` hold it."""
     return {
         "description": cause.description,
@@ -102,7 +102,7 @@ def cause_to_tree(cause: Cause) -> dict[str, Any]:
     }
 
 
-def _test_to_tree(test: CauseTest) -> dict[str, Any]:
+def _test_to_tree(test: HeldOutTest) -> dict[str, Any]:
     return {
         "seeds": test.seeds,
         "broken": test.broken,
@@ -114,9 +114,9 @@ def _test_to_tree(test: CauseTest) -> dict[str, Any]:
     }
 
 
-def cause_from_stored(stored: StoredCause) -> Cause:
+def cause_from_stored(stored: StoredCampaignCause) -> CampaignCause:
     """Rebuild a cause from findings.json."""
-    return Cause(
+    return CampaignCause(
         description=stored.description,
         trigger=stored.trigger,
         mutators=tuple(stored.mutators),
@@ -131,5 +131,5 @@ def cause_from_stored(stored: StoredCause) -> Cause:
     )
 
 
-def _test_from_stored(stored: StoredCauseTest, confirmed: bool) -> CauseTest:
-    return CauseTest(stored.seeds, stored.broken, stored.control, stored.control_rate, stored.p, confirmed)
+def _test_from_stored(stored: StoredHeldOutTest, confirmed: bool) -> HeldOutTest:
+    return HeldOutTest(stored.seeds, stored.broken, stored.control, stored.control_rate, stored.p, confirmed)

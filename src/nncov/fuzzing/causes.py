@@ -13,7 +13,7 @@ import numpy as np
 
 from nncov.data.batch import content_hashes
 from nncov.errors import format_count
-from nncov.fuzzing.cause_results import Cause, CauseTest
+from nncov.fuzzing.cause_results import CampaignCause, HeldOutTest
 from nncov.fuzzing.cause_trials import RANDOM_STEPS_PER_SEED, TrialRunner, TriggerTrial
 from nncov.fuzzing.confirmation import ConfirmedFindings
 from nncov.fuzzing.executor import Executor
@@ -44,13 +44,13 @@ _EFFECTS = {
 
 @dataclass(frozen=True, eq=False)
 class _TestedTrigger:
-    test: CauseTest
+    test: HeldOutTest
     description: str
 
 
 def find_causes(
     executor: Executor, confirmed: ConfirmedFindings, near_boundary: np.ndarray, search_evaluations: int
-) -> tuple[list[Cause], int]:
+) -> tuple[list[CampaignCause], int]:
     """Return the causes without examples, those with most seeds first, and the evaluations that their tests took.
 
     Args:
@@ -78,7 +78,7 @@ def find_causes(
     for trigger, rows in _group_findings(findings, tested).items():
         seeds = len({findings[row].seed for row in rows})
         untested = f"{trigger.name} occurs in findings of {format_count(seeds, 'seed')}, and was not tested on others"
-        cause = Cause(
+        cause = CampaignCause(
             description=tested[trigger].description if trigger in tested else untested,
             trigger=trigger.name,
             mutators=tuple(dict.fromkeys(executor.engine.mutators[kind.mutator].name for kind in trigger.kinds)),
@@ -169,7 +169,7 @@ def _run_tests(
     p_values = adjust_p_values([trial.p for trial in trials.values()], "holm")
     for (hypothesis, trial), p in zip(trials.items(), p_values, strict=True):
         assert p is not None
-        test = CauseTest(len(trial.seeds), int(trial.broken.sum()), trial.control, trial.control_rate, p, False)
+        test = HeldOutTest(len(trial.seeds), int(trial.broken.sum()), trial.control, trial.control_rate, p, False)
         is_large = trial.control != "parts" or test.rate >= MIN_COMBINATION_RATIO * test.control_rate
         test = replace(test, confirmed=p < SIGNIFICANCE and is_large)
         tested[hypothesis.trigger] = _TestedTrigger(test, _describe_cause(executor, hypothesis, trial, test))
@@ -205,7 +205,7 @@ def _is_redundant(trigger: Trigger, rates: Mapping[Trigger, float]) -> bool:
     )
 
 
-def _describe_cause(executor: Executor, hypothesis: Hypothesis, trial: TriggerTrial, test: CauseTest) -> str:
+def _describe_cause(executor: Executor, hypothesis: Hypothesis, trial: TriggerTrial, test: HeldOutTest) -> str:
     change = hypothesis.describe(executor.engine, int(trial.seeds[0]))
     effect = _describe_effect(executor.oracles[hypothesis.trigger.oracle].name)
     if not test.confirmed:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nncov.errors import NncovError, ResultWarning
 from nncov.findings.folder import FindingInputs, read_folder, write_folder
 from nncov.findings.schemas import StoredCampaign, StoredFuzzFinding
-from nncov.fuzzing.cause_results import Cause, cause_from_stored, cause_to_tree
+from nncov.fuzzing.cause_results import CampaignCause, cause_from_stored, cause_to_tree
 from nncov.io.files import PathLike
 from nncov.io.storage import report_damage
 from nncov.results import (
@@ -112,7 +112,7 @@ class Campaign(BaseResult):
     warnings: tuple[ResultWarning, ...]
     assumptions: tuple[Assumption, ...] = field(default=(), kw_only=True)
     """What nncov had to guess about the model and the data."""
-    causes: tuple[Cause, ...] = field(default=(), kw_only=True)
+    causes: tuple[CampaignCause, ...] = field(default=(), kw_only=True)
     """The findings grouped by their triggers, those with most seeds first. A folder of nncov 0.1 has none."""
     seeds_near_boundary: int = field(default=0, kw_only=True)
     """The number of fuzzed seeds that almost fail unchanged, and so are left out of the causes."""

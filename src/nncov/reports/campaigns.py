@@ -8,7 +8,7 @@ from nncov.data.records import Records
 from nncov.data.waveforms import encode_mp3
 from nncov.errors import format_count, format_list
 from nncov.findings.folder import MAX_SHOWN, shown_rows
-from nncov.fuzzing.cause_results import Cause, CauseExample
+from nncov.fuzzing.cause_results import CampaignCause, CauseExample
 from nncov.fuzzing.results import Campaign, Finding
 from nncov.reports import cause_text, galleries
 from nncov.reports.charts import Line, LineChart, format_percent_tick, format_tick
@@ -204,7 +204,7 @@ class FindingCard:
 class CauseCard:
     """A cause as the page shows it. Each example comes with the model's confidence before and after the change."""
 
-    cause: Cause
+    cause: CampaignCause
     examples: Sequence[tuple[FindingCard, tuple[str, str]]]
 
 
@@ -244,7 +244,7 @@ def _severity(finding: Finding) -> float:
     return -finding.ssim if finding.ssim else len(finding.steps)
 
 
-def _make_cause_card(campaign: Campaign, cause: Cause) -> CauseCard:
+def _make_cause_card(campaign: Campaign, cause: CampaignCause) -> CauseCard:
     examples = [
         (_make_card(campaign, example.row, _EXAMPLE_IMAGE_SIDE), cause_text.describe_confidences(campaign, example))
         for example in cause.examples

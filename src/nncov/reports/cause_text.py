@@ -3,7 +3,7 @@
 from collections import Counter
 
 from nncov.errors import format_count
-from nncov.fuzzing.cause_results import Cause, CauseExample, CauseTest
+from nncov.fuzzing.cause_results import CampaignCause, CauseExample, HeldOutTest
 from nncov.fuzzing.results import Campaign
 from nncov.reports.text import format_percent
 
@@ -19,12 +19,12 @@ def as_sentence(description: str) -> str:
     return f"{description[:1].upper()}{description[1:]}."
 
 
-def describe_size(cause: Cause) -> str:
+def describe_size(cause: CampaignCause) -> str:
     """Count a cause's findings and their seeds."""
     return f"{format_count(cause.findings, 'finding')} on {format_count(cause.seeds, 'seed')}"
 
 
-def describe_evidence(cause: Cause) -> str:
+def describe_evidence(cause: CampaignCause) -> str:
     """Say how large a tested cause is, and what its control did."""
     test = cause.test
     assert test is not None
@@ -32,7 +32,7 @@ def describe_evidence(cause: Cause) -> str:
     return f"It has {describe_size(cause)}. It was tested on {format_count(test.seeds, 'other seed')}, where {control}."
 
 
-def format_interval(test: CauseTest) -> str:
+def format_interval(test: HeldOutTest) -> str:
     """Write the 95% interval of the share of seeds that a trigger broke."""
     low, high = test.interval
     return f"{format_percent(low, 0)} to {format_percent(high, 0)}"
@@ -69,7 +69,7 @@ def describe_near_boundary(campaign: Campaign) -> str:
     )
 
 
-def describe_confusions(campaign: Campaign, cause: Cause) -> str:
+def describe_confusions(campaign: Campaign, cause: CampaignCause) -> str:
     """List the pairs of right and wrong class that occur most often, and more than once, in a cause's findings."""
     findings = [campaign.findings[row] for row in cause.rows]
     pairs = Counter(
