@@ -50,6 +50,13 @@ def test_formats_rates_and_channels_are_brought_to_one_form(tmp_path):
         read(tmp_path)
 
 
+def test_channels_that_cancel_do_not_become_silence(tmp_path):
+    sound = speak("ab")
+    soundfile.write(tmp_path / "0.wav", np.stack([-0.9 * sound, sound], axis=1), RATE, "FLOAT")
+    (batch,), _ = read(tmp_path)
+    assert np.array_equal(batch.clips()[0], sound)
+
+
 def test_hashes_do_not_depend_on_the_batch(tmp_path):
     write_folder(tmp_path, ROWS)
     (together,), _ = read(tmp_path)

@@ -144,7 +144,19 @@ def test_ways_to_save_a_mask(convert, options, tmp_path):
     x, masks = scenes()
     labels = save(tmp_path / "y", map(convert, masks), "{}_Mask.PNG")
     run = measure(by_colour(), save(tmp_path / "x", x), labels=labels, **options)
-    assert run.metrics == {"miou": 1, "pixel_accuracy": 1}
+    assert run.metrics == {"miou": 1, "pixel_accuracy": 1} and "mask-palettes-differ" not in codes(run)
+
+
+def test_palettes_that_number_their_colours_differently_are_named(tmp_path):
+    x, masks = scenes()
+    images = save(tmp_path / "x", x)
+    files = [with_palette(mask, COLOURS) for mask in masks[:3]] + [
+        with_palette(3 - m, COLOURS[::-1]) for m in masks[3:]
+    ]
+    labels = save(tmp_path / "y", files)
+    assert "mask-palettes-differ" in codes(measure(by_colour(), images, labels=labels))
+    mended = measure(by_colour(), images, labels=labels, mask_colours="black,red,lime,blue")
+    assert mended.metrics["miou"] == 1 and "mask-palettes-differ" not in codes(mended)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ class AnnotationReader:
         found = {category: self._find_index(category) for category in categories if category not in self._indices}
         unknown = [self._describe(category) for category, index in found.items() if index is None]
         if unknown:
-            owner = self._classes.origin if self._classes else "the model, which has no class names"
+            owner = "the model" if self._classes else "the model, which has no class names"
             raise NncovError(
                 f"{self._origin} has categories that are not classes of {owner}: {format_list(unknown, 10)}. Give the "
                 f"model's index of each name with {option('classes')}, or renumber or remove these objects."

@@ -17,6 +17,10 @@ MIN_SECONDS = 0.025
 MIN_RATE = 1_000
 MAX_RATE = 384_000
 MAX_CHANNELS = 16
+CHANNELS_ASSUMPTION = "Several channels in a clip are averaged. If they cancel each other, the loudest is used."
+
+# The sum of unrelated channels keeps all of their energy, and that of equal ones has more.
+_CANCELLED_SHARE = 0.1
 
 # libsndfile reads what there is of a WAV file that was cut short, and only notes the sizes in its log.
 _SIZE_MISMATCH = re.compile(r"^data\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -36,7 +40,7 @@ class Clip:
     """This is an audio file as it was decoded."""
 
     samples: np.ndarray
-    """The mean of the file's channels, as float32."""
+    """The file's channels mixed to one, as float32."""
     rate: int
     channels: int
 
@@ -68,7 +72,15 @@ def read_clip(path: Path, max_seconds: float | None = None, data: bytes | None =
     _check_duration(path, len(frames) / rate, max_seconds)
     if not np.isfinite(frames).all():
         raise UnusableClip(path, "holds NaN or infinity")
-    return Clip(frames.mean(axis=1), rate, frames.shape[1])
+    return Clip(_mix_channels(frames), rate, frames.shape[1])
+
+
+def _mix_channels(frames: np.ndarray) -> np.ndarray:
+    """Return the mean of the channels, or the loudest one if they cancel, as they do when one is wired in reverse."""
+    energies = np.square(frames).sum(axis=0)
+    if np.square(frames.sum(axis=1)).sum() < _CANCELLED_SHARE * energies.sum():
+        return np.ascontiguousarray(frames[:, energies.argmax()])
+    return np.asarray(frames.mean(axis=1))
 
 
 def _check_duration(path: Path, seconds: float, max_seconds: float | None) -> None:

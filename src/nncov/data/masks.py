@@ -18,15 +18,24 @@ _JPEG_NOISE = 48
 _JPEG_CLEAN_SHARE = 0.98
 
 
-def read_mask(path: Path, colours: Sequence[str] = ()) -> np.ndarray:
-    """Read an image or a .npy file as a (height, width) mask. `colours` has the colour of each class, if needed."""
-    if path.suffix.lower() == ".npy":
-        return as_mask(read_npy(path, "test").inputs.whole(), str(path), colours)
-    return as_mask(open_image(path), str(path), colours)
+def open_mask(path: Path) -> Image.Image | np.ndarray:
+    """Read an image or a .npy file, for `as_mask`."""
+    return read_npy(path, "test").inputs.whole() if path.suffix.lower() == ".npy" else open_image(path)
+
+
+def read_palette(label: Any) -> list[tuple[int, ...]]:
+    """Return the colour of each index of a palette image. Any other label, or a palette of greys, has none."""
+    if not isinstance(label, Image.Image) or label.mode != "P":
+        return []
+    palette = np.reshape(label.getpalette() or [], (-1, 3))
+    return [] if (palette == palette[:, :1]).all() else list(map(tuple, palette.tolist()))
 
 
 def as_mask(label: Any, origin: str, colours: Sequence[str] = ()) -> np.ndarray:
-    """Convert a PIL image, a tensor or an array to a (height, width) array of integers."""
+    """Convert a PIL image, a tensor or an array to a (height, width) array of integers.
+
+    `colours` has the colour of each class, if the mask holds colours.
+    """
     if isinstance(label, Image.Image):
         label = _read_pixels(label, origin, colours)
     elif isinstance(label, Tensor):

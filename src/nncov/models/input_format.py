@@ -67,6 +67,9 @@ class InputFormatSearch:
             if len(fitting) == 1:
                 channels_last = self.preprocessor.device.type == "cpu" and suits_channels_last(self.module)
                 return InputFormat(fitting[0], list_call_styles(self.module, batch.inputs)[0], channels_last)
+        if batch.sampling_rate and self.model.audio is not None and not self.model.audio.changes_nothing:
+            # So does a feature extractor, and Whisper's passes are slow however short the clip is.
+            return InputFormat("unchanged", list_call_styles(self.module, batch.inputs)[0])
         size = self.model.fixed_batch or 2
         rows = [len(batch) - 1 if position % 2 else 0 for position in range(size)]
         try:

@@ -67,7 +67,7 @@ class Detection(Task):
         self.runner.preprocessor.stretches_images = True
         rows = {index: [name] for index, name in self.class_names.items()}
         classes = Classes.from_rows(rows, "the model") if rows else None
-        self._reader = AnnotationReader("the labels", classes, options.box_format)
+        self._reader = AnnotationReader("the data", classes, options.box_format)
 
     def decode(self, output: ModelOutput) -> list[dict[str, Any]]:
         batch = output.batch

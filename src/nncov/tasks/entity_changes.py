@@ -18,7 +18,7 @@ A model's output also has the "confidence" of each tag.
 # A mutant fails only where the model gives its wrong tag at least this probability.
 CLEAR_CONFIDENCE = 0.7
 # Without labels, only what the model is this sure of is taken to be right.
-SURE_CONFIDENCE = 0.9
+SURE_CONFIDENCE = 0.99
 
 
 def make_target(label: Tagged | None, output: Tagged, are_plain: bool) -> Tagged | None:

@@ -9,7 +9,7 @@ from nncov.config.specs import split_column_names
 from nncov.data.batch import Batch
 from nncov.data.crop_window import Window, find_crop_window
 from nncov.data.images import UnreadableImage
-from nncov.data.masks import WHITE, as_mask, read_mask
+from nncov.data.masks import WHITE, as_mask, open_mask, read_palette
 from nncov.errors import NncovError, format_list, option
 from nncov.results import Assumption
 from nncov.tasks.base import Task
@@ -38,6 +38,8 @@ class MaskReader:
         self._white_mask: str | None = None
         """The first mask of a two-class model in which 255 was taken as class 1."""
         self._has_seen_ones = False
+        self._palette_indices: dict[tuple[int, ...], int] = {}
+        """The index under which each colour of a palette was first used."""
         self.reduces_labels = bool(task.options.reduce_labels)
         processor = getattr(task.runner.model.resize or task.runner.model.processor, "processor", None)
         if task.options.reduce_labels is None and getattr(processor, "do_reduce_labels", False):
@@ -103,7 +105,25 @@ class MaskReader:
         return indices.astype(np.int16)
 
     def _decode(self, target: Any, origin: str) -> np.ndarray:
-        return read_mask(target, self._colours) if isinstance(target, Path) else as_mask(target, origin, self._colours)
+        label = open_mask(target) if isinstance(target, Path) else target
+        values = as_mask(label, origin, self._colours)
+        palette = [] if self._colours else read_palette(label)
+        if palette:
+            self._check_palette(palette, values)
+        return values
+
+    def _check_palette(self, palette: list[tuple[int, ...]], values: np.ndarray) -> None:
+        """Warn if masks number their colours differently, as they do once a program has shrunk the files."""
+        self._task.assume(Assumption("labels", "The indices of the masks' palettes are the classes.", "mask_colours"))
+        for index in np.flatnonzero(np.bincount(values.ravel())[: len(palette)]).tolist():
+            first = self._palette_indices.setdefault(palette[index], index)
+            # One palette may give a colour to several classes.
+            if first >= len(palette) or palette[first] != palette[index]:
+                message = (
+                    "The masks' palettes give one colour different indices, so the indices may not be the classes. "
+                    f"If the colours are, list them in the model's order with {option('mask_colours')}."
+                )
+                self._task.warn("mask-palettes-differ", message)
 
     def _check_size(self, mask: np.ndarray, image_size: Size, origin: str) -> None:
         """Accept a mask that is its image scaled by one factor, to within the rounding of each side."""

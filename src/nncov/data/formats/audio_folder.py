@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nncov.data.audio_files import Clip, UnusableClip, read_clip
+from nncov.data.audio_files import CHANNELS_ASSUMPTION, Clip, UnusableClip, read_clip
 from nncov.data.audio_table import AudioTable, find_audio_table
 from nncov.data.batch import Batch
 from nncov.data.formats.image_folder import list_files, map_ahead
@@ -186,8 +186,7 @@ class AudioFolderSource(Source):
             message = f"Clips of {rate:,} Hz were resampled to the model's {self._rate:,} Hz."
             guesses.append(Assumption("sampling-rate", message, "model"))
         if has_channels:
-            message = f"The channels of each clip in {self.name} carry the same sound, so their mean is used."
-            guesses.append(Assumption("audio-channels", message, self._options.role))
+            guesses.append(Assumption("audio-channels", CHANNELS_ASSUMPTION, self._options.role))
         self.assumptions += [guess for guess in guesses if guess not in self.assumptions]
         if skipped_files:
             count = format_count(len(skipped_files), "clip")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from nncov.data.audio_files import Clip, UnusableClip, read_clip
+from nncov.data.audio_files import CHANNELS_ASSUMPTION, Clip, UnusableClip, read_clip
 from nncov.data.audio_table import TRANSCRIPT_COLUMNS
 from nncov.data.batch import Batch
 from nncov.data.formats.image_folder import CHUNK_IMAGES
@@ -221,8 +221,7 @@ class MediaSource(Source):
             message = f"Clips of {clip.rate:,} Hz were resampled to the model's {self._rate:,} Hz."
             self._assume(Assumption("sampling-rate", message, "model"))
         if clip.channels > 1:
-            message = f"The channels of each clip in {self.name} carry the same sound, so their mean is used."
-            self._assume(Assumption("audio-channels", message, self._options.role))
+            self._assume(Assumption("audio-channels", CHANNELS_ASSUMPTION, self._options.role))
         return resample(clip.samples, clip.rate, self._rate)
 
     def _decode_label(self, cell: Any, where: Path) -> Any:
