@@ -87,6 +87,12 @@ def test_rank_starts_with_the_least_sure_decision_and_unused_options_are_named()
     assert "unused-option" in [warning.code for warning in ranking.warnings]
 
 
+def test_a_run_says_what_its_confidence_means():
+    run = nncov.measure(identity(), LOGITS, task="multilabel", **QUICK)
+    assert run.table.scores["confidence"] == pytest.approx(1 / (1 + np.exp([-3, -3, -0.5])))
+    assert "least sure class" in run.notes[0]
+
+
 def test_only_clear_and_right_decisions_can_be_broken():
     task = Multilabel()
     task.class_names = dict(enumerate("abcd"))

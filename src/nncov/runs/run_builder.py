@@ -158,7 +158,7 @@ class RunBuilder:
             classes=extractor.task.classes,
             class_names=task.class_names if task.has_outcomes else extractor.reader.class_names,
             trace=str(extractor.trace) if extractor.trace else None,
-            notes=tuple(extractor.notes()),
+            notes=(*extractor.task.notes, *extractor.notes()),
             assumptions=merge_assumptions(extractor.assumptions(), profile.assumptions if profile else ()),
             _warnings=tuple(dict.fromkeys([*profile_warnings, *extractor.warnings()])),
             _samples=self._thumbnails.samples(),

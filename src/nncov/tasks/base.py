@@ -99,6 +99,8 @@ class Task(FuzzRules):
     """Whether inputs go through `judge`. Classification has a faster path, and some outputs are not interpreted."""
     reads_scores: bool = False
     """Whether `decode` gets only the tensor with the scores, if the model returns several."""
+    notes: tuple[str, ...] = ()
+    """Sentences that every run of this task carries, on how to read its figures."""
     classes: int | None = None
     """The number of classes of a single-label classifier, once the model has run. It is None for other tasks."""
 

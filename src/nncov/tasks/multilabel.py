@@ -41,6 +41,9 @@ class Multilabel(Task):
     option_names = ("threshold",)
     reads_scores = True
     tolerance_limits_movement = True
+    notes = (
+        "The model is multi-label, so an input's confidence is that of its least sure class, not its likeliest one.",
+    )
     threshold = DEFAULT_THRESHOLD
 
     @staticmethod
