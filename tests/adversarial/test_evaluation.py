@@ -165,8 +165,11 @@ def test_jsma_on_a_large_image_stays_small():
     script = """
 import resource, torch, nncov
 from torch import nn
+torch.manual_seed(0)
 model = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 28 * 28, 10))
-result = nncov.attack(model, torch.rand(2, 3, 224, 224), attacks="jsma:gamma=0.002")
+x = torch.rand(2, 3, 224, 224)
+model[-1].bias.data -= model(x)[0].detach() - 0.01 * torch.arange(10)  # A few pairs change the first image's class.
+result = nncov.attack(model, x, attacks="jsma:gamma=0.0002")
 print(result.attacks[0].successes, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
     if sys.platform != "linux":

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 
-import nncov
-from tests.support import outside
 from tests.support.batches import fitted, traces
 
 
@@ -45,13 +43,3 @@ def test_a_tiny_suite_admits_that_it_shows_nothing():
     rng = np.random.default_rng(0)
     found = details(blobs(rng, 1000)[0], blobs(rng, 5, [0])[0])
     assert (found["gap_count"], found["smallest_detectable"]) == (0, None)
-
-
-@pytest.mark.parametrize(
-    ("inputs", "classes", "named"), [(5000, 5, {5, 6, 7, 8, 9}), (500, 5, {5, 6, 7, 8, 9}), (500, 10, set())]
-)
-def test_resnet20_gaps_name_the_removed_classes(resnet20, resnet20_profile, inputs, classes, named):
-    with np.load(outside.shared("data/cifar10/test.npz")) as data:
-        x = data["x"][data["y"] < classes][:inputs]
-    gaps = nncov.measure(resnet20, x, profile=resnet20_profile, criteria="region")["region"].details["gaps"]
-    assert {gap["classes"][0]["class"] for gap in gaps} == named

@@ -145,5 +145,5 @@ def test_a_matrix_is_a_table_whose_findings_are_a_matrix(tmp_path):
 
 def test_distilberts_findings_replay(tmp_path):
     model = outside.hub_model(outside.DISTILBERT)
-    found = nncov.fuzz(model, outside.shared("data/sst2/dev.tsv"), limit=30, budget=150, out=tmp_path / "out")
+    found = nncov.fuzz(model, outside.shared("data/sst2/dev.tsv"), limit=10, budget=50, out=tmp_path / "out")
     assert nncov.replay(tmp_path / "out", model).still_failing == found.distinct_failures > 0

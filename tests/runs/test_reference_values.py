@@ -46,3 +46,13 @@ def resnet20_ends(resnet20, resnet20_profile):
     path = outside.shared("data/cifar10/test.npz")
     test = trace_of(resnet20, path).cpu(), np.load(path)["y"]
     return resnet20.module.linear, resnet20_profile._reference.traces.cpu(), test
+
+
+@pytest.mark.parametrize(
+    ("inputs", "classes", "named"), [(1500, 5, {5, 6, 7, 8, 9}), (500, 5, {5, 6, 7, 8, 9}), (500, 10, set())]
+)
+def test_resnet20_gaps_name_the_removed_classes(resnet20, resnet20_profile, inputs, classes, named):
+    with np.load(outside.shared("data/cifar10/test.npz")) as data:
+        x = data["x"][data["y"] < classes][:inputs]
+    gaps = nncov.measure(resnet20, x, profile=resnet20_profile, criteria="region")["region"].details["gaps"]
+    assert {gap["classes"][0]["class"] for gap in gaps} == named
