@@ -143,7 +143,8 @@ def _time_campaign(case, guide: str, budget: int, shrink: bool) -> CampaignTimes
     def note_time(stage, done, total):
         ends[stage] = time.perf_counter()
 
-    campaign = nncov.fuzz(model, (x, y), guide=guide, budget=budget, shrink=shrink, progress=note_time, device=DEVICE)
+    options = {"guide": guide, "budget": budget, "shrink": shrink, "test_causes": False}
+    campaign = nncov.fuzz(model, (x, y), progress=note_time, device=DEVICE, **options)
     shrink_seconds = ends.get("Shrinking", ends["Fuzzing"]) - ends["Fuzzing"]
     return CampaignTimes(
         campaign.evaluations, ends["Fuzzing"] - ends["Coverage"], campaign.shrink_evaluations, shrink_seconds
