@@ -99,8 +99,8 @@ class CampaignTimes(NamedTuple):
 
 def speed() -> Iterator[Figure]:
     """The campaigns have the default budget, because the share of shrinking falls as a campaign goes on."""
-    batch_sizes = (16, 32, 64, 128) if DEVICE == "cpu" else (128, 256, 512, 1024)
-    plain = _plain_rate(_resnet20_case, 5000, batch_sizes, trial_inputs=2048)
+    batch_sizes = (16, 32, 64) if DEVICE == "cpu" else (256, 512, 1024)
+    plain = _plain_rate(_resnet20_case, 4096, batch_sizes, trial_inputs=1024)
     for guide in ("auto", "nlc"):
         times = in_fresh_process(partial(_time_campaign, _resnet20_case, guide, DEFAULT_BUDGET, shrink=True))
         yield from _speed_figures(f"ResNet-20, fuzzing by {guide}", times, *plain, target=0.85)
