@@ -34,8 +34,8 @@ from nncov.config.value_types import (
 )
 
 _SEARCH_OPTIONS = (
-    *("guide", "budget", "time", "control", "validity", "shrink", "causes", "oracles", "judge", "judge_weights"),
-    *("train", "profile", "watch", *TRAIN_DATA_OPTIONS),
+    *("guide", "budget", "time", "control", "validity", "shrink", "test_causes", "oracles", "judge"),
+    *("judge_weights", "train", "profile", "watch", *TRAIN_DATA_OPTIONS),
 )
 
 
