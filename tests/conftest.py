@@ -1,3 +1,4 @@
+import gc
 import shutil
 import signal
 
@@ -16,6 +17,11 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection the search through all that the test modules have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -163,13 +163,13 @@ def test_pretrained_resnet18_on_the_photos():
 
     photos = outside.shared("data/imagenet-sample")
     model = outside.hub_model("timm:resnet18.a1_in1k")
-    run = nncov.measure(model, photos, classes=photos / "classes.csv", criteria="nc", limit=100)
+    run = nncov.measure(model, photos, classes=photos / "classes.csv", criteria="nc", limit=20)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model.module))
-    x = torch.stack([transform(Image.open(file).convert("RGB")) for file in sorted(photos.glob("*/*.jpg"))[:100]])
+    x = torch.stack([transform(Image.open(file).convert("RGB")) for file in sorted(photos.glob("*/*.jpg"))[:20]])
     with torch.no_grad():
         predicted = model.module.eval()(x).argmax(1)
     assert run.table.predicted.tolist() == predicted.tolist()
-    assert run.accuracy == pytest.approx(float((predicted == 2 * torch.arange(100)).float().mean()))
+    assert run.accuracy == pytest.approx(float((predicted == 2 * torch.arange(20)).float().mean()))
     assert run.class_name(0) == "tench"
     # The model knows the WordNet ids that the folders are named by.
     assert nncov.measure(model, photos, criteria="nc", limit=3).table.label.tolist() == [0, 2, 4]

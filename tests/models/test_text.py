@@ -19,6 +19,8 @@ SENTENCES = [
     "a b c d e f g h i j k l m",
 ]
 HUB = [outside.DISTILBERT, "hf:distilbert/distilgpt2", "hf:google-t5/t5-small"]
+# The values come from the pass over the prompt, so a longer answer would only cost time.
+SHORT_ANSWER = {"max_new_tokens": 1}
 
 
 def alone(model, inputs, **options):
@@ -29,12 +31,13 @@ def alone(model, inputs, **options):
 @pytest.mark.parametrize("spec", ["zoo:lstm", *HUB])
 def test_a_sentence_has_the_same_values_alone_and_in_a_padded_batch(spec):
     model = outside.hub_model(spec)
-    for reduce in ("mean", "last"):
-        together, single = values_of(model, SENTENCES, reduce=reduce), alone(model, SENTENCES, reduce=reduce)
+    for reduce in ("last", "mean"):
+        together = values_of(model, SENTENCES, reduce=reduce, **SHORT_ANSWER)
+        single = alone(model, SENTENCES, reduce=reduce, **SHORT_ANSWER)
         assert list(together) == list(single)
         for name, values in single.items():
             assert (together[name] - values).abs().max() <= 2e-4 * values.abs().max(), name
-    assert_same(values_of(model, SENTENCES, batch_size=4), values_of(model, SENTENCES))
+    assert_same(values_of(model, SENTENCES, batch_size=4, reduce=reduce, **SHORT_ANSWER), together)
 
 
 def test_distilbert_on_sst2():
@@ -48,20 +51,22 @@ def test_distilbert_on_sst2():
 
 def test_gpt2s_projections_are_measured_and_its_head_is_too_wide_for_nlc():
     model = outside.hub_model(HUB[1])
-    run, seen = nncov.measure(model, ["Hello", "world"]), []
+    run, seen = nncov.measure(model, ["Hello", "world"], **SHORT_ANSWER), []
     assert (len(run.layers), run.classes, run["nlc"].details["left_out"]) == (25, None, ["lm_head"])
     with model.module.transformer.h[2].mlp.c_fc.register_forward_hook(lambda _, args, out: seen.append(out)):
         model.module(torch.tensor([[15496, 995]]))
-    torch.testing.assert_close(values_of(model, ["Hello world"])["transformer.h.2.mlp.c_fc"], seen[0].mean(1))
+    found = values_of(model, ["Hello world"], **SHORT_ANSWER)
+    torch.testing.assert_close(found["transformer.h.2.mlp.c_fc"], seen[0].mean(1))
 
 
 def test_t5_takes_a_second_text_as_its_decoders_input():
     import pandas
 
     model, frame = outside.hub_model(HUB[2]), pandas.DataFrame({"a": SENTENCES, "b": SENTENCES[::-1]})
-    together, single = values_of(model, frame, text="a,b"), alone(model, frame, text=["a", "b"])
+    together = values_of(model, frame, text="a,b", **SHORT_ANSWER)
+    single = alone(model, frame, text=["a", "b"], **SHORT_ANSWER)
     assert all((together[name] - v).abs().max() <= 2e-4 * v.abs().max() for name, v in single.items())
-    assert not torch.allclose(together["lm_head"], values_of(model, frame, text="a")["lm_head"])
+    assert not torch.allclose(together["lm_head"], values_of(model, frame, text="a", **SHORT_ANSWER)["lm_head"])
 
 
 def test_vit_with_its_own_processor():
