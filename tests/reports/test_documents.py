@@ -95,7 +95,7 @@ def test_names_stay_text_in_markdown_and_xml(tmp_path):
     first, second = hostile_runs(tmp_path)
     nncov.diff(first, second, markdown=tmp_path / "d.md", junit=tmp_path / "d.xml")
     page = MarkdownIt("commonmark").enable("table").render((tmp_path / "d.md").read_text())
-    assert f"<td>{html.escape(HOSTILE, quote=False)}</td>".replace('"', "&quot;") in page
+    assert f"<td>{html.escape(HOSTILE, quote=False)} (0)</td>".replace('"', "&quot;") in page
     assert not any(tag in page for tag in ("<u>", "<em>", "<code>", "<a ", "<img")) and "@cmd" not in page
     nncov.report(second, junit=tmp_path / "r.xml")
     assert HOSTILE in ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("name")

@@ -220,9 +220,12 @@ def identify_encoder(encoder: "Encoder", reads_table: bool) -> EncoderIdentity |
 
 def _identify_tokenizer(encoder: "Encoder") -> EncoderIdentity | None:
     try:
-        tokens = encoder(Records.of_texts([_SAMPLE_TEXT]))["input_ids"].tolist()
+        inputs = encoder(Records.of_texts([_SAMPLE_TEXT]))
     except Exception:
         return None  # A tokenizer without an unknown token may refuse the text.
+    if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
+        return None
+    tokens = inputs["input_ids"].tolist()
     return EncoderIdentity("tokenizer", xxhash.xxh3_128_hexdigest(repr(tokens).encode()))
 
 
