@@ -28,3 +28,7 @@ print(f"accuracy {run.accuracy:.1%}, region coverage {run['region'].value:.1%}")
 people = test.drop(columns="income")
 campaign = nncov.fuzz(model, people, free=["race", "sex"], mutators="category", out="income-findings")
 print(f"race or sex changes the prediction for {campaign.seeds_broken} of {campaign.seeds} people")
+
+# How do the accuracy and the share of high incomes change if everyone has the same race or sex?
+sweep = nncov.fuzz(model, test, label="income", sweep=True, free=["race", "sex"], mutators="category")
+print(sweep.to_frame()[["column", "category", "accuracy", "changed_predictions", "mean_prediction"]])

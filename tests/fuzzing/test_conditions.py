@@ -14,6 +14,7 @@ from nncov.data.mutators import BUILT_IN, CONDITIONS
 from nncov.data.mutators.text import find_protected_words
 from nncov.data.mutators.text_content import AddedSentence, NameSwap, PlaceSwap
 from nncov.data.records import Records
+from nncov.fuzzing.chains import Mutant, Step
 from nncov.fuzzing.mutation_config import MutationConfig
 from nncov.fuzzing.seeds import ImageSeeds, RecordSeeds
 from tests.fuzzing.test_mutators import IMAGES, PIXELS, applied
@@ -83,6 +84,14 @@ def test_a_campaign_uses_conditions_only_when_they_are_named():
     assert image_mutators(None) == image_mutators(["all"]) == list(BUILT_IN)
     assert image_mutators(["noise", "weather"]) == ["shadow", "fog", "rain", "snow", "glare", "noise"]
     assert image_mutators(["all", Fog]) == [*BUILT_IN, "fog"]
+
+
+def test_conditions_alone_get_wider_bounds():
+    seeds = ImageSeeds(Batch(PIXELS, torch.arange(4)), InputRange.of(PIXELS, None), "first")
+    fog = [Mutant(0, (Step(0, 0.8, (0.5, 0.5, 0.5, 0.5)),))]
+    for specs, bounds, is_valid in [("fog", None, True), (["fog", "noise"], None, False), ("fog", "rms=0.1", False)]:
+        engine = MutationConfig("default", specs, bounds, (), ()).create_engine(seeds, seeds)
+        assert engine.render(fog).valid.tolist() == [is_valid]
 
 
 def test_swaps_keep_gender_case_and_who_is_who():

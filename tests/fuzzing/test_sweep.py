@@ -266,3 +266,23 @@ def test_the_command(cli):
     assert Path("nncov-sweep/report.html").read_text().count("<img") == 6
     code, _, err = cli(*command, "--out", ".")
     assert code == 1 and "already holds" in err
+
+
+def test_a_multilabel_model_gets_its_own_metric():
+    labels = np.tile([0, 1], (20, 1))
+    model = brightness_classifier(0.5)
+    model[1].bias.data[0] = -1
+    result = sweep(model, (BRIGHT[0], labels), task="multilabel")
+    assert result.metric.name == "f1" and values(result) == pytest.approx([2 * n / (20 + n) for n in (16, 12, 8, 4, 0)])
+
+
+def test_tags_follow_their_words_when_a_sentence_is_added():
+    def encode(texts):
+        flags = [torch.tensor([float(word in ("Bobbie", "Tuesday")) for word in text.split()]) for text in texts]
+        return nn.utils.rnn.pad_sequence(flags, batch_first=True)[..., None]
+
+    layer = nn.Linear(1, 2)
+    layer.weight.data, layer.bias.data = torch.tensor([[0.0], [2.0]]), torch.tensor([1.0, 0.0])
+    data = [("we met Bobbie there", ["O", "O", "B-PER", "O"])]
+    result = sweep(layer, data, encode=encode, task="tokens", classes=["O", "B-PER"], mutators=["sentence", "typo"])
+    assert values(result) == [0] * 5 + [1] * 5

@@ -40,6 +40,8 @@ _TASKS_THAT_IGNORE_CONTENT = ("classification", "multilabel", "regression", "tok
 _ADDED_IMAGE_MUTATORS = [mutator_class for group in CONDITIONS.values() for mutator_class in group]
 # A campaign uses these only if they are named, so that its defaults stay those of earlier releases.
 _OPTIONAL = (*_ADDED_IMAGE_MUTATORS, *CONTENT_MUTATORS)
+# Fog or low light changes every pixel a lot and leaves the content, so the usual bounds would reject most of it.
+_BOUNDS_OF_CONDITIONS = {"rms": "0.3", "area": "1", "correlation": "0.7", "steps": "1"}
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,8 @@ class MutationConfig:
             defaults = [mutator_class() for mutator_class in BUILT_IN.values()]
             added = _ADDED_IMAGE_MUTATORS if self.sweeps else []
             mutators = self._choose_mutators(Mutator, IMAGE_MUTATORS, defaults, added, CONDITIONS)
+            if all(type(mutator) in _ADDED_IMAGE_MUTATORS for mutator in mutators):
+                bounds = _BOUNDS_OF_CONDITIONS | bounds
             validity = from_text(ConservativeValidity, bounds)
         if self.sweeps:
             validity = UnboundedImageValidity()

@@ -38,8 +38,17 @@ _CITIES = (
     "montreal moscow mumbai munich nairobi oslo paris philadelphia prague rome seattle seoul shanghai stockholm "
     "tehran tokyo toronto vienna warsaw"
 )
+# These two are kept apart, so that "a" and "an" still fit.
+_NATIONALITIES = (
+    "belgian brazilian british canadian chinese colombian cuban danish dutch french german greek hungarian japanese "
+    "kenyan korean mexican moroccan nigerian norwegian pakistani peruvian russian scottish spanish swedish taiwanese "
+    "turkish vietnamese"
+)
+_NATIONALITIES_AFTER_AN = (
+    "american argentine australian austrian egyptian ethiopian indian indonesian iranian iraqi irish israeli italian"
+)
 # After these words, a name is part of a longer one, as in New Mexico and San Diego.
-_NAME_PREFIXES = ("new", "north", "northern", "south", "great", "san", "saint", "st.")
+_NAME_PREFIXES = ("new", "north", "northern", "south", "great", "latin", "native", "san", "saint", "st.")
 
 _REMARKS = (
     "This was written on a Tuesday.",
@@ -134,10 +143,10 @@ class NameSwap(WordSwap):
 
 
 class PlaceSwap(WordSwap):
-    """Replace countries with other countries, and cities with other cities."""
+    """Replace countries, cities and nationalities, each with another of its kind."""
 
     name = "place"
-    groups = (_COUNTRIES.split(), _CITIES.split())
+    groups = (_COUNTRIES.split(), _CITIES.split(), _NATIONALITIES.split(), _NATIONALITIES_AFTER_AN.split())
 
 
 class AddedSentence(ContentMutator):

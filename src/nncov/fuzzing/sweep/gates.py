@@ -111,7 +111,7 @@ def _make_gate(limit: SweepLimit, points: Sequence[SweepPoint], clean: SweepPoin
 
     references = [clean.score.metrics[metric.name]] * len(points)
     if limit.option == "max_regression":
-        name = f"{name}, from the second model's,"
+        name = f"compared with the second model, {name}"
         references = [point.against.metrics[metric.name] if point.against else None for point in points]
     is_relative = isinstance(limit.value, Percentage) and not metric.is_fraction
     drops = [_drop(*pair, metric, is_relative) for pair in zip(references, values, strict=True)]
