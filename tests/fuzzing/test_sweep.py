@@ -174,6 +174,8 @@ def test_word_errors_of_clips():
     data = [(speak(text), text) for text in ("ab", "ba")]
     result = sweep(ToneReader(), data, mutators=Mute, task="transcription", classes=VOCABULARY, sampling_rate=RATE)
     assert (result.metric.name, result.clean.score.value, values(result)) == ("wer", 0, [1])
+    # Two inputs that fare alike give no interval, and move the same way by chance half of the time.
+    assert (result.points[0].score.interval, result.points[0].score.change.p) == (None, 0.5)
 
 
 def test_every_category_is_tried_on_all_rows(tmp_path):

@@ -195,7 +195,7 @@ def _format_optional(value: float | None, format_value: Callable[[float], str]) 
 
 
 def _describe_sweep(sweep: Sweep) -> list[str]:
-    lines = ["Each value has its 95% interval. * marks a change that chance does not explain."]
+    lines = ["Beside a value is its 95% interval. * marks a change beyond chance."]
     if sweep.metric in _MEANINGS:
         lines.append(_MEANINGS[sweep.metric])
     graded, categories = _split_series(sweep)

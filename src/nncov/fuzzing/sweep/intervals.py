@@ -53,11 +53,11 @@ class MetricEstimate:
         return self.metrics[self.kind.name]
 
     def interval(self) -> tuple[float, float] | None:
-        """Return the interval of the main metric, or None if it has none."""
+        """Return the interval of the main metric, or None if the inputs show no spread to make one from."""
         if self.is_share:
             return Proportion.of(~self.failed).interval
         error = _standard_error(self.replicates)
-        if self.value is None or error is None:
+        if self.value is None or not error:
             return None
         radius = _t_quantile(len(self.replicates)) * error
         low, high = self.value - radius, self.value + radius
@@ -80,8 +80,11 @@ class MetricEstimate:
         error = _standard_error(self.replicates - other.replicates)
         if error is None:
             return PairedDifference(difference, None, None, *counts)
+        # However alike their changes are, a few inputs can all move one way by chance.
+        p = max(_t_test_p(difference, error, len(self.replicates)), 2.0 ** (1 - len(self.failed)))
+        if not error:
+            return PairedDifference(difference, None, p, *counts)
         radius = _t_quantile(len(self.replicates)) * error
-        p = _t_test_p(difference, error, len(self.replicates))
         return PairedDifference(difference, (difference - radius, difference + radius), p, *counts)
 
 
