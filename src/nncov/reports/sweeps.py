@@ -18,7 +18,16 @@ from nncov.fuzzing.sweep.results import (
     SweepPoint,
     SweepScore,
 )
-from nncov.reports.charts import Chart, Figure, IntervalPlot, Line, LineChart, format_percent_tick, format_tick
+from nncov.reports.charts import (
+    Chart,
+    Figure,
+    Interval,
+    IntervalPlot,
+    Line,
+    LineChart,
+    format_percent_tick,
+    format_tick,
+)
 from nncov.reports.figures import render_figure
 from nncov.reports.galleries import TextSpan, file_uri, mark_changes, to_data_uri, to_unit_image
 from nncov.reports.junit import as_junit
@@ -255,15 +264,18 @@ def _category_chart(sweep: Sweep, name: str, points: Sequence[SweepPoint]) -> In
     rows = ["(the worst)" if point.is_worst_combination else str(point.category) for point in points]
     series = {
         label: {
-            row: (score.change.value, *(score.change.interval or (None, None)))
-            for row, score in zip(rows, scores, strict=True)
-            if score.change is not None
+            row: _with_ends(score.change) for row, score in zip(rows, scores, strict=True) if score.change is not None
         }
         for label, scores in _scores_by_model(sweep, points).items()
     }
     ends = [0.0, *(end for intervals in series.values() for each in intervals.values() for end in each if end)]
     format_x = format_percent_tick if sweep.metric.is_fraction else format_tick
     return IntervalPlot(f"{name}: change in {sweep.metric.name}", series, (min(ends), max(ends)), format_x)
+
+
+def _with_ends(change: PairedDifference) -> Interval:
+    low, high = change.interval or (None, None)
+    return change.value, low, high
 
 
 @dataclass(frozen=True)

@@ -184,7 +184,7 @@ def list_series(engine: MutationEngine, seed: int) -> list[ConditionSeries]:
 def _draw(seed: int, name: str, count: int) -> np.ndarray:
     """Return each input's draws. All strengths share them, and they do not depend on the other mutators."""
     generator = np.random.default_rng([seed, xxhash.xxh3_64_intdigest(name.encode())])
-    return generator.integers(10**DECIMALS, size=(count, DRAWS)) / 10**DECIMALS
+    return np.asarray(generator.integers(10**DECIMALS, size=(count, DRAWS)) / 10**DECIMALS)
 
 
 def _movable_columns(columns: Mapping[str, ColumnSummary], numeric: bool) -> list[str]:

@@ -44,10 +44,10 @@ class Scorer:
         self.extractor = extractor
         self._seeds = seeds
         self._targets: list[Any] = []
-        parts = []
+        parts: list[Outcomes] = []
         held_bytes = 0
         for chunk in seeds.chunks():
-            outputs = extractor.predict(chunk).outputs
+            outputs = self._predict(chunk)
             # Once it has judged, the extractor warns of options that the task does not read. Here `other` has one.
             with nullcontext() if isinstance(self.task, Other) else extractor.judging():
                 if not parts:
@@ -95,6 +95,7 @@ class Scorer:
         """Whether the labels or outputs look like maps of the image, and the task does not move them with it."""
         task = self.task
         first = next(target for target in self._targets if target is not None)
+        shapes: list[Sequence[int]]
         if isinstance(task, Other):
             shapes = [tensor.shape[1:] for tensor in tensors_in(task.unflatten(first[None]))]
         else:
@@ -103,7 +104,7 @@ class Scorer:
 
     def judge(self, inputs: Any, rows: Sequence[int], motions: Sequence[Motion | None]) -> Outcomes:
         """Run and judge changed copies of the seeds at these positions. They have the form of `Seeds.values`."""
-        outputs = join_rows([self.extractor.predict(batch).outputs for batch in self._seeds.make_batches(inputs)])
+        outputs = join_rows([self._predict(batch) for batch in self._seeds.make_batches(inputs)])
         targets = take_rows(self._targets, rows)
         if self.task.moves_labels:
             targets = move_targets(self.task, targets, motions)
@@ -126,6 +127,10 @@ class Scorer:
             mean_error = outcomes.error.mean()
             values = {self.metric_kinds[0].name: (~outcomes.failed).mean() if self.has_failures else mean_error}
         return {kind.name: to_json_value(values.get(kind.name)) for kind in self.metric_kinds}
+
+    def _predict(self, batch: Batch) -> Rows:
+        with self.extractor.outputs_only():
+            return self.extractor.predict(batch).outputs
 
     def _has_usable_labels(self, suite: Suite) -> bool:
         batch = self._seeds.batch
