@@ -59,7 +59,7 @@ def write_conll(path: Path, sentences: list[list[str]], tags: list[list[str]]) -
     return path
 
 
-def equality(count: int = 120) -> Iterator[Figure]:
+def equality(count: int = 60) -> Iterator[Figure]:
     """The labels are the model's own tags. Every fourth sentence is then put in lower case, so that F1 is under 1."""
     from seqeval.metrics import f1_score
 

@@ -45,7 +45,10 @@ def campaign_summary(campaign: Campaign) -> Summary:
     settings = campaign.settings
     seeds = format_count(campaign.seeds, "seed")
     if campaign.seeds_set_aside:
-        seeds += f"; {campaign.seeds_set_aside:,} more failed unchanged"
+        # The other tasks also set aside a seed that has nothing firm to keep, such as a sentence without an entity.
+        has_one_class = settings.get("task", "classification") in ("classification", "other")
+        reason = "failed unchanged" if has_one_class else "were set aside as wrong, unsure or empty"
+        seeds += f"; {campaign.seeds_set_aside:,} more {reason}"
     return Summary(
         f"Fuzzing {settings['model']} on {format_list(settings['sources'], 2)}",
         f"{format_count(campaign.distinct_failures, 'distinct failure')} on {campaign.seeds_broken:,} of {seeds}",
