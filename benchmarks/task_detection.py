@@ -18,7 +18,7 @@ from tests.support.detectors import make_scenes, plain_map, save_hub_detector, s
 
 DETR = "facebook/detr-resnet-50"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TIMED_IMAGES = 10
+TIMED_IMAGES = 12
 # Plain transformers and pycocotools 2.0.11 give these on all 50 photos, one at a time.
 REFERENCE = {"map": 0.4659, "map50": 0.6609}
 

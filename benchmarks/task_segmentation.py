@@ -66,7 +66,7 @@ def shifts(budget: int = 3000) -> Iterator[Figure | str]:
             )
 
 
-def overhead(photos: int = 16, scenes: int = 5000) -> Iterator[Figure]:
+def overhead(photos: int = 24, scenes: int = 5000) -> Iterator[Figure]:
     """Each side runs in a process of its own, and counts its confusion matrix within its time."""
     pasted_digits.segmenter()
     with tempfile.TemporaryDirectory() as scratch:

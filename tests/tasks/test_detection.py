@@ -122,6 +122,18 @@ def test_only_clear_changes_are_failures():
     half_out_of_view = task.move_label(target, Motion((1, 0, 50, 0, 1, 0), (200, 200)))
     assert failures((155, 100, 200, 160, 1, 0.99), target=half_out_of_view) == []
     assert task.fuzz_target(label, output((*doubtful, 1, 0.55))) is None
+    labelled_twice = objects((*cat, 0, 0), (*cat, 1, 0), (*doubtful, 1, 0))
+    found = output((*cat, 0, 0.99), (*cat, 1, 0.99), (*doubtful, 1, 0.99))
+    assert task.fuzz_target(labelled_twice, found)["boxes"].tolist() == [list(doubtful)]
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([], 1), ([1, 1], 1), ([0.1], 0.9), ([1, 0.6, 0.4], 3.2 / 4), ([0.5], 1.5 / 2)],
+)
+def test_confidence_is_the_expected_f1_score(scores, expected):
+    boxes = output(*((20, 20, 80, 80, 0, score) for score in scores))
+    assert Detection().judge(boxes, None).scores["confidence"] == pytest.approx(expected)
 
 
 def test_a_hub_detector_equals_plain_transformers(tmp_path):

@@ -104,7 +104,7 @@ class Detection(Task):
         confident = select_boxes(detections, self.min_score)
         is_finite = len(detections["scores"]) == len(output["scores"])
         prediction = self._count_classes(confident["labels"]) if is_finite else "boxes that are not finite"
-        scores = {"confidence": _confidence(detections["scores"]) if is_finite else 0.0}
+        scores = {"confidence": _confidence(detections["scores"], self.min_score) if is_finite else 0.0}
         if label is None:
             return Outcome(prediction, scores=scores)
         matching = match_boxes(confident, label)
@@ -275,7 +275,10 @@ def _to_arrays(output: Mapping[str, Any]) -> Objects:
     return {"boxes": boxes[order], "scores": scores[order], "labels": labels[order].astype(np.int64)}
 
 
-def _confidence(scores: np.ndarray) -> float:
-    """Return the chance that every box is on the right side of 0.5, if the scores are independent probabilities."""
+def _confidence(scores: np.ndarray, min_score: float) -> float:
+    """Return the F1 score to be expected of an image, if each box is an object with the probability of its score."""
     scores = scores.clip(0, 1)
-    return float(np.maximum(scores, 1 - scores).prod())
+    confident = scores[scores >= min_score]
+    # Finding nothing is right if the image is empty.
+    chance_empty = (1 - scores).prod()
+    return float((2 * confident.sum() + chance_empty) / (len(confident) + scores.sum() + chance_empty))

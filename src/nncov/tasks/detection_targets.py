@@ -54,7 +54,10 @@ def make_target(objects: Objects | None, detections: Objects, size: ImageSize, m
     found = matching.partners[finders]
     boxes = objects["boxes"][found]
     is_close = overlaps(firm["boxes"][finders], boxes).diagonal() >= _FIRM_IOU
-    kept = np.sort(found[is_close & _are_large(boxes, min(size))])
+    # What is labelled both as a chair and as a couch is not lost while the model calls it either.
+    other_class = objects["labels"][found][:, None] != objects["labels"]
+    has_two_classes = (other_class & (overlaps(boxes, objects["boxes"]) >= _FIRM_IOU)).any(1)
+    kept = np.sort(found[is_close & _are_large(boxes, min(size)) & ~has_two_classes])
     if len(objects["boxes"]) and not len(kept):
         return None
     return make_objects(objects["boxes"][kept], objects["labels"][kept]) | {
