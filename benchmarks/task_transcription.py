@@ -39,7 +39,7 @@ def reference() -> Iterator[Figure]:
         yield Figure(f"wav2vec 2.0, wer of {name}", rates[name] / expected, detail, at_least=0.999, at_most=1.001)
 
 
-def overhead(name: str = WAV2VEC2, count: int = 100) -> Iterator[Figure]:
+def overhead(name: str = WAV2VEC2, count: int = 150) -> Iterator[Figure]:
     """Each side runs in a process of its own. Both read, resample and score within their time, and neither loads."""
     plain, ours = (run_in_process(__name__, side, name, count) for side in ("plain", "nncov"))
     yield overhead_figure(name, f"{count} clips on {DEVICE}", plain, ours)
