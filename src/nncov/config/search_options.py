@@ -88,7 +88,7 @@ class FuzzOptions(
 
     heading = "Search"
     guide: TextOrObject = declare(
-        None, "What guides the search: auto (the default), none, margin, a criterion, or margin+CRITERION."
+        None, "What guides the search: auto (the default), none, margin, transfer, a criterion, or margin+CRITERION."
     )
     budget: Integer | None = declare(None, "Judge this many mutants. It is 20,000 unless a time is given.")
     time: Number | None = declare(None, "Search for this many seconds.", metavar="S")

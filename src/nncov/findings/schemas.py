@@ -219,7 +219,7 @@ class StoredSearch(Schema):
     found: list[Annotated[tuple[StoredFailure, StoredFailureRecord], Strict(False)]]
     tally: StoredSearchStats
     corpus: dict[str, Any]
-    """This follows one of the three schemas below, depending on the guide."""
+    """This follows one of the four schemas below, depending on the guide."""
     criterion: Any
     """This is whatever the criterion's `state` returned."""
     random: dict[str, JsonValue]
@@ -248,3 +248,10 @@ class StoredMarginCorpus(Schema):
     broken: np.ndarray
     chains: list[list[StoredChain]]
     donors: list[StoredChain]
+
+
+class StoredTransferCorpus(Schema):
+    """This is the stored form of `TransferCorpus`."""
+
+    is_broken: np.ndarray
+    failing_chains: list[StoredChain]

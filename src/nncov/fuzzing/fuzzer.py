@@ -52,6 +52,7 @@ _SETTING_NOUNS = {
     "reference": "the reference data",
     "criterion": "the criterion",
     "mutators": "the mutators",
+    "transfers": "whether failures are tried on other seeds",
     "exhaustive": "whether all categories are tried",
     "validity": "the validity bounds",
 }
@@ -71,6 +72,8 @@ def run_campaign(options: FuzzOptions) -> Campaign:
     checkpoint = _open_checkpoint(options)
     saved_searches = checkpoint.load()
 
+    if guide.name == "auto" and checkpoint.stored_settings and "transfers" not in checkpoint.stored_settings:
+        guide = replace(guide, transfers=False)  # Without margins, the `auto` of nncov 0.1 followed coverage.
     if options.task == "auto" and checkpoint.stored_settings.get("task") == "other":
         # nncov 0.1 inferred this task for every model that is not a classifier.
         options = options.model_copy(update={"task": "other"})
@@ -97,6 +100,8 @@ def run_campaign(options: FuzzOptions) -> Campaign:
             **_data_settings(suite.names, seeds, profile),
             **_option_settings(options, oracles, second),
         }
+        if guide.uses_transfer(dry_run.seed_margins):
+            settings["transfers"] = True
         if extractor.task.has_outcomes:
             settings["targets"] = None if seeds.batch.targets is None else seeds.targets_fingerprint
         with checkpoint.report_damage():

@@ -10,13 +10,14 @@ from nncov.criteria.nlc import NeuralCoverage
 from nncov.criteria.registry import CriterionLike, UnknownCriterion, create_criterion, registered_criteria
 from nncov.errors import NncovError, UsageError, option, suggest_choice
 from nncov.fuzzing.corpus import Corpus, MarginCorpus, PaperCorpus, UniformCorpus
+from nncov.fuzzing.transfer_corpus import TransferCorpus
 
 KeepRule = Literal["coverage", "random", "nothing"]
 
 PAPER_PRESET = "nlc-paper"
 PRESETS = ("default", PAPER_PRESET)
 # These guides name no criterion, and report the coverage of DEFAULT_CRITERION.
-NAMED_GUIDES: dict[str, KeepRule] = {"auto": "coverage", "margin": "nothing", "none": "random"}
+NAMED_GUIDES: dict[str, KeepRule] = {"auto": "coverage", "margin": "nothing", "transfer": "nothing", "none": "random"}
 DEFAULT_CRITERION = "kmnc"
 MARGIN_PREFIX = "margin+"
 # The guide `none`, which is the control, keeps this share of the mutants.
@@ -35,10 +36,12 @@ class Guide:
     keeps: KeepRule
     """Which mutants are interesting: those that add coverage, some at random, or none."""
     preset: str
+    transfers: bool = False
+    """Whether the chains of failures are tried on other seeds, if no margins are followed."""
 
     def as_control(self) -> "Guide":
         """Return the guide `none`, but reporting the coverage of this guide's criterion."""
-        return replace(self, name="none", follows_margins=False, keeps="random")
+        return replace(self, name="none", follows_margins=False, keeps="random", transfers=False)
 
     def select_interesting(self, gains: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return whether each mutant is interesting, given the coverage that it added."""
@@ -48,9 +51,14 @@ class Guide:
             return rng.random(len(gains)) < RANDOM_KEEP_SHARE
         return np.zeros(len(gains), bool)
 
+    def uses_transfer(self, seed_margins: np.ndarray) -> bool:
+        """Return whether parents come from `TransferCorpus`. `finite` and a user's function have no margins."""
+        return self.transfers and not (self.follows_margins and seed_margins.size)
+
     def create_corpus(self, seed_targets: np.ndarray, seed_margins: np.ndarray) -> Corpus:
         """Create a corpus that holds only the seeds, from their nearest targets and their margins to those."""
-        # There are no margins to follow if a user's function is the only oracle.
+        if self.uses_transfer(seed_margins):
+            return TransferCorpus(len(seed_margins))
         if self.follows_margins and seed_margins.size:
             return MarginCorpus(seed_targets, seed_margins)
         if self.preset == PAPER_PRESET:
@@ -68,7 +76,15 @@ def choose_guide(spec: CriterionLike | None, preset: str, has_reference: bool) -
     if isinstance(spec, str):
         name = spec.strip().lower()
         if name in NAMED_GUIDES:
-            return Guide(name, create_criterion(DEFAULT_CRITERION), name != "none", NAMED_GUIDES[name], preset)
+            # `auto` takes what found most for each oracle in benchmarks/guidance.py.
+            return Guide(
+                name,
+                create_criterion(DEFAULT_CRITERION),
+                follows_margins=name in ("auto", "margin"),
+                keeps=NAMED_GUIDES[name],
+                preset=preset,
+                transfers=name in ("auto", "transfer"),
+            )
         follows_margins = spec.startswith(MARGIN_PREFIX)
         spec = spec.removeprefix(MARGIN_PREFIX)
     try:
