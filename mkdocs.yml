@@ -69,6 +69,7 @@ nav:
       - reference/functions.md
       - reference/options.md
       - reference/criteria.md
+      - reference/fuzzing.md
       - reference/mutators.md
       - reference/attacks.md
       - reference/models.md
@@ -85,7 +86,9 @@ nav:
       - explanation/check-benchmarks.md
       - explanation/choosing-a-criterion.md
       - explanation/ranking-benchmarks.md
+      - explanation/fuzzing-causes.md
       - explanation/fuzzing-benchmarks.md
+      - explanation/guidance.md
       - explanation/attack-benchmarks.md
       - explanation/performance.md
       - explanation/nlc-experiments.md

@@ -95,6 +95,8 @@ def test_files_of_a_new_folder(name, as_released):
 )
 def test_campaign_with_own_code(seeds, choices, as_released):
     job = {**CAMPAIGNS[seeds], **{key: own(name) for key, name in choices.items()}, "control": False, "free": None}
+    if "oracles" in choices:
+        job["guide"] = "kmnc"  # This is what the released `auto` did for an oracle without margins.
     campaign = nncov.fuzz(**job, budget=150)
     as_released(campaign_values(campaign))
     if choices.get("mutators") == "Fog":

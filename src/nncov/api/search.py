@@ -39,8 +39,8 @@ def fuzz(model: ModelLike, test: Any, **keywords: Any) -> Campaign | Sweep:
     With `sweep`, there is no search: the task's metric is measured under each mutator at five strengths.
 
     Returns:
-        The campaign, with its `findings` and the number of `distinct_failures`. With `sweep`, it is a `Sweep`, with
-        the `clean` point, the other `points`, and whether its gates `passed`.
+        The campaign, with its `findings`, their `causes` and the number of `distinct_failures`. With `sweep`, it is a
+        `Sweep`, with the `clean` point, the other `points`, and whether its gates `passed`.
 
     Example:
         campaign = nncov.fuzz(model, (images, labels), budget=5000, out="findings")

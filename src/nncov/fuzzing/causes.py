@@ -72,7 +72,8 @@ def find_causes(
     if findings and search_evaluations:
         budget = max(BUDGET_SHARE * search_evaluations, min(search_evaluations, SHORT_SEARCH))
         plan = _plan_tests(executor, list(findings.values()), near_boundary, budget, rng)
-        tested = _run_tests(executor, runner, plan)
+        with executor.extractor.outputs_only():
+            tested = _run_tests(executor, runner, plan)
 
     causes = []
     for trigger, rows in _group_findings(findings, tested).items():
