@@ -9,11 +9,11 @@ import nncov
 folder = Path(sys.argv[1])
 model = nncov.load_model("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
-run = nncov.measure(model, folder / "dev.tsv", limit=100, train=folder / "train.tsv", train_limit=200)
+run = nncov.measure(model, folder / "dev.tsv", limit=50, train=folder / "train.tsv", train_limit=100)
 nncov.report(run, html="sentiment.html")
 print(f"accuracy {run.accuracy:.1%}, region coverage {run['region'].value:.1%}")
 
-campaign = nncov.fuzz(model, folder / "dev.tsv", limit=50, budget=200, out="sentiment-findings")
+campaign = nncov.fuzz(model, folder / "dev.tsv", limit=10, budget=50, out="sentiment-findings")
 print(f"found {campaign.distinct_failures} failures")
 for finding, text in zip(campaign.findings, campaign.inputs.x, strict=True):
     print(f"  {finding.name}\n  {json.loads(text)[0]}\n")

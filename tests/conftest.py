@@ -20,8 +20,9 @@ settings.load_profile("quick")
 
 
 def pytest_collection_finish():
-    """Spare every later garbage collection the search through all that the test modules have imported."""
+    """Collect garbage seldom, and never among the imported modules. Each full search takes over a second."""
     gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
