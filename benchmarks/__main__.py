@@ -61,6 +61,7 @@ BENCHMARKS = {
     "fuzz-speed": fuzzing.speed,
     "fuzz-speed-resnet50": fuzzing.speed_resnet50,
     **{f"guidance-{name}": partial(guidance.compare, case) for name, case in guidance.CASES.items()},
+    "guidance-windows-again": guidance.repeat_windows,
     "fuzz-memory": fuzzing.memory,
     "pgd": attacks.pgd,
     "auto-resnet": auto_attack.resnet20,

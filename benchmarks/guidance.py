@@ -12,6 +12,7 @@ from benchmarks.guidance_cases import GuidanceCase
 
 BUDGET = 10_000
 REPEATS = 4
+FURTHER_REPEATS = 16
 # `auto` was chosen on the seeds before this one, and with random seeds from 100 on.
 FIRST_SEED = 1000
 GUIDES = ("none", "kmnc", "nlc", "lrc", "auto")
@@ -39,6 +40,16 @@ def compare(make_case: Callable[[int], GuidanceCase]) -> Iterator[Figure | str]:
         yield f"{name}, {guide}: failures {_format_mean(failures)}; causes {_format_mean(causes)}"
     detail = f"{means['auto']:.1f} distinct failures against {means['none']:.1f}"
     yield Figure(f"{name}, auto against the control", means["auto"] / means["none"], detail)
+
+
+def repeat_windows() -> Iterator[str]:
+    """`kmnc` and `nlc` found a few more windows than the control, so this tests that lead on new campaigns."""
+    case = guidance_cases.narrow_windows(FIRST_SEED)
+    profile = nncov.fit(case.model, case.reference)
+    for guide in ("none", "kmnc", "nlc"):
+        counts = [count(case, profile, guide, REPEATS + seed) for seed in range(FURTHER_REPEATS)]
+        failures, causes = zip(*counts, strict=True)
+        yield f"narrow windows again, {guide}: failures {_format_mean(failures)}; causes {_format_mean(causes)}"
 
 
 def count(case: GuidanceCase, profile: nncov.Profile, guide: str, seed: int) -> tuple[int, int]:

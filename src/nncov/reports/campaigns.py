@@ -103,7 +103,7 @@ def _count_section(campaign: Campaign) -> Section:
         for row, (_, _, key) in zip(rows, counts, strict=True):
             row.append(f"{campaign.control[key]:,}")
         coverage_row.append(format_measurement(campaign.control["coverage"], kind))
-    return Section("", (), titles, [*rows, coverage_row], [1, 2])
+    return Section("The search", (), titles, [*rows, coverage_row], [1, 2])
 
 
 def _describe_campaign(campaign: Campaign) -> list[str]:
