@@ -156,7 +156,9 @@ def test_projection_onto_the_l1_ball():
 def test_the_reference_counts(resnet20):
     counts = outside.reference_values()["still_correct_of_first_500"]
     specs = [spec for spec in counts if ":" in spec]
-    result = nncov.attack(resnet20, outside.shared("data/cifar10/test.npz"), attacks=specs, limit=500, round=False)
+    # Leaving an input alone once it is broken halves the time. test_pgd_against_foolbox compares full runs.
+    attacks = [f"{spec},stop=true" if spec.startswith("bim") else spec for spec in specs]
+    result = nncov.attack(resnet20, outside.shared("data/cifar10/test.npz"), attacks=attacks, limit=500, round=False)
     assert (result.correct, result.examples.x.dtype, result.examples.x.shape[1:]) == (455, np.float32, (32, 32, 3))
     assert [a.robust_correct for a in result.attacks] == pytest.approx(
         [counts[s] for s in specs], abs=counts["tolerance"]
