@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/.core
 	$(BIN)/nncov demo
 
+# Many tests start a process, and each would compile the source anew where Python may not write bytecode.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev
