@@ -56,5 +56,7 @@ def resample_mask(mask: np.ndarray, size: Size) -> np.ndarray:
 
 
 def _enlarge(scores: Tensor, size: Size) -> Tensor:
-    enlarged: Tensor = F.interpolate(scores[None], size, mode="bilinear", align_corners=False)[0]
+    # The fast kernel needs true channels-last strides, which `scores[None]` lacks on its new axis.
+    batch = scores.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+    enlarged: Tensor = F.interpolate(batch, size, mode="bilinear", align_corners=False)[0]
     return enlarged

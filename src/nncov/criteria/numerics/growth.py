@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import gammaln
+import torch
 
 CURVE_POINTS = 16
 
@@ -33,8 +33,14 @@ def growth_curve(histogram: np.ndarray, inputs: int, total: int | None) -> dict[
 def _miss_probability(hit_counts: np.ndarray, inputs: int, size: int) -> np.ndarray:
     """Return the hypergeometric probability that `size` random inputs include none of those that hit a cell."""
     others = np.maximum(inputs - hit_counts, size)
-    log_miss = gammaln(others + 1) - gammaln(others - size + 1) - gammaln(inputs + 1) + gammaln(inputs - size + 1)
+    log_miss = _log_factorial(others) - _log_factorial(others - size)
+    log_miss += _log_factorial(inputs - size) - _log_factorial(inputs)
     return np.where(inputs - hit_counts >= size, np.exp(log_miss), 0)
+
+
+def _log_factorial(n: np.ndarray | int) -> np.ndarray:
+    """SciPy has this too, but importing it would add a third of a second to every measurement."""
+    return torch.as_tensor(n + 1, dtype=torch.float64, device="cpu").lgamma().numpy()
 
 
 def _estimate_new_cells(histogram: np.ndarray, inputs: int, total: int | None) -> float:
