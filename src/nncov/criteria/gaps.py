@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import gammaincc
 from torch import Tensor
 
 from nncov.criteria.numerics.densities import rows_by_class
@@ -95,7 +94,7 @@ def find_gaps(anchors: Mapping[str, np.ndarray], covered: np.ndarray, inputs: in
     implied_tests = sizes * (np.maximum(1 - observed / sizes, 1e-12) ** (-1 / k) - 1)
     dispersion = 2 * (1 + inputs / total)
     poisson_means = sizes * inputs / total / dispersion
-    p_values = gammaincc(implied_tests / dispersion + 1, poisson_means)
+    p_values = torch.igammac(torch.from_numpy(implied_tests / dispersion + 1), torch.from_numpy(poisson_means)).numpy()
     significance_levels = FALSE_ALARM_RATE * sizes / sizes.sum()  # The groups share the risk by size.
     scores = np.where(p_values < significance_levels, GAP_THRESHOLD * expected - observed, 0).clip(min=0)
     detectable_sizes = sizes[np.exp(-poisson_means) < significance_levels]
