@@ -7,7 +7,6 @@ from typing import Any
 from nncov.capture.extractor import ActivationExtractor
 from nncov.errors import ResultWarning, format_count, format_list, option
 from nncov.findings.rows import is_matrix
-from nncov.fuzzing.cause_examples import add_examples
 from nncov.fuzzing.causes import find_causes
 from nncov.fuzzing.confirmation import ConfirmedFindings, collect_inputs, confirm_failures
 from nncov.fuzzing.dry_run import DryRun
@@ -43,7 +42,6 @@ def build_campaign(
     causes, cause_evaluations = find_causes(
         executor, confirmed, near_boundary, stats.evaluations if tests_causes else 0
     )
-    causes = add_examples(executor, confirmed, causes)
     curve = search.curve()
     return Campaign(
         findings=tuple(confirmed.findings),

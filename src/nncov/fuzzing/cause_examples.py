@@ -19,25 +19,28 @@ MIN_ILLUSTRATED_CAUSES = 4
 
 
 def add_examples(
-    executor: Executor, confirmed: ConfirmedFindings, causes: Sequence[CampaignCause]
+    executor: Executor, confirmed: ConfirmedFindings, causes: Sequence[CampaignCause], too_weak: set[int]
 ) -> list[CampaignCause]:
-    """Return the causes with their examples, and add the drawings of those to `confirmed`."""
+    """Return the causes with their examples, and add the drawings of those to `confirmed`.
+
+    The findings at the rows `too_weak` are below the strength that their cause states, so they are shown last.
+    """
     spare = MIN_ILLUSTRATED_CAUSES - sum(cause.confirmed for cause in causes)
     illustrated = []
     for cause in causes:
         if not cause.confirmed:
             spare -= 1
-        rows = _choose_rows(confirmed, cause) if cause.confirmed or spare >= 0 else []
+        rows = _choose_rows(confirmed, cause, too_weak) if cause.confirmed or spare >= 0 else []
         illustrated.append(replace(cause, examples=tuple(_measure_example(executor, confirmed, row) for row in rows)))
     return illustrated
 
 
-def _choose_rows(confirmed: ConfirmedFindings, cause: CampaignCause) -> list[int]:
+def _choose_rows(confirmed: ConfirmedFindings, cause: CampaignCause, too_weak: set[int]) -> list[int]:
     """Choose findings of different seeds: those with the fewest steps, and then those with the surest seeds."""
 
-    def order(row: int) -> tuple[int, float]:
+    def order(row: int) -> tuple[bool, int, float]:
         finding = confirmed.findings[row]
-        return len(finding.steps), -(finding.seed_confidence or 0)
+        return row in too_weak, len(finding.steps), -(finding.seed_confidence or 0)
 
     row_of_seed: dict[int, int] = {}
     for row in sorted(cause.rows, key=order):

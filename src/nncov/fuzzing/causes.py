@@ -8,11 +8,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from nncov.data.batch import content_hashes
 from nncov.errors import format_count
+from nncov.fuzzing.cause_examples import add_examples
 from nncov.fuzzing.cause_results import CampaignCause, HeldOutTest
 from nncov.fuzzing.cause_trials import RANDOM_STEPS_PER_SEED, TrialRunner, TriggerTrial
 from nncov.fuzzing.confirmation import ConfirmedFindings
@@ -46,12 +48,13 @@ _EFFECTS = {
 class _TestedTrigger:
     test: HeldOutTest
     description: str
+    hypothesis: Hypothesis
 
 
 def find_causes(
     executor: Executor, confirmed: ConfirmedFindings, near_boundary: np.ndarray, search_evaluations: int
 ) -> tuple[list[CampaignCause], int]:
-    """Return the causes without examples, those with most seeds first, and the evaluations that their tests took.
+    """Return the causes, those with most seeds first, and the evaluations that their tests took.
 
     Args:
         executor: It runs the tests.
@@ -76,6 +79,7 @@ def find_causes(
             tested = _run_tests(executor, runner, plan)
 
     causes = []
+    too_weak: set[int] = set()
     for trigger, rows in _group_findings(findings, tested).items():
         seeds = len({findings[row].seed for row in rows})
         untested = f"{trigger.name} occurs in findings of {format_count(seeds, 'seed')}, and was not tested on others"
@@ -90,8 +94,11 @@ def find_causes(
             examples=(),
         )
         causes.append(cause)
+        if trigger in tested:
+            covers = partial(tested[trigger].hypothesis.covers, executor.engine)
+            too_weak |= {row for row in rows if not all(covers(findings[row].steps[kind]) for kind in trigger.kinds)}
     causes.sort(key=lambda cause: (-cause.seeds, -cause.findings, cause.trigger))
-    return causes, runner.evaluations
+    return add_examples(executor, confirmed, causes, too_weak), runner.evaluations
 
 
 def _plan_tests(
@@ -173,7 +180,9 @@ def _run_tests(
         test = HeldOutTest(len(trial.seeds), int(trial.broken.sum()), trial.control, trial.control_rate, p, False)
         is_large = trial.control != "parts" or test.rate >= MIN_COMBINATION_RATIO * test.control_rate
         test = replace(test, confirmed=p < SIGNIFICANCE and is_large)
-        tested[hypothesis.trigger] = _TestedTrigger(test, _describe_cause(executor, hypothesis, trial, test))
+        tested[hypothesis.trigger] = _TestedTrigger(
+            test, _describe_cause(executor, hypothesis, trial, test), hypothesis
+        )
     return tested
 
 
