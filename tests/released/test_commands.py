@@ -86,6 +86,7 @@ def test_measure_with_short_and_repeated_flags(job, as_released):
 
 def test_own_code_on_the_command_line(as_released):
     fuzz = {"mutator": ["own.py:Fog", "rotate:degrees=5"], "oracle": "own.py:less_sure", "budget": 60, "out": "found"}
+    fuzz["guide"] = "kmnc"  # This is what the released `auto` did for an oracle without margins.
     found = cli_json("fuzz", *flags({**IMAGES, "test": "test.npz", **fuzz}))
     as_released({key: found[key] for key in ("evaluations", "distinct_failures", "by_mutator")})
     assert cli("replay", "found", *flags(IMAGES), "--oracle", "own.py:less_sure")[0] == 3
