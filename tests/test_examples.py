@@ -38,7 +38,7 @@ def test_generation(example):
 
 
 def test_table(example):
-    accuracy, _, changed, people = example("table", outside.shared("data/tabular/adult.csv"))
+    accuracy, _, changed, people, *_ = example("table", outside.shared("data/tabular/adult.csv"))
     assert accuracy > 82 and 0 < changed < people / 4
 
 
