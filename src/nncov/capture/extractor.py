@@ -126,7 +126,6 @@ class ActivationExtractor:
         """Whether `predict` found that an input's output depends on the rest of its batch."""
         self._plan: CapturePlan | None = None
         self._probed_rows = 0
-        self._masks_fit = True
         self._has_hooks = False
         self._checked_repeatable = False
         self._trace_width: int | None = None
@@ -521,16 +520,9 @@ class ActivationExtractor:
         parts: list[Activations] = []
         truncated_lengths = [min(length, max_length) for length in lengths]
         # No mask fits a layer whose tokens are routed or reordered.
-        may_pad = encoder.may_pad and self._masks_fit and not self.plan.layers_known_to_mix()
-        unmasked_before = set(self.plan.unmasked_layers)
+        may_pad = encoder.may_pad and not self.plan.layers_known_to_mix()
         for rows in group_by_length(truncated_lengths, size, self.runner.device, may_pad):
             parts += [activations for _, activations in self.extract_batch(chunk.take(rows), decode)]
-            if may_pad and encoder.has_exact_lengths and self.plan.unmasked_layers != unmasked_before:
-                # A layer counted padding, as Mamba's convolution does, so the texts run again without any.
-                self._masks_fit = False
-                self.plan.unmasked_layers = unmasked_before
-                yield from self._extract_texts(chunk, on_progress, size, decode)
-                return
             order += rows
             on_progress(len(order))
         yield from restore_order(chunk, order, parts)

@@ -25,8 +25,6 @@ class Encoder(ABC):
     """Longer texts are cut to this many tokens."""
     may_pad = True
     """False if padding changes the model's outputs, so that only texts of one length can share a batch."""
-    has_exact_lengths = False
-    """Whether texts with equal `lengths` need no padding."""
 
     @abstractmethod
     def __call__(self, records: Records) -> Any:

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from nncov.data.chats import Chat, full_text
 from nncov.data.records import Records
@@ -57,7 +57,10 @@ class PromptEncoder(TokenizerEncoder):
 
     def check_padding(self, module: Any) -> None:
         """Turn off `may_pad` if padding changes the logits, or if a repetition penalty or the like would count it."""
-        if takes_top_logit(module) or (not self.continues_prompt and not _has_rule_on_prompt(module)):
+        if any(isinstance(child, nn.Conv1d) for child in module.modules()):
+            # Mamba's cache extends a short prompt for its convolution, which padding would change.
+            self.may_pad = False
+        elif takes_top_logit(module) or (not self.continues_prompt and not _has_rule_on_prompt(module)):
             super().check_padding(module)
         else:
             self.may_pad = False

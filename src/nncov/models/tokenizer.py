@@ -35,7 +35,6 @@ class TokenizerEncoder(Encoder):
     """
 
     takes_text = True
-    has_exact_lengths = True
     max_length: int
 
     def __init__(self, tokenizer: Any, config: Any) -> None:
