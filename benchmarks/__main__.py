@@ -39,6 +39,7 @@ from benchmarks import (
 
 BENCHMARKS = {
     "resnet20": overhead.resnet20,
+    "resnet20-python": overhead.resnet20_from_python,
     "resnet50": overhead.resnet50,
     "lenet5": overhead.lenet5,
     "costs": costs.resnet20,

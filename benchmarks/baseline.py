@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nncov.cli.commands import keep_freed_memory
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 Job = Callable[[], float]
@@ -32,9 +34,23 @@ class PlainLoop:
     job: Job
 
 
+@dataclass(frozen=True)
+class WithDefaultAllocator:
+    """Wraps a job that runs as a call from Python does, where nncov leaves the allocator alone."""
+
+    job: Job
+
+    def __call__(self) -> float:
+        return self.job()
+
+
 def in_fresh_process(job: Callable[[], Any]) -> Any:
-    """Run a job in a new interpreter, and return its result."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """Run a job in a new interpreter, and return its result.
+
+    The allocator is set as nncov's command line sets it, for the plain loop too, which is faster so.
+    """
+    initializer = None if isinstance(job, WithDefaultAllocator) else keep_freed_memory
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer) as pool:
         return pool.submit(job).result()
 
 

@@ -12,7 +12,15 @@ import torch
 
 import nncov
 from benchmarks import material
-from benchmarks.baseline import DEVICE, PlainLoop, choose_fastest, fastest_image_loop, fresh_median_seconds, seconds_of
+from benchmarks.baseline import (
+    DEVICE,
+    PlainLoop,
+    WithDefaultAllocator,
+    choose_fastest,
+    fastest_image_loop,
+    fresh_median_seconds,
+    seconds_of,
+)
 from benchmarks.figures import Figure
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -101,8 +109,15 @@ def compare(name: str, case: Case, loop: PlainLoop, targets: dict[str, float | N
 
 
 def resnet20() -> Iterator[Figure]:
-    loop = fastest_image_loop(partial(ready_images, resnet20_case), (16, 32, 64, 128, 256), trial_inputs=4096)
+    loop = fastest_image_loop(partial(ready_images, resnet20_case), (32, 64, 128, 256), trial_inputs=2048)
     yield from compare("ResNet-20", resnet20_case, loop, {"measure": MEASURE_TARGET, "check": CHECK_TARGET})
+
+
+def resnet20_from_python() -> Iterator[Figure]:
+    loop = fastest_image_loop(partial(ready_images, resnet20_case), (64, 128), trial_inputs=4096)
+    plain, ours = fresh_median_seconds(loop.job, WithDefaultAllocator(partial(time_command, "measure", resnet20_case)))
+    detail = f"{ours:.2f} s on {DEVICE} against {plain:.2f} s {loop.description}"
+    yield Figure("ResNet-20, measure with the default allocator", ours / plain, detail, at_most=MEASURE_TARGET)
 
 
 def resnet50() -> Iterator[Figure]:

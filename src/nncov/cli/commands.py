@@ -48,7 +48,7 @@ def run_command(command: str, keywords: dict[str, Any]) -> None:
         keywords["progress"] = terminal.report_progress
     if "watch" in declarations(options_class) and not options.sweep:
         keywords["watch"] = lambda counts: terminal.set_status(status_line(counts))
-    _keep_freed_memory()
+    keep_freed_memory()
     with terminal.working():
         result = _call_function(command, keywords)
     if piped is not None:
@@ -73,7 +73,7 @@ def _capture_standard_output(options_class: type[Options], keywords: dict[str, A
     return buffer
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Make glibc keep large blocks, instead of handing them back for every forward pass to fault in again.
 
     It raises its mmap and trim thresholds to the largest block that it has seen freed, up to 32 MiB. This block is
