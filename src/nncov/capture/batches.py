@@ -26,7 +26,7 @@ _BATCH_SAMPLES = 2**19
 def choose_batch_size(plan: CapturePlan, device: torch.device, hidden_values: int) -> int:
     """Return the largest power of two at which the model's largest layer suits the device.
 
-    `hidden_values` is the number of values for one input in the largest tensor that the tracer does not see.
+    `hidden_values` stands in for the size of one input's layers where the tracer cannot see it, as in an ONNX graph.
     """
     budget = CPU_BATCH_VALUES if device.type == "cpu" else DEVICE_BATCH_VALUES
     size_for_model = max(4, budget // max(plan.shapes.largest_output, hidden_values))

@@ -16,8 +16,6 @@ from nncov.models.onnx.graph import RECURRENT_SUFFIXES, GraphLayer, OnnxGraph
 from nncov.models.onnx.inputs import Feed, GraphInput
 from nncov.models.onnx.labels import LabelOutput
 
-# The first feature maps are about this many times as large as the image.
-FEATURE_MAP_GROWTH = 8
 _FATAL_ERRORS_ONLY = 4
 
 
@@ -50,7 +48,11 @@ class OnnxModule(nn.Module):
         self.ends_in_sigmoid = OnnxGraph(proto).ends_in_sigmoid()
         self.input_channels = inputs[0].channels
         self.values_per_input = 1
-        """An estimate of the largest tensor for one input. Layers leave the graph reduced, so they do not show it."""
+        """The size of one input. It bounds the batch, because layers leave the graph reduced and hide their size.
+
+        This allows larger batches than torch gets, which pays: each call hands the cores from one library's
+        threads to the other's.
+        """
         self.warnings: list[ResultWarning] = []
         """What the calls so far have shown to be wrong."""
         self._proto = proto
@@ -118,7 +120,7 @@ class OnnxModule(nn.Module):
             raise ValueError(f"it also needs the inputs {format_list(missing)}")
         x = arguments[self._inputs[0].name]
         if isinstance(x, Tensor):
-            self.values_per_input = x.shape[1:].numel() * (FEATURE_MAP_GROWTH if x.ndim == 4 else 1)
+            self.values_per_input = x.shape[1:].numel()
         return {graph_input.name: graph_input.make_feed(arguments[graph_input.name]) for graph_input in self._inputs}
 
     def _run(
