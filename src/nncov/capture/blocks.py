@@ -25,7 +25,7 @@ from nncov.tasks.outcomes import Outcomes
 BLOCK_INPUTS = 1024
 BLOCK_VALUES = 2**22
 # A layer with this many values for one input is large enough for the gaps that it leaves in the heap to matter.
-LARGE_LAYER_VALUES = 2**21
+LARGE_LAYER_VALUES = 2**19
 
 
 @dataclass(frozen=True, eq=False)
